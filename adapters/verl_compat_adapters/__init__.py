@@ -1,0 +1,1 @@
+"""Adapters for outside systems. Each one imports alone."""
