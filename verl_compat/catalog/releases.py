@@ -1,0 +1,45 @@
+"""The releases that the catalog knows, and their known-good pins."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import groupby
+from pathlib import Path
+
+from verl_compat.errors import ConfigError
+
+DATA = Path(__file__).with_name("data")
+
+_STACKS = dict(line.partition(" ")[::2] for line in (DATA / "releases.txt").read_text("utf-8").splitlines())
+
+#: Oldest first, with the releases that one can only migrate from.
+KNOWN_RELEASES = tuple(_STACKS)
+#: The releases that programs run on.
+RELEASES = tuple(release for release, stack in _STACKS.items() if stack)
+
+
+def parse_release(text: object) -> str:
+    """The catalogued release that ``text`` names: ``0.7.1``, ``v0.7.1``, or ``0.8`` for 0.8.0."""
+    wanted = str(text).strip().removeprefix("v")
+    for release in (wanted, f"{wanted}.0"):
+        if release in _STACKS:
+            return release
+    raise ConfigError(f"{str(text)!r} is not a known verl release. Choose from {', '.join(KNOWN_RELEASES)}.")
+
+
+def runs(releases: Iterable[str], order: Iterable[str] = KNOWN_RELEASES) -> list[list[str]]:
+    """``releases``, grouped into stretches with no release missing."""
+    chosen = set(releases)
+    return [list(run) for inside, run in groupby(order, chosen.__contains__) if inside]
+
+
+def span(releases: Iterable[str]) -> str:
+    """Releases in words: ``0.6.0 to 0.7.0, 0.9.1``."""
+    return ", ".join(run[0] if len(run) == 1 else f"{run[0]} to {run[-1]}" for run in runs(releases))
+
+
+def pins_file(release: str) -> Path:
+    """The requirements file that makes ``release`` work."""
+    if not _STACKS[parse_release(release)]:
+        raise ConfigError(f"verl {release} is a release to migrate from. Programs run on {span(RELEASES)}.")
+    return DATA / "pins" / f"{_STACKS[parse_release(release)]}.txt"
