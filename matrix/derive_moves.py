@@ -47,6 +47,8 @@ def _code_by_path(tree: SourceTree) -> dict[str, str]:
 
 def _without_docstrings(definition: ast.AST) -> str:
     for node in ast.walk(definition):
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) and ast.get_docstring(node):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) and ast.get_docstring(
+            node
+        ):
             del node.body[0]
     return ast.dump(definition)

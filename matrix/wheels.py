@@ -14,7 +14,10 @@ CACHE = MATRIX.parent / ".cache" / "wheels"
 
 def listed_releases() -> dict[str, str]:
     """The stack of each release, oldest first; empty for a release that is never run."""
-    lines = (line.partition("#")[0].split() for line in (MATRIX / "releases.txt").read_text("utf-8-sig").splitlines())
+    lines = (
+        line.partition("#")[0].split()
+        for line in (MATRIX / "releases.txt").read_text("utf-8-sig").splitlines()
+    )
     return {words[0]: "".join(words[1:]) for words in lines if words}
 
 

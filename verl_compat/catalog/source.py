@@ -39,7 +39,9 @@ class SourceTree:
 
     def file(self, module: str) -> Path | None:
         base = self.root.joinpath(*module.split("."))
-        return next((f for f in (base / "__init__.py", base.with_name(f"{base.name}.py")) if f.is_file()), None)
+        return next(
+            (f for f in (base / "__init__.py", base.with_name(f"{base.name}.py")) if f.is_file()), None
+        )
 
     def has_module(self, module: str) -> bool:
         # A folder alone proves nothing: 0.7.1 ships fully_async_policy with only its YAML.
@@ -97,8 +99,13 @@ class SourceTree:
                 yield from ((name, f"= {source}:{name}") for name in self._exports.get(source, public))
             elif self.has_module(source) or (alias.asname or alias.name) not in self._names[module]:
                 submodule = f"{source}.{alias.name}"
-                is_module = self.has_module(submodule) and (source == module or alias.name not in self.names(source))
-                yield alias.asname or alias.name, f"= {submodule}" if is_module else f"= {source}:{alias.name}"
+                is_module = self.has_module(submodule) and (
+                    source == module or alias.name not in self.names(source)
+                )
+                yield (
+                    alias.asname or alias.name,
+                    f"= {submodule}" if is_module else f"= {source}:{alias.name}",
+                )
 
     def _listed(self, module: str, node: ast.stmt) -> Iterator[str]:
         """The entries of an ``__all__``, which verl often sums from those of submodules."""
@@ -131,7 +138,12 @@ def _run_at_import(body: Iterable[ast.stmt]) -> Iterator[ast.stmt]:
             if not test.endswith("TYPE_CHECKING") and "__main__" not in test:
                 yield from _run_at_import(node.body)
         elif isinstance(node, ast.Try):
-            for block in (*(handler.body for handler in node.handlers), node.body, node.orelse, node.finalbody):
+            for block in (
+                *(handler.body for handler in node.handlers),
+                node.body,
+                node.orelse,
+                node.finalbody,
+            ):
                 yield from _run_at_import(block)
         elif isinstance(node, ast.With):
             yield from _run_at_import(node.body)

@@ -8,7 +8,7 @@ other line has some names, their releases and their spec, with tabs between. Rel
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
 
 from verl_compat.catalog.api import Api
@@ -36,8 +36,9 @@ def api(release: str) -> Api:
     return Api(StoredRelease(parse_release(release)))
 
 
-def all_modules() -> list[str]:
-    return list(_paragraphs())
+def all_modules() -> Collection[str]:
+    """The modules of any release."""
+    return _paragraphs().keys()
 
 
 def dump(trees: Mapping[str, SourceTree]) -> str:
@@ -70,7 +71,9 @@ def _ranges(releases: Iterable[str], order: Sequence[str]) -> str:
 def _expand(ranges: str) -> frozenset[str]:
     place = KNOWN_RELEASES.index
     ends = (part.split("-") for part in ranges.split(","))
-    return frozenset(r for a, b in ends for r in KNOWN_RELEASES[place(a) : place(b or KNOWN_RELEASES[-1]) + 1])
+    return frozenset(
+        r for a, b in ends for r in KNOWN_RELEASES[place(a) : place(b or KNOWN_RELEASES[-1]) + 1]
+    )
 
 
 @cache

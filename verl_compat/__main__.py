@@ -1,0 +1,4 @@
+from verl_compat.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="verl-compat")

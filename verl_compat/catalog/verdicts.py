@@ -1,0 +1,95 @@
+"""What became of the names that went away: curated in ``data/verdicts.yaml``, derived in ``data/moves.txt``."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+from itertools import pairwise
+from typing import NamedTuple
+
+import yaml
+
+from verl_compat.catalog.releases import DATA, KNOWN_RELEASES
+from verl_compat.catalog.stored import StoredRelease, api
+
+
+class Verdict(NamedTuple):
+    release: str
+    path: str
+    kind: str  # identical, changed or gone
+    successor: str | None = None
+    note: str = ""
+
+    def __str__(self) -> str:
+        successor = f" {self.successor.replace(':', '.')}" if self.successor not in (None, self.path) else ""
+        if self.kind == "identical":
+            return (
+                f"{self.release} moved it to{successor}."
+                if successor
+                else f"{self.release} kept its meaning."
+            )
+        if self.kind == "gone":
+            return f"{self.release} removed it. {self.note}"
+        return f"{self.release} {'replaced it with' if successor else 'changed it'}{successor}. {self.note}"
+
+
+@cache
+def rows() -> dict[tuple[str, str], Verdict]:
+    """The verdicts as they are written down, by release and path."""
+    moves = (line.split() for line in (DATA / "moves.txt").read_text("utf-8").splitlines())
+    table = {(release, old): Verdict(release, old, "identical", new) for release, old, new in moves}
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    for release, entries in yaml.load((DATA / "verdicts.yaml").read_bytes(), loader).items():
+        if release not in KNOWN_RELEASES:
+            continue
+        for entry in entries:
+            kind = next(kind for kind in ("identical", "changed", "gone") if kind in entry)
+            successor, note = (entry[kind], "") if kind == "identical" else (entry.get("use"), entry[kind])
+            for path in _paths(entry["paths"]):
+                table[release, path] = Verdict(release, path, kind, successor, note)
+    return table
+
+
+def verdict(path: str, release: str) -> Verdict | None:
+    """What ``release`` did with the definition at ``path``, if it moved, changed or removed it."""
+    if own := rows().get((release, path)):
+        return own
+    module, _, name = path.partition(":")
+    if "." in name or release == KNOWN_RELEASES[0] or api(release).find(path):
+        return None
+    if not api(KNOWN_RELEASES[KNOWN_RELEASES.index(release) - 1]).find(path):
+        return None
+    while module:
+        if wide := rows().get((release, module)):
+            if wide.kind != "identical":
+                return wide._replace(path=path)
+            if name and api(release).find(successor := f"{wide.successor}:{name}"):
+                return wide._replace(path=path, successor=successor)
+        module = module.rpartition(".")[0]
+    return None
+
+
+def public_definitions(module: str, release: str) -> Iterator[str]:
+    """The paths of the classes, functions and constants that ``module`` itself defines."""
+    for name, spec in StoredRelease(release).names(module).items():
+        own = not spec.startswith(("= ", "foreign")) and (spec != "value" or name.isupper())
+        if own and "." not in name and not name.startswith("_"):
+            yield f"{module}:{name}"
+
+
+def departures() -> Iterator[tuple[str, str]]:
+    """Each release with each module and public definition that it no longer has."""
+    for older, newer in pairwise(KNOWN_RELEASES):
+        for module in StoredRelease(older).modules():
+            paths = (module, *public_definitions(module, older))
+            yield from ((newer, path) for path in paths if not api(newer).find(path))
+
+
+def without_verdict() -> list[tuple[str, str]]:
+    return [(release, path) for release, path in departures() if verdict(path, release) is None]
+
+
+def _paths(text: str) -> Iterator[str]:
+    for word in text.split():
+        module, colon, names = word.partition(":")
+        yield from (module + colon + name for name in names.split(","))

@@ -1,0 +1,41 @@
+"""The ``verl-compat`` command. Exit status: 0 fine, 1 findings, 2 a wrong call or unreadable input."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+from verl_compat import __version__
+from verl_compat.errors import VerlCompatError
+
+_COMMANDS = ("doctor", "explain", "config", "check", "fix", "run", "wpi-driver")
+
+
+class _Refusal(click.ClickException):
+    exit_code = 2
+
+
+class _LazyGroup(click.Group):
+    """Loads only the command that was asked for, since start-up is most of what each costs."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        return import_module(f"{__name__}.{cmd_name.replace('-', '_')}").command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except VerlCompatError as error:
+            raise _Refusal(str(error)) from error
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__)
+def main() -> None:
+    """Run one program on every verl release."""
