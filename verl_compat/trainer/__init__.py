@@ -1,0 +1,7 @@
+"""One trainer with hooks on every verl release; see docs/trainer.md."""
+
+from verl_compat.trainer.base import Trainer
+from verl_compat.trainer.engines import register_checkpoint_engine
+from verl_compat.trainer.registry import register_trainer
+
+__all__ = ["Trainer", "register_checkpoint_engine", "register_trainer"]

@@ -1,0 +1,51 @@
+"""Checkpoint engines by name, on releases with and without verl's registry."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from verl_compat import probes
+from verl_compat.errors import ConfigError
+
+T = TypeVar("T", bound=type)
+
+DEFAULT_BACKEND = "object_store"
+# Importing one of these modules registers its engine.
+SHIPPED_MODULES = {DEFAULT_BACKEND: "verl_compat.trainer.object_store", "wpi": "verl_compat_adapters.wpi"}
+_registered: dict[str, type] = {}
+
+
+def verl_has_engines() -> bool:
+    return probes.exists("verl.checkpoint_engine.base:CheckpointEngineManager")
+
+
+def register_checkpoint_engine(name: str) -> Callable[[T], T]:
+    """Class decorator that lets `checkpoint_engine.backend=<name>` select an engine on every release."""
+
+    def register(cls: T) -> T:
+        _registered[name] = cls
+        if verl_has_engines():
+            from verl.checkpoint_engine.base import CheckpointEngineRegistry
+
+            CheckpointEngineRegistry.register(name)(cls)
+        return cls
+
+    return register
+
+
+def find_engine(name: str, module: str | None = None) -> Any:
+    """The engine class for a backend name, after importing the module that registers it."""
+    if module := module or SHIPPED_MODULES.get(name):
+        importlib.import_module(module)
+    known = _registered
+    if verl_has_engines():
+        from verl.checkpoint_engine import CheckpointEngineRegistry
+
+        known = CheckpointEngineRegistry._registry
+    if name not in known:
+        names = ", ".join(sorted({*known, *SHIPPED_MODULES} - {"naive"}))
+        raise ConfigError(
+            f"checkpoint_engine.backend={name} is not available with this install. Choose one of {names}, "
+            "install what the engine needs, or name its module in checkpoint_engine.custom_backend_module."
+        )
+    return known[name]
