@@ -1,0 +1,165 @@
+"""Everything that the CPU backend changes in verl and torch, with the reason for each."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+from verl_compat import probes
+
+ROLLOUT_NAME = "cpu"
+Change = AbstractContextManager[Any]
+
+
+@dataclass(frozen=True)
+class Patch:
+    make: Callable[[], Change]
+    reason: str
+    # A probe: the patch applies to the releases that have this module or name.
+    where: str = "verl.protocol"
+    # Needed only by the ranks of a worker group. Other processes are spared the imports.
+    training: bool = False
+
+
+def _torch_cpu() -> Change:
+    from verl_compat.testing.backend.device import MISSING_FUNCTIONS
+
+    return mock.patch.multiple("torch.cpu", create=True, **MISSING_FUNCTIONS)
+
+
+def _device() -> Change:
+    return mock.patch.multiple("verl.utils.device", is_cuda_available=False, get_nccl_backend=lambda: "gloo")
+
+
+def _platform() -> Change:
+    from verl_compat.testing.backend.device import platform
+
+    return mock.patch("verl.plugin.platform.platform_manager._current_platform", platform())
+
+
+def _offline_datasets() -> Change:
+    return mock.patch("datasets.config.HF_HUB_OFFLINE", True)
+
+
+def _replica() -> Change:
+    from verl.workers.rollout.replica import RolloutReplicaRegistry
+
+    def load() -> type:
+        return importlib.import_module("verl_compat.testing.backend.replica").CpuReplica
+
+    return mock.patch.dict(RolloutReplicaRegistry._registry, {ROLLOUT_NAME: load})
+
+
+def _adapter() -> Change:
+    entry = {(ROLLOUT_NAME, "async"): "verl_compat.testing.backend.replica.CpuAdapter"}
+    return mock.patch.dict("verl.workers.rollout.base._ROLLOUT_REGISTRY", entry)
+
+
+def _gloo() -> Change:
+    import torch.distributed
+
+    from verl_compat.testing.backend.device import over_gloo
+
+    return mock.patch("torch.distributed.init_process_group", over_gloo(torch.distributed.init_process_group))
+
+
+def _padding() -> Change:
+    name = next(filter(probes.exists, ("verl.utils.npu_flash_attn_utils", "verl.utils.npu_utils")))
+    plain = importlib.import_module(name)
+    functions = (plain.index_first_axis, plain.pad_input, plain.rearrange, plain.unpad_input)
+    return mock.patch("verl.utils.attention_utils._get_attention_functions", lambda: functions)
+
+
+def _unpinned_offload() -> Change:
+    from torch.distributed.fsdp import CPUOffloadPolicy
+
+    def unpinned(self: Any, pin_memory: bool = False) -> None:
+        self.pin_memory = False
+
+    return mock.patch.object(CPUOffloadPolicy, "__init__", unpinned)
+
+
+def _value_head() -> Change:
+    from transformers import AutoModelForTokenClassification
+
+    load = AutoModelForTokenClassification.from_pretrained
+
+    def with_sdpa(*args: Any, **options: Any) -> Any:
+        return load(*args, **{**options, "attn_implementation": "sdpa"})
+
+    return mock.patch.object(AutoModelForTokenClassification, "from_pretrained", with_sdpa)
+
+
+def _snapshots() -> Change:
+    from verl.utils.fsdp_utils import fsdp2_sharded_save_to_cpu
+
+    def save_copy(model: Any) -> Any:
+        state, spec = fsdp2_sharded_save_to_cpu(model)
+        return {name: (tensor.clone(), layout) for name, (tensor, layout) in state.items()}, spec
+
+    return mock.patch("verl.utils.fsdp_utils.fsdp2_sharded_save_to_cpu", save_copy)
+
+
+@contextmanager
+def _engines() -> Iterator[None]:
+    from verl.workers.engine import EngineRegistry
+    from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead, FSDPEngineWithValueHead
+
+    with ExitStack() as stack:
+        for kind, engine in (
+            ("language_model", FSDPEngineWithLMHead),
+            ("value_model", FSDPEngineWithValueHead),
+        ):
+            for strategy in ("fsdp", "fsdp2"):
+                stack.enter_context(mock.patch.dict(EngineRegistry._engines[kind][strategy], cpu=engine))
+        yield
+
+
+# In order: verl's modules bind some of these names when they are imported, so the device comes first.
+PATCHES = (
+    Patch(_torch_cpu, "verl calls torch.cuda's memory and random-state functions on torch.cpu."),
+    Patch(_device, "A real GPU must stay unused, and 0.6.0 raises when asked for a backend on the CPU."),
+    Patch(_platform, "Without an accelerator verl falls back to CUDA.", "verl.plugin.platform"),
+    Patch(_offline_datasets, "Loading a local parquet file reports a download to Hugging Face."),
+    Patch(_replica, "Makes rollout.name=cpu start our server."),
+    Patch(_adapter, "The table of weight adapters has no public way in."),
+    Patch(_gloo, "verl asks for 'cpu:gloo,cpu:nccl', and torch refuses a device named twice.", training=True),
+    Patch(_padding, "Removing padding imports flash-attn; verl has plain versions for NPUs.", training=True),
+    Patch(_unpinned_offload, "The reference policy asks for pinned memory, which needs CUDA.", training=True),
+    Patch(_value_head, "The critic's loader insists on flash attention.", training=True),
+    Patch(
+        _snapshots,
+        "A snapshot made with .cpu() would share its memory with the live weights.",
+        "verl.utils.fsdp_utils:fsdp2_sharded_save_to_cpu",
+        training=True,
+    ),
+    Patch(
+        _engines, "The FSDP engines are listed for CUDA and NPUs only.", "verl.workers.engine_workers", True
+    ),
+)
+
+_active: set[Patch] = set()
+_for_good = ExitStack()
+
+
+@contextmanager
+def applied(*, training: bool) -> Iterator[None]:
+    """Apply the patches that are not yet active, and take those back on exit."""
+    # First, since importing verl may run the plugin, which comes back here.
+    importlib.import_module("verl")
+    with ExitStack() as stack:
+        for patch in PATCHES:
+            if patch not in _active and (training or not patch.training) and probes.exists(patch.where):
+                stack.enter_context(patch.make())
+                _active.add(patch)
+                stack.callback(_active.discard, patch)
+        yield
+
+
+def install(*, training: bool) -> None:
+    """Apply the patches for the rest of this process's life."""
+    _for_good.enter_context(applied(training=training))

@@ -1,0 +1,80 @@
+"""The two classes through which verl reaches a server: one starts it, the other brings it weights."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import AsyncIterable, Iterable
+from typing import Any
+
+import ray
+import torch
+from verl.single_controller.ray import RayClassWithInitArgs
+from verl.utils.config import omega_conf_to_dataclass
+from verl.workers.rollout.base import BaseRollout
+from verl.workers.rollout.replica import RolloutMode, RolloutReplica
+
+from verl_compat import probes
+from verl_compat.testing.backend.server import NAME_PREFIX, CpuServer
+
+Weight = tuple[str, torch.Tensor]
+PUSHES_WEIGHTS = probes.exists("verl.checkpoint_engine.base:CheckpointEngineManager")
+
+
+class CpuReplica(RolloutReplica):
+    def get_ray_class_with_init_args(self) -> RayClassWithInitArgs:
+        if PUSHES_WEIGHTS:
+            return super().get_ray_class_with_init_args()
+        # As with vLLM up to 0.7.0, the worker of a standalone replica is the adapter itself.
+        return RayClassWithInitArgs(
+            cls=ray.remote(CpuAdapter), config=self.config, model_config=self.model_config, device_mesh=None
+        )
+
+    async def launch_servers(self) -> None:
+        hybrid = self.rollout_mode == RolloutMode.HYBRID
+        # Up to 0.7.0 waking the workers is what brings the weights.
+        waking_workers = self.workers if hybrid and not PUSHES_WEIGHTS else []
+        # Named after its first worker: hybrid and standalone replicas can share a rank.
+        name = NAME_PREFIX + self.workers[0]._actor_id.hex()
+        actor = ray.remote(CpuServer).options(name=name, num_cpus=0, max_concurrency=10_000)
+        server = actor.remote(self.model_config.path, self.config, self.replica_rank, hybrid, waking_workers)
+        await server.status.remote()
+        self.servers = [server]
+        self._server_handle = server
+        self._server_address = name
+
+
+class CpuAdapter(BaseRollout):
+    def __init__(self, config: Any, model_config: Any, device_mesh: Any, replica_rank: int = -1) -> None:
+        self.config = config = omega_conf_to_dataclass(config)
+        self.model_config = model_config
+        self.device_mesh = device_mesh
+        size = (
+            config.tensor_model_parallel_size
+            * config.data_parallel_size
+            * config.pipeline_model_parallel_size
+        )
+        rank = int(os.environ["RANK"])
+        self.replica_rank = rank // size if replica_rank < 0 else replica_rank
+        self.is_leader_rank = rank % size == 0
+        self.server_name = NAME_PREFIX + ray.get_runtime_context().get_actor_id()
+
+    async def resume(self, tags: list[str]) -> None:
+        if "kv_cache" in tags:
+            await self._call("set_asleep", False)
+
+    async def release(self) -> None:
+        await self._call("set_asleep", True)
+
+    async def update_weights(
+        self, weights: Iterable[Weight] | AsyncIterable[Weight], global_steps: int | None = None, **_: Any
+    ) -> None:
+        # Every rank drains the stream, which runs collectives, and copies, since engines reuse their buffers.
+        if isinstance(weights, AsyncIterable):
+            copies = {name: tensor.detach().clone() async for name, tensor in weights}
+        else:
+            copies = {name: tensor.detach().clone() for name, tensor in weights}
+        await self._call("load_weights", copies, global_steps)
+
+    async def _call(self, method: str, *args: Any) -> None:
+        if self.is_leader_rank:
+            await getattr(ray.get_actor(self.server_name), method).remote(*args)

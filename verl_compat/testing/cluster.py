@@ -1,0 +1,151 @@
+"""A local Ray cluster on which verl takes the CPU for its accelerator."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import verl_compat
+from verl_compat.errors import ConfigError, VerlCompatError
+
+PLUGIN = "verl_compat.testing.backend.plugin"
+RESET_SECONDS = 60
+
+ENVIRONMENT = {
+    # Without this Ray swaps 127.0.0.1 for the machine's own address.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "HF_HUB_OFFLINE": "1",
+    # Under `uv run` Ray would upload the project and build an environment for each worker.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    # Ray would start one idle worker for each of the CPUs that we claim.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    # On a busy machine workers must neither starve nor be given up for dead.
+    "RAY_worker_niceness": "0",
+    "RAY_worker_register_timeout_seconds": "300",
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_enable_metrics_collection": "0",
+    "OMP_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    # Compiling needs a C++ compiler, and takes longer than a whole tiny job.
+    "TORCHDYNAMO_DISABLE": "1",
+}
+
+
+class ClusterError(VerlCompatError, RuntimeError):
+    """The local Ray cluster could not be started or emptied."""
+
+
+@dataclass(frozen=True)
+class CpuCluster:
+    """A running cluster. `logs` holds Ray's log files until it stops."""
+
+    address: str
+    logs: Path
+
+    def servers(self) -> list[Any]:
+        """Ray handles of the living inference servers, whichever process started them."""
+        import ray
+
+        from verl_compat.testing.backend.server import NAME_PREFIX
+
+        named = ray.util.list_named_actors(all_namespaces=True)
+        ours = sorted((a["name"], a["namespace"]) for a in named if a["name"].startswith(NAME_PREFIX))
+        return [ray.get_actor(name, namespace) for name, namespace in ours]
+
+    def reset(self) -> None:
+        """End this process's actors and placement groups, so that the next scenario finds all GPUs free."""
+        import ray
+
+        ray.shutdown()
+        ray.init(address=self.address, logging_level="warning")
+        deadline = time.monotonic() + RESET_SECONDS
+        while ray.available_resources().get("GPU", 0) < ray.cluster_resources().get("GPU", 0):
+            if time.monotonic() > deadline:
+                raise ClusterError(
+                    f"GPUs are still taken {RESET_SECONDS} s after the reset. End the detached actors and "
+                    "the other processes that use this cluster."
+                )
+            time.sleep(0.05)
+
+
+@contextmanager
+def cpu_cluster(
+    gpus: int = 1, *, nodes: Sequence[Mapping[str, float]] | None = None, fork: bool = True
+) -> Iterator[CpuCluster]:
+    """Start Ray on loopback with `gpus` pretended GPUs, and connect this process to it.
+
+    `nodes` replaces `gpus` with one mapping of Ray resources for each node: `[{"GPU": 1, "fast": 1}, ...]`.
+    With `fork`, verl is imported once and workers are forked; without it each starts as in production.
+    Child processes join the cluster through the environment.
+    """
+    layout = [{"GPU": gpus}] if nodes is None else nodes
+    if not layout or any(amount < 0 for node in layout for amount in node.values()):
+        raise ConfigError(
+            f"cpu_cluster needs at least one node and no negative resource; got {list(layout)}."
+        )
+    verl_compat.detect()
+
+    from unittest import mock
+
+    from verl_compat.testing import fork_server
+
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        raise ClusterError(
+            "This process is already connected to Ray. Call ray.shutdown() before cpu_cluster()."
+        )
+
+    # Ray would otherwise write a token into the home folder. It keeps one for life, so this is not undone.
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+
+    with ExitStack() as stack:
+        # A short name: Ray's socket paths, which lie below it, are limited to 107 bytes.
+        folder = Path(
+            stack.enter_context(tempfile.TemporaryDirectory(prefix="vc", ignore_cleanup_errors=True))
+        )
+        environment = _environment(folder)
+        if fork:
+            stack.enter_context(fork_server.running(folder, environment))
+
+        # These imports take as long as the fork server's, so the two run side by side.
+        import ray
+
+        from verl_compat.testing.backend import patches
+        from verl_compat.testing.nodes import local_nodes
+
+        stack.enter_context(mock.patch.dict(os.environ, environment, clear=True))
+        stack.enter_context(patches.applied(training=False))
+        try:
+            address, logs = stack.enter_context(local_nodes(layout, folder, fork=fork))
+            os.environ["RAY_ADDRESS"] = address
+            stack.callback(ray.shutdown)
+            ray.init(address=address, logging_level="warning")
+        except Exception as error:
+            raise ClusterError(
+                f"Ray {ray.__version__} could not start in {folder}: {error}\n"
+                "It needs loopback networking, a short writable TMPDIR and a machine that is not overloaded."
+            ) from error
+        yield CpuCluster(address, logs)
+
+
+def _environment(folder: Path) -> dict[str, str]:
+    folders = {"VERL_COMPAT_CLUSTER": str(folder), "HF_DATASETS_CACHE": str(folder / "datasets")}
+    environment = {**os.environ, **ENVIRONMENT, **folders}
+    # Ray would join that cluster, or refuse to claim more GPUs than are visible.
+    for name in ("RAY_ADDRESS", "RAY_REDIS_ADDRESS", "CUDA_VISIBLE_DEVICES"):
+        environment.pop(name, None)
+    modules = [PLUGIN, *environment.get("VERL_USE_EXTERNAL_MODULES", "").split(",")]
+    environment["VERL_USE_EXTERNAL_MODULES"] = ",".join(dict.fromkeys(filter(None, modules)))
+    # The fork server imports those modules, so it must find whatever this process can.
+    environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    return environment

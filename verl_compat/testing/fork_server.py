@@ -1,0 +1,119 @@
+"""Imports verl once and forks Ray's workers, which would each spend ten seconds on the same imports."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import json
+import os
+import runpy
+import select
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from verl_compat import probes
+from verl_compat.testing.launcher import SOCKET_NAME
+
+PRELOADED = (
+    "verl.trainer.main_ppo",
+    "verl.trainer.ppo.v1",
+    "verl.experimental.agent_loop",
+    "verl.experimental.reward_loop",
+    "verl.workers.fsdp_workers",
+    "verl.workers.engine_workers",
+    "verl.checkpoint_engine",
+    "verl_compat.testing.backend.replica",
+    "transformers.models.qwen2.modeling_qwen2",
+)
+
+
+@contextmanager
+def running(folder: Path, environment: Mapping[str, str]) -> Iterator[None]:
+    """Run the server. Workers that are asked for while it is still importing wait for it."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(folder / SOCKET_NAME))
+        listener.listen(128)
+        server = subprocess.Popen(
+            [sys.executable, "-m", __name__, str(listener.fileno())],
+            env=environment,
+            stdin=subprocess.PIPE,
+            pass_fds=[listener.fileno()],
+            start_new_session=True,
+        )
+    with server:
+        try:
+            yield
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGKILL)
+
+
+def _preload() -> None:
+    from verl_compat.testing.backend import patches
+
+    patches.install(training=True)
+    for name in PRELOADED:
+        if not name.startswith("verl.") or probes.exists(name):
+            # A worker that needs a module with a missing dependency reports that itself.
+            with suppress(ImportError):
+                importlib.import_module(name)
+
+
+def _accept_in_fork(listener: socket.socket) -> socket.socket:
+    """Serve until the owner closes our input. Returns only in a fork, with its launcher's connection."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
+        connection, _ = listener.accept()
+        if os.fork() == 0:
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            listener.close()
+            return connection
+        connection.close()
+    os.killpg(0, signal.SIGKILL)
+    raise SystemExit
+
+
+def _become_worker(launcher: socket.socket) -> None:
+    import numpy
+    import torch
+
+    _, outputs, _, _ = socket.recv_fds(launcher, 1, 2)
+    for target, source in enumerate([os.open(os.devnull, os.O_RDONLY), *outputs]):
+        os.dup2(source, target)
+        os.close(source)
+    with launcher.makefile() as stream:
+        request = json.loads(stream.readline())
+    os.environ.clear()
+    os.environ.update(request["environment"])
+    sys.path[:0] = [p for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p and p not in sys.path]
+    numpy.random.seed()
+    torch.seed()
+    # A job may name more modules than the cluster did. If one fails here, the launcher starts a plain worker.
+    for name in filter(None, os.environ.get("VERL_USE_EXTERNAL_MODULES", "").split(",")):
+        importlib.import_module(name)
+
+    def exit_with_launcher() -> None:
+        with suppress(OSError):
+            launcher.recv(1)
+        os._exit(1)
+
+    launcher.sendall(b".")
+    threading.Thread(target=exit_with_launcher, daemon=True).start()
+    sys.argv = request["command"]
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+if __name__ == "__main__":
+    gc.disable()
+    _preload()
+    sys.stdout.flush()
+    # The collector then leaves the imported objects alone: forks share their pages, and collect quickly.
+    gc.freeze()
+    gc.enable()
+    _become_worker(_accept_in_fork(socket.socket(fileno=int(sys.argv[1]))))

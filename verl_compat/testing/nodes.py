@@ -1,0 +1,94 @@
+"""Starts Ray's own processes. `ray.init` cannot do it offline, so this is the one user of Ray's internals."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import psutil
+import ray._raylet
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+LOOPBACK = "127.0.0.1"
+# verl reserves CPUs that it never uses: three for a rank, ten for each half of a fully async job.
+CLAIMED_CPUS = 64
+OBJECT_STORE_BYTES = 300 << 20
+
+
+class OfflineNode(Node):
+    def start_api_server(self, **_: Any) -> None:
+        """Start nothing.
+
+        Even with the dashboard and usage statistics off, that process asks the cloud metadata addresses
+        where it runs, and tells Ray's makers that statistics are off.
+        """
+
+
+@contextmanager
+def local_nodes(
+    layout: Sequence[Mapping[str, float]], folder: Path, *, fork: bool
+) -> Iterator[tuple[str, Path]]:
+    """Run one node for each mapping of resources. Yields the cluster's address and its log folder."""
+    with ExitStack() as stack:
+        # Ray read its variable for this when it was imported.
+        stack.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+        _forget_token()
+        head = stack.enter_context(_node(layout[0], folder, fork, address=None))
+        for resources in layout[1:]:
+            stack.enter_context(_node(resources, folder, fork, address=head.gcs_address))
+        yield head.gcs_address, Path(head.get_logs_dir_path())
+
+
+@contextmanager
+def _node(resources: Mapping[str, float], folder: Path, fork: bool, address: str | None) -> Iterator[Node]:
+    # Looking for TPUs would also ask a metadata address.
+    custom = {"TPU": 0, **resources}
+    parameters = RayParams(
+        gcs_address=address,
+        node_ip_address=LOOPBACK,
+        num_cpus=custom.pop("CPU", CLAIMED_CPUS),
+        num_gpus=custom.pop("GPU", 0),
+        resources=custom,
+        object_store_memory=OBJECT_STORE_BYTES,
+        temp_dir=str(folder),
+        include_dashboard=False,
+        include_log_monitor=address is None,
+        no_monitor=True,
+        min_worker_port=0,
+        max_worker_port=0,
+        dashboard_agent_listen_port=0,
+        setup_worker_path=str(Path(__file__).with_name("launcher.py")) if fork else None,
+    )
+    # Made in two steps so that a node which fails half way can still be stopped.
+    node = OfflineNode.__new__(OfflineNode)
+    try:
+        # The node's agent then runs as in a minimal install of Ray: without servers or metrics.
+        with mock.patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()):
+            node.__init__(parameters, head=address is None, shutdown_at_exit=False)  # type: ignore[misc]
+        yield node
+    finally:
+        _stop(node)
+
+
+def _stop(node: Node) -> None:
+    """Stop the node's processes, and the workers and agents that would outlive them for a while."""
+    descendants = []
+    for started in getattr(node, "all_processes", {}).values():
+        for info in started:
+            with suppress(psutil.NoSuchProcess):
+                descendants += psutil.Process(info.process.pid).children(recursive=True)
+    if hasattr(node, "removal_lock"):
+        node.kill_all_processes(check_alive=False, wait=True)
+    for process in descendants:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def _forget_token() -> None:
+    """Make this process read its token again, as the nodes will. Older Rays have no tokens."""
+    if loader := getattr(ray._raylet, "AuthenticationTokenLoader", None):
+        loader.instance().reset_cache()
