@@ -1,0 +1,61 @@
+"""The config keys, defaults and dataclass fields of each release, as `matrix/read_config.py` read them.
+
+Keys are dotted, and defaults keep their `${...}` interpolations. Results are shared: do not change them.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Any
+
+from verl_compat.catalog.releases import DATA, KNOWN_RELEASES
+
+VARIANTS = ("fsdp", "megatron", "fully_async", "fully_async_megatron")
+
+
+def all_keys() -> Mapping[str, object]:
+    """Every key that any release has."""
+    return _table("config_keys.json")
+
+
+@cache
+def defaults(release: str, variant: str | None = None) -> Mapping[str, Any]:
+    """The keys of one of the ``VARIANTS``, or of all. Empty if the release's wheel lacks that config."""
+    if variant is None:
+        return {key: value for name in reversed(VARIANTS) for key, value in defaults(release, name).items()}
+    return {
+        key: default
+        for key, rows in _table("config_keys.json").items()
+        for variants, first, last, default in rows
+        if release in _between(first, last) and variant in variants.split()
+    }
+
+
+def rows(key: str) -> Iterator[tuple[list[str], tuple[str, ...], Any]]:
+    """Each default that ``key`` has had, as (variants, releases, default)."""
+    for variants, first, last, default in _table("config_keys.json").get(key, ()):
+        yield variants.split(), _between(first, last), default
+
+
+@cache
+def sections() -> frozenset[str]:
+    """Every key that holds other keys in some release."""
+    return frozenset(key[:at] for key in all_keys() for at, letter in enumerate(key) if letter == ".")
+
+
+def releases_with_field(dataclass: str, field: str) -> set[str]:
+    """The releases whose config class of that name takes ``field``."""
+    runs = _table("config_fields.json").get(f"{dataclass}.{field}", ())
+    return {release for first, last in runs for release in _between(first, last)}
+
+
+@cache
+def _between(first: str, last: str) -> tuple[str, ...]:
+    return KNOWN_RELEASES[KNOWN_RELEASES.index(first) : KNOWN_RELEASES.index(last) + 1]
+
+
+@cache
+def _table(name: str) -> dict[str, list[list[Any]]]:
+    return json.loads((DATA / name).read_bytes())

@@ -1,0 +1,18 @@
+"""Config that means the same on every release."""
+
+from verl_compat.config.building import build, refuse_losses
+from verl_compat.config.gpus import split_gpus
+from verl_compat.config.overrides import translate_overrides
+from verl_compat.config.report import Change, TranslatedOverrides, Translation
+from verl_compat.config.translation import translate
+
+__all__ = [
+    "Change",
+    "TranslatedOverrides",
+    "Translation",
+    "build",
+    "refuse_losses",
+    "split_gpus",
+    "translate",
+    "translate_overrides",
+]

@@ -1,0 +1,177 @@
+"""The installed verl's complete config, and the guard for code that takes one."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from verl_compat.catalog import config_keys
+from verl_compat.config.conversions import EXTERNAL_MODULES
+from verl_compat.config.interpolation import referent
+from verl_compat.config.job import Job, Opaque
+from verl_compat.config.moves import home, homes, spellings
+from verl_compat.config.overrides import parse_overrides
+from verl_compat.config.report import Translation, announce_losses
+from verl_compat.config.schema import ASYNC_SECTIONS, Schema
+from verl_compat.config.translation import CONFIG_NAMES, read_settings, run_job, schema_for, to_omegaconf
+from verl_compat.config.tree import Flat, leaves, lineage, nest
+from verl_compat.config.verdicts import REF
+from verl_compat.detection import detect
+from verl_compat.errors import ConfigError
+
+
+def build(
+    settings: Any = None,
+    overrides: Iterable[str] = (),
+    *,
+    source: str | None = None,
+    strict: bool = False,
+    pin_defaults: bool = False,
+    config_name: str | None = None,
+) -> Translation:
+    """The installed verl's own config, with ``settings`` and then ``overrides`` translated onto it."""
+    values = read_settings({} if settings is None else settings)
+    config_name = _take_hydra_keys(values) if config_name is None else config_name
+    explicit = _apply(values, overrides)
+    schema = schema_for(values, None, config_name)
+    values.pop("model_engine", None)
+    tree = copy.deepcopy(_compose(detect().path, schema.backend, schema.fully_async))
+    if any(key.startswith(ASYNC_SECTIONS) for key in values if key in config_keys.all_keys()) or schema.fully_async:
+        _fill_async_sections(tree, schema)
+    schema = replace(schema, composed=dict(leaves(tree)))
+    job = run_job(values, source, schema, explicit=explicit, pin_defaults=pin_defaults)
+    announce_losses(job.changes, strict)
+    _serve_both_workers(job)
+    if EXTERNAL_MODULES in job.origins and (inherited := os.environ.get("VERL_USE_EXTERNAL_MODULES")):
+        # Ray's runtime environment would hide the value that the workers inherit.
+        job.values[EXTERNAL_MODULES] = f"{inherited},{job.values[EXTERNAL_MODULES]}"
+    _lay_over(tree, job)
+    return Translation(to_omegaconf(tree, struct=True), job.changes)
+
+
+def refuse_losses(config: Any) -> None:
+    """Raises ConfigError if the installed verl would ignore or misread a setting of a complete config."""
+    values = read_settings(config)
+    schema = schema_for(values, None, None)
+    job = run_job(values, schema.release, schema)
+    problems = [
+        f"{change.message} `verl_compat.config.build` carries it over." if change.to else change.message
+        for change in job.changes
+        if change.lost or any(_was_missed(job, key) for key in change.to)
+    ]
+    if problems:
+        raise ConfigError("\n".join(problems))
+
+
+def _was_missed(job: Job, key: str) -> bool:
+    before = Job(job.given, None, job.target).value(key)
+    return not key.endswith("._target_") and key != EXTERNAL_MODULES and before != job.value(key)
+
+
+def _take_hydra_keys(values: Flat) -> str | None:
+    """Drops what a primary config says to Hydra, and returns the verl config that it extends."""
+    for key in [key for key in values if key.startswith("hydra.")]:
+        del values[key]
+    bases = [base for base in values.pop("defaults", None) or () if base != "_self_"]
+    if len(bases) > 1 or not all(isinstance(base, str) and base.lstrip("/") in CONFIG_NAMES for base in bases):
+        raise ConfigError(f"The defaults list names {bases}. Compose it with Hydra, and pass the result.")
+    return bases[0].lstrip("/") if bases else None
+
+
+def _apply(values: Flat, overrides: Iterable[str]) -> set[str]:
+    """Lays ``overrides`` over ``values``, whichever name of a setting each of them uses."""
+    explicit: set[str] = set()
+    for override in parse_overrides(overrides):
+        if not override.values and not override.key.startswith("hydra"):
+            raise ConfigError(f"{override.text} chooses a Hydra group. Compose it with Hydra, and pass the result.")
+        for key, value in override.values.items():
+            if isinstance(value, Opaque) and not value.deletes:
+                raise ConfigError(f"{override.text} is a sweep, and a config holds one value. Quote or bracket it.")
+            hidden = {name.key for name in spellings(key)} - explicit
+            if isinstance(value, Opaque):
+                hidden |= {other for other in values if key in lineage(other)}
+            for other in hidden | {key}:
+                values.pop(other, None)
+            values[key] = value
+            explicit.add(key)
+    return explicit
+
+
+@cache
+def _compose(package: Path, backend: str, fully_async: bool) -> dict[str, Any]:
+    """Composes without Hydra's global state, which a program under `hydra.main` is using."""
+    from hydra._internal.config_loader_impl import ConfigLoaderImpl
+    from hydra._internal.utils import create_config_search_path
+    from hydra.errors import HydraException
+    from hydra.types import RunMode
+    from omegaconf import OmegaConf
+
+    base = package / "trainer" / "config"
+    folder, name = base, "ppo_megatron_trainer" if backend == "megatron" else "ppo_trainer"
+    overrides = [] if backend in ("fsdp", "megatron") else [f"model_engine={backend}"]
+    if fully_async and (experimental := package / "experimental/fully_async_policy/config").is_dir():
+        folder, name = experimental, f"fully_async_{name}"
+        # Its own search path is relative to verl's checkout, or imports verl.
+        overrides.append(f"hydra.searchpath=['file://{base}']")
+    try:
+        loader = ConfigLoaderImpl(create_config_search_path(f"file://{folder}"))
+        config = loader.load_configuration(name, overrides, RunMode.RUN, from_shell=False)
+    except HydraException as error:
+        cause = str(error).splitlines()[0]
+        raise ConfigError(f"verl {detect().version} has no config for the backend {backend}: {cause}") from error
+    tree: Any = OmegaConf.to_container(config)
+    del tree["hydra"]
+    return tree
+
+
+def _fill_async_sections(tree: dict[str, Any], schema: Schema) -> None:
+    """Adds the fully async config's own sections, and none of its changes to the common keys."""
+    defaults = config_keys.defaults(schema.release, "fully_async") or config_keys.defaults("0.7.1")
+    if not schema.fully_async or "async_training" not in tree:
+        nest({key: value for key, value in defaults.items() if key.startswith(ASYNC_SECTIONS)}, tree)
+
+
+def _serve_both_workers(job: Job) -> None:
+    """Sets the names that other workers read too: a trainer may switch them, and projects bring their own."""
+    target = job.target
+    legacy, engine = (Schema("0.7.1", target.backend, worker_impl=impl) for impl in ("auto", "disable"))
+    for key in list(job.values):
+        names = spellings(key)
+        if homes(names, legacy) == homes(names, engine) or home(key, target) != key or job.is_default(key):
+            continue
+        for name in names:
+            if name.key in target.defaults and job.value(name.key) != job.value(key):
+                job.write(name.key, job.value(key), key)
+    strategy = f"{REF}.fsdp_config.strategy"
+    if strategy in target.defaults and job.value(strategy) != job.value(f"{REF}.strategy"):
+        job.values[strategy] = job.value(f"{REF}.strategy")
+
+
+def _lay_over(tree: dict[str, Any], job: Job) -> None:
+    defaults = job.target.defaults
+    sections = {name for key in job.values for name in lineage(key) if name != key and name in defaults}
+    for section in sorted(sections):
+        # A section that refers to another becomes a copy of it, so that one key can differ.
+        if shared := referent(defaults[section], section):
+            nest({section + name[len(shared) :]: job.value(name) for name in _under(shared, job)}, tree)
+    nest({key: value for key, value in job.values.items() if not isinstance(value, Opaque)}, tree)
+    for key, value in job.values.items():
+        if isinstance(value, Opaque):
+            _delete(tree, key)
+
+
+def _under(section: str, job: Job) -> list[str]:
+    return [key for key in (*job.target.defaults, *job.values) if key.startswith(f"{section}.")]
+
+
+def _delete(tree: Any, key: str) -> None:
+    *sections, name = key.split(".")
+    for section in sections:
+        tree = tree.get(section) if isinstance(tree, dict) else None
+    if isinstance(tree, dict):
+        tree.pop(name, None)

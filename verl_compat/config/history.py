@@ -1,0 +1,98 @@
+"""A key's history in words, for `verl-compat explain` and the checker."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+from verl_compat.catalog import KNOWN_RELEASES, config_keys, span
+from verl_compat.config import verdicts
+from verl_compat.config.moves import home, spellings
+from verl_compat.config.removals import gone_verdict
+from verl_compat.config.schema import Schema
+from verl_compat.config.tree import lineage
+
+
+def known_keys() -> list[str]:
+    """Every key that a release has, or that a verdict names."""
+    curated = {name.key for row in verdicts.SPELLINGS for name in row} | set(verdicts.CONVERTED)
+    return sorted((curated | config_keys.all_keys().keys()) - (config_keys.sections() - config_keys.all_keys().keys()))
+
+
+def history(key: str) -> list[str]:
+    """The releases, defaults and verdicts of a key or a section. Empty if it is unknown."""
+    if key not in config_keys.sections() and key not in known_keys():
+        return []
+    return [*_presence(key), *_verdicts(key)]
+
+
+def keys_without_verdict() -> list[str]:
+    """The keys that a release dropped, and whose fate `verdicts.py` does not tell."""
+    missing = set()
+    for old, new in pairwise(KNOWN_RELEASES):
+        for variant in config_keys.VARIANTS:
+            after = Schema(new, "megatron" if "megatron" in variant else "fsdp", "async" in variant)
+            for key in config_keys.defaults(old, variant):
+                is_kept = after.declares(key) or after.is_free_form(key) or home(key, after) != key
+                if not (is_kept or _has_verdict(key)):
+                    missing.add(key)
+    return sorted(missing)
+
+
+def _has_verdict(key: str) -> bool:
+    is_kept = key.endswith("._target_") or any(name in verdicts.ALWAYS_READ for name in lineage(key))
+    return is_kept or key in verdicts.CONVERTED or gone_verdict(key) is not None
+
+
+def _presence(key: str) -> Iterator[str]:
+    if key in config_keys.sections():
+        having = [r for r in KNOWN_RELEASES if any(k.startswith(f"{key}.") for k in config_keys.defaults(r))]
+        yield f"A section in {span(having)}."
+    seen: dict[str, dict[str, set[str]]] = {}
+    for variants, releases, default in config_keys.rows(key):
+        for variant in variants:
+            seen.setdefault(repr(default), {}).setdefault(variant, set()).update(releases)
+    for default, by_variant in seen.items():
+        # The fully async configs extend the plain ones, so they are named only where they differ.
+        plain = {name: span(releases) for name, releases in by_variant.items() if "async" not in name}
+        if len(plain) == 2 and len(set(plain.values())) == 1:
+            yield f"Default {default} in {plain['fsdp']}."
+        elif plain:
+            yield from (f"Default {default} in {where} ({name} config)." for name, where in plain.items())
+        else:
+            yield f"Default {default} in {span(set().union(*by_variant.values()))} (fully async config)."
+
+
+def _verdicts(key: str) -> Iterator[str]:
+    for name in spellings(key):
+        where = _where(name.live)
+        yield f"verl reads it as {name.key} {where}." if where else f"{name.key} is read by no release."
+    if key in verdicts.CONVERTED:
+        yield verdicts.CONVERTED[key]
+    if gone := gone_verdict(key):
+        yield f"Where it is missing: {gone.advice}"
+    if any(name in verdicts.ALWAYS_READ for name in lineage(key)):
+        yield "Where the YAML lacks it, it can be added with a plus."
+    for unread in verdicts.UNREAD:
+        if unread.key == key:
+            yield f"It has no effect {_where(unread.where)}. {unread.advice}"
+    for value in verdicts.VALUES:
+        if value.key == key:
+            yield f"{', '.join(value.values)}: only {_where(value.works)}. {value.advice}"
+    for meaning in verdicts.MEANINGS:
+        if meaning.key == key:
+            yield f"{', '.join(map(str, meaning.values)) or 'Any value'}: from {meaning.since}, {meaning.how}."
+
+
+def _where(condition: str) -> str:
+    """A condition in words. Empty if it never holds."""
+    places = []
+    for alternative in condition.split("|") if condition != verdicts.NEVER else ():
+        terms = alternative.split()
+        bounds = " ".join(term for term in terms if not term.isalpha())
+        words = [f"in {span(r for r in KNOWN_RELEASES if Schema(r).meets(bounds))}"] if bounds else []
+        words += [f"with the {term} workers" for term in terms if term in ("legacy", "engine")]
+        words += [f"under {term}" for term in terms if term in ("fsdp", "megatron")]
+        words += ["with rollout.mode=async" for term in terms if term == "async"]
+        places.append(" ".join(words) or "in every release")
+    return ", and ".join(places)

@@ -1,0 +1,100 @@
+"""One translation under way: the settings as they stand, where each came from, and the report so far."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from verl_compat.catalog import config_keys
+from verl_compat.config.interpolation import has_reference, resolve
+from verl_compat.config.report import Change, Kind
+from verl_compat.config.schema import Schema
+from verl_compat.config.tree import Flat
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """An override that is no single value: a sweep, or the deletion of a key."""
+
+    text: str
+    deletes: bool = False
+
+    def __repr__(self) -> str:
+        return "(deleted)" if self.deletes else self.text
+
+
+@dataclass
+class Job:
+    values: Flat
+    source: Schema | None
+    target: Schema
+    #: Keys that are meant even at their default value, which those of a copied config file are not.
+    explicit: frozenset[str] = frozenset()
+    changes: list[Change] = field(default_factory=list)
+    #: The user's key for each key that the translation wrote.
+    origins: dict[str, str] = field(default_factory=dict)
+    #: The values of the keys that were taken out and have no successor.
+    dropped: Flat = field(default_factory=dict)
+    retracted: set[tuple[str, str]] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.given = dict(self.values)
+
+    def origin(self, key: str) -> str:
+        return self.origins.get(key, key)
+
+    def value(self, key: str) -> Any:
+        """What ``key`` comes to on the target, set or not."""
+        return resolve(key, ChainMap(self.values, self.given, self.target.defaults))  # type: ignore[arg-type]
+
+    def is_readable(self, key: str) -> bool:
+        """False for a sweep, or a reference whose value is only known when the job starts."""
+        value = self.value(key)
+        return not (isinstance(value, Opaque) or has_reference(value))
+
+    def write(self, key: str, value: Any, because_of: str) -> None:
+        if key not in self.values:
+            self.origins[key] = self.origin(because_of)
+        self.values[key] = value
+
+    def drop(self, key: str) -> None:
+        self.dropped[self.origin(key)] = self.value(key)
+        del self.values[key]
+
+    def report(self, key: str, kind: Kind, text: str, *, lost: bool = False, to: tuple[str, ...] = ()) -> None:
+        origin = self.origin(key)
+        lost = lost and not self._is_switched_off(origin)
+        self.changes.append(Change(origin, kind, f"{origin} {text}", lost, to))
+
+    def retract_move(self, key: str) -> None:
+        """Unsays that a setting moved to ``key``, which the target turned out not to have."""
+        self.retracted.add((self.origin(key), key))
+
+    def is_default(self, key: str) -> bool:
+        """Whether the user's value only repeats a default of the release that it was written for."""
+        origin = self.origin(key)
+        written = self.given.get(origin, self.values[key])
+        if isinstance(written, Opaque):
+            return written.deletes
+        return written in self._defaults_of(origin, any_release=has_reference(written))
+
+    def _defaults_of(self, key: str, any_release: bool) -> Iterator[Any]:
+        if self.source and key in self.source.defaults and not any_release:
+            yield self.source.default(key)
+            return
+        for variants, releases, default in config_keys.rows(key):
+            yield default
+            yield resolve(key, config_keys.defaults(releases[0], variants[0]))
+
+    def _is_switched_off(self, key: str) -> bool:
+        """Whether ``key`` belongs to a model that the settings say is not used."""
+        if key.startswith("critic."):
+            enabled = self.given.get("critic.enable")
+            estimator = self.given.get("algorithm.adv_estimator", "gae")
+            return enabled is False or (enabled is None and str(estimator).isidentifier() and estimator != "gae")
+        if key.startswith(("reward_model.", "reward.reward_model.")) and "reward_" not in key.split(".")[-1]:
+            switches = [self.given.get(f"{section}reward_model.enable") for section in ("", "reward.")]
+            return False in switches and not any(switches)
+        return False

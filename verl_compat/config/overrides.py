@@ -1,0 +1,145 @@
+"""Hydra overrides: read with Hydra's grammar, translated, and written with the prefix that the target needs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from verl_compat.catalog import config_keys
+from verl_compat.config.job import Job, Opaque
+from verl_compat.config.report import TranslatedOverrides, announce_losses
+from verl_compat.config.schema import ASYNC_SECTIONS
+from verl_compat.config.translation import run_job, schema_for
+from verl_compat.config.tree import MAX_DEPTH, Flat, leaves, lineage
+from verl_compat.errors import ConfigError
+
+# Hydra reads these as text too, apart from the constants.
+_BARE = re.compile(r"(?!(null|true|false|inf|nan)$)[a-z_/][\w/.-]*", re.IGNORECASE | re.ASCII)
+
+
+@dataclass(frozen=True)
+class Override:
+    text: str
+    prefix: str
+    key: str
+    #: Empty for what is addressed to Hydra itself.
+    values: Flat
+
+
+def translate_overrides(
+    overrides: Iterable[str],
+    *,
+    source: str | None = None,
+    target: str | None = None,
+    strict: bool = False,
+    pin_defaults: bool = False,
+    config_name: str | None = None,
+) -> TranslatedOverrides:
+    """Hydra ``overrides`` for verl ``source``, as verl ``target`` takes them. Options as for `translate`."""
+    parsed = parse_overrides(overrides)
+    values = {key: value for override in parsed for key, value in override.values.items()}
+    schema = schema_for(values, target, config_name)
+    if config_name is None and any(map(_needs_fully_async, parsed)):
+        schema = replace(schema, fully_async=True)
+    job = run_job(values, source, schema, explicit=list(values), pin_defaults=pin_defaults)
+    announce_losses(job.changes, strict)
+    return TranslatedOverrides(_write(parsed, job), job.changes)
+
+
+def parse_overrides(overrides: Iterable[str]) -> list[Override]:
+    if isinstance(overrides, str):
+        raise ConfigError(f"Overrides are a list of strings. Write [{overrides!r}].")
+    return [_parse(text) for text in overrides]
+
+
+def _parse(text: str) -> Override:
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+    from hydra.errors import HydraException
+
+    try:
+        if not isinstance(text, str) or _depth(text) > MAX_DEPTH:
+            raise HydraException(f"it must be text, nested at most {MAX_DEPTH} deep")
+        (override,) = OverridesParser.create().parse_overrides([text])
+    except HydraException as error:
+        cause = str(error).splitlines()[0]
+        raise ConfigError(f"Cannot read the override {text!r:.200}: {cause}. The form is key=value.") from error
+    key = override.key_or_group
+    prefix = text[: text.index(key)].strip()
+    if override.package is not None or "/" in key or key.partition(".")[0] == "hydra":
+        return Override(text, prefix, key, {})
+    if override.is_delete() or override.is_sweep_override():
+        return Override(text, prefix, key, {key: Opaque(text.partition("=")[2], override.is_delete())})
+    value = override.value()
+    is_section = isinstance(value, dict) and value and all(isinstance(n, str) and "." not in n for n in value)
+    return Override(text, prefix, key, dict(leaves(value, f"{key}.")) if is_section else {key: value})
+
+
+def _depth(text: str) -> int:
+    depth = deepest = 0
+    for bracket in re.findall(r"[][{}()]", text):
+        depth += 1 if bracket in "[{(" else -1
+        deepest = max(deepest, depth)
+    return deepest
+
+
+def _needs_fully_async(override: Override) -> bool:
+    """Without a plus, only the fully async configs take these keys."""
+    return not override.prefix and override.key.startswith(ASYNC_SECTIONS) and override.key in config_keys.all_keys()
+
+
+def _write(parsed: list[Override], job: Job) -> list[str]:
+    last = {key: override for override in parsed for key in override.values}
+    results: dict[str | None, Flat] = {}
+    for key, value in job.values.items():
+        origin = job.origin(key)
+        results.setdefault(origin if origin in last else None, {})[key] = value
+    lines: list[str] = []
+    deleted: set[str] = set()
+    for override in parsed:
+        now = {k: v for key in override.values if last[key] is override for k, v in results.get(key, {}).items()}
+        if not override.values:
+            lines.append(override.text)
+        elif repr(now) == repr(override.values):
+            prefixes = {_prefix(job, key, override, deleted) for key in now}
+            lines.append(max(prefixes) + override.text.strip().removeprefix(override.prefix))
+        else:
+            lines += [_line(job, key, value, override, deleted) for key, value in now.items()]
+        deleted |= set(now) if override.prefix == "~" else set()
+    added = Override("", "", "", {})
+    return lines + [_line(job, key, value, added, deleted) for key, value in results.get(None, {}).items()]
+
+
+def _line(job: Job, key: str, value: Any, override: Override, deleted: set[str]) -> str:
+    same = override.key in override.values and repr(override.values[override.key]) == repr(value)
+    text = override.text.partition("=")[2] if same else _spell(value)
+    is_bare_deletion = override.prefix == "~" and not text
+    return _prefix(job, key, override, deleted) + (key if is_bare_deletion else f"{key}={text}")
+
+
+def _prefix(job: Job, key: str, override: Override, deleted: set[str]) -> str:
+    if override.prefix in ("~", "++"):
+        return override.prefix
+    if any(name in deleted for name in lineage(key)):
+        return "+"
+    if job.target.declares(key):
+        value = job.values[key]
+        return "+" if isinstance(value, dict) and value else ""
+    if key not in override.values:
+        return "+"
+    # A key that needed no plus although verl lacked it comes from the project's own primary config.
+    was_verls = job.source.declares(key) if job.source else key in config_keys.all_keys()
+    return "+" if was_verls else override.prefix
+
+
+def _spell(value: Any) -> str:
+    from hydra.core.override_parser.types import Quote, QuotedString
+
+    if isinstance(value, str):
+        return value if _BARE.fullmatch(value) else QuotedString(value, Quote.single).with_quotes()
+    if isinstance(value, list):
+        return f"[{','.join(map(_spell, value))}]"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{name}:{_spell(item)}" for name, item in value.items()) + "}"
+    return "null" if value is None else repr(value)

@@ -1,0 +1,132 @@
+"""Takes out the settings that the target has no place for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from verl_compat import probes
+from verl_compat.catalog import KNOWN_RELEASES, config_keys, span
+from verl_compat.config.job import Job
+from verl_compat.config.moves import home
+from verl_compat.config.schema import ASYNC_SECTIONS, Schema
+from verl_compat.config.tree import lineage
+from verl_compat.config.verdicts import ALWAYS_READ, GONE, Gone
+
+_GONE = {verdict.key: verdict for verdict in GONE}
+
+
+def gone_verdict(key: str) -> Gone | None:
+    return next((_GONE[name] for name in lineage(key) if name in _GONE), None)
+
+
+def releases_with(key: str) -> set[str]:
+    return {release for _, releases, _ in config_keys.rows(key) for release in releases}
+
+
+def is_class_name(key: str, value: Any) -> bool:
+    """Whether this names one of verl's own dataclasses, which is the release's business and not a setting."""
+    return key.endswith("._target_") and isinstance(value, str) and (not value or value.startswith("verl."))
+
+
+def remove_settings(job: Job) -> None:
+    for key in list(job.values):
+        if key in job.values and not job.target.declares(key) and not _has_place(job, key):
+            _remove(job, key)
+
+
+def take_class_names(job: Job) -> dict[str, str]:
+    return {key: job.values.pop(key) for key, value in job.given.items() if is_class_name(key, value)}
+
+
+def restore_class_names(job: Job, taken: dict[str, str]) -> None:
+    """Gives each section that named its dataclass the target's name for it."""
+    filled = {section for key in job.values for section in lineage(key)}
+    for key, name in taken.items():
+        new = key if key in job.target.defaults else home(key, job.target)
+        if new in job.target.defaults:
+            job.write(new, job.target.defaults[new], key)
+            if (new, job.values[new]) != (key, name):
+                job.report(key, "moved", f"is {new}={job.values[new]} in verl {job.target.release}.", to=(new,))
+        elif name and key not in config_keys.all_keys() and new.rpartition(".")[0] in filled:
+            job.write(new, name, key)
+        else:
+            job.report(key, "removed", f"does not exist in verl {job.target.release}.")
+
+
+def _has_place(job: Job, key: str) -> bool:
+    target = job.target
+    if job.values[key] is None and releases_with(job.origin(key)) and key not in job.explicit:
+        return False  # Code that reads an optional key would take the null for its value.
+    if key.startswith("checkpoint_engine.") or any(name in ALWAYS_READ for name in lineage(key)):
+        return True
+    if key.startswith(ASYNC_SECTIONS):
+        # Our own separate mode reads these sections on releases that have no fully async config.
+        return not releases_with(key) or key in config_keys.defaults(max(target.release, "0.7.1"))
+    if target.is_free_form(key):
+        return True
+    if verdict := gone_verdict(key) or gone_verdict(job.origin(key)):
+        return target.meets(verdict.still_read)
+    if field := target.field(key):
+        return _dataclass_takes(job, *field)
+    if key in config_keys.defaults(target.release):
+        return _backend_of(key) in (None, target.backend)
+    # What the source's YAML lacks is the project's own key, whatever other releases call so.
+    known = job.source.defaults if job.source else config_keys.all_keys()
+    return not any(name in known for name in (*lineage(key), job.origin(key)))
+
+
+def _dataclass_takes(job: Job, section: str, name: str) -> bool:
+    target = job.target
+    class_path = job.given.get(f"{section}._target_", "")
+    if not is_class_name(f"{section}._target_", class_path):
+        return True
+    releases = target.releases_taking(section, name)
+    if target.release in releases:
+        return True
+    if target.composed is not None:
+        module, _, dataclass = target.defaults[f"{section}._target_"].rpartition(".")
+        return probes.exists(f"{module}:{dataclass}.{name}")
+    key = f"{section}.{name}"
+    is_verls = releases or key in config_keys.all_keys() or key in config_keys.sections()
+    return not is_verls or target.backend not in ("fsdp", "megatron")
+
+
+def _backend_of(key: str) -> str | None:
+    parts = key.split(".")
+    return "megatron" if "megatron" in parts else "fsdp" if {"fsdp", "fsdp_config"} & set(parts) else None
+
+
+def _remove(job: Job, key: str) -> None:
+    target, value = job.target, job.value(key)
+    verdict = gone_verdict(key) or gone_verdict(job.origin(key))
+    # A null says nothing, unless it switches off what is on by default.
+    is_empty = value in (None, {}, []) and not releases_with(job.origin(key))
+    harmless = is_empty or job.is_default(key) or bool(verdict and _is_harmless(verdict, value))
+    field = target.field(key)
+    if _is_other_backends(key, target):
+        harmless = harmless or _backend_of(key) is not None
+        text = f"is no part of the {target.backend} config of verl {target.release}."
+    elif verdict or releases_with(key) or (field and target.releases_taking(*field)):
+        elsewhere = span(releases_with(key) or (target.releases_taking(*field) if field else ()))
+        advice = verdict.advice if verdict else f"It is in {elsewhere}."
+        text = f"does not exist in verl {target.release}. {advice}"
+    elif field:
+        text = f"is rejected by the dataclass of {field[0]} in verl {target.release}. "
+        text += "Check the spelling, or keep your own keys in a section of your own."
+    else:
+        text = f"does not exist in verl {target.release}."
+    job.retract_move(key)
+    job.report(key, "removed", text, lost=not harmless)
+    job.drop(key)
+
+
+def _is_harmless(verdict: Gone, value: Any) -> bool:
+    return ... in verdict.harmless or value in verdict.harmless
+
+
+def _is_other_backends(key: str, target: Schema) -> bool:
+    """Whether ``key`` is one that this backend has had in no release, and another has."""
+    if _backend_of(key) not in (None, target.backend):
+        return True
+    tables = (config_keys.defaults(release, target.backend) for release in KNOWN_RELEASES)
+    return key in config_keys.all_keys() and not any(key in table for table in tables)

@@ -1,0 +1,49 @@
+"""What a translation hands back, and how its losses reach the user."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from verl_compat.errors import ConfigError, VerlCompatWarning
+
+Kind = Literal["moved", "split", "removed", "invalid", "meaning", "default", "inert"]
+
+
+@dataclass(frozen=True)
+class Change:
+    """Something that happened to the setting ``key``, named as the user wrote it."""
+
+    key: str
+    kind: Kind
+    message: str
+    #: The setting's effect could not be carried over.
+    lost: bool = False
+    #: The keys that hold the value now, if they are others.
+    to: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return self.message
+
+
+@dataclass(frozen=True)
+class Translation:
+    config: Any
+    changes: list[Change]
+
+
+@dataclass(frozen=True)
+class TranslatedOverrides:
+    overrides: list[str]
+    changes: list[Change]
+
+
+def announce_losses(changes: Sequence[Change], strict: bool) -> None:
+    """Warns the caller of the public function that calls this, or raises with ``strict``."""
+    losses = [change.message for change in changes if change.lost]
+    if losses and strict:
+        raise ConfigError("\n".join(losses))
+    for message in losses:
+        warnings.warn(message, VerlCompatWarning, stacklevel=3)

@@ -1,0 +1,96 @@
+"""The config of one release, for one training backend and one generation of workers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
+
+from verl_compat.catalog import config_keys
+from verl_compat.config.interpolation import has_reference, resolve
+from verl_compat.config.tree import lineage
+from verl_compat.config.verdicts import ACTOR, MODEL, REF, ROLLOUT
+
+#: The sections that verl turns into dataclasses, which reject a key that they do not declare.
+_INSTANTIATED = (ACTOR, REF, ROLLOUT, MODEL, "critic", "reward.reward_model.rollout", "reward_model.rollout")
+ASYNC_SECTIONS = ("async_training.", "rollout.")
+
+
+@cache
+def version(release: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in release.split("."))
+
+
+@dataclass(frozen=True)
+class Schema:
+    release: str
+    #: fsdp, megatron, or another of verl's engines, whose own keys the catalog lacks.
+    backend: str = "fsdp"
+    fully_async: bool = False
+    #: The value of trainer.use_legacy_worker_impl.
+    worker_impl: object = None
+    rollout_mode: object = None
+    #: The keys of the installed verl's composed config, which a fork or a commit of main may have changed.
+    composed: Mapping[str, Any] | None = None
+
+    @cached_property
+    def defaults(self) -> Mapping[str, Any]:
+        if self.composed is not None:
+            return self.composed
+        if self.backend not in ("fsdp", "megatron"):
+            return config_keys.defaults(self.release)
+        variant = "fully_async_megatron" if self.backend == "megatron" else "fully_async"
+        fully_async = config_keys.defaults(self.release, variant) if self.fully_async else None
+        return fully_async or config_keys.defaults(self.release, self.backend)
+
+    @cached_property
+    def sections(self) -> frozenset[str]:
+        return frozenset(section for key in self.defaults for section in list(lineage(key))[1:])
+
+    @cached_property
+    def engine(self) -> bool:
+        """Whether the engine workers train, and not the legacy ones."""
+        impl = self.worker_impl or self.defaults.get("trainer.use_legacy_worker_impl")
+        return self.meets("0.8.0-") or (self.meets("0.7.0-") and impl == "disable")
+
+    def meets(self, condition: str) -> bool:
+        """Evaluates a condition of `verdicts.py`."""
+        return any(all(map(self._meets_term, terms.split())) for terms in condition.split("|"))
+
+    def _meets_term(self, term: str) -> bool:
+        if term in ("legacy", "engine"):
+            return self.engine == (term == "engine")
+        if term == "async":
+            return self.rollout_mode == "async" or self.meets("0.7.0-")
+        if term.isalpha():
+            return self.backend == term
+        first, dash, last = term.partition("-")
+        if not dash:
+            return self.release == term
+        return version(first or self.release) <= version(self.release) <= version(last or self.release)
+
+    def declares(self, key: str) -> bool:
+        return key in self.defaults or key in self.sections
+
+    def default(self, key: str) -> Any:
+        return resolve(key, self.defaults)
+
+    def is_free_form(self, key: str) -> bool:
+        """Whether ``key`` lies in a dict that takes anything, such as `engine_kwargs`."""
+        section = next((name for name in lineage(key) if self.declares(name)), None)
+        if section == key or section not in self.defaults:
+            return False
+        return not (has_reference(self.defaults[section]) and ".profiler." in key)
+
+    def field(self, key: str) -> tuple[str, str] | None:
+        """The section and the name by which ``key`` reaches one of verl's dataclasses, if no YAML has it."""
+        if not any(section in _INSTANTIATED for section in lineage(key)) or self.declares(key):
+            return None
+        section = next((name for name in lineage(key) if self.declares(name)), "")
+        if f"{section}._target_" not in self.defaults:
+            return None
+        return section, key[len(section) + 1 :].partition(".")[0]
+
+    def releases_taking(self, section: str, name: str) -> set[str]:
+        return config_keys.releases_with_field(self.defaults[f"{section}._target_"].rpartition(".")[2], name)

@@ -1,0 +1,130 @@
+"""The steps of a translation, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from verl_compat.catalog import config_keys, parse_release
+from verl_compat.config.conversions import convert_settings, load_checkpoint_engine
+from verl_compat.config.defaults import compare_defaults
+from verl_compat.config.interpolation import resolve
+from verl_compat.config.job import Job
+from verl_compat.config.moves import follow_references, move_settings
+from verl_compat.config.removals import remove_settings, restore_class_names, take_class_names
+from verl_compat.config.report import Translation, announce_losses
+from verl_compat.config.schema import Schema
+from verl_compat.config.tree import Flat, flatten, is_omegaconf, nest
+from verl_compat.config.values import check_types, check_values
+from verl_compat.config.verdicts import ACTOR, ROLLOUT, A
+from verl_compat.detection import detect
+from verl_compat.errors import ConfigError
+
+#: verl's primary configs, with the backend that each fixes and whether it is fully async.
+CONFIG_NAMES = {
+    "ppo_trainer": (None, False),
+    "ppo_megatron_trainer": ("megatron", False),
+    "fully_async_ppo_trainer": (None, True),
+    "fully_async_ppo_megatron_trainer": ("megatron", True),
+}
+_WORKER_SECTIONS = ("model.", "actor.", "ref.", "rollout.")
+
+
+def translate(
+    settings: Any,
+    *,
+    source: str | None = None,
+    target: str | None = None,
+    strict: bool = False,
+    pin_defaults: bool = False,
+    config_name: str | None = None,
+) -> Translation:
+    """``settings``, written for verl ``source``, as verl ``target`` spells them.
+
+    A DictConfig gives a DictConfig; a dict or a dataclass gives a dict. ``pin_defaults`` writes out the
+    source's defaults where the target's differ. ``config_name`` is the primary config that the settings are
+    for; without it, their keys tell.
+    """
+    values = read_settings(settings)
+    job = run_job(values, source, schema_for(values, target, config_name), pin_defaults=pin_defaults)
+    announce_losses(job.changes, strict)
+    return Translation(to_omegaconf(nest(job.values)) if is_omegaconf(settings) else nest(job.values), job.changes)
+
+
+def to_omegaconf(tree: dict[str, Any], struct: bool = False) -> Any:
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+
+    try:
+        return OmegaConf.create(tree, flags={"struct": True} if struct else None)
+    except OmegaConfBaseException as error:
+        raise ConfigError(f"{error.full_key} cannot be in a config: {str(error).splitlines()[0]}") from error
+
+
+def read_settings(settings: Any) -> Flat:
+    values = flatten(settings)
+    if str(values.get("actor._target_")).startswith("verl."):
+        # What a worker is handed: the sections of actor_rollout_ref, at the top.
+        return {f"{A}.{key}" if key.startswith(_WORKER_SECTIONS) else key: v for key, v in values.items()}
+    return values
+
+
+def schema_for(values: Mapping[str, Any], target: str | None, config_name: str | None) -> Schema:
+    name = (config_name or "ppo_trainer").removesuffix(".yaml")
+    if name not in CONFIG_NAMES:
+        raise ConfigError(f"{config_name!r} is not one of verl's configs. Choose from {', '.join(CONFIG_NAMES)}.")
+    backend, fully_async = CONFIG_NAMES[name]
+    return Schema(
+        release=detect().release if target is None else parse_release(target),
+        backend=backend or _backend(values),
+        fully_async=fully_async,
+        worker_impl=resolve("trainer.use_legacy_worker_impl", values),
+        rollout_mode=resolve(f"{ROLLOUT}.mode", values),
+    )
+
+
+def _backend(values: Mapping[str, Any]) -> str:
+    for key in ("model_engine", f"{ACTOR}.strategy"):
+        name = resolve(key, values)
+        if isinstance(name, str) and name.isidentifier():
+            return "fsdp" if name in ("dp", "fsdp", "fsdp2") else name
+    # Scripts choose Megatron with --config-name, so only their keys tell.
+    votes = 0
+    for key in values:
+        variants = {variant for row in config_keys.rows(key) for variant in row[0]}
+        if ".megatron." in key or ("megatron" in variants and "fsdp" not in variants):
+            votes += 1
+        elif "fsdp" in variants and "megatron" not in variants:
+            votes -= 1
+    return "megatron" if votes > 0 else "fsdp"
+
+
+def run_job(
+    values: Flat,
+    source: str | None,
+    target: Schema,
+    *,
+    explicit: Collection[str] = (),
+    pin_defaults: bool = False,
+) -> Job:
+    """Translates ``values`` in place."""
+    if pin_defaults and source is None:
+        raise ConfigError("Pinning defaults needs the source release, whose defaults they are.")
+    check_types(values)
+    written_for = None if source is None else replace(target, release=parse_release(source), composed=None)
+    job = Job(values, written_for, target, frozenset(explicit))
+    class_names = take_class_names(job)
+    convert_settings(job)
+    move_settings(job)
+    remove_settings(job)
+    load_checkpoint_engine(job)
+    follow_references(job)
+    check_values(job)
+    compare_defaults(job, pin_defaults)
+    restore_class_names(job, class_names)
+    place = {key: index for index, key in enumerate(job.given)}
+    job.values = dict(sorted(job.values.items(), key=lambda item: place.get(job.origin(item[0]), len(place))))
+    true = [c for c in job.changes if not any((c.key, key) in job.retracted for key in c.to)]
+    job.changes = sorted(dict.fromkeys(true), key=lambda change: place.get(change.key, len(place)))
+    return job

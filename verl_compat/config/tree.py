@@ -1,0 +1,107 @@
+"""Between nested settings and a flat dict of dotted keys."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from verl_compat.catalog import config_keys
+from verl_compat.errors import ConfigError
+
+MAX_DEPTH = 32
+MAX_VALUES = 100_000
+
+Flat = dict[str, Any]
+
+# Stands in for a dot that is part of a name, as in an environment variable or a metric.
+_DOT = "\N{ONE DOT LEADER}"
+
+
+def lineage(key: str) -> Iterator[str]:
+    """``key``, then each section around it, innermost first."""
+    while key:
+        yield key
+        key = key.rpartition(".")[0]
+
+
+def is_omegaconf(value: object) -> bool:
+    # The command line is quicker without OmegaConf, and nobody holds one of its objects before importing it.
+    omegaconf = sys.modules.get("omegaconf")
+    return omegaconf is not None and omegaconf.OmegaConf.is_config(value)
+
+
+def flatten(settings: object) -> Flat:
+    """A copy of a dict, DictConfig or dataclass that shares no container with it."""
+    tree = _Copier().copy(settings, "", 0)
+    if not isinstance(tree, dict):
+        raise ConfigError(f"A config is a mapping or a dataclass, not {type(settings).__name__}.")
+    flat: Flat = {}
+    for key, value in leaves(tree):
+        if key in flat and flat[key] != value:
+            raise ConfigError(f"{key} is set twice, to {flat[key]!r} and to {value!r}.")
+        if not _is_empty_section(key, value):
+            flat[key] = value
+    return flat
+
+
+def leaves(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The dotted keys of plain nested dicts. Names with dots are paths only in verl's own sections."""
+    for name, value in tree.items():
+        if not isinstance(name, str):
+            raise ConfigError(f"The key {prefix}{name} is of type {type(name).__name__}. Put it in quotes.")
+        is_path = prefix + name.partition(".")[0] in config_keys.sections()
+        key = prefix + (name if is_path else name.replace(".", _DOT))
+        is_section = isinstance(value, dict) and value
+        if is_section and (key in config_keys.sections() or all(isinstance(n, str) and n for n in value)):
+            yield from leaves(value, f"{key}.")
+        else:
+            yield key, value
+
+
+def nest(flat: Mapping[str, Any], tree: dict[str, Any] | None = None) -> dict[str, Any]:
+    """``flat`` as nested dicts, written over ``tree`` if there is one."""
+    tree = {} if tree is None else tree
+    for key, value in flat.items():
+        *sections, name = (part.replace(_DOT, ".") for part in key.split("."))
+        node = tree
+        for section in sections:
+            if not isinstance(node.get(section), dict):
+                node[section] = {}
+            node = node[section]
+        if value != {} or not isinstance(node.get(name), dict):
+            node[name] = _Copier().copy(value, key, 0)
+    return tree
+
+
+def _is_empty_section(key: str, value: object) -> bool:
+    if value is not None and value != {}:
+        return False
+    defaults = [default for _, _, default in config_keys.rows(key)]
+    if value in defaults:
+        return False
+    return key in config_keys.sections() or (value is None and {} in defaults)
+
+
+class _Copier:
+    """Counts as it copies, because shared or cyclic references can stand for a tree of any size."""
+
+    def __init__(self) -> None:
+        self.left = MAX_VALUES
+
+    def copy(self, value: Any, key: str, depth: int) -> Any:
+        self.left -= 1
+        if self.left < 0:
+            raise ConfigError(f"The config holds more than {MAX_VALUES:,} values.")
+        if depth > MAX_DEPTH:
+            raise ConfigError(f"The config is nested more than {MAX_DEPTH} deep at {key.lstrip('.')}.")
+        if is_omegaconf(value):
+            value = sys.modules["omegaconf"].OmegaConf.to_container(value)
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        if isinstance(value, Mapping):
+            return {name: self.copy(item, f"{key}.{name}", depth + 1) for name, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.copy(item, key, depth + 1) for item in value]
+        return value

@@ -1,0 +1,118 @@
+"""Checks values: their types, those that the target rejects, ignores or reads differently, and bad pairs."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+from verl_compat.catalog import config_keys
+from verl_compat.config.job import Job, Opaque
+from verl_compat.config.schema import version
+from verl_compat.config.tree import Flat
+from verl_compat.config.verdicts import ACTOR, MEANINGS, MODEL, ROLLOUT, UNREAD, VALUES
+from verl_compat.errors import ConfigError
+
+# Their defaults are of one type, and verl takes others as well.
+_LOOSE = ("rollout_is", "rollout_is_threshold", "reshard_after_forward")
+
+
+def check_types(values: Flat) -> None:
+    """Refuses values of the wrong type, and reads numbers and booleans that a loader left as text."""
+    for key, value in values.items():
+        if value is None or isinstance(value, Opaque) or value == "???" or "$" in str(value)[:1000]:
+            continue
+        types = {type(default) for _, _, default in config_keys.rows(key)} - {type(None)}
+        if not types and key in config_keys.sections() and key not in config_keys.all_keys() and value != {}:
+            raise ConfigError(f"{key} is a section of settings, so it cannot be {value!r}.")
+        if key.rpartition(".")[2] in _LOOSE or not types:
+            continue
+        if types == {bool}:
+            values[key] = _boolean(key, value)
+        elif types <= {int, float}:
+            values[key] = _number(key, value)
+        elif types == {dict} and not isinstance(value, dict):
+            raise ConfigError(f"{key} must be a mapping, not {value!r}.")
+    for key in values:
+        parent = key.rpartition(".")[0]
+        types = {type(default) for _, _, default in config_keys.rows(parent)}
+        if types and types <= {bool, int, float} and parent not in config_keys.sections():
+            raise ConfigError(f"{parent} must be a single value, not a mapping.")
+
+
+def _boolean(key: str, value: Any) -> Any:
+    if isinstance(value, str) and value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    if value not in (True, False):
+        raise ConfigError(f"{key} must be true or false, not {value!r}.")
+    return value
+
+
+def _number(key: str, value: Any) -> Any:
+    if isinstance(value, int | float):
+        return value
+    for number in (int, float):
+        with suppress(TypeError, ValueError):
+            return number(value) if isinstance(value, str) or hasattr(value, "__index__") else float(value)
+    raise ConfigError(f"{key} must be a number, not {value!r}.")
+
+
+def check_values(job: Job) -> None:
+    _check_allowed(job)
+    _check_meanings(job)
+    _check_unread(job)
+    _check_pairs(job)
+
+
+def _check_allowed(job: Job) -> None:
+    target = job.target
+    for verdict in VALUES:
+        value = job.value(verdict.key)
+        if verdict.key not in job.values or value not in verdict.values or target.meets(verdict.works):
+            continue
+        if "Register" in verdict.advice and job.source and not job.source.meets(verdict.works):
+            continue  # The source lacks it too, so the project registers it.
+        if target.meets("0.7.0") and job.value("reward_model.use_reward_loop") is False and value in ("batch", "prime"):
+            continue  # Without the reward loop, 0.7.0 still looks in the old registry.
+        text = f"cannot be {value} in verl {target.release}. {verdict.advice}"
+        job.report(verdict.key, "invalid", text, lost=verdict.lost)
+        if verdict.instead is not None:
+            job.values[verdict.key] = verdict.instead
+
+
+def _check_meanings(job: Job) -> None:
+    for verdict in MEANINGS:
+        value = job.value(verdict.key)
+        if verdict.key not in job.values or value is None or (verdict.values and value not in verdict.values):
+            continue
+        if verdict.key.endswith(".max_model_len") and job.value(f"{ROLLOUT}.name") not in ("vllm", "???"):
+            continue
+        since = version(verdict.since)
+        if job.source and (version(job.source.release) < since) == (version(job.target.release) < since):
+            continue
+        advice = "Check the value." if job.source else "Give the release that it was written for as the source."
+        text = f"is {value}, whose meaning changed: from verl {verdict.since}, {verdict.how}. {advice}"
+        job.report(verdict.key, "meaning", text, lost=True)
+
+
+def _check_unread(job: Job) -> None:
+    target = job.target
+    for verdict in UNREAD:
+        key = verdict.key
+        is_set = key in job.values and job.value(key) not in (None, False) and not job.is_default(key)
+        if is_set and target.meets(verdict.where):
+            text = f"has no effect in verl {target.release}. {verdict.advice}"
+            job.report(key, "inert", text, lost=verdict.lost)
+
+
+def _check_pairs(job: Job) -> None:
+    target = job.target
+    padding = f"{MODEL}.use_remove_padding"
+    if target.meets("engine fsdp -0.7.1") and job.value(padding) is False:
+        text = f"is False, with which the engine workers of verl {target.release} compute wrong log-probs "
+        text += "and give no error. Set it to True, or use the legacy workers."
+        job.report(padding, "invalid", text, lost=True)
+    actor, rollout = f"{ACTOR}.use_dynamic_bsz", f"{ROLLOUT}.log_prob_use_dynamic_bsz"
+    differ = (job.value(actor), job.value(rollout)) in ((True, False), (False, True))
+    if target.engine and {actor, rollout} <= job.values.keys() and differ:
+        text = f"differs from {actor}, which the engine workers of verl {target.release} refuse."
+        job.report(rollout, "invalid", f"{text} Set both alike.", lost=True)

@@ -1,0 +1,410 @@
+"""What became of each config key. Translation, `explain` and the checker all read these tables.
+
+A key also stands for everything under it. A condition is a set of alternatives joined by `|`, each of which
+is a list of terms that must all hold: a release (`0.7.0`), a span (`-0.7.0`, `0.7.1-`, `0.6.1-0.7.0`), the
+workers in use (`legacy`, `engine`), the training backend (`fsdp`, `megatron`) or the rollout mode (`async`).
+An empty one always holds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+A = "actor_rollout_ref"
+ACTOR, REF, ROLLOUT, MODEL = f"{A}.actor", f"{A}.ref", f"{A}.rollout", f"{A}.model"
+CORRECTION = "algorithm.rollout_correction"
+NEVER = "never"
+
+
+class Spelling(NamedTuple):
+    """One name of a setting."""
+
+    key: str
+    #: Where verl reads the setting under this name.
+    live: str = ""
+    #: Other code reads the name too, so it stays when the value is carried to another.
+    stays: bool = False
+    #: Values that mean "not set", beyond the catalogued defaults.
+    unset: tuple[Any, ...] = ()
+    #: This name's words for the values, in the same order for each name of the setting.
+    words: tuple[Any, ...] = ()
+
+
+class Gone(NamedTuple):
+    """A key without a successor."""
+
+    key: str
+    advice: str
+    #: Values that the releases without the key behave like, beyond its default. `...` stands for any.
+    harmless: tuple[Any, ...] = ()
+    #: Where it works when it is added with a plus.
+    still_read: str = NEVER
+
+
+class Unread(NamedTuple):
+    """A key that is accepted and that nothing reads."""
+
+    key: str
+    where: str
+    advice: str
+    #: False if the job computes the same without it.
+    lost: bool = True
+
+
+class Value(NamedTuple):
+    """Values that only some releases take."""
+
+    key: str
+    values: tuple[Any, ...]
+    works: str
+    advice: str
+    #: What to write where they do not work. With None they stay, so that verl refuses them too.
+    instead: Any = None
+    lost: bool = True
+
+
+class Meaning(NamedTuple):
+    """Values that mean something else from the release ``since``. No values stands for any that is set."""
+
+    key: str
+    values: tuple[Any, ...]
+    since: str
+    how: str
+
+
+def _moved(old: str, new: str, last: str, first: str) -> tuple[Spelling, ...]:
+    return Spelling(old, f"-{last}"), Spelling(new, f"{first}-")
+
+
+def _reward_spellings() -> Iterator[tuple[Spelling, ...]]:
+    names = ("enable", "enable_resource_pool", "n_gpus_per_node", "nnodes", "rollout")
+    for old, new in {
+        "custom_reward_function": "reward.custom_reward_function",
+        "reward_model.model.path": "reward.reward_model.model_path",
+        "reward_model.num_workers": "reward.num_workers",
+        "reward_model.reward_kwargs": "reward.reward_kwargs",
+        **{f"reward_model.{name}": f"reward.reward_model.{name}" for name in names},
+    }.items():
+        yield _moved(old, new, "0.7.0", "0.7.1")
+    yield (
+        *_moved("reward_model.sandbox_fusion", "reward.sandbox_fusion", "0.7.0", "0.7.1"),
+        Spelling("sandbox_fusion", NEVER),
+    )
+    # 0.7.0 builds one manager in the driver from `reward_manager`, and one in the reward loop from the rest.
+    for name, old in (("source", "reward_loop_source"), ("module.path", "reward_loop_module_path")):
+        yield (
+            Spelling(f"reward_model.{old}", "0.7.0"),
+            Spelling(f"reward_manager.{name}", "0.7.0"),
+            Spelling(f"reward.reward_manager.{name}", "0.7.1-"),
+        )
+    yield (
+        *_moved("reward_model.reward_manager", "reward.reward_manager.name", "0.7.0", "0.7.1"),
+        Spelling("reward_manager.name", NEVER),
+    )
+    yield _moved("reward_manager.module.name", "reward.reward_manager.module.name", "0.7.0", "0.7.1")
+
+
+def _worker_spellings() -> Iterator[tuple[Spelling, ...]]:
+    for role in (ACTOR, "critic"):
+        yield (
+            Spelling(f"{role}.grad_clip", "legacy fsdp"),
+            Spelling(f"{role}.optim.clip_grad", "engine | megatron"),
+        )
+        # Only the dataclass forwards `warmup_style`, and the legacy actor reads the raw node.
+        yield (
+            Spelling(f"{role}.optim.warmup_style", "-0.5.0 fsdp", stays=True, unset=(None, "constant")),
+            Spelling(f"{role}.optim.lr_scheduler_type", "0.6.0- fsdp"),
+        )
+    for role in (ACTOR, REF):
+        for name, top, inner in (
+            ("entropy_checkpointing", "legacy | 0.9.0-", "engine"),
+            ("entropy_from_logits_with_chunking", "legacy | 0.9.0-", "engine"),
+            ("use_torch_compile", "legacy | megatron", "engine"),
+            ("ulysses_sequence_parallel_size", "", "engine"),
+        ):
+            yield Spelling(f"{role}.{name}", top), Spelling(f"{role}.fsdp_config.{name}", f"{inner} fsdp")
+        yield (
+            Spelling(f"{role}.strategy", "legacy | megatron | 0.8.0-", stays=True),
+            Spelling(f"{role}.fsdp_config.strategy", "engine fsdp -0.7.1", stays=True),
+        )
+        yield (
+            Spelling(f"{role}.router_replay", "legacy | 0.7.0"),
+            Spelling(f"{role}.megatron.router_replay", "engine megatron 0.7.1-"),
+        )
+    yield (
+        Spelling(f"{ACTOR}.qat", "legacy fsdp", stays=True),
+        Spelling(f"{ACTOR}.fsdp_config.qat", "engine fsdp", stays=True),
+    )
+    yield _moved("critic.model.fsdp_config", "critic.fsdp", "0.7.1", "0.8.0")
+    yield (
+        Spelling("critic.ulysses_sequence_parallel_size", "legacy"),
+        Spelling("critic.model.fsdp_config.ulysses_sequence_parallel_size", "engine -0.7.1"),
+        Spelling("critic.fsdp.ulysses_sequence_parallel_size", "0.8.0-"),
+    )
+    yield (
+        Spelling("critic.forward_max_token_len_per_gpu", "legacy", unset=(0,)),
+        Spelling("critic.ppo_infer_max_token_len_per_gpu", "engine"),
+    )
+    # 0.6.0 hard-codes flash attention, then copies `override_config` onto the model's own config.
+    yield (
+        Spelling(f"{MODEL}.override_config._attn_implementation", "-0.6.0", stays=True),
+        Spelling(f"{MODEL}.override_config.attn_implementation", "0.6.1-", stays=True),
+    )
+
+
+def _other_spellings() -> Iterator[tuple[Spelling, ...]]:
+    yield _moved("ray_init", "ray_kwargs.ray_init", "0.5.0", "0.6.0")
+    yield _moved("ray_init.timeline_json_file", "ray_kwargs.timeline_json_file", "0.5.0", "0.6.0")
+    yield _moved("trainer.profile_steps", "global_profiler.steps", "0.5.0", "0.6.0")
+    for name in ("controller_nsight_options", "worker_nsight_options"):
+        yield _moved(f"trainer.{name}", f"global_profiler.global_tool_config.nsys.{name}", "0.5.0", "0.6.0")
+    yield _moved("algorithm.rollout_is_threshold", f"{CORRECTION}.rollout_is_threshold", "0.6.0", "0.6.1")
+    yield _moved("algorithm.rollout_is_veto_threshold", f"{CORRECTION}.rollout_token_veto_threshold", "0.6.0", "0.6.1")
+    yield (
+        Spelling(f"{CORRECTION}.use_policy_gradient", "-0.6.1", words=(False, True)),
+        Spelling(f"{CORRECTION}.loss_type", "0.7.0-", words=("ppo_clip", "reinforce")),
+    )
+    for old, name in (("skip_rollout", "enable"), ("skip_dump_dir", "dump_dir")):
+        yield (
+            Spelling(f"{ROLLOUT}.{old}", "-0.7.1"),
+            Spelling(f"{ROLLOUT}.skip.{name}", "0.8.0"),
+            Spelling(f"skip.rollout.{name}", "0.9.0-"),
+        )
+    yield _moved(f"{ROLLOUT}.skip.action", "skip.rollout.action", "0.8.0", "0.9.0")
+    # The rollout dataclass of 0.7.0 and earlier rejects this section, so our separate mode finds it on top.
+    for name in ("backend", "engine_kwargs"):
+        yield _moved(f"checkpoint_engine.{name}", f"{ROLLOUT}.checkpoint_engine.{name}", "0.7.0", "0.7.1")
+    name = "custom_backend_module"
+    yield _moved(f"checkpoint_engine.{name}", f"{ROLLOUT}.checkpoint_engine.{name}", "0.7.1", "0.8.0")
+    name = "update_weights_bucket_megabytes"
+    yield (
+        *_moved(f"{ROLLOUT}.{name}", f"{ROLLOUT}.checkpoint_engine.{name}", "0.7.0", "0.7.1"),
+        Spelling(f"checkpoint_engine.{name}", NEVER),
+    )
+    # From the fully async recipe of 0.6.1 and 0.7.0, which no wheel holds.
+    for name in ("test_freq", "total_epochs"):
+        yield Spelling(f"trainer.{name}"), Spelling(f"rollout.{name}", "0.6.1-0.7.0")
+    # Names from before 0.4.1, which projects' copies of the config still carry.
+    yield (
+        Spelling("trainer.log_val_generations"),
+        Spelling("trainer.val_generations_to_log_to_wandb", NEVER, unset=(0,)),
+    )
+    for fsdp in (f"{ACTOR}.fsdp_config", f"{REF}.fsdp_config"):
+        yield (
+            Spelling(f"{fsdp}.wrap_policy.min_num_params"),
+            Spelling(f"{fsdp}.min_num_params", NEVER, unset=(0,)),
+        )
+    yield (
+        *_moved(
+            "critic.model.fsdp_config.wrap_policy.min_num_params",
+            "critic.fsdp.wrap_policy.min_num_params",
+            "0.7.1",
+            "0.8.0",
+        ),
+        Spelling("critic.model.fsdp_config.min_num_params", NEVER, unset=(0,)),
+    )
+
+
+#: Each row holds the names of one setting. The longest key that matches decides.
+SPELLINGS = (*_reward_spellings(), *_worker_spellings(), *_other_spellings())
+
+#: Keys that `conversions.py` rewrites, because their values change with their names.
+CONVERTED = {
+    "algorithm.rollout_is": f"From 0.6.1, {CORRECTION}.rollout_is names the level, and null is off.",
+    "algorithm.rollout_is_level": f"From 0.6.1 it is the value of {CORRECTION}.rollout_is.",
+    "algorithm.rollout_is_mode": f"From 0.6.1, masking is {CORRECTION}.rollout_rs.",
+    "algorithm.rollout_is_threshold_lower": f"From 0.6.1 it is a bound of {CORRECTION}.rollout_rs.",
+    f"{CORRECTION}.rollout_rs": "From 0.7.1 the levels are token_k1, seq_sum_k1 and seq_mean_k1.",
+    f"{CORRECTION}.rollout_rs_threshold": "From 0.7.1 it is 'lower_upper', and bounds the reciprocal ratio.",
+    f"{CORRECTION}.rollout_rs_threshold_lower": "From 0.7.1 it is a part of rollout_rs_threshold.",
+    "reward_model.reward_loop_class_name": "From 0.7.1, reward.reward_manager.name names the class.",
+    f"{ACTOR}.checkpoint.contents": "It is split into save_contents and load_contents.",
+    "critic.checkpoint.contents": "It is split into save_contents and load_contents.",
+}
+
+
+def _gone(parents: str, names: str, advice: str, *harmless: Any) -> Iterator[Gone]:
+    for parent in parents.split():
+        for name in names.split():
+            yield Gone(f"{parent}.{name}", advice, harmless)
+
+
+_ROLES = f"{ACTOR} {REF} critic"
+_PROFILER = "Use global_profiler and each role's profiler section."
+
+GONE = (
+    *_gone(f"{_ROLES} {ROLLOUT} reward_model", "profiler.discrete", _PROFILER),
+    *_gone(f"{ACTOR} {REF} {ROLLOUT}", "profiler.all_ranks profiler.ranks", f"Use {A}.profiler on 0.5.0."),
+    *_gone(_ROLES, "profile", _PROFILER),
+    Gone(f"{A}.profiler", _PROFILER),
+    Gone("trainer.npu_profile", _PROFILER),
+    *_gone(
+        f"{_ROLES} {ROLLOUT}",
+        "profiler.tool_config.torch.step_start profiler.tool_config.torch.step_end",
+        "Choose the steps with global_profiler.steps.",
+    ),
+    Gone(f"{ROLLOUT}.use_fire_sampling", "FIRE sampling has no successor."),
+    Gone(f"{ROLLOUT}.multi_turn.completion_callback", "Write an agent loop."),
+    Gone(f"{ROLLOUT}.multi_turn.interaction_config_path", "Interactions are gone. Write an agent loop."),
+    Gone(f"{ROLLOUT}.skip.max_dump_step", "List the steps in skip.rollout.steps."),
+    *_gone(
+        f"{MODEL} critic.model",
+        "enable_gradient_checkpointing gradient_checkpointing_kwargs",
+        "With Megatron, use megatron.override_transformer_config.recompute_granularity and its kin.",
+    ),
+    Gone("critic.kl_ctrl", "Use algorithm.kl_ctrl."),
+    Gone(f"{REF}.model", f"The engine workers load the reference policy from {MODEL}.path.", (), "legacy"),
+    *_gone(ROLLOUT, "nnodes n_gpus_per_node", "Separate mode reads rollout.nnodes and rollout.n_gpus_per_node."),
+    Gone(f"{ACTOR}.sum_pi_squared_checkpointing", "The engine workers have no such option."),
+    *_gone(_ROLES, "load_weight", "The Megatron engine always loads the weights."),
+    *_gone(_ROLES, "checkpoint.mbridge_config", "Only Megatron checkpoints take it.", ...),
+    *_gone(_ROLES, "megatron.grad_offload", "Gradients are offloaded with param_offload.", False, True),
+    *_gone(f"{ACTOR} {REF}", "router_replay", "Use the Megatron or VeOmni engine's router_replay."),
+    Gone("data.sampler", "Curriculum samplers are gone. Give the trainer your own train_sampler."),
+    Gone("data.datagen", "Generate data in a dataset class, named by data.custom_cls."),
+    Gone("data.continuous_token", "From 0.9.1 continuous tokens are always on."),
+    Gone(f"{CORRECTION}.rollout_token_veto_threshold", "The veto has no successor. See rollout_rs."),
+    Gone("trainer.use_legacy_worker_impl", "From 0.8.0 there are only the engine workers.", ("disable",)),
+    Gone("trainer.use_v1", "Before 0.9.0 there is only RayPPOTrainer.", (False,)),
+    Gone("reward_model.num_workers", "Before 0.7.0 the agent loop's workers compute the rewards.", (...,)),
+    Gone("reward_model.use_reward_loop", "From 0.7.1 the reward loop is always used."),
+    Gone("reward_model.launch_reward_fn_async", "From 0.7.1 rewards are always computed so.", (True,)),
+    *_gone(
+        "reward_model",
+        "strategy micro_batch_size micro_batch_size_per_gpu max_length use_dynamic_bsz profiler megatron "
+        "forward_max_token_len_per_gpu ulysses_sequence_parallel_size nccl_timeout load_weight "
+        "model.input_tokenizer model.override_config model.use_shm model.use_remove_padding "
+        "model.use_fused_kernels model.fsdp_config",
+        "From 0.7.1 an inference server runs the reward model. See reward.reward_model.rollout.",
+    ),
+    Gone("model_engine", "Before 0.8.0, choose Megatron with --config-name ppo_megatron_trainer."),
+)
+
+#: Keys that left the YAML or joined it late, and that verl reads on every release when they are added.
+ALWAYS_READ = (
+    "data.gen_batch_size",
+    "data.seed",
+    f"{ROLLOUT}.layer_name_map",
+    "algorithm.filter_groups",
+    "trainer.remove_previous_ckpt_in_save",
+)
+
+_NO_SUCCESSOR = "The engine workers have no such option."
+
+UNREAD = (
+    Unread(f"{ACTOR}.freeze_vision_tower", "engine", "The vision tower would be trained."),
+    Unread(f"{ACTOR}.use_prefix_grouper", "engine", "Shared prefixes are computed for each sample.", False),
+    Unread(f"{MODEL}.tiled_mlp.enabled", "engine", _NO_SUCCESSOR),
+    Unread("critic.model.tiled_mlp.enabled", "engine", _NO_SUCCESSOR),
+    Unread(f"{A}.nccl_timeout", "engine", _NO_SUCCESSOR),
+    Unread("critic.nccl_timeout", "engine", _NO_SUCCESSOR),
+    *(
+        Unread(f"{fsdp}.dtype", "engine", f"Set {fsdp}.mixed_precision.param_dtype.")
+        for fsdp in (f"{ACTOR}.fsdp_config", f"{REF}.fsdp_config", "critic.fsdp")
+    ),
+    *(
+        Unread(key, "engine", f"Set {key}_per_gpu.")
+        for key in (
+            f"{ACTOR}.ppo_micro_batch_size",
+            f"{REF}.log_prob_micro_batch_size",
+            f"{ROLLOUT}.log_prob_micro_batch_size",
+        )
+    ),
+    *(
+        Unread(f"critic.{name}", "engine", "critic.ppo_max_token_len_per_gpu sizes the batches.", False)
+        for name in ("ppo_micro_batch_size", "forward_micro_batch_size", "forward_micro_batch_size_per_gpu")
+    ),
+    *(Unread(f"{role}.megatron.dist_checkpointing_prefix", "engine", _NO_SUCCESSOR) for role in _ROLES.split()),
+    *(
+        Unread(f"{ROLLOUT}.{name}", "async -0.7.0", "Agent loops sample without it before 0.7.1.")
+        for name in ("top_k", "val_kwargs.top_k")
+    ),
+    Unread(f"{ROLLOUT}.ignore_eos", "0.7.0-0.8.0", "Generation stops at the end-of-sequence token."),
+    Unread(f"{ROLLOUT}.over_sample_rate", "0.7.0-", "Only the synchronous SGLang rollout had it."),
+    Unread(f"{ROLLOUT}.multi_stage_wake_up", "0.7.0-", "The servers always wake in stages.", False),
+    *(
+        Unread(f"reward_model.model.{name}", "0.7.1-", "The reward model's server has no such option.")
+        for name in ("external_lib", "trust_remote_code")
+    ),
+)
+
+_LOSS_MODE = f"{ACTOR}.policy_loss.loss_mode"
+_REGISTER = "Register your own under that name, or choose another."
+_PORT_MANAGER = "Only managers with RewardManagerBase.run_single are found. Port it, or use naive or dapo."
+_MANAGERS = ("reward_model.reward_manager", "reward.reward_manager.name")
+
+VALUES = (
+    Value(f"{ROLLOUT}.mode", ("sync",), "-0.6.1", "Only async exists from 0.7.0.", "async"),
+    Value(f"{ROLLOUT}.name", ("sglang_async",), "-0.4.1", "It is called sglang.", "sglang", lost=False),
+    Value(f"{ROLLOUT}.name", ("trtllm",), "0.8.0-", "Use vllm or sglang."),
+    Value(
+        f"{ROLLOUT}.load_format",
+        ("dummy_dtensor", "dummy_hf", "dummy_megatron"),
+        "-0.5.0",
+        "It is called dummy.",
+        "dummy",
+        lost=False,
+    ),
+    *(Value(key, ("batch", "prime"), "-0.6.1", _PORT_MANAGER) for key in _MANAGERS),
+    *(Value(key, ("remote",), "0.7.0-", _REGISTER) for key in _MANAGERS),
+    *(Value(key, ("gdpo",), "0.7.1-", _REGISTER) for key in _MANAGERS),
+    Value(_LOSS_MODE, ("rollout_correction",), "0.6.1", f"Set {CORRECTION}.bypass_mode."),
+    Value(_LOSS_MODE, ("sapo", "cispo", "bypass_mode"), "0.7.0-", _REGISTER),
+    Value(_LOSS_MODE, ("dppo_tv", "dppo_kl"), "0.7.1-", _REGISTER),
+    Value(_LOSS_MODE, ("dro",), "0.9.0-", _REGISTER),
+    Value(
+        "algorithm.adv_estimator",
+        ("optimal_token_baseline", "tir_optimal_token_baseline", "gdpo"),
+        "0.7.1-",
+        _REGISTER,
+    ),
+    *(Value(f"{role}.loss_agg_mode", ("token-sum",), "0.9.0-", "Choose another mode.") for role in (ACTOR, "critic")),
+    Value(
+        "checkpoint_engine.backend",
+        ("nccl", "hccl", "nixl", "mooncake", "kimi_ckpt_engine"),
+        "0.7.1-",
+        "verl's checkpoint engines came with 0.7.1.",
+    ),
+    # On 0.6.x it swaps only the critic and the reward model, for experimental workers.
+    Value(
+        "trainer.use_legacy_worker_impl",
+        ("disable",),
+        "0.7.0-",
+        "The legacy workers do the same job.",
+        "auto",
+        lost=False,
+    ),
+)
+
+MEANINGS = (
+    *(
+        Meaning(f"{role}.loss_agg_mode", values, since, how)
+        for role in (ACTOR, "critic")
+        for values, since, how in (
+            (("seq-mean-token-sum-norm",), "0.7.1", "the loss is also divided by the number of sequences"),
+            (("seq-mean-token-sum", "seq-mean-token-mean"), "0.6.1", "fully masked rows are not counted"),
+        )
+    ),
+    Meaning("algorithm.filter_groups.enable", (True,), "0.9.0", "verl's own trainer obeys it, not only DAPO's"),
+    Meaning(f"{ROLLOUT}.max_model_len", (), "0.7.1", "the vLLM server obeys it instead of overwriting it"),
+    *(
+        Meaning(key, (True,), "0.9.0", "only the steps listed in skip.rollout.steps are skipped")
+        for key in (f"{ROLLOUT}.skip_rollout", f"{ROLLOUT}.skip.enable", "skip.rollout.enable")
+    ),
+)
+
+#: Defaults that differ between releases while the behaviour does not, or that `conversions.py` accounts for.
+SAME_DEFAULTS = (
+    f"{REF}.fsdp_config.forward_only",
+    f"{REF}.megatron.forward_only",
+    f"{ACTOR}.optim.warmup_style",
+    f"{ACTOR}.optim.lr_warmup_steps",
+    "critic.optim.warmup_style",
+    "critic.optim.lr_warmup_steps",
+    "critic.model.tokenizer_path",
+    "reward_model.model.external_lib",
+    "reward_model.model.trust_remote_code",
+    "algorithm.rollout_is_threshold",
+    f"{CORRECTION}.rollout_is_threshold",
+)
