@@ -1,0 +1,81 @@
+"""The memory behind the embedded driver's buffers."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import weakref
+from functools import cached_property
+from typing import Protocol
+
+from verl_compat.errors import ConfigError, WeightSyncError
+
+
+class Allocation:
+    """Owns a descriptor of memory, and closes it when the last user lets go. ``gpu`` is None on the host."""
+
+    def __init__(self, descriptor: int, size: int, gpu: int | None) -> None:
+        self.descriptor = descriptor
+        self.size = size
+        self.gpu = gpu
+        weakref.finalize(self, os.close, descriptor)
+
+    @cached_property
+    def host_bytes(self) -> memoryview:
+        return memoryview(mmap.mmap(self.descriptor, self.size))
+
+
+class Memory(Protocol):
+    name: str
+    is_scarce: bool
+
+    def allocate(self, size: int, shard: int) -> Allocation: ...
+
+    def copy(self, source: Allocation, target: Allocation, offset: int, length: int) -> None: ...
+
+
+class HostMemory:
+    """Anonymous files: they take only the pages that are touched, and a killed driver leaves none behind."""
+
+    name = "host"
+    is_scarce = False
+
+    def allocate(self, size: int, shard: int) -> Allocation:
+        allocation = Allocation(os.memfd_create("wpi-buffer"), size, None)
+        os.ftruncate(allocation.descriptor, size)
+        return allocation
+
+    def copy(self, source: Allocation, target: Allocation, offset: int, length: int) -> None:
+        target.host_bytes[offset : offset + length] = source.host_bytes[offset : offset + length]
+
+
+class CudaMemory:
+    name = "CUDA"
+    is_scarce = True
+
+    def __init__(self) -> None:
+        # Workers name a GPU by its place in nvidia-smi's list, so count the same way, and count them all.
+        os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+        from . import cuda_memory
+
+        self._cuda = cuda_memory
+        self._gpus = cuda_memory.device_count()
+        if not self._gpus:
+            raise ConfigError("CUDA finds no GPU on this machine. Use --memory host.")
+
+    def allocate(self, size: int, shard: int) -> Allocation:
+        gpu = shard % self._gpus
+        return Allocation(self._cuda.allocate(gpu, size), size, gpu)
+
+    def copy(self, source: Allocation, target: Allocation, offset: int, length: int) -> None:
+        if source.gpu is None or target.gpu is None:
+            raise WeightSyncError("both drivers must use the same kind of memory")
+        origin = self._cuda.CudaMapping(source.descriptor, source.size, source.gpu)
+        self._cuda.CudaMapping(target.descriptor, target.size, target.gpu).copy_from(origin, offset, length)
+
+
+def choose_memory(kind: str) -> Memory:
+    """``kind`` is host, cuda or auto."""
+    has_gpu = os.path.exists("/dev/nvidiactl")
+    return CudaMemory() if kind == "cuda" or (kind == "auto" and has_gpu) else HostMemory()

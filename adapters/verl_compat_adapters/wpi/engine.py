@@ -1,0 +1,179 @@
+"""The checkpoint engine ``wpi``: verl's five steps of a sync, for every release that has them."""
+
+from __future__ import annotations
+
+import dataclasses
+import secrets
+import socket
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable, Sequence
+from contextlib import ExitStack, closing
+from typing import TYPE_CHECKING, Any
+
+from verl_compat import __version__
+from verl_compat.errors import ConfigError, WeightSyncError
+
+from . import names
+from .channel import UnixStream
+from .plan import SEGMENTS, SENDER, Holdings, Invitation, Peer, Place, Plan, make_plan
+from .settings import Settings, apply_logging_level, driver_gpu, node_address, require_grpc, running_ray
+
+# Every process of a job loads this module to register the class, so torch and gRPC wait until a sync.
+if TYPE_CHECKING:
+    import torch
+
+    Weight = tuple[str, torch.Tensor]
+
+
+class WPICheckpointEngine:
+    """Moves weights from trainer rank 0 to the rollout workers through the buffers of WPI drivers.
+
+    Claims, descriptors and connections last for one ``send_weights`` or ``receive_weights`` and no longer,
+    because verl skips ``finalize`` after an error and never shuts an engine down.
+    """
+
+    wire_format = "named_tensors"
+
+    def __init__(self, bucket_size: int, is_master: bool = False, **engine_kwargs: Any) -> None:
+        require_grpc()
+        apply_logging_level()
+        self.bucket_size = bucket_size
+        self.is_master = is_master
+        self._settings = Settings.from_kwargs(engine_kwargs)
+        self._node = node_address()
+        unit = names.ALLOCATION_UNIT
+        self._segment_bytes = max(unit, bucket_size // SEGMENTS // unit * unit)
+        self._holdings = Holdings()
+        self._syncs = 0
+        self._job = secrets.token_hex(4)
+        self._last_sync_failed = False
+        self._cuda_device: int | None = None
+        self._listener: socket.socket | None = None
+        self._part: tuple[Plan, int | None] | None = None
+        longest = names.shard_id(f"{self._buffer_id()}-0", 99)
+        if problem := names.naming_problem(self._settings.folder, longest):
+            raise ConfigError(f"The wpi buffer_id {self._settings.buffer_id!r} cannot be used: {problem}.")
+
+    def prepare(self) -> dict[str, Any]:
+        import torch
+
+        self.finalize()
+        gpu = 0
+        if torch.cuda.is_available():
+            self._cuda_device = torch.cuda.current_device()
+            # Ray shows each worker its GPU as device 0, and verl sets LOCAL_RANK to match.
+            gpu = driver_gpu(torch.cuda._get_nvml_device_index(self._cuda_device))
+        ray = running_ray()
+        peer = Peer(
+            version=__version__,
+            place=Place(self._node, gpu),
+            ray_node=ray.get_runtime_context().get_node_id() if ray else None,
+            segment_bytes=self._segment_bytes,
+            zero_copy=self._settings.zero_copy,
+            stale_claims=frozenset(self._holdings.stale_claims),
+            invitation=self._invite() if self.is_master else None,
+        )
+        return {"peer": peer}
+
+    @classmethod
+    def build_topology(
+        cls, trainer_world_size: int, rollout_world_size: int, metadata: Sequence[dict[str, Any]]
+    ) -> tuple[dict[str, list[Any]], dict[str, list[Any]]]:
+        peers = [entry["peer"] for entry in metadata]
+        plan, master = make_plan(peers[:trainer_world_size], peers[trainer_world_size:])
+        home = plan.peers[SENDER].ray_node
+        if home is not None and any(peer.ray_node != home for peer in plan.peers):
+            from .relay import relay_on
+
+            plan = dataclasses.replace(plan, relay=relay_on(home))
+        trainer_ranks = [SENDER if index == master else None for index in range(trainer_world_size)]
+        return (
+            {"plan": [plan] * trainer_world_size, "rank": trainer_ranks},
+            {"plan": [plan] * rollout_world_size, "rank": list(plan.readers)},
+        )
+
+    def init_process_group(self, plan: Plan, rank: int | None) -> None:
+        self._part = plan, rank
+
+    async def send_weights(
+        self, weights: Iterable[Weight] | AsyncIterable[Weight], global_steps: int | None = None
+    ) -> None:
+        plan, rank = self._take_part("send_weights")
+        stream = _each(weights)
+        try:
+            if rank == SENDER and plan.readers:
+                await self._send(plan, stream)
+        except Exception:
+            await _drain(stream)
+            raise
+        await _drain(stream)
+
+    async def receive_weights(self, global_steps: int | None = None) -> AsyncGenerator[Weight, None]:
+        """Yields owned tensors, or with ``zero_copy`` views that hold until the next one is asked for."""
+        from .lease import Lease
+        from .reader import Reader, call_sender
+
+        plan, rank = self._take_part("receive_weights")
+        if not rank:
+            raise WeightSyncError("receive_weights was called on a trainer's engine.")
+        with Lease(self._settings, plan, rank, self._cuda_device, self._holdings) as lease:
+            channel = await call_sender(plan, rank, self._settings.reader_timeout)
+            with channel, closing(Reader(self._settings, plan, rank, lease, channel)) as reader:
+                await reader.join()
+                while batch := await reader.next_batch():
+                    for weight in reader.tensors(batch):
+                        yield weight
+                        del weight
+                    await reader.acknowledge(batch)
+
+    def finalize(self) -> None:
+        if self._listener is not None:
+            self._listener.close()
+        self._listener = self._part = None
+
+    def _buffer_id(self) -> str:
+        # A driver keeps a buffer's first size whatever is asked later, and jobs may share a node.
+        return f"{self._settings.buffer_id}-{self._segment_bytes >> 20}m-{self._job}"
+
+    def _invite(self) -> Invitation:
+        if self._last_sync_failed:
+            # A slow reader or a late transfer may still be at work in the old buffers.
+            self._job, self._last_sync_failed = secrets.token_hex(4), False
+        self._syncs += 1
+        address = f"verl-compat-wpi-{secrets.token_hex(16)}"
+        self._listener = UnixStream.listen(address)
+        claim_id = f"{self._settings.claim_id or self._settings.buffer_id}-{self._job}"
+        return Invitation(self._syncs, self._buffer_id(), claim_id, address, secrets.token_hex(16))
+
+    def _take_part(self, method: str) -> tuple[Plan, int | None]:
+        part, self._part = self._part, None
+        if part is None:
+            raise WeightSyncError(f"Each {method} needs its own prepare, build_topology and init_process_group.")
+        return part
+
+    async def _send(self, plan: Plan, weights: AsyncIterator[Weight]) -> None:
+        from .lease import Lease
+        from .sender import Sender, admit
+
+        listener, self._listener = self._listener, None
+        assert listener is not None
+        self._last_sync_failed = True
+        with Lease(self._settings, plan, SENDER, self._cuda_device, self._holdings) as lease, ExitStack() as calls:
+            with listener:
+                channels = await admit(listener, plan, self._settings.timeout, calls)
+            await Sender(self._settings, plan, lease, channels).send(weights)
+        self._last_sync_failed = False
+
+
+async def _each(weights: Iterable[Weight] | AsyncIterable[Weight]) -> AsyncIterator[Weight]:
+    if isinstance(weights, AsyncIterable):
+        async for weight in weights:
+            yield weight
+    else:
+        for weight in weights:
+            yield weight
+
+
+async def _drain(weights: AsyncIterator[Weight]) -> None:
+    """verl's generator runs collectives, so a rank that stopped early would hang the others."""
+    async for _ in weights:
+        pass

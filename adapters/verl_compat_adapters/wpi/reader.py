@@ -1,0 +1,128 @@
+"""The reading side of one sync: proves that each batch is whole, hands out its tensors, acknowledges it."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections.abc import Iterator
+
+import torch
+
+from verl_compat.errors import WeightSyncError
+
+from .channel import Channel, Message, Stream, UnixStream
+from .lease import Lease
+from .plan import SENDER, Plan
+from .segment import Segment
+from .settings import Settings
+from .tensors import DTYPES, Allocator, as_bytes, copy_bits
+
+# How often a reader looks at its buffer when no READY comes.
+_LOOK_SECONDS = 0.1
+
+
+async def call_sender(plan: Plan, rank: int, timeout: float) -> Channel:
+    address = plan.invitation.address
+    stream: Stream
+    try:
+        if plan.relay is not None and plan.peers[rank].ray_node != plan.peers[SENDER].ray_node:
+            from .relay import RelayedStream
+
+            stream = await RelayedStream.dial(plan.relay, address, timeout)
+        else:
+            stream = UnixStream.dial(address)
+    except OSError as error:
+        raise WeightSyncError(
+            f"Could not reach {plan.name(SENDER)} for sync {plan.invitation.number}: {error}. "
+            "It has died, or has given this sync up."
+        ) from None
+    return Channel(stream, plan.name(SENDER), plan.invitation.number, timeout)
+
+
+class Reader:
+    def __init__(self, settings: Settings, plan: Plan, rank: int, lease: Lease, channel: Channel) -> None:
+        self._settings = settings
+        self._plan = plan
+        self._rank = rank
+        self._lease = lease
+        self._channel = channel
+        self._shares_buffer = plan.peers[rank].place == plan.peers[SENDER].place
+        self._allocator = Allocator(reuse_up_to=plan.segment_bytes)
+        # A tensor that comes in pieces, and the bytes of it that are still to be filled.
+        self._partial: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    async def join(self) -> None:
+        await self._channel.send("hello", rank=self._rank, secret=self._plan.invitation.secret)
+        await self._lease.stage()
+        await self._channel.send("staged")
+        await self._channel.receive("map", awaited="gather the readers")
+        await self._lease.map(listen=not self._shares_buffer)
+        await self._channel.send("mapped", sharded=self._lease.sharded)
+
+    async def next_batch(self) -> Message | None:
+        """A batch that is whole in this reader's buffer, or None once every reader has had them all."""
+        batch = await self._channel.receive("batch", "done", awaited="send more weights")
+        if batch["kind"] == "done":
+            return None
+        segment = self._lease.segments[batch["segment"]]
+        if not self._shares_buffer:
+            await self._wait_for_landing(segment, batch)
+        elif segment.stamp(batch["start"]).item() != batch["stamp"]:
+            raise WeightSyncError(
+                f"This worker's buffer {segment.buffer_id} is not the memory that {self._channel.peer} wrote. "
+                "The driver has restarted, or two nodes have the same WPI_NODE_IP."
+            )
+        return batch
+
+    def tensors(self, batch: Message) -> Iterator[tuple[str, torch.Tensor]]:
+        segment, allocator = self._lease.segments[batch["segment"]], self._allocator
+        device = segment.bytes.device
+        for name, dtype_name, dimensions, offset, length in batch["pieces"]:
+            if (dtype := DTYPES.get(dtype_name)) is None:
+                raise WeightSyncError(f"The weight {name} is a {dtype_name}, which this worker's torch lacks.")
+            shape = tuple(dimensions)
+            size = math.prod(shape) * dtype.itemsize
+            if length == size:
+                view = segment.tensor(dtype, shape, offset)
+                if self._settings.zero_copy:
+                    yield name, view
+                else:
+                    yield name, copy_bits(allocator.empty(dtype, shape, size, device), view)
+                continue
+            if self._partial is None:
+                whole = allocator.empty(dtype, shape, size, device)
+                self._partial = whole, as_bytes(whole)
+            whole, unfilled = self._partial
+            unfilled[:length].copy_(segment.bytes[offset : offset + length])
+            self._partial = (whole, unfilled[length:]) if length < unfilled.nbytes else None
+            if self._partial is None:
+                yield name, whole
+            del whole, unfilled  # or the allocator would find the block in use
+
+    async def acknowledge(self, batch: Message) -> None:
+        # vLLM copies without blocking, so a view's consumer may still be reading on the GPU.
+        self._lease.segments[batch["segment"]].finish_copies()
+        await self._channel.send("ack")
+
+    def close(self) -> None:
+        self._allocator.close()
+
+    async def _wait_for_landing(self, segment: Segment, batch: Message) -> None:
+        """Neither READY nor the end of Propagate proves that the bytes are here. Their checksum does."""
+        notices, timeout = self._lease.notices[batch["segment"]], self._settings.timeout
+        deadline = time.monotonic() + timeout
+        while True:
+            begun = segment.stamp(batch["start"]).item() == batch["stamp"]
+            if begun and segment.digest(batch["end"]) == batch["digest"]:
+                return
+            if notices.hung_up:
+                raise WeightSyncError(f"The WPI driver closed {notices.path} in the middle of a transfer.")
+            if time.monotonic() > deadline:
+                fault = "holds other bytes than were sent" if begun else "received nothing"
+                raise WeightSyncError(
+                    f"After {timeout:g} s the buffer {segment.buffer_id} {fault} from {self._channel.peer}. "
+                    "Check the drivers' logs, and that WPI_NODE_IP is each host's own address."
+                )
+            await self._channel.poll()
+            await asyncio.to_thread(notices.wait, _LOOK_SECONDS)

@@ -1,0 +1,92 @@
+"""One staged buffer, mapped into this process, as a place to put tensors."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import math
+import mmap
+import os
+import stat
+from functools import lru_cache
+
+import torch
+
+from verl_compat.errors import WeightSyncError
+
+from .plan import HostMappings
+
+logger = logging.getLogger(__name__)
+
+ALIGNMENT = 256
+# Batches start and end on these boundaries. That also keeps lengths even: drivers drop an odd last byte.
+BLOCK = 4096
+
+
+class Segment:
+    def __init__(self, buffer_id: str, memory: torch.Tensor) -> None:
+        self.buffer_id = buffer_id
+        self.bytes = memory
+        self._typed = {torch.uint8: memory}
+
+    def tensor(self, dtype: torch.dtype, shape: tuple[int, ...], offset: int) -> torch.Tensor:
+        # as_strided is one call where slicing and two views are three, which small tensors notice. Its result
+        # has a _base, by which verl's SGLang adapter knows that it must clone.
+        if (typed := self._typed.get(dtype)) is None:
+            typed = self._typed[dtype] = self.bytes.view(dtype)
+        return typed.as_strided(shape, _strides(shape), offset // dtype.itemsize)
+
+    def stamp(self, offset: int) -> torch.Tensor:
+        """The number at the head of a batch. It shows which batch of which sync the memory holds."""
+        return self.tensor(torch.int64, (), offset)
+
+    def digest(self, length: int) -> str:
+        """A checksum of the first ``length`` bytes, summed by rows and by columns on the device."""
+        words = self.tensor(torch.int64, (length // BLOCK, BLOCK // 8), 0)
+        sums = bytearray(8 * sum(words.shape))
+        torch.frombuffer(sums, dtype=torch.int64).copy_(torch.cat([words.sum(0), words.sum(1)]))
+        return hashlib.sha256(sums).hexdigest()
+
+    def finish_copies(self) -> None:
+        if self.bytes.is_cuda:
+            torch.cuda.synchronize(self.bytes.device)
+
+
+def map_segment(
+    buffer_id: str, descriptor: int, size: int, cuda_device: int | None, index: int, kept: HostMappings
+) -> Segment:
+    status = os.fstat(descriptor)
+    if not stat.S_ISREG(status.st_mode):
+        return Segment(buffer_id, _map_cuda(buffer_id, descriptor, size, cuda_device))
+    if status.st_size < size:
+        raise WeightSyncError(f"The driver's buffer {buffer_id} has {status.st_size} bytes, not {size}.")
+    file = status.st_dev, status.st_ino
+    reused = index in kept and kept[index][0] == file
+    if not reused:
+        kept[index] = file, mmap.mmap(descriptor, size)
+    logger.debug("%s %s: %d bytes of host memory", "Still mapped" if reused else "Mapped", buffer_id, size)
+    return Segment(buffer_id, torch.frombuffer(kept[index][1], dtype=torch.uint8))
+
+
+def _map_cuda(buffer_id: str, descriptor: int, size: int, device: int | None) -> torch.Tensor:
+    if device is None:
+        raise WeightSyncError(f"The driver's buffer {buffer_id} is GPU memory, and this worker sees no GPU.")
+    from .cuda_memory import CudaMapping
+
+    try:
+        mapping = CudaMapping(descriptor, size, device)
+    except WeightSyncError as error:
+        raise WeightSyncError(
+            f"Could not map {size} bytes of the driver's buffer {buffer_id}: {error}. "
+            "If this container has only some of the host's GPUs, list them in WPI_GPU_INDICES."
+        ) from None
+    memory = torch.as_tensor(mapping, device=torch.device("cuda", device))
+    if memory.data_ptr() != mapping.address:
+        raise WeightSyncError(f"torch copied the driver's buffer {buffer_id} where it should share it.")
+    logger.debug("Mapped %s: %d bytes at %#x on CUDA device %d", buffer_id, size, mapping.address, device)
+    return memory
+
+
+@lru_cache(maxsize=1024)
+def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))

@@ -1,0 +1,212 @@
+"""The sending side of one sync: admits the readers, then packs tensors into batches for them."""
+
+from __future__ import annotations
+
+import asyncio
+import hmac
+import logging
+import secrets
+import socket
+import time
+from collections import deque
+from collections.abc import AsyncIterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
+
+import torch
+
+from verl_compat.errors import WeightSyncError
+
+from .channel import Channel, UnixStream, encode
+from .lease import Lease
+from .plan import SEGMENTS, Plan, rounds
+from .segment import ALIGNMENT, BLOCK
+from .settings import Settings
+from .tensors import as_bytes, copy_bits, plain
+
+logger = logging.getLogger(__name__)
+
+# More acknowledgements than this, unread, could fill a socket and stop its reader.
+_BATCHES_IN_FLIGHT = 32
+
+
+async def admit(listener: socket.socket, plan: Plan, timeout: float, calls: ExitStack) -> list[Channel]:
+    """The readers' channels, which ``calls`` closes. A caller without the secret holds nobody up."""
+    channels: dict[int, Channel] = {}
+    loop, everyone = asyncio.get_running_loop(), asyncio.Event()
+    callers: dict[asyncio.Task[None], Channel] = {}
+
+    async def greet(channel: Channel) -> None:
+        with suppress(WeightSyncError):
+            hello = await channel.receive("hello", awaited="greet")
+            secret, rank = ascii(hello.get("secret")), hello.get("rank")
+            invited = hmac.compare_digest(secret, ascii(plan.invitation.secret)) and rank in plan.readers
+            if invited and hello["rank"] not in channels:
+                channel.peer = plan.name(hello["rank"])
+                channels[hello["rank"]] = calls.enter_context(channel)
+                if len(channels) == len(plan.readers):
+                    everyone.set()
+                return
+        logger.warning("Turned away a caller that is no part of sync %d", plan.invitation.number)
+        channel.close()
+
+    def accept() -> None:
+        with suppress(BlockingIOError):
+            channel = Channel(UnixStream(listener.accept()[0]), "a caller", plan.invitation.number, timeout)
+            callers[loop.create_task(greet(channel))] = channel
+
+    loop.add_reader(listener, accept)
+    try:
+        await asyncio.wait_for(everyone.wait(), timeout)
+    except asyncio.TimeoutError:
+        missing = ", ".join(plan.name(rank) for rank in plan.readers if rank not in channels)
+        raise WeightSyncError(f"Waited {timeout:g} s for {missing} to call receive_weights.") from None
+    finally:
+        loop.remove_reader(listener)
+        for task in callers:
+            task.cancel()
+        await asyncio.gather(*callers, return_exceptions=True)
+        for channel in set(callers.values()) - set(channels.values()):
+            channel.close()
+    return [channels[rank] for rank in plan.readers]
+
+
+class Pace(NamedTuple):
+    """How finely the stream is cut."""
+
+    piece_bytes: int  # a larger tensor is split
+    batch_bytes: int  # a batch is announced once it has this many bytes,
+    batch_pieces: int  # or this many pieces
+    window_bytes: int  # how much of each segment is used
+
+
+def choose_pace(plan: Plan, on_gpu: bool) -> Pace:
+    size = plan.segment_bytes
+    largest = size - ALIGNMENT
+    if plan.targets or on_gpu:
+        # Each Propagate builds a communicator, and each GPU batch waits for the device: few and large.
+        return Pace(largest, size, 50_000, size)
+    # Host memory that the readers share: small batches, which are read while they are still in the cache.
+    if any(peer.zero_copy for peer in plan.peers[1:]):
+        return Pace(largest, 2 << 20, 256, size)
+    return Pace(min(largest, 2 << 20), 2 << 20, 256, min(size, 9 << 20))
+
+
+class Sender:
+    """Writes batches through the segments in turn, and never over one that a reader has yet to acknowledge."""
+
+    def __init__(self, settings: Settings, plan: Plan, lease: Lease, channels: list[Channel]) -> None:
+        self._plan = plan
+        self._lease = lease
+        self._channels = channels
+        self._rounds = rounds(plan.targets, settings.gpus_per_propagate)
+        self._propagations: dict[int, Future[None]] = {}
+        self._propagator = ThreadPoolExecutor(1, "wpi-propagate")
+        self._first_stamp = secrets.randbits(62)
+        self._announced = self._acknowledged = 0
+        self._segment = self._cursor = self._batch_start = 0
+        self._pieces: list[tuple[Any, ...]] = []
+        # The (offset, number) of the batches that each segment holds, starting from the cursor.
+        self._written: list[deque[tuple[int, int]]] = [deque() for _ in range(SEGMENTS)]
+        self._this_pass: list[tuple[int, int]] = []
+
+    async def send(self, weights: AsyncIterator[tuple[str, torch.Tensor]]) -> None:
+        began, total = time.monotonic(), 0
+        try:
+            await self._map_everywhere()
+            self._pace = choose_pace(self._plan, self._lease.segments[0].bytes.is_cuda)
+            async for name, tensor in weights:
+                await self._pack(name, plain(name, tensor))
+                total += tensor.nbytes
+            await self._announce()
+            await self._wait_for_readers(self._announced)
+            await self._tell_readers("done")
+        finally:
+            self._propagator.shutdown(wait=False, cancel_futures=True)
+        number, seconds = self._plan.invitation.number, time.monotonic() - began
+        logger.info("Sync %d: %d bytes in %d batches, %.3f s", number, total, self._announced, seconds)
+
+    async def _map_everywhere(self) -> None:
+        await self._lease.stage()
+        for channel in self._channels:
+            await channel.receive("staged", awaited="stage its buffer")
+        await self._tell_readers("map")
+        await self._lease.map()
+        sharded = self._lease.sharded
+        for channel in self._channels:
+            if (await channel.receive("mapped", awaited="map its buffer"))["sharded"] != sharded:
+                raise WeightSyncError(
+                    f"The sender and {channel.peer} have different WPI drivers, one with shards and one "
+                    "without, which cannot reach each other's buffers. Run the same driver on every node."
+                )
+
+    async def _pack(self, name: str, tensor: torch.Tensor) -> None:
+        size, limit, shape = tensor.nbytes, self._pace.piece_bytes, tuple(tensor.shape)
+        if size <= limit:
+            offset = await self._reserve(size)
+            copy_bits(self._lease.segments[self._segment].tensor(tensor.dtype, shape, offset), tensor)
+            await self._add_piece(name, str(tensor.dtype), shape, offset, size)
+            return
+        for piece in as_bytes(tensor).split(limit):
+            offset = await self._reserve(piece.nbytes)
+            self._lease.segments[self._segment].bytes[offset : offset + piece.nbytes].copy_(piece)
+            await self._add_piece(name, str(tensor.dtype), shape, offset, piece.nbytes)
+
+    async def _reserve(self, size: int) -> int:
+        """The offset of ``size`` bytes of the current segment that no reader needs any more."""
+        # The first ALIGNMENT bytes of a batch hold its stamp.
+        if self._cursor + size + (0 if self._pieces else ALIGNMENT) > self._pace.window_bytes:
+            await self._announce()
+            self._written[self._segment].extendleft(reversed(self._this_pass))
+            self._segment, self._cursor, self._this_pass = (self._segment + 1) % SEGMENTS, 0, []
+        if not self._pieces:
+            self._batch_start, self._cursor = self._cursor, self._cursor + ALIGNMENT
+        offset = self._cursor
+        self._cursor += size + -size % ALIGNMENT
+        written = self._written[self._segment]
+        while written and written[0][0] < self._cursor:
+            await self._wait_for_readers(written.popleft()[1])
+        return offset
+
+    async def _add_piece(self, *piece: Any) -> None:
+        self._pieces.append(piece)
+        pace = self._pace
+        if self._cursor - self._batch_start >= pace.batch_bytes or len(self._pieces) >= pace.batch_pieces:
+            await self._announce()
+
+    async def _announce(self) -> None:
+        if not self._pieces:
+            return
+        await self._wait_for_readers(self._announced + 1 - _BATCHES_IN_FLIGHT)
+        self._announced += 1
+        segment, stamp = self._lease.segments[self._segment], self._first_stamp + self._announced
+        start, end = self._batch_start, self._cursor + -self._cursor % BLOCK
+        segment.stamp(start).fill_(stamp)
+        segment.finish_copies()
+        batch = {"segment": self._segment, "start": start, "end": end, "stamp": stamp, "pieces": self._pieces}
+        self._this_pass.append((start, self._announced))
+        self._cursor, self._pieces = end, []
+        if self._rounds:
+            batch["digest"] = segment.digest(end)
+            self._propagations[self._announced] = self._propagator.submit(self._propagate, segment.buffer_id, end)
+            self._cursor = self._pace.window_bytes  # a propagated batch must start at offset 0
+        await self._tell_readers("batch", **batch)
+
+    def _propagate(self, buffer_id: str, length: int) -> None:
+        for targets in self._rounds:
+            self._lease.driver.propagate(buffer_id, targets, length)
+
+    async def _wait_for_readers(self, batch: int) -> None:
+        while self._acknowledged < batch:
+            number = self._acknowledged + 1
+            if self._rounds:
+                await asyncio.wrap_future(self._propagations.pop(number))
+            for channel in self._channels:
+                await channel.receive("ack", awaited=f"read batch {number}")
+            self._acknowledged = number
+
+    async def _tell_readers(self, kind: str, **content: Any) -> None:
+        encoded = encode(kind, **content)
+        for channel in self._channels:
+            await channel.send_encoded(encoded)
