@@ -13,42 +13,39 @@ from verl_compat.catalog.source import SourceTree
 
 def dump(trees: Mapping[str, SourceTree]) -> str:
     """The text of ``data/moves.txt``: a release, the old path and the new path on each line."""
-    code = {release: _code_by_path(tree) for release, tree in trees.items()}
     return "".join(
-        f"{newer} {old} {new}\n"
-        for older, newer in pairwise(trees)
-        for old, new in _moves(code[older], code[newer], Api(trees[newer]))
+        f"{newer} {old} {new}\n" for older, newer in pairwise(trees) for old, new in _moves(trees[older], trees[newer])
     )
 
 
-def _moves(before: dict[str, str], after: dict[str, str], newer: Api) -> Iterator[tuple[str, str]]:
+def _moves(older: SourceTree, newer: SourceTree) -> Iterator[tuple[str, str]]:
+    before, after = _defined(older), _defined(newer)
     arrivals = defaultdict(list)
-    for path, code in after.items():
-        if path not in before:
-            arrivals[code].append(path)
-    for path, code in before.items():
-        if path in after:
-            continue
-        if re_export := newer.find(path):
-            if re_export.path in after:
-                yield path, re_export.path
-        elif len(arrivals[code]) == 1:
-            yield path, arrivals[code][0]
+    for path in after - before:
+        arrivals[path.partition(":")[2]].append(path)
+    for path in sorted(before - after):
+        if re_export := Api(newer).find(path):
+            homes = [re_export.path] if re_export.path in after else []
+        else:
+            homes = [new for new in arrivals[path.partition(":")[2]] if _code(newer, new) == _code(older, path)]
+        if len(homes) == 1:
+            yield path, homes[0]
 
 
-def _code_by_path(tree: SourceTree) -> dict[str, str]:
+def _defined(tree: SourceTree) -> set[str]:
     return {
-        f"{module}:{name}": _without_docstrings(node)
+        f"{module}:{name}"
         for module in tree.modules()
-        for name, node in tree.definitions(module).items()
-        if not name.startswith("_")
+        for name, spec in tree.names(module).items()
+        if spec.endswith(")") and "." not in name and not name.startswith("_")
     }
 
 
-def _without_docstrings(definition: ast.AST) -> str:
+def _code(tree: SourceTree, path: str) -> str:
+    """A definition without its docstrings."""
+    module, _, name = path.partition(":")
+    definition = tree.definitions(module)[name]
     for node in ast.walk(definition):
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) and ast.get_docstring(
-            node
-        ):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) and ast.get_docstring(node):
             del node.body[0]
     return ast.dump(definition)

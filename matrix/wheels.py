@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import subprocess
 import sys
 import zipfile
@@ -10,14 +11,12 @@ from tempfile import TemporaryDirectory
 
 MATRIX = Path(__file__).parent
 CACHE = MATRIX.parent / ".cache" / "wheels"
+(TORCH,) = re.findall(r"^torch==\S+", (MATRIX / "stacks" / "common.in").read_text("utf-8"), re.MULTILINE)
 
 
 def listed_releases() -> dict[str, str]:
     """The stack of each release, oldest first; empty for a release that is never run."""
-    lines = (
-        line.partition("#")[0].split()
-        for line in (MATRIX / "releases.txt").read_text("utf-8-sig").splitlines()
-    )
+    lines = (line.partition("#")[0].split() for line in (MATRIX / "releases.txt").read_text("utf-8-sig").splitlines())
     return {words[0]: "".join(words[1:]) for words in lines if words}
 
 

@@ -6,6 +6,8 @@ import pytest
 
 import verl_compat
 
+pytest_plugins = ["verl_compat.testing.fixtures"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the slow tests that the default run samples")

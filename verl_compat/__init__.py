@@ -100,8 +100,4 @@ else:
         # A name that would raise is left out, or inspect.getmembers and `import *` would fail.
         from verl_compat.features import has
 
-        return [
-            name
-            for name in (*_table.OWN_NAMES, *_table.STABLE_NAMES)
-            if name in ("has", "require") or has(name)
-        ]
+        return [name for name in (*_table.OWN_NAMES, *_table.STABLE_NAMES) if name in ("has", "require") or has(name)]

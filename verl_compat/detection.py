@@ -7,11 +7,13 @@ import warnings
 from functools import cache, cached_property
 from importlib.util import find_spec
 from pathlib import Path
-
-from packaging.version import InvalidVersion, Version
+from typing import TYPE_CHECKING
 
 from verl_compat.catalog.releases import KNOWN_RELEASES, RELEASES
 from verl_compat.errors import UnavailableError, VerlCompatWarning
+
+if TYPE_CHECKING:
+    from packaging.version import Version
 
 
 class Installation:
@@ -58,6 +60,8 @@ def _package_folder() -> str:
 
 @cache
 def _installation(folder: str) -> Installation:
+    from packaging.version import InvalidVersion, Version  # here, so that importing us needs only the standard library
+
     file = Path(folder, "version", "version")
     try:
         version = Version(file.read_text("utf-8-sig"))

@@ -92,11 +92,7 @@ def _same_call(release: str, path: str, other_release: str, other_path: str) -> 
         return False
     signatures = api(release).signature(path), api(other_release).signature(other_path)
     positional = [
-        [
-            name
-            for name, parameter in signature.parameters.items()
-            if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD
-        ]
+        [name for name, parameter in signature.parameters.items() if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD]
         for signature in signatures
         if signature is not None
     ]

@@ -71,9 +71,7 @@ def _ranges(releases: Iterable[str], order: Sequence[str]) -> str:
 def _expand(ranges: str) -> frozenset[str]:
     place = KNOWN_RELEASES.index
     ends = (part.split("-") for part in ranges.split(","))
-    return frozenset(
-        r for a, b in ends for r in KNOWN_RELEASES[place(a) : place(b or KNOWN_RELEASES[-1]) + 1]
-    )
+    return frozenset(r for a, b in ends for r in KNOWN_RELEASES[place(a) : place(b or KNOWN_RELEASES[-1]) + 1])
 
 
 @cache

@@ -23,11 +23,7 @@ class Verdict(NamedTuple):
     def __str__(self) -> str:
         successor = f" {self.successor.replace(':', '.')}" if self.successor not in (None, self.path) else ""
         if self.kind == "identical":
-            return (
-                f"{self.release} moved it to{successor}."
-                if successor
-                else f"{self.release} kept its meaning."
-            )
+            return f"{self.release} moved it to{successor}." if successor else f"{self.release} kept its meaning."
         if self.kind == "gone":
             return f"{self.release} removed it. {self.note}"
         return f"{self.release} {'replaced it with' if successor else 'changed it'}{successor}. {self.note}"

@@ -31,9 +31,7 @@ def first_present(paths: Iterable[str]) -> str | None:
 def releases_with_any(paths: Iterable[str]) -> list[str]:
     """The releases on which ``first_present`` finds something."""
     paths = tuple(paths)
-    return [
-        release for release in RELEASES if any(is_ours(path) or api(release).find(path) for path in paths)
-    ]
+    return [release for release in RELEASES if any(is_ours(path) or api(release).find(path) for path in paths)]
 
 
 def load(path: str) -> Any:

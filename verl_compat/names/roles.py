@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
+from copy import deepcopy
+from typing import Any, NoReturn
 
 from omegaconf import DictConfig, OmegaConf
 
 import verl_compat
 from verl_compat import probes
+from verl_compat.config.building import refuse_losses
 from verl_compat.errors import ConfigError, VerlCompatWarning
 from verl_compat.names.lookup import load
 
@@ -49,12 +51,18 @@ def create_role_worker_mapping(config: DictConfig) -> tuple[dict[Any, Any], type
 
     Rollout and the reward model run as servers, so they have no worker class.
     """
-    verl_compat.require("SeparateRayPPOTrainer")
-    if not probes.exists(_SEPARATION):
-        raise NotImplementedError
-    if probes.exists("verl.workers.fsdp_workers"):
+    home = _SEPARATION if probes.exists(_SEPARATION) else "verl_compat.trainer.backport.workers"
+    if home == _SEPARATION and probes.exists("verl.workers.fsdp_workers"):
         _choose_engine_workers(config)
-    return load(f"{_SEPARATION}:create_role_worker_mapping")(config)
+    workers, group_class = load(f"{home}:create_role_worker_mapping")(config)
+    return _WorkerClasses(workers), group_class
+
+
+class _WorkerClasses(dict[Any, Any]):
+    def __missing__(self, role: Any) -> NoReturn:
+        if getattr(role, "name", None) in ("Rollout", "RewardModel"):
+            raise KeyError(f"Role.{role.name} runs as servers and has no worker class. Use verl_compat.Rollout.create.")
+        raise KeyError(role)
 
 
 def _choose_engine_workers(config: DictConfig) -> None:
@@ -66,6 +74,10 @@ def _choose_engine_workers(config: DictConfig) -> None:
     reason = f"verl {verl_compat.detect().version} separates trainer and rollout only with its engine workers"
     if choice != "auto":
         raise ConfigError(f"{key} is {choice!r}, but {reason}. Set it to 'disable'.")
+    # The engine workers read other keys, so the switch must not leave a setting behind.
+    chosen = deepcopy(config)
+    OmegaConf.update(chosen, key, "disable", force_add=True)
+    refuse_losses(chosen)
     OmegaConf.update(config, key, "disable", force_add=True)
     warnings.warn(f"{key} was 'auto' and is now 'disable': {reason}.", VerlCompatWarning, stacklevel=3)
 
@@ -77,39 +89,27 @@ def _pool_of(role: Any, config: DictConfig) -> tuple[str, str]:
         return "rollout_pool", "rollout"
     if name == "TeacherModel":
         return "teacher_pool", "distillation"
-    if name == "RewardModel" and OmegaConf.select(
-        config, f"{_reward_model_key(config)}.enable_resource_pool"
-    ):
+    if name == "RewardModel" and OmegaConf.select(config, f"{_reward_model_key(config)}.enable_resource_pool"):
         return "reward_pool", _reward_model_key(config)
     if name == "RewardModel" or name in _TRAINER_ROLES:
         return "trainer_pool", "trainer"
-    known = ", ".join(
-        f"Role.{other}" for other in (*_TRAINER_ROLES, "Rollout", "RewardModel", "TeacherModel")
-    )
-    raise ConfigError(
-        f"There is no pool for {role!r}. Ask for any of {known}, or build a ResourcePoolManager."
-    )
+    known = ", ".join(f"Role.{other}" for other in (*_TRAINER_ROLES, "Rollout", "RewardModel", "TeacherModel"))
+    raise ConfigError(f"There is no pool for {role!r}. Ask for any of {known}, or build a ResourcePoolManager.")
 
 
 def _count(config: DictConfig, key: str, role: Any) -> int:
     value = OmegaConf.select(config, key)
     if type(value) is not int or value < 1:
         found = "is not set" if value is None else f"is {value!r}"
-        raise ConfigError(
-            f"Role.{role.name} needs a pool, but {key} {found}. Set it to a whole number above 0."
-        )
+        raise ConfigError(f"Role.{role.name} needs a pool, but {key} {found}. Set it to a whole number above 0.")
     return value
 
 
 def _reward_model_key(config: DictConfig) -> str:
     # From 0.7.1 the old section remains, as null stubs.
-    return (
-        "reward_model" if OmegaConf.select(config, "reward.reward_model") is None else "reward.reward_model"
-    )
+    return "reward_model" if OmegaConf.select(config, "reward.reward_model") is None else "reward.reward_model"
 
 
 def _refuse_role_mapping(config: Any, function: str) -> None:
     if isinstance(config, Mapping) and not isinstance(config, DictConfig):
-        raise TypeError(
-            f"{function} takes the job's DictConfig on every release, not a role mapping or a dict."
-        )
+        raise TypeError(f"{function} takes the job's DictConfig on every release, not a role mapping or a dict.")

@@ -23,7 +23,10 @@ STABLE_NAMES: dict[str, tuple[str, ...]] = {
         "verl.trainer.ppo.ray_trainer:ResourcePoolManager",
     ),
     "Role": ("verl.trainer.ppo.utils:Role",),
-    "SeparateRayPPOTrainer": ("verl.experimental.separation.ray_trainer:SeparateRayPPOTrainer",),
+    "SeparateRayPPOTrainer": (
+        "verl.experimental.separation.ray_trainer:SeparateRayPPOTrainer",
+        "verl_compat.trainer.backport.ray_trainer:SeparateRayPPOTrainer",
+    ),
     "TaskRunner": ("verl_compat.names.task_runner:TaskRunner",),
     "apply_chat_template": (
         "verl.utils.tokenizer.chat_template:apply_chat_template",

@@ -1,0 +1,45 @@
+"""Regenerates the catalog from the wheels that releases.txt lists, and lists what still needs a verdict."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+from importlib.metadata import distributions
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+import derive_moves
+import read_config
+from verl_compat.catalog import stored
+from verl_compat.catalog.releases import DATA
+from verl_compat.catalog.source import SourceTree
+from wheels import MATRIX, listed_releases, unpacked
+
+
+def generate() -> dict[str, str]:
+    """The text of each generated file, by its name in the catalog's data folder."""
+    stacks = listed_releases()
+    folders = {release: unpacked(release) for release in stacks}
+    trees = {release: SourceTree(folder) for release, folder in folders.items()}
+    return {
+        "releases.txt": "".join(f"{release} {stack}".strip() + "\n" for release, stack in stacks.items()),
+        "bounds.txt": "".join(" ".join([release, *_bounds(folder)]) + "\n" for release, folder in folders.items()),
+        "api.txt": stored.dump(trees),
+        "moves.txt": derive_moves.dump(trees),
+        **read_config.read(folders),
+    }
+
+
+def _bounds(folder: Path) -> list[str]:
+    """The version limits that a wheel declares outside its extras."""
+    (wheel,) = distributions(path=[str(folder)])
+    declared = map(Requirement, wheel.requires or ())
+    return [f"{needed.name}{needed.specifier}" for needed in declared if needed.specifier and not needed.marker]
+
+
+if __name__ == "__main__":
+    for name, text in generate().items():
+        (DATA / name).write_text(text, "utf-8")
+    # A new process, since this one has the old data loaded.
+    sys.exit(subprocess.run([sys.executable, MATRIX / "list_unjudged.py"]).returncode)

@@ -1,0 +1,104 @@
+"""Decides what stands in for a path that a verl lacks. Nothing here imports verl."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from verl_compat.aliases.table import FULLY_ASYNC, RECIPE, STAND_INS
+from verl_compat.catalog import history
+from verl_compat.catalog.api import Api
+from verl_compat.catalog.releases import KNOWN_RELEASES
+from verl_compat.catalog.stored import all_modules, api
+from verl_compat.catalog.verdicts import public_definitions
+from verl_compat.names.lookup import is_ours
+from verl_compat.names.table import STABLE_NAMES
+
+
+class Resolver:
+    """For the verl that ``present`` describes, which is most like ``release``."""
+
+    def __init__(self, present: Api, release: str) -> None:
+        self.present = present
+        self.release = release
+
+    def name(self, path: str) -> str | None:
+        """The path to load in place of ``module:Name``; None if nothing means the same."""
+        packaged = in_package(path)
+        listed = STAND_INS.get(packaged) or (
+            packaged,
+            *history.equivalents(packaged, self.release),
+            _in_recipe(packaged),
+        )
+        for candidate in listed:
+            module, _, name = candidate.partition(":")
+            for place in STABLE_NAMES[name] if module == "verl_compat" else (candidate,):
+                if is_ours(place) or self.present.find(place):
+                    return place
+        return None
+
+    def has_anything_of(self, module: str) -> bool:
+        """Whether something that ``module`` or a submodule defines has a stand-in."""
+        inside = f"{in_package(module)}."
+        if self.twin(module):
+            return True
+        modules = {*all_modules(), *(path.partition(":")[0] for path in STAND_INS)}
+        return any(self.name(path) for other in modules if f"{other}.".startswith(inside) for path in _defined(other))
+
+    def moved_module(self, module: str) -> str | None:
+        """The module that ``module`` became or came from, if it can stand in whole."""
+        stand_ins = {path: self.name(path) for path in _defined(in_package(module))}
+        homes = {place.partition(":")[0] for place in stand_ins.values() if place}
+        home = self.twin(module) or (homes.pop() if len(homes) == 1 else None)
+        if home is None or is_ours(home):
+            return None
+        if any(api(release).find(home) for release in history.releases_with(module)):
+            return None  # they once stood side by side, so only some names moved
+        for path, place in stand_ins.items():
+            there = f"{home}:{path.partition(':')[2]}"
+            # The real module would hand out its own object, whatever we have decided for this name.
+            if self.present.find(there) and place != there:
+                return None
+        return home
+
+    def twin(self, module: str) -> str | None:
+        """``module`` on the other side of the move between ``recipe`` and the package."""
+        both = (in_package(module), _in_recipe(module))
+        return next((other for other in both if other != module and self.present.find(other)), None)
+
+
+def resolves_on(path: str, release: str) -> bool:
+    """Whether ``path`` imports on the wheel of ``release`` once aliases are installed."""
+    resolver = Resolver(api(release), release)
+    module = path.partition(":")[0]
+    if not api(release).find(module) and not resolver.has_anything_of(module):
+        return False
+    if path == module or api(release).find(path) or resolver.name(path):
+        return True
+    submodule = path.replace(":", ".")
+    return is_known(submodule) and resolver.has_anything_of(submodule)
+
+
+def is_known(path: str) -> bool:
+    """Whether any verl has had this module, or this name as one of its own."""
+    path = in_package(path)
+    if any(listed == path or f"{listed.partition(':')[0]}.".startswith(f"{path}.") for listed in STAND_INS):
+        return True
+    return any((symbol := api(release).find(path)) and symbol.kind != "foreign" for release in KNOWN_RELEASES)
+
+
+def in_package(path: str) -> str:
+    return _swap(path, RECIPE, FULLY_ASYNC)
+
+
+def _in_recipe(path: str) -> str:
+    return _swap(path, FULLY_ASYNC, RECIPE)
+
+
+def _swap(path: str, old: str, new: str) -> str:
+    return new + path[len(old) :] if f"{path}.".startswith((f"{old}.", f"{old}:")) else path
+
+
+def _defined(module: str) -> Iterator[str]:
+    yield from (path for path in STAND_INS if path.startswith(f"{module}:"))
+    for release in history.releases_with(module):
+        yield from public_definitions(module, release)

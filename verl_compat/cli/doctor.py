@@ -1,0 +1,60 @@
+"""``verl-compat doctor``."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from typing import Any
+
+import click
+
+from verl_compat.doctor.examination import Report, examine, pip_line
+from verl_compat.errors import VerlCompatWarning
+
+
+@click.command()
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+def command(as_json: bool) -> None:
+    """Say which verl is here, what works, and what mends the rest.
+
+    Exits 1 on a fault, or if there is no verl.
+    """
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", VerlCompatWarning)
+        report = examine()
+    report.notes += [str(warning.message) for warning in caught if warning.category is VerlCompatWarning]
+    if as_json:
+        click.echo(json.dumps(_as_data(report), indent=2))
+    else:
+        _show(report)
+    raise SystemExit(bool(report.faults))
+
+
+def _as_data(report: Report) -> dict[str, Any]:
+    verl = report.verl
+    return {
+        "verl": verl and {"version": str(verl.version), "release": verl.release, "path": str(verl.path)},
+        "modules": report.modules,
+        "features": report.features,
+        "faults": [{"problem": fault.problem, "fix": pip_line(fault)} for fault in report.faults],
+        "fix": pip_line(*report.faults) if report.faults else None,
+        "notes": report.notes,
+    }
+
+
+def _show(report: Report) -> None:
+    def line(label: str, colour: str, text: str) -> None:
+        click.echo(f"  {click.style(label.ljust(6), fg=colour)} {text}")
+
+    if report.verl:
+        click.secho(f"verl {report.verl.version} at {report.verl.path}", bold=True)
+    for module, error in report.modules.items():
+        line(*(("fails", "red", f"{module}: {error}") if error else ("ok", "green", module)))
+    for label, wanted in (("has", True), ("lacks", False)):
+        if names := [feature for feature, present in report.features.items() if present is wanted]:
+            line(label, "blue", ", ".join(names))
+    for note in report.notes:
+        line("note", "yellow", note)
+    for fault in report.faults:
+        line("fault", "red", fault.problem)
+    click.secho(f"\nTo mend:\n  {pip_line(*report.faults)}" if report.faults else "\nNo faults.", bold=True)

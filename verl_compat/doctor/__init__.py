@@ -1,0 +1,1 @@
+"""Examines the installed verl: what imports, what is broken, and what mends it."""
