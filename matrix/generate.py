@@ -11,6 +11,7 @@ from packaging.requirements import Requirement
 
 import derive_moves
 import read_config
+import read_usage
 from verl_compat.catalog import stored
 from verl_compat.catalog.releases import DATA
 from verl_compat.catalog.source import SourceTree
@@ -28,6 +29,7 @@ def generate() -> dict[str, str]:
         "api.txt": stored.dump(trees),
         "moves.txt": derive_moves.dump(trees),
         **read_config.read(folders),
+        **read_usage.read(folders),
     }
 
 

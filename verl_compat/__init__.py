@@ -66,7 +66,9 @@ if TYPE_CHECKING:
         register_agent_loop as register_agent_loop,
     )
     from verl_compat.features import has as has, require as require
-    from verl_compat.names.ports import get_free_port as get_free_port
+    from verl_compat.names.old_manager import FullyAsyncAgentLoopManager as FullyAsyncAgentLoopManager
+    from verl_compat.names.old_trainer import FullyAsyncRayPPOTrainer as FullyAsyncRayPPOTrainer
+    from verl_compat.names.ports import get_free_port as get_free_port, get_held_port as get_held_port
     from verl_compat.names.roles import (
         create_resource_pool_manager as create_resource_pool_manager,
         create_role_worker_mapping as create_role_worker_mapping,

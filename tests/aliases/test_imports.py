@@ -14,7 +14,7 @@ import pytest
 
 import verl_compat
 from verl_compat import UnavailableError, aliases, probes
-from verl_compat.aliases.resolve import resolves_on
+from verl_compat.aliases.resolve import is_known, resolves_on
 from verl_compat.catalog import RELEASES
 
 pytestmark = [pytest.mark.verl, pytest.mark.usefixtures("installed")]
@@ -38,7 +38,7 @@ def test_each_import_of_real_projects_gives_its_stand_in_or_says_where_it_is():
         if resolves_on(path, verl_compat.detect().release):
             assert from_import(module, name) is not None
             supplied += 1
-        elif releases:
+        elif releases and is_known(path):
             with pytest.raises(UnavailableError, match=r"It is in \d\.\d\.\d.*\. \S"):
                 from_import(module, name)
     assert supplied >= 8

@@ -25,7 +25,7 @@ FIRST_RELEASE = {
 def test_a_name_stays_from_the_release_that_brought_it_and_its_places_hold_one_thing(name):
     assert releases_with_any(STABLE_NAMES[name]) == list(RELEASES[RELEASES.index(FIRST_RELEASE.get(name, "0.6.0")) :])
     first, *others = [path for path in STABLE_NAMES[name] if not is_ours(path)] or [None]
-    for other in others:
+    for other in filter(history.releases_with, others):  # the rest were in no wheel
         assert first in history.lineage(other)
 
 

@@ -11,7 +11,6 @@ from verl_compat.catalog.releases import KNOWN_RELEASES
 from verl_compat.catalog.stored import all_modules, api
 from verl_compat.catalog.verdicts import public_definitions
 from verl_compat.names.lookup import is_ours
-from verl_compat.names.table import STABLE_NAMES
 
 
 class Resolver:
@@ -29,12 +28,7 @@ class Resolver:
             *history.equivalents(packaged, self.release),
             _in_recipe(packaged),
         )
-        for candidate in listed:
-            module, _, name = candidate.partition(":")
-            for place in STABLE_NAMES[name] if module == "verl_compat" else (candidate,):
-                if is_ours(place) or self.present.find(place):
-                    return place
-        return None
+        return next((place for place in listed if is_ours(place) or self.present.find(place)), None)
 
     def has_anything_of(self, module: str) -> bool:
         """Whether something that ``module`` or a submodule defines has a stand-in."""

@@ -40,9 +40,8 @@ def try_imports(modules: list[str]) -> Trial:
         except subprocess.TimeoutExpired:
             ending = f"no end after {_SECONDS} s"
         found = dict(map(json.loads, results.read_text("utf-8").splitlines()))
-    unfinished = [module for module in modules if module not in found]
-    errors = {module: found.get(module) for module in modules}
-    errors |= dict.fromkeys(unfinished, f"{ending} while importing {unfinished[0]}")
+    culprit = next((module for module in modules if module not in found), None)
+    errors = {module: found.get(module, f"{ending} while importing {culprit}") for module in modules}
     return Trial(errors, found.get("gpus"))
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 _AGENT_LOOP = "verl.experimental.agent_loop"
-_FULLY_ASYNC = "verl.experimental.fully_async_policy"
+FULLY_ASYNC = "verl.experimental.fully_async_policy"
+#: Where checkouts of 0.6.1 and 0.7.0 keep the same code, beside the verl package.
+RECIPE = "recipe.fully_async_policy"
 
 #: The places to look, in order. The first that the install has wins, and one of ours always counts as there.
 STABLE_NAMES: dict[str, tuple[str, ...]] = {
@@ -13,9 +15,20 @@ STABLE_NAMES: dict[str, tuple[str, ...]] = {
         "verl.utils.ulysses:FSDPUlyssesShardingManager",
         "verl.workers.sharding_manager.fsdp_ulysses:FSDPUlyssesShardingManager",
     ),
+    "FullyAsyncAgentLoopManager": (
+        f"{FULLY_ASYNC}.fully_async_rollouter:FullyAsyncAgentLoopManager",
+        f"{FULLY_ASYNC}.agent_loop.agent_loop:FullyAsyncAgentLoopManager",
+        f"{RECIPE}.agent_loop.agent_loop:FullyAsyncAgentLoopManager",
+        "verl_compat.names.old_manager:FullyAsyncAgentLoopManager",
+    ),
     "FullyAsyncLLMServerClient": (
         "verl.workers.rollout.llm_server:FullyAsyncLLMServerClient",
-        f"{_FULLY_ASYNC}.fully_async_rollouter:FullyAsyncLLMServerClient",
+        f"{FULLY_ASYNC}.fully_async_rollouter:FullyAsyncLLMServerClient",
+    ),
+    "FullyAsyncRayPPOTrainer": (
+        f"{FULLY_ASYNC}.ray_trainer:FullyAsyncRayPPOTrainer",
+        f"{RECIPE}.ray_trainer:FullyAsyncRayPPOTrainer",
+        "verl_compat.names.old_trainer:FullyAsyncRayPPOTrainer",
     ),
     "RayPPOTrainer": ("verl.trainer.ppo.ray_trainer:RayPPOTrainer",),
     "ResourcePoolManager": (
@@ -47,6 +60,7 @@ STABLE_NAMES: dict[str, tuple[str, ...]] = {
     ),
     "create_role_worker_mapping": ("verl_compat.names.roles:create_role_worker_mapping",),
     "get_free_port": ("verl_compat.names.ports:get_free_port",),
+    "get_held_port": ("verl_compat.names.ports:get_held_port",),
     "get_reward_manager_cls": (
         "verl.experimental.reward_loop.reward_manager.registry:get_reward_manager_cls",
         "verl.experimental.reward.reward_loop.registry:get_reward_loop_manager_cls",
@@ -92,8 +106,12 @@ STABLE_NAMES: dict[str, tuple[str, ...]] = {
 SAME_CONTRACT: dict[str, str] = {
     "verl.trainer.main_ppo:TaskRunner": "TaskRunner",
     "verl.utils.net_utils:get_free_port": "get_free_port",
-    f"{_FULLY_ASYNC}.fully_async_main:create_resource_pool_manager": "create_resource_pool_manager",
-    f"{_FULLY_ASYNC}.fully_async_main:create_role_worker_mapping": "create_role_worker_mapping",
+    "verl.workers.rollout.utils:get_free_port": "get_held_port",
+    f"{FULLY_ASYNC}.agent_loop:FullyAsyncAgentLoopManager": "FullyAsyncAgentLoopManager",
+    f"{FULLY_ASYNC}.agent_loop.agent_loop:FullyAsyncAgentLoopManager": "FullyAsyncAgentLoopManager",
+    f"{FULLY_ASYNC}.ray_trainer:FullyAsyncRayPPOTrainer": "FullyAsyncRayPPOTrainer",
+    f"{FULLY_ASYNC}.fully_async_main:create_resource_pool_manager": "create_resource_pool_manager",
+    f"{FULLY_ASYNC}.fully_async_main:create_role_worker_mapping": "create_role_worker_mapping",
     "verl.experimental.separation.utils:create_role_worker_mapping": "create_role_worker_mapping",
 }
 

@@ -31,11 +31,11 @@ class FullyAsyncRayPPOTrainer(SeparateRayPPOTrainer):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        # Ray subclasses an actor class once more, which is no reason to warn again.
-        if not _inherits_fit(cls) or "__ray_actor_class__" in vars(cls):
-            return
+        # The bases have had their warnings already, and Ray subclasses an actor class several times over.
+        judged = [base for base in cls.__bases__ if issubclass(base, FullyAsyncRayPPOTrainer) and _inherits_fit(base)]
         for step, stage in RETIRED_STEPS.items():
-            if getattr(cls, step, None) is not getattr(FullyAsyncRayPPOTrainer, step, None):
+            known = [getattr(base, step, None) for base in (FullyAsyncRayPPOTrainer, *judged)]
+            if _inherits_fit(cls) and getattr(cls, step, None) not in known:
                 message = f"{cls.__name__} overrides {step}, which the inherited fit never calls. Override {stage}."
                 warnings.warn(message, VerlCompatWarning, stacklevel=2)
 
@@ -52,7 +52,14 @@ class FullyAsyncRayPPOTrainer(SeparateRayPPOTrainer):
 
     def _log_rollout(self, batch: Any, reward_extra_infos_dict: dict[str, Any], timing_raw: dict[str, float]) -> None:
         if folder := self.config.trainer.get("rollout_data_dir"):
+            # From 0.8.0 a thread writes the file. The old helper had written it when it returned.
+            in_background = hasattr(self, "_init_dump_executor")
+            if in_background and not hasattr(self, "_dump_executor"):
+                self._init_dump_executor()
             self._log_rollout_data(batch, reward_extra_infos_dict, timing_raw, folder)
+            if in_background:
+                for write in self._dump_futures:
+                    write.result()
 
     def _collect_metrics(self, batch: Any, epoch: int, metrics: dict[str, Any], timing_raw: dict[str, float]) -> None:
         self.max_steps_duration = max(self.max_steps_duration, timing_raw["step"])
