@@ -2,6 +2,7 @@
 
 from verl_compat.trainer.base import Trainer
 from verl_compat.trainer.engines import register_checkpoint_engine
+from verl_compat.trainer.launch import run
 from verl_compat.trainer.registry import register_trainer
 
-__all__ = ["Trainer", "register_checkpoint_engine", "register_trainer"]
+__all__ = ["Trainer", "register_checkpoint_engine", "register_trainer", "run"]

@@ -1,6 +1,7 @@
 """Checkpoint engines by name, on releases with and without verl's registry."""
 
 import importlib
+import pkgutil
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,8 +11,11 @@ from verl_compat.errors import ConfigError
 T = TypeVar("T", bound=type)
 
 DEFAULT_BACKEND = "object_store"
-# Importing one of these modules registers its engine.
-SHIPPED_MODULES = {DEFAULT_BACKEND: "verl_compat.trainer.object_store", "wpi": "verl_compat_adapters.wpi"}
+# Importing one of these modules enters its engine in verl's registry.
+SHIPPED = {
+    DEFAULT_BACKEND: "verl_compat.trainer.object_store:ObjectStoreEngine",
+    "wpi": "verl_compat_adapters.wpi:WPICheckpointEngine",
+}
 _registered: dict[str, type] = {}
 
 
@@ -35,15 +39,17 @@ def register_checkpoint_engine(name: str) -> Callable[[T], T]:
 
 def find_engine(name: str, module: str | None = None) -> Any:
     """The engine class for a backend name, after importing the module that registers it."""
-    if module := module or SHIPPED_MODULES.get(name):
+    if module:
         importlib.import_module(module)
     known = _registered
     if verl_has_engines():
         from verl.checkpoint_engine import CheckpointEngineRegistry
 
         known = CheckpointEngineRegistry._registry
+    if name not in known and name in SHIPPED:
+        return pkgutil.resolve_name(SHIPPED[name])
     if name not in known:
-        names = ", ".join(sorted({*known, *SHIPPED_MODULES} - {"naive"}))
+        names = ", ".join(sorted({*known, *SHIPPED} - {"naive"}))
         raise ConfigError(
             f"checkpoint_engine.backend={name} is not available with this install. Choose one of {names}, "
             "install what the engine needs, or name its module in checkpoint_engine.custom_backend_module."

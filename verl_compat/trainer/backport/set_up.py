@@ -1,0 +1,137 @@
+"""The set-up seams of SeparateRayPPOTrainer, under the names that verl gave them in 0.7.1."""
+
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from verl.single_controller.ray import RayClassWithInitArgs
+from verl.single_controller.ray.base import create_colocated_worker_cls
+from verl.trainer.ppo.utils import Role
+from verl.utils.config import omega_conf_to_dataclass
+
+import verl_compat
+from verl_compat.errors import ConfigError
+from verl_compat.trainer.backport.algorithms import BaseTrainer
+from verl_compat.trainer.backport.weight_sync import CheckpointEngineManager
+
+
+class SetUp(BaseTrainer):
+    def init_workers(self) -> None:
+        self._init_resource_pools()
+        self._create_worker_classes()
+        self._init_worker_groups()
+        self._init_models()
+        self._init_reward_loop()
+        self._init_async_rollout_manager()
+        self.checkpoint_manager = CheckpointEngineManager(
+            self.config, self.actor_rollout_wg, self.async_rollout_manager.rollout_replicas
+        )
+
+    def _init_resource_pools(self) -> None:
+        self.resource_pool_manager.create_resource_pool()
+        pools = self.resource_pool_manager.resource_pool_dict.values()
+        self.resource_pool_to_cls: dict[Any, dict[str, Any]] = {pool: {} for pool in pools}
+
+    def _create_worker_classes(self) -> None:
+        self._create_actor_rollout_classes()
+        self._create_critic_class()
+        self._create_reference_policy_class()
+        self._create_reward_model_class()
+
+    def _add_worker(self, of_role: Role, **arguments: Any) -> None:
+        pool = self.resource_pool_manager.get_resource_pool(of_role)
+        worker = RayClassWithInitArgs(cls=self.role_worker_mapping[of_role], **arguments)
+        self.resource_pool_to_cls[pool][str(of_role)] = worker
+
+    def _create_actor_rollout_classes(self) -> None:
+        self._add_worker(Role.ActorRollout, config=self.config.actor_rollout_ref, role="actor")
+
+    def _create_critic_class(self) -> None:
+        if not self.use_critic:
+            return
+        self.orig_critic_cfg = critic = omega_conf_to_dataclass(self.config.critic)
+        if self._has_engine_workers:
+            from verl.workers.engine_workers import TrainingWorkerConfig
+
+            engine = critic.model.fsdp_config
+            engine.infer_max_token_len_per_gpu = critic.ppo_infer_max_token_len_per_gpu
+            engine.max_token_len_per_gpu = critic.ppo_max_token_len_per_gpu
+            critic = TrainingWorkerConfig(
+                model_type="value_model",
+                model_config=critic.model_config,
+                engine_config=engine,
+                optimizer_config=critic.optim,
+                checkpoint_config=critic.checkpoint,
+            )
+        self._add_worker(Role.Critic, config=critic)
+
+    @property
+    def _has_engine_workers(self) -> bool:
+        return getattr(self, "use_legacy_worker_impl", None) == "disable"
+
+    def _create_reference_policy_class(self) -> None:
+        if self.use_reference_policy:
+            self._add_worker(Role.RefPolicy, config=self.config.actor_rollout_ref, role="ref")
+
+    def _create_reward_model_class(self) -> None:
+        if self.config.reward_model.enable:
+            raise ConfigError(
+                f"SeparateRayPPOTrainer cannot use a reward model on verl {verl_compat.detect().version}. "
+                "Use RayPPOTrainer, or verl 0.7.1 or later."
+            )
+
+    def _init_worker_groups(self) -> None:
+        options = {"device_name": self.device_name, **_profiler_options(self.config.global_profiler)}
+        if (timeout := self.config.trainer.get("ray_wait_register_center_timeout")) is not None:
+            options["ray_wait_register_center_timeout"] = timeout
+        self.all_wg: dict[str, Any] = {}
+        for pool, workers in self.resource_pool_to_cls.items():
+            if workers:
+                fused = create_colocated_worker_cls(class_dict=workers)
+                group = self.ray_worker_group_cls(resource_pool=pool, ray_cls_with_init=fused, **options)
+                self.all_wg.update(group.spawn(prefix_set=workers.keys()))
+
+    def _init_models(self) -> None:
+        if self.use_critic:
+            self.critic_wg = self.all_wg[str(Role.Critic)]
+            if self._has_engine_workers:
+                from verl.workers.utils.losses import value_loss
+
+                self.critic_wg.reset()
+                self.critic_wg.set_loss_fn(partial(value_loss, config=self.orig_critic_cfg))
+            else:
+                self.critic_wg.init_model()
+        if self.use_reference_policy:
+            self.ref_policy_wg = self.all_wg[str(Role.RefPolicy)]
+            self.ref_policy_wg.init_model()
+        self.actor_rollout_wg = self.all_wg[str(Role.ActorRollout)]
+        self.actor_rollout_wg.init_model()
+
+    def _init_reward_loop(self) -> None:
+        """These releases' agent loop workers start their own."""
+
+    def _init_async_rollout_manager(self) -> None:
+        from verl.experimental.agent_loop import AgentLoopManager
+
+        manager = AgentLoopManager
+        if custom := self.config.actor_rollout_ref.rollout.agent.get("agent_loop_manager_class"):
+            from verl.utils.import_utils import load_class_from_fqn
+
+            manager = load_class_from_fqn(custom, "AgentLoopManager")
+        # The manager takes the size of a standalone rollout from the trainer's keys.
+        config = deepcopy(self.config)
+        for key in ("nnodes", "n_gpus_per_node"):
+            config.trainer[key] = OmegaConf.select(config, f"rollout.{key}", default=config.trainer[key])
+        self.async_rollout_mode = True
+        self.async_rollout_manager = manager(config=config)
+
+
+def _profiler_options(profiler: DictConfig) -> dict[str, Any]:
+    if profiler.steps is None:
+        return {}
+    options = {"profile_steps": profiler.steps}
+    if profiler.tool == "nsys":
+        nsight = profiler.global_tool_config.nsys.worker_nsight_options
+        options["worker_nsight_options"] = OmegaConf.to_container(nsight)
+    return options

@@ -1,0 +1,33 @@
+"""verl's RayPPOTrainer, with the rollout on the trainer's GPUs."""
+
+from omegaconf import DictConfig
+from verl.trainer.ppo.ray_trainer import RayPPOTrainer
+
+import verl_compat
+from verl_compat.trainer.loops import parts
+from verl_compat.trainer.loops.lockstep import Lockstep
+from verl_compat.trainer.session import Session
+
+# Each release has some of these.
+_OPTIONAL_ROLES = ("add_reward_model_worker", "add_reward_model_resource_pool", "add_teacher_model_resource_pool")
+
+
+class ColocatedTrainer(Lockstep, RayPPOTrainer):
+    pass
+
+
+def train(config: DictConfig, session: Session) -> None:
+    roles = verl_compat.TaskRunner()
+    actor_class, group_class = roles.add_actor_rollout_worker(config)
+    roles.add_critic_worker(config)
+    for name in _OPTIONAL_ROLES:
+        if hasattr(roles, name):
+            getattr(roles, name)(config)
+    roles.add_ref_policy_worker(config, actor_class)
+    parts.validate(config)
+    ColocatedTrainer(
+        role_worker_mapping=roles.role_worker_mapping,
+        resource_pool_manager=roles.init_resource_pool_mgr(config),
+        ray_worker_group_cls=group_class,
+        **parts.data_and_rewards(config),
+    ).train(session)

@@ -1,0 +1,51 @@
+"""The synchronous v1 trainer, the default from verl 0.9.0. Its own `on_*` methods do verl's work."""
+
+from typing import Any
+
+import transfer_queue
+from omegaconf import DictConfig
+from verl.trainer.main_ppo import TaskRunnerV1
+from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
+
+from verl_compat.trainer.loops import parts
+from verl_compat.trainer.loops.lockstep import Lockstep
+from verl_compat.trainer.session import Session
+
+
+class V1Trainer(Lockstep, PPOTrainerSync):
+    def init_workers(self) -> None:
+        self._setup()
+        runner = TaskRunnerV1.__ray_actor_class__()
+        runner.config, runner.trainer = self.config, self
+        runner.init_agent_loop_manager()
+        self.agent_loop_manager = runner.agent_loop_manager
+
+    def _load_checkpoint(self) -> None:
+        """`_setup` calls this, but the other trainers load in `fit`."""
+
+    def fit(self) -> None:
+        PPOTrainerSync._load_checkpoint(self)
+        self.session.begin_training()
+        self.on_init_end()
+        super().fit(self.agent_loop_manager)
+
+    def _watch_sampling(self) -> None:
+        """Here `generate_sequences` only submits the prompts; see `step` and `on_sample_end`."""
+
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        self.session.begin_sample(on_own_gpus=False)
+        return super().step(*args, **kwargs)
+
+    def on_sample_end(self) -> None:
+        super().on_sample_end()
+        self.session.end_sample()
+
+
+def train(config: DictConfig, session: Session) -> None:
+    parts.validate(config)
+    config.transfer_queue.enable = True
+    transfer_queue.init(config.transfer_queue)
+    try:
+        V1Trainer(config=config).train(session)
+    finally:
+        transfer_queue.close()

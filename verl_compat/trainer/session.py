@@ -1,0 +1,166 @@
+"""One run's hooks and GPU lock. Each of verl's loops reports its progress here, so all fire alike."""
+
+import asyncio
+import inspect
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from typing import Any
+
+from verl_compat.trainer.background import BackgroundLoop
+from verl_compat.trainer.base import Metrics, Trainer
+
+logger = logging.getLogger(__name__)
+
+
+class Finished(Exception):
+    """Leaves verl's loop where it would go past the last step."""
+
+
+class Session:
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer = trainer
+        self.last_metrics: Metrics = {}
+        self.step: int | None = None
+        self.sample_due = False
+        self.sync_due = False
+        self._point = "init_workers"
+        self._turn: ExitStack | None = None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Everything from building verl's trainer to its last step happens in here."""
+        try:
+            try:
+                yield
+            except Finished:
+                pass
+            self._call("on_train_end")
+            self.give_back_gpus()
+        except BaseException as error:
+            with ExitStack() as stack:
+                stack.enter_context(_only_logged("Giving back the GPU lock"))
+                stack.callback(self.give_back_gpus)
+                with _only_logged("on_exception"):
+                    self._call("on_exception", self._point, error)
+            raise
+
+    def take_gpus(self) -> None:
+        if self._turn is None:
+            turn = ExitStack()
+            turn.enter_context(self.trainer.gpu_lock())
+            self._turn = turn
+
+    def give_back_gpus(self) -> None:
+        turn, self._turn = self._turn, None
+        if turn is not None:
+            turn.close()
+
+    @contextmanager
+    def awaiting_rollout(self, on_own_gpus: bool) -> Iterator[None]:
+        if on_own_gpus:
+            self.give_back_gpus()
+        yield
+        self.take_gpus()
+
+    def begin_init(self, native: Any) -> None:
+        self.trainer.native = native
+        self.take_gpus()
+        self._call("on_init_workers_begin")
+
+    def end_init(self) -> None:
+        self._call("on_init_workers_end")
+        self._point = "fit"
+
+    def begin_training(self) -> None:
+        self._call("on_train_begin")
+        self.sync_due = True
+
+    def begin_step(self, step: int, last_step: int) -> None:
+        # Most of verl's loops train once more when they resume a finished run.
+        if step > last_step:
+            raise Finished
+        if self.trainer.mode == "colocated":
+            # Such a job never waits for other GPUs, so this is the only chance for a job that is waiting.
+            self.give_back_gpus()
+            self.take_gpus()
+        self.step, self.sample_due, self.sync_due = step, True, True
+        self._call("on_step_begin", step)
+
+    def begin_sample(self, on_own_gpus: bool) -> None:
+        self._call("on_sample_begin")
+        if on_own_gpus:
+            self.give_back_gpus()
+
+    def end_sample(self) -> None:
+        if self.sample_due:
+            self.sample_due = False
+            self.take_gpus()
+            self._call("on_sample_end")
+
+    @contextmanager
+    def updating_weights(self, synced: bool = True) -> Iterator[None]:
+        self.sync_due = False
+        self._call("on_update_weights_begin")
+        yield
+        self._call("on_update_weights_end", synced)
+
+    @contextmanager
+    def validating(self, on_own_gpus: bool) -> Iterator[Metrics]:
+        """The caller fills in the metrics."""
+        metrics: Metrics = {}
+        self._call("on_validate_begin")
+        with self.awaiting_rollout(on_own_gpus):
+            yield metrics
+        self._call("on_validate_end", _plain(metrics))
+        if self.step is None:
+            # All that a run with trainer.val_only has to return.
+            self.last_metrics = _plain(metrics)
+
+    @property
+    def can_veto_saves(self) -> bool:
+        return getattr(self.trainer.on_save_checkpoint, "__func__", None) is not Trainer.on_save_checkpoint
+
+    def may_save(self, force: bool) -> bool:
+        answer = self._call("on_save_checkpoint", force)
+        # A comparison of NumPy numbers gives a false that is not False.
+        return answer is None or bool(answer)
+
+    def end_step(self, metrics: Mapping[str, Any]) -> None:
+        step, self.step = self.step, None
+        self.last_metrics = _plain(metrics)
+        self._call("on_step_end", step, dict(self.last_metrics))
+
+    def _call(self, hook: str, *args: Any) -> Any:
+        with _outside_event_loop():
+            result = getattr(self.trainer, hook)(*args)
+        return self._hook_loop.run(result) if inspect.isawaitable(result) else result
+
+    @cached_property
+    def _hook_loop(self) -> BackgroundLoop:
+        return BackgroundLoop()
+
+
+def _plain(metrics: Mapping[str, Any]) -> Metrics:
+    """Releases differ in which values are NumPy or torch scalars."""
+    return {key: value.item() if getattr(value, "ndim", None) == 0 else value for key, value in metrics.items()}
+
+
+@contextmanager
+def _outside_event_loop() -> Iterator[None]:
+    """Only the fully async loop is a coroutine. A plain hook may call asyncio.run there as in other modes."""
+    running = asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        yield
+    finally:
+        asyncio._set_running_loop(running)
+
+
+@contextmanager
+def _only_logged(action: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        logger.exception("%s failed while the run was already failing.", action)
