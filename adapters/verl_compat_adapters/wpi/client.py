@@ -41,6 +41,7 @@ class DriverClient:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._closed = threading.Event()
+        self._notices: list[Notices] = []
         self._connect()
 
     def stage(self, claim: str, buffer_id: str, size: int, gpu: int, replacing: Iterable[str] = ()) -> None:
@@ -107,20 +108,26 @@ class DriverClient:
                 )
         raise WeightSyncError(
             f"No descriptor came from {names.descriptor_socket(folder, sharded)} within "
-            f"{self._settings.driver_timeout:g} s. The driver may have restarted, or socket_dir is not its folder."
+            f"{self._settings.driver_timeout:g} s. The driver may have restarted, socket_dir may not be its folder, "
+            "or two nodes may have the same WPI_NODE_IP."
         )
 
     def listen(self, buffer_id: str) -> Notices:
         path = names.notify_socket(self._settings.folder, buffer_id)
         for _ in self._attempts():
             with suppress(FileNotFoundError, ConnectionError, BlockingIOError):
-                return Notices(self._dial(path), path)
+                self._notices.append(notices := Notices(self._dial(path), path))
+                if self._closed.is_set():  # the sync was cancelled meanwhile
+                    notices.close()
+                return notices
         raise WeightSyncError(f"Nothing listened at {path} within {self._settings.driver_timeout:g} s.")
 
     def close(self) -> None:
         """Also ends the calls that other threads are in."""
         self._closed.set()
         self._channel.close()
+        for notices in self._notices:
+            notices.close()
 
     def _connect(self) -> None:
         self.endpoint = driver_endpoint(self._settings)

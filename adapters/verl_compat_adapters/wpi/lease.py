@@ -43,9 +43,7 @@ class Lease:
 
     def __exit__(self, kind: object, failure: BaseException | None, traceback: object) -> None:
         failed = failure is not None
-        for notices in self.notices:
-            notices.close()
-        self.segments, self.notices = [], []
+        self.segments = []
         stale = self._holdings.stale_claims
         if failed:
             stale.update(claim for peer in self._plan.peers for claim in self._plan.claims(peer.place.gpu))

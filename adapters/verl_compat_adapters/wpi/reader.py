@@ -16,7 +16,7 @@ from .lease import Lease
 from .plan import SENDER, Plan
 from .segment import Segment
 from .settings import Settings
-from .tensors import DTYPES, Allocator, as_bytes, copy_bits
+from .tensors import DTYPES, Allocator, as_bytes
 
 # How often a reader looks at its buffer when no READY comes.
 _LOOK_SECONDS = 0.1
@@ -77,7 +77,7 @@ class Reader:
 
     def tensors(self, batch: Message) -> Iterator[tuple[str, torch.Tensor]]:
         segment, allocator = self._lease.segments[batch["segment"]], self._allocator
-        device = segment.bytes.device
+        device, zero_copy = segment.bytes.device, self._settings.zero_copy
         for name, dtype_name, dimensions, offset, length in batch["pieces"]:
             if (dtype := DTYPES.get(dtype_name)) is None:
                 raise WeightSyncError(f"The weight {name} is a {dtype_name}, which this worker's torch lacks.")
@@ -85,10 +85,7 @@ class Reader:
             size = math.prod(shape) * dtype.itemsize
             if length == size:
                 view = segment.tensor(dtype, shape, offset)
-                if self._settings.zero_copy:
-                    yield name, view
-                else:
-                    yield name, copy_bits(allocator.empty(dtype, shape, size, device), view)
+                yield name, view if zero_copy else allocator.clone(view, size)
                 continue
             if self._partial is None:
                 whole = allocator.empty(dtype, shape, size, device)
@@ -110,7 +107,7 @@ class Reader:
 
     async def _wait_for_landing(self, segment: Segment, batch: Message) -> None:
         """Neither READY nor the end of Propagate proves that the bytes are here. Their checksum does."""
-        notices, timeout = self._lease.notices[batch["segment"]], self._settings.timeout
+        notices, timeout = self._lease.notices[batch["segment"]], self._settings.landing_timeout
         deadline = time.monotonic() + timeout
         while True:
             begun = segment.stamp(batch["start"]).item() == batch["stamp"]

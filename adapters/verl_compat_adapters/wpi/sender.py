@@ -23,7 +23,7 @@ from .lease import Lease
 from .plan import SEGMENTS, Plan, rounds
 from .segment import ALIGNMENT, BLOCK
 from .settings import Settings
-from .tensors import as_bytes, copy_bits, plain
+from .tensors import DTYPE_NAMES, as_bytes, copy_bits
 
 logger = logging.getLogger(__name__)
 
@@ -89,8 +89,8 @@ def choose_pace(plan: Plan, on_gpu: bool) -> Pace:
         return Pace(largest, size, 50_000, size)
     # Host memory that the readers share: small batches, which are read while they are still in the cache.
     if any(peer.zero_copy for peer in plan.peers[1:]):
-        return Pace(largest, 2 << 20, 256, size)
-    return Pace(min(largest, 2 << 20), 2 << 20, 256, min(size, 9 << 20))
+        return Pace(largest, 4 << 20, 256, size)
+    return Pace(min(largest, 4 << 20), 4 << 20, 256, min(size, 9 << 20))
 
 
 class Sender:
@@ -117,8 +117,15 @@ class Sender:
             await self._map_everywhere()
             self._pace = choose_pace(self._plan, self._lease.segments[0].bytes.is_cuda)
             async for name, tensor in weights:
-                await self._pack(name, plain(name, tensor))
-                total += tensor.nbytes
+                try:
+                    total += await self._pack(name, tensor)
+                except WeightSyncError:
+                    raise
+                except (RuntimeError, TypeError, AttributeError) as error:
+                    raise WeightSyncError(
+                        f"The weight {name!r} cannot be sent: {error}. It must be a dense tensor with all "
+                        "its values: not sharded, sparse, quantized or on the meta device."
+                    ) from error
             await self._announce()
             await self._wait_for_readers(self._announced)
             await self._tell_readers("done")
@@ -141,17 +148,18 @@ class Sender:
                     "without, which cannot reach each other's buffers. Run the same driver on every node."
                 )
 
-    async def _pack(self, name: str, tensor: torch.Tensor) -> None:
-        size, limit, shape = tensor.nbytes, self._pace.piece_bytes, tuple(tensor.shape)
-        if size <= limit:
-            offset = await self._reserve(size)
-            copy_bits(self._lease.segments[self._segment].tensor(tensor.dtype, shape, offset), tensor)
-            await self._add_piece(name, str(tensor.dtype), shape, offset, size)
-            return
-        for piece in as_bytes(tensor).split(limit):
-            offset = await self._reserve(piece.nbytes)
-            self._lease.segments[self._segment].bytes[offset : offset + piece.nbytes].copy_(piece)
-            await self._add_piece(name, str(tensor.dtype), shape, offset, piece.nbytes)
+    async def _pack(self, name: str, tensor: torch.Tensor) -> int:
+        size, dtype, shape, pace = tensor.nbytes, tensor.dtype, tuple(tensor.shape), self._pace
+        whole = size <= pace.piece_bytes
+        for piece in (tensor,) if whole else as_bytes(tensor).split(pace.piece_bytes):
+            length = size if whole else piece.nbytes
+            offset = await self._reserve(length)
+            layout = (dtype, shape) if whole else (torch.uint8, (length,))
+            copy_bits(self._lease.segments[self._segment].tensor(*layout, offset), piece)
+            self._pieces.append((name, DTYPE_NAMES[dtype], shape, offset, length))
+            if self._cursor - self._batch_start >= pace.batch_bytes or len(self._pieces) >= pace.batch_pieces:
+                await self._announce()
+        return size
 
     async def _reserve(self, size: int) -> int:
         """The offset of ``size`` bytes of the current segment that no reader needs any more."""
@@ -168,12 +176,6 @@ class Sender:
         while written and written[0][0] < self._cursor:
             await self._wait_for_readers(written.popleft()[1])
         return offset
-
-    async def _add_piece(self, *piece: Any) -> None:
-        self._pieces.append(piece)
-        pace = self._pace
-        if self._cursor - self._batch_start >= pace.batch_bytes or len(self._pieces) >= pace.batch_pieces:
-            await self._announce()
 
     async def _announce(self) -> None:
         if not self._pieces:

@@ -52,6 +52,10 @@ class Settings:
         return min(60.0, self.timeout / 2)
 
     @property
+    def landing_timeout(self) -> float:
+        return self.timeout / 2
+
+    @property
     def reader_timeout(self) -> float:
         return self.timeout + min(10.0, self.timeout / 2)
 

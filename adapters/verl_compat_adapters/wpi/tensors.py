@@ -9,44 +9,44 @@ from typing import NamedTuple
 
 import torch
 
-from verl_compat.errors import WeightSyncError
-
 DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 _COMMON = {torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.complex128}
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _HUGE_PAGE = 2 << 20
-
-
-def plain(name: str, tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor's values, with no gradient and no pending sign or conjugation."""
-    if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
-        raise WeightSyncError(f"Weights must be (str, tensor) pairs, and {name!r} is a {type(tensor).__name__}.")
-    sharded = type(tensor) is not torch.Tensor and hasattr(tensor, "full_tensor")
-    if sharded or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta or tensor.is_nested:
-        raise WeightSyncError(
-            f"The weight {name} is sharded, sparse, nested, quantized or on the meta device. "
-            "Send a dense tensor that holds all its values."
-        )
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    return tensor.resolve_conj().resolve_neg() if tensor.is_conj() or tensor.is_neg() else tensor
+_SMALL = 1 << 20  # malloc keeps the memory of tensors below this size for the next one
 
 
 def copy_bits(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """Raises for a source that is not a dense tensor with all its values."""
+    if source.requires_grad:
+        source = source.detach()
     if source.dtype in _COMMON:
         return target.copy_(source)
     # torch has no copy for some packed and sub-byte types.
     carrier = _SAME_WIDTH[source.dtype.itemsize]
-    target.view(carrier).copy_(source.view(carrier))
+    target.view(carrier).copy_(_plain(source).view(carrier))
     return target
+
+
+def clone_bits(source: torch.Tensor) -> torch.Tensor:
+    return source.clone() if source.dtype in _COMMON else copy_bits(torch.empty_like(source), source)
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """A flat view of a contiguous tensor, or of a copy of any other."""
+    tensor = _plain(tensor)
     if not tensor.is_contiguous():
         tensor = copy_bits(torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device), tensor)
     return tensor.view(-1).view(torch.uint8)
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor in a form whose bytes are its values."""
+    if tensor.is_quantized:
+        raise TypeError("a quantized tensor's bytes do not hold its scale")
+    return tensor.detach().resolve_conj().resolve_neg()
 
 
 class _Loan(NamedTuple):
@@ -67,8 +67,13 @@ class Allocator:
         self._reuse_up_to = reuse_up_to
         self._loans: list[_Loan] = []
 
+    def clone(self, view: torch.Tensor, size: int) -> torch.Tensor:
+        if size < _SMALL:
+            return clone_bits(view)
+        return copy_bits(self.empty(view.dtype, tuple(view.shape), size, view.device), view)
+
     def empty(self, dtype: torch.dtype, shape: tuple[int, ...], size: int, device: torch.device) -> torch.Tensor:
-        if size < _HUGE_PAGE // 2 or device.type != "cpu":
+        if size < _SMALL or device.type != "cpu":
             return torch.empty(shape, dtype=dtype, device=device)
         rounded = size + -size % _HUGE_PAGE
         if size > self._reuse_up_to:

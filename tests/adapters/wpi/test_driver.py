@@ -1,0 +1,172 @@
+"""The embedded driver and the client, with no torch."""
+
+import mmap
+import os
+import signal
+import socket
+import stat
+
+import grpc
+import pytest
+from click.testing import CliRunner
+
+from verl_compat.cli import main
+from verl_compat.errors import ConfigError, WeightSyncError
+from verl_compat_adapters.wpi.client import DriverClient
+from verl_compat_adapters.wpi.plan import Place
+from verl_compat_adapters.wpi.schema import SCHEMA
+from verl_compat_adapters.wpi.settings import Settings
+
+SIZE = 2 << 20
+
+
+@pytest.fixture
+def connect(machine):
+    def client(node=0, **settings):
+        opened = DriverClient(Settings(**{"socket_dir": str(machine.folder(node)), "timeout": 20, **settings}))
+        machine.stack.callback(opened.close)
+        return opened
+
+    return client
+
+
+@pytest.fixture
+def call(machine):
+    def rpc(method, service="NodeService", **request):
+        with grpc.insecure_channel(f"unix:{machine.folder()}/wpi-grpc.sock") as channel:
+            message = SCHEMA.message(f"{method}Request")(**request)
+            return getattr(SCHEMA.stub(service, channel), method)(message, timeout=10)
+
+    return rpc
+
+
+def staged(client, gpu=0, claim="claim"):
+    client.stage(claim, "b", SIZE, gpu)
+    _, descriptor = client.open_buffer("b", gpu)
+    with open(descriptor, "r+b") as file:
+        return mmap.mmap(file.fileno(), SIZE)
+
+
+def test_requests_have_the_real_drivers_wire_form():
+    stage = {
+        "claim_id": "c",
+        "buffer_id": "b",
+        "source_path": "p",
+        "size_bytes": 4,
+        "shard_index": 5,
+        "total_shards": 6,
+    }
+    assert SCHEMA.message("NodeStageWeightRequest")(**stage).SerializeToString() == (
+        b"\x0a\x01c\x12\x01b\x1a\x01p\x20\x04\x28\x05\x30\x06"
+    )
+    part = {"target_node_id": "n", "shard_index": 2, "offset_bytes": 3, "length_bytes": 4, "target_gpu_id": 5}
+    propagate = {"buffer_id": "b", "target_node_ids": ["n"], "mode": "SCATTER", "shard_assignments": [part]}
+    assert SCHEMA.message("NodePropagateRequest")(**propagate).SerializeToString() == (
+        b"\x0a\x01b\x12\x01n\x20\x01\x2a\x0b\x0a\x01n\x10\x02\x18\x03\x20\x04\x28\x05"
+    )
+
+
+def test_identity_and_the_staging_probe(machine, call):
+    machine.start()
+    with grpc.insecure_channel(f"unix:{machine.folder()}/wpi-grpc.sock") as channel:
+        answer = channel.unary_unary("/wpi.v1alpha1.IdentityService/GetPluginInfo")(b"", timeout=10)
+    assert answer.startswith(b"\x0a\x0awpi-driver")
+    call("NodeStageWeight", claim_id="c", buffer_id="b", size_bytes=SIZE, shard_index=-1)
+    assert call("NodeRegisterWeight", buffer_id="b").dma_buf_handle
+    call("NodeUnstageWeight", claim_id="c")
+    call("NodeUnstageWeight", claim_id="unknown")
+    with pytest.raises(grpc.RpcError) as refusal:
+        call("NodeRegisterWeight", buffer_id="b")
+    assert refusal.value.code() == grpc.StatusCode.NOT_FOUND
+
+
+def test_propagate_copies_the_asked_bytes_to_other_nodes_and_gpus(machine, connect):
+    machine.start(0)
+    machine.start(1)
+    source, other_gpu, other_node = staged(connect(0)), staged(connect(0), 1), staged(connect(1), 2)
+    source[:6] = b"weight"
+    connect(0).propagate("b__shard_0", [Place("127.0.0.1", 1), Place("127.0.0.2", 2)], 4)
+    assert other_gpu[:6] == other_node[:6] == b"weig\0\0"
+
+
+@pytest.mark.parametrize(
+    ("target", "length", "words"),
+    [
+        (Place("127.0.0.1", 0), 2, "is its own target"),
+        (Place("127.0.0.1", 5), 2, "b__shard_5 is not staged"),
+        (Place("127.0.0.1", 1), SIZE + 2, "the transfer ends at"),
+        (Place("127.0.0.2", 0), 2, "the driver of 127.0.0.2"),
+    ],
+)
+def test_propagate_refuses(machine, connect, target, length, words):
+    machine.start()
+    client = connect()
+    staged(client), staged(client, 1)
+    with pytest.raises(WeightSyncError, match=words):
+        client.propagate("b__shard_0", [target], length)
+
+
+@pytest.mark.parametrize(
+    "change", [{"buffer_id": "a/b"}, {"buffer_id": "x" * 200}, {"size_bytes": 0}, {"size_bytes": 8}]
+)
+def test_stage_refuses(machine, call, change):
+    machine.start()
+    request = {"buffer_id": "b", "size_bytes": SIZE, "shard_index": -1}
+    call("NodeStageWeight", claim_id="first", **request)
+    with pytest.raises(grpc.RpcError):
+        call("NodeStageWeight", claim_id="second", **{**request, **change})
+    assert machine.claims() == {"first"}
+
+
+def test_a_silent_client_blocks_no_other(machine, connect):
+    machine.start()
+    staged(connect())[:2] = b"hi"
+    with socket.socket(socket.AF_UNIX) as silent:
+        silent.connect(str(machine.folder() / "b__shard_0.sock"))
+        assert staged(connect())[:2] == b"hi"
+
+
+def test_an_idle_buffer_is_kept_for_a_while_and_then_freed(machine, connect):
+    driver, client = machine.start(), connect(timeout=0.4)
+    staged(client)[:2] = b"hi"
+    client.unstage("claim")
+    with pytest.raises(WeightSyncError, match=r"No descriptor came from .*b__shard_0\.sock within 0\.2 s"):
+        client.open_buffer("b", 0)
+    driver.keep_idle_seconds, client = 0, connect()
+    assert staged(client)[:2] == b"hi"
+    driver._drop_idle()
+    assert driver.buffers
+    client.unstage("claim")
+    driver._drop_idle()
+    assert not driver.buffers and not list(machine.folder().glob("b_*"))
+
+
+def test_the_client_finds_a_driver_on_a_port(machine, connect, monkeypatch):
+    port = machine.start(port=0).port
+    monkeypatch.delenv("WPI_FORCE_UNIX_SOCKET")
+    connect(1, driver_port=port).stage("by port", "b", SIZE, 0)
+    monkeypatch.setenv("WPI_DRIVER_ADDRESS", f"127.0.0.1:{port}")
+    connect(1).stage("by address", "b", SIZE, 0)
+    assert machine.claims() == {"by port", "by address"}
+
+
+def test_a_second_driver_in_one_folder_is_refused(machine, connect):
+    machine.start()
+    with pytest.raises(ConfigError, match="already serves"):
+        machine.start()
+    staged(connect())
+
+
+def test_the_command_serves_and_cleans_up(machine, connect):
+    process = machine.start_process()
+    assert stat.S_IMODE(os.stat(machine.folder()).st_mode) == 0o700
+    staged(connect())
+    process.send_signal(signal.SIGTERM)
+    assert process.wait(20) == 0
+    assert not list(machine.folder().iterdir())
+
+
+@pytest.mark.parametrize(("arguments", "words"), [([], "--socket-dir"), (["--socket-dir=d", "--peer=x"], "NODE=DIR")])
+def test_the_command_refuses_a_wrong_call(arguments, words):
+    result = CliRunner().invoke(main, ["wpi-driver", *arguments])
+    assert (result.exit_code, words in result.output) == (2, True)
