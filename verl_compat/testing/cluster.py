@@ -91,9 +91,7 @@ def cpu_cluster(
     """
     layout = [{"GPU": gpus}] if nodes is None else nodes
     if not layout or any(amount < 0 for node in layout for amount in node.values()):
-        raise ConfigError(
-            f"cpu_cluster needs at least one node and no negative resource; got {list(layout)}."
-        )
+        raise ConfigError(f"cpu_cluster needs at least one node and no negative resource; got {list(layout)}.")
     verl_compat.detect()
 
     from unittest import mock
@@ -101,18 +99,14 @@ def cpu_cluster(
     from verl_compat.testing import fork_server
 
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-        raise ClusterError(
-            "This process is already connected to Ray. Call ray.shutdown() before cpu_cluster()."
-        )
+        raise ClusterError("This process is already connected to Ray. Call ray.shutdown() before cpu_cluster().")
 
     # Ray would otherwise write a token into the home folder. It keeps one for life, so this is not undone.
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
 
     with ExitStack() as stack:
         # A short name: Ray's socket paths, which lie below it, are limited to 107 bytes.
-        folder = Path(
-            stack.enter_context(tempfile.TemporaryDirectory(prefix="vc", ignore_cleanup_errors=True))
-        )
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="vc", ignore_cleanup_errors=True)))
         environment = _environment(folder)
         if fork:
             stack.enter_context(fork_server.running(folder, environment))

@@ -40,9 +40,7 @@ def shared_cluster() -> Iterator[SharedCluster]:
 
 
 @pytest.fixture
-def cpu_cluster(
-    request: pytest.FixtureRequest, shared_cluster: SharedCluster
-) -> Iterator[testing.CpuCluster]:
+def cpu_cluster(request: pytest.FixtureRequest, shared_cluster: SharedCluster) -> Iterator[testing.CpuCluster]:
     """An empty cluster with four GPUs. For another kind, parametrize it indirectly with its options."""
     cluster = shared_cluster.get(**getattr(request, "param", {"gpus": 4}))
     yield cluster

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from verl_compat import probes
+from verl_compat.config import build
+from verl_compat.config.tree import leaves
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -44,11 +46,6 @@ SETTINGS: dict[str, Any] = {
     "actor_rollout_ref.ref.strategy": "fsdp2",
     "critic.strategy": "fsdp2",
     "actor_rollout_ref.actor.use_torch_compile": False,
-    **{
-        f"{model}.{key}": value
-        for model in ("actor_rollout_ref.model", "critic.model")
-        for key, value in (("use_remove_padding", True), ("enable_gradient_checkpointing", False))
-    },
 }
 
 # Set where the release has the key.
@@ -62,42 +59,19 @@ SETTINGS_IF_PRESENT: dict[str, Any] = {
 
 
 def tiny_job(folder: str | os.PathLike[str], *overrides: str) -> DictConfig:
-    """Write a tiny model and its data into `folder`, and return the installed verl's config for it."""
-    return _compose([*tiny_overrides(folder), *overrides])
+    """Write a tiny model and its data into `folder`, and return the installed verl's config for it.
+
+    The overrides may be in any release's spelling.
+    """
+    return build(_settings(folder), overrides).config
 
 
 def tiny_overrides(folder: str | os.PathLike[str]) -> list[str]:
     """The same job as Hydra overrides in the installed verl's spelling, for a command line."""
-    from omegaconf import OmegaConf
-
-    root = Path(folder).resolve()
-    _write_files(root)
-    defaults = _compose([])
-
-    def present(key: str) -> bool:
-        parent, _, name = key.rpartition(".")
-        return name in (OmegaConf.select(defaults, parent) or {}).keys()  # noqa: SIM118
-
-    reward = "reward." if "reward" in defaults else ""
-    workers = "reward.num_workers" if reward else "reward_model.num_workers"
-    settings = {
-        **SETTINGS,
-        **{key: value for key, value in {**SETTINGS_IF_PRESENT, workers: 1}.items() if present(key)},
-        "actor_rollout_ref.model.path": str(root / "model"),
-        "critic.model.path": str(root / "model"),
-        "data.train_files": str(root / "train.parquet"),
-        "data.val_files": str(root / "val.parquet"),
-        "trainer.default_local_dir": str(root / "checkpoints"),
-        f"{reward}custom_reward_function.path": str(Path(__file__).with_name("reward.py")),
-        f"{reward}custom_reward_function.name": "compute_score",
-    }
-    for model in ("actor_rollout_ref.model", "critic.model"):
-        # 0.6.0 reads the second spelling.
-        settings[f"++{model}.override_config.attn_implementation"] = "sdpa"
-        settings[f"++{model}.override_config._attn_implementation"] = "sdpa"
-    if probes.exists("verl.plugin.platform"):
-        settings["trainer.device"] = "cpu"
-    return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items()]
+    return [
+        f"{'+' if '.override_config.' in key else ''}{key}={json.dumps(value, ensure_ascii=False)}"
+        for key, value in _settings(folder).items()
+    ]
 
 
 def tiny_prompts(config: DictConfig, count: int) -> Any:
@@ -115,6 +89,35 @@ def tiny_prompts(config: DictConfig, count: int) -> Any:
     return DataProto(non_tensor_batch=columns)
 
 
+def _settings(folder: str | os.PathLike[str]) -> dict[str, Any]:
+    from omegaconf import OmegaConf
+
+    root = Path(folder).expanduser().resolve()
+    defaults = dict(leaves(OmegaConf.to_container(build().config)))
+    _write_files(root)
+    reward = "reward." if "reward.num_workers" in defaults else ""
+    optional = {**SETTINGS_IF_PRESENT, f"{reward or 'reward_model.'}num_workers": 1}
+    settings = {
+        **SETTINGS,
+        **{key: value for key, value in optional.items() if key in defaults},
+        "data.train_files": str(root / "train.parquet"),
+        "data.val_files": str(root / "val.parquet"),
+        "trainer.default_local_dir": str(root / "checkpoints"),
+        f"{reward}custom_reward_function.path": str(Path(__file__).with_name("reward.py")),
+        f"{reward}custom_reward_function.name": "compute_score",
+    }
+    for model in ("actor_rollout_ref.model", "critic.model"):
+        settings[f"{model}.path"] = str(root / "model")
+        settings[f"{model}.use_remove_padding"] = True
+        settings[f"{model}.enable_gradient_checkpointing"] = False
+        settings[f"{model}.override_config.attn_implementation"] = "sdpa"
+        # The spelling that 0.6.0 reads.
+        settings[f"{model}.override_config._attn_implementation"] = "sdpa"
+    if probes.exists("verl.plugin.platform"):
+        settings["trainer.device"] = "cpu"
+    return settings
+
+
 def _write_files(folder: Path) -> None:
     import pyarrow.parquet
 
@@ -125,9 +128,7 @@ def _write_files(folder: Path) -> None:
         write_model(folder / "model")
     for split, count in ROWS.items():
         if not (path := folder / f"{split}.parquet").exists():
-            pyarrow.parquet.write_table(
-                pyarrow.Table.from_pylist([_row(split, i) for i in range(count)]), path
-            )
+            pyarrow.parquet.write_table(pyarrow.Table.from_pylist([_row(split, i) for i in range(count)]), path)
 
 
 def _row(split: str, index: int) -> dict[str, Any]:
@@ -137,12 +138,3 @@ def _row(split: str, index: int) -> dict[str, Any]:
         "reward_model": {"style": "rule", "ground_truth": ""},
         "extra_info": {"split": split, "index": index},
     }
-
-
-def _compose(overrides: list[str]) -> DictConfig:
-    from hydra import compose, initialize_config_dir
-
-    import verl_compat
-
-    with initialize_config_dir(str(verl_compat.detect().path / "trainer" / "config"), version_base=None):
-        return compose("ppo_trainer", overrides)

@@ -29,9 +29,7 @@ class OfflineNode(Node):
 
 
 @contextmanager
-def local_nodes(
-    layout: Sequence[Mapping[str, float]], folder: Path, *, fork: bool
-) -> Iterator[tuple[str, Path]]:
+def local_nodes(layout: Sequence[Mapping[str, float]], folder: Path, *, fork: bool) -> Iterator[tuple[str, Path]]:
     """Run one node for each mapping of resources. Yields the cluster's address and its log folder."""
     with ExitStack() as stack:
         # Ray read its variable for this when it was imported.

@@ -59,6 +59,12 @@ def _adapter() -> Change:
     return mock.patch.dict("verl.workers.rollout.base._ROLLOUT_REGISTRY", entry)
 
 
+def _reward_model() -> Change:
+    from verl_compat.testing.backend.classifier import ask
+
+    return mock.patch("verl.experimental.reward_loop.reward_loop.RewardLoopWorker.compute_score_disrm", ask)
+
+
 def _gloo() -> Change:
     import torch.distributed
 
@@ -128,7 +134,12 @@ PATCHES = (
     Patch(_replica, "Makes rollout.name=cpu start our server."),
     Patch(_adapter, "The table of weight adapters has no public way in."),
     Patch(_gloo, "verl asks for 'cpu:gloo,cpu:nccl', and torch refuses a device named twice.", training=True),
-    Patch(_padding, "Removing padding imports flash-attn; verl has plain versions for NPUs.", training=True),
+    Patch(_padding, "Removing padding imports flash-attn; verl has plain versions for NPUs."),
+    Patch(
+        _reward_model,
+        "Reward workers refuse any server but vLLM and SGLang.",
+        "verl.experimental.reward_loop.router.naive_router",
+    ),
     Patch(_unpinned_offload, "The reference policy asks for pinned memory, which needs CUDA.", training=True),
     Patch(_value_head, "The critic's loader insists on flash attention.", training=True),
     Patch(
@@ -137,9 +148,7 @@ PATCHES = (
         "verl.utils.fsdp_utils:fsdp2_sharded_save_to_cpu",
         training=True,
     ),
-    Patch(
-        _engines, "The FSDP engines are listed for CUDA and NPUs only.", "verl.workers.engine_workers", True
-    ),
+    Patch(_engines, "The FSDP engines are listed for CUDA and NPUs only.", "verl.workers.engine_workers", True),
 )
 
 _active: set[Patch] = set()

@@ -11,7 +11,7 @@ import torch
 from verl.single_controller.ray import RayClassWithInitArgs
 from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.rollout.base import BaseRollout
-from verl.workers.rollout.replica import RolloutMode, RolloutReplica
+from verl.workers.rollout.replica import RolloutReplica
 
 from verl_compat import probes
 from verl_compat.testing.backend.server import NAME_PREFIX, CpuServer
@@ -30,17 +30,19 @@ class CpuReplica(RolloutReplica):
         )
 
     async def launch_servers(self) -> None:
-        hybrid = self.rollout_mode == RolloutMode.HYBRID
+        mode = self.rollout_mode.value
         # Up to 0.7.0 waking the workers is what brings the weights.
-        waking_workers = self.workers if hybrid and not PUSHES_WEIGHTS else []
+        waking_workers = self.workers if mode == "hybrid" and not PUSHES_WEIGHTS else []
         # Named after its first worker: hybrid and standalone replicas can share a rank.
         name = NAME_PREFIX + self.workers[0]._actor_id.hex()
         actor = ray.remote(CpuServer).options(name=name, num_cpus=0, max_concurrency=10_000)
-        server = actor.remote(self.model_config.path, self.config, self.replica_rank, hybrid, waking_workers)
+        server = actor.remote(self.model_config.path, self.config, self.replica_rank, mode, waking_workers)
         await server.status.remote()
         self.servers = [server]
         self._server_handle = server
         self._server_address = name
+        if getattr(self, "is_reward_model", False):
+            self._server_address = await server.serve_classifier.remote()
 
 
 class CpuAdapter(BaseRollout):
@@ -48,11 +50,7 @@ class CpuAdapter(BaseRollout):
         self.config = config = omega_conf_to_dataclass(config)
         self.model_config = model_config
         self.device_mesh = device_mesh
-        size = (
-            config.tensor_model_parallel_size
-            * config.data_parallel_size
-            * config.pipeline_model_parallel_size
-        )
+        size = config.tensor_model_parallel_size * config.data_parallel_size * config.pipeline_model_parallel_size
         rank = int(os.environ["RANK"])
         self.replica_rank = rank // size if replica_rank < 0 else replica_rank
         self.is_leader_rank = rank % size == 0

@@ -15,6 +15,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from verl.workers.rollout.replica import TokenOutput
 
+from verl_compat.testing.backend import classifier
 from verl_compat.testing.backend.sampling import decode
 
 NAME_PREFIX = "verl_compat_cpu_server_"
@@ -33,17 +34,16 @@ class Controls:
 
 
 class CpuServer:
-    def __init__(
-        self, path: str, config: Any, replica_rank: int, hybrid: bool, waking_workers: Sequence[Any]
-    ) -> None:
+    def __init__(self, path: str, config: Any, replica_rank: int, mode: str, waking_workers: Sequence[Any]) -> None:
+        self.path = path
         self.config = config
         self.replica_rank = replica_rank
-        self.hybrid = hybrid
+        self.mode = mode
         self.waking_workers = waking_workers
         self.controls = Controls(**config.engine_kwargs.get("cpu", {}))
         self.tokenizer = AutoTokenizer.from_pretrained(path)
         # As with vLLM, a hybrid server knows nothing until the trainer's weights arrive.
-        if hybrid and "dummy" in config.load_format:
+        if mode == "hybrid" and "dummy" in config.load_format:
             self.model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(path))
         else:
             self.model = AutoModelForCausalLM.from_pretrained(path)
@@ -70,10 +70,13 @@ class CpuServer:
         for _, tensor in sorted(self.model.named_parameters()):
             # Some releases send bfloat16, and the same weights should have the same checksum on all.
             digest.update(tensor.detach().bfloat16().float().numpy().tobytes())
-        state = {"version": self.version, "asleep": self.asleep, "hybrid": self.hybrid}
+        state = {"version": self.version, "asleep": self.asleep, "hybrid": self.mode == "hybrid"}
         return {"checksum": digest.hexdigest()[:16], **state, **self.counts}
 
-    # For the adapter.
+    # For the replica and the adapter.
+
+    async def serve_classifier(self) -> str:
+        return await classifier.serve(self.path, lambda: self.asleep)
 
     def load_weights(self, weights: Mapping[str, torch.Tensor], version: int | None) -> None:
         self.counts["updates"] += 1
@@ -123,7 +126,7 @@ class CpuServer:
 
     async def sleep(self) -> None:
         await asyncio.gather(*(worker.sleep.remote() for worker in self.waking_workers))
-        self.asleep = self.hybrid and self.config.free_cache_engine
+        self.asleep = self.mode != "standalone" and self.config.free_cache_engine
 
     async def abort_all_requests(self, reject_request: bool = False, **_: Any) -> None:
         self.aborts += 1
@@ -152,9 +155,7 @@ class CpuServer:
                 return [*self.tokenizer.encode(reply, add_special_tokens=False), self.tokenizer.eos_token_id]
         return []
 
-    def _reply(
-        self, sampled: list[tuple[int, float]], params: Mapping[str, Any], aborted: bool
-    ) -> TokenOutput:
+    def _reply(self, sampled: list[tuple[int, float]], params: Mapping[str, Any], aborted: bool) -> TokenOutput:
         self.counts["aborted"] += aborted
         # Older releases' TokenOutput ignores the fields that it lacks.
         return TokenOutput(

@@ -1,0 +1,112 @@
+"""The class that users subclass."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from verl_compat import probes
+from verl_compat.agent_loop import chat
+from verl_compat.agent_loop.output import AgentOutput
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+
+
+@dataclass(frozen=True)
+class Reply:
+    token_ids: list[int]
+    # None unless `sampling_params` asks for them, as it does with `rollout.calculate_log_probs=true`.
+    log_probs: list[float] | None
+    # verl's TokenOutput, whose other fields depend on the release.
+    native: Any
+
+
+class Trajectory:
+    """One row's link to the servers, and what verl wants to know about its requests."""
+
+    def __init__(self, client: Any) -> None:
+        self.client = client
+        # verl sends the requests of one id to one server, which has the earlier turns in its cache.
+        self.request_id = uuid.uuid4().hex
+        self.metrics: dict[str, float] = {"generate_sequences": 0.0}
+        self.extra_fields: dict[str, Any] = {}
+
+    async def request(self, **arguments: Any) -> Any:
+        start = time.perf_counter()
+        output = await self.client.generate(request_id=self.request_id, **arguments)
+        self.metrics["generate_sequences"] += time.perf_counter() - start
+        if (preempted := getattr(output, "num_preempted", None)) is not None:
+            self.metrics["num_preempted"] = self.metrics.get("num_preempted", 0) + preempted
+        # As verl's own loops do: the asynchronous trainers judge a sample's staleness by these fields.
+        oldest = self.extra_fields.get("min_global_steps")
+        self.extra_fields.update(getattr(output, "extra_fields", {}))
+        if oldest is not None:
+            self.extra_fields["min_global_steps"] = oldest
+        return output
+
+
+class AgentLoop(ABC):
+    """Turns one row of the dataset into one trajectory. Each row gets an instance of its own."""
+
+    config: DictConfig
+    tokenizer: Any
+    # None for a text-only model.
+    processor: Any
+    _trajectory: Trajectory
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if hasattr(cls, "init_class"):
+            raise TypeError(f"{cls.__name__}.init_class would never be called. Move its work to setup(self).")
+
+    def setup(self) -> Any:  # noqa: B027
+        """Called once before `run`, when the attributes are in place. May be `async`."""
+
+    @abstractmethod
+    async def run(self, sampling_params: dict[str, Any], **row: Any) -> AgentOutput:
+        """`row` holds the dataset's columns: `raw_prompt`, `extra_info` and so on."""
+
+    async def apply_chat_template(
+        self,
+        messages: Iterable[Mapping[str, Any]],
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        remove_system_prompt: bool = False,
+    ) -> list[int]:
+        """The tokens of `messages`, up to where the model replies.
+
+        With `remove_system_prompt` they continue a conversation, as a tool's result does.
+        """
+        options = {**self.config.data.get("apply_chat_template_kwargs", {}), "tools": tools}
+        template = self.tokenizer if self.processor is None else self.processor
+
+        def encode() -> list[int]:
+            text = chat.render(template, messages, remove_system_prompt, **options)
+            return self.tokenizer.encode(text, add_special_tokens=False)
+
+        return await asyncio.to_thread(encode)
+
+    async def generate(self, prompt_ids: Sequence[int], sampling_params: Mapping[str, Any], **media: Any) -> Reply:
+        """Sample a reply of at most `max_tokens`, or of the room that is left. `media` goes to verl's client."""
+        rollout = self.config.actor_rollout_ref.rollout
+        params = dict(sampling_params)
+        room = min(rollout.response_length, rollout.prompt_length + rollout.response_length - len(prompt_ids))
+        limit = min(room, params.pop("max_tokens", None) or room, params.pop("max_new_tokens", None) or room)
+        if limit < 1:
+            return Reply([], [] if params.get("logprobs") else None, None)
+        # The servers of 0.6 choose the limit themselves, and fail if given one.
+        if _servers_take_a_limit():
+            params["max_tokens"] = limit
+        output = await self._trajectory.request(prompt_ids=list(prompt_ids), sampling_params=params, **media)
+        log_probs = None if output.log_probs is None else output.log_probs[:limit]
+        return Reply(output.token_ids[:limit], log_probs, output)
+
+
+def _servers_take_a_limit() -> bool:
+    return probes.exists("verl.workers.rollout.replica:TokenOutput.stop_reason")

@@ -1,0 +1,70 @@
+"""What an agent loop returns, and its conversion to the installed verl's type."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from verl_compat.detection import detect
+from verl_compat.errors import VerlCompatWarning
+
+
+@dataclass(kw_only=True)
+class AgentOutput:
+    """One trajectory, with the fields of the newest verl's `AgentLoopOutput`."""
+
+    prompt_ids: Sequence[int]
+    response_ids: Sequence[int]
+    # 1 for a token that the model wrote, 0 for one that a tool or the environment did.
+    response_mask: Sequence[int]
+    response_logprobs: Sequence[float] | None = None
+    # With a score here, verl does not call the reward function.
+    reward_score: float | None = None
+    num_turns: int = 0
+    metrics: Any = field(default_factory=dict)
+    extra_fields: dict[str, Any] = field(default_factory=dict)
+    multi_modal_data: dict[str, Any] | None = None
+    routed_experts: Any = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+    mm_processor_output: list[dict[str, Any]] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("prompt_ids", "response_ids"):
+            if len(getattr(self, name)) == 0:
+                raise ValueError(f"AgentOutput.{name} is empty, and verl cannot train on that.")
+        for name in ("response_mask", "response_logprobs"):
+            if (values := getattr(self, name)) is not None and len(values) != len(self.response_ids):
+                raise ValueError(
+                    f"AgentOutput.{name} has {len(values)} entries for {len(self.response_ids)} response_ids. "
+                    "Give each token one; a tool's tokens get 0."
+                )
+
+
+def to_native(output: AgentOutput, prompt_length: int, response_length: int) -> Any:
+    from verl.experimental.agent_loop import agent_loop
+
+    # From 0.8.0 verl's own loops drop the start of such a prompt, and before that batching fails.
+    if len(output.prompt_ids) > prompt_length:
+        raise ValueError(
+            f"The prompt has {len(output.prompt_ids)} tokens, and data.max_prompt_length is {prompt_length}. "
+            "Raise it, or set data.filter_overlong_prompts=true."
+        )
+    values = {name: value for name, value in vars(output).items() if value is not None}
+    values["prompt_ids"] = list(output.prompt_ids)
+    for name in values.keys() & {"response_ids", "response_mask", "response_logprobs"}:
+        values[name] = list(values[name][:response_length])
+    if output.routed_experts is not None:
+        values["routed_experts"] = output.routed_experts[: len(output.prompt_ids) + response_length]
+
+    media = values["multi_modal_data"] = dict(output.multi_modal_data or {})
+    if "images" in media and not hasattr(agent_loop.AgentLoopBase, "process_vision_info"):
+        # The spelling of 0.6.
+        media["image"] = media.pop("images")
+
+    for name in sorted(values.keys() - agent_loop.AgentLoopOutput.model_fields.keys()):
+        if len(values.pop(name)):
+            message = f"verl {detect().version} has no use for AgentOutput.{name}, so it is left out of the batch."
+            warnings.warn(message, VerlCompatWarning, stacklevel=2)
+    return agent_loop.AgentLoopOutput(**values)

@@ -1,0 +1,87 @@
+"""Names agent loops, and gets them to the processes that run them."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from verl_compat.agent_loop import shipping
+from verl_compat.agent_loop.base import AgentLoop
+from verl_compat.errors import ConfigError
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+
+BRIDGE = "verl_compat.agent_loop.bridge.Bridge"
+LOOPS: dict[str, type[AgentLoop]] = {}
+Loop = TypeVar("Loop", bound=type[AgentLoop])
+
+
+def register_agent_loop(name: str) -> Callable[[Loop], Loop]:
+    """Run the decorated class for the rows whose `agent_name` is `name`. As in verl, the last of a name wins."""
+    if not isinstance(name, str) or not name:
+        raise TypeError('register_agent_loop needs a name: @register_agent_loop("mine").')
+
+    def register(loop: Loop) -> Loop:
+        if not (isinstance(loop, type) and issubclass(loop, AgentLoop)):
+            raise TypeError(f"{loop!r} must be a subclass of verl_compat.AgentLoop.")
+        if not inspect.iscoroutinefunction(inspect.unwrap(loop.run)) or inspect.isabstract(loop):
+            raise TypeError(f"{loop.__name__} needs `async def run(self, sampling_params, **row)`.")
+        try:
+            inspect.signature(loop).bind()
+        except TypeError:
+            raise TypeError(f"{loop.__name__} is built without arguments. Do the work in setup(self).") from None
+        LOOPS[name] = loop
+        # So a module named in VERL_USE_EXTERNAL_MODULES serves verl's own entry points as well.
+        if "verl" in sys.modules:
+            from verl.experimental.agent_loop.agent_loop import _agent_loop_registry
+
+            _agent_loop_registry[name] = {"_target_": BRIDGE, "name": name}
+        return loop
+
+    return register
+
+
+def with_agent_loops(config: DictConfig) -> DictConfig:
+    """A copy of `config` under which verl's workers know the loops registered in this process so far.
+
+    `Rollout` and `run` call it themselves. It connects to Ray, if there are any loops, to reach every node.
+    """
+    from omegaconf import OmegaConf
+
+    from verl_compat.workers.placement import connect
+
+    config = copy.deepcopy(config)
+    if not LOOPS:
+        return config
+    agent = config.actor_rollout_ref.rollout.agent
+    entries = _listed_in(agent.agent_loop_config_path)
+    files = {f"{index}.pickle": shipping.pickled(loop) for index, loop in enumerate(LOOPS.values())}
+    connect(config)
+    folder = shipping.new_folder()
+    for name, file in zip(LOOPS, files, strict=True):
+        entries.append({"name": name, "_target_": BRIDGE, "pickled": f"{folder}/{file}"})
+    shipping.write_on_every_node(folder, {**files, "loops.yaml": OmegaConf.to_yaml(entries).encode()})
+    agent.agent_loop_config_path = f"{folder}/loops.yaml"
+    return config
+
+
+def _listed_in(path: str | None) -> list[Any]:
+    """The entries of the user's own list of loops. verl reads only one such file."""
+    from omegaconf import OmegaConf
+
+    if not path:
+        return []
+    if not Path(path).is_file():
+        raise ConfigError(f"actor_rollout_ref.rollout.agent.agent_loop_config_path names {path}, which is not here.")
+    listed: Any = OmegaConf.to_container(OmegaConf.load(path))
+    if not isinstance(listed, list) or not all(isinstance(entry, dict) and "name" in entry for entry in listed):
+        raise ConfigError(f"{path} must hold a list of agent loops, each with a name and a _target_.")
+    for entry in listed:
+        if entry["name"] in LOOPS and entry.get("_target_") != BRIDGE:
+            raise ConfigError(f"The agent loop {entry['name']} is both in {path} and registered. Rename one.")
+    return [entry for entry in listed if entry["name"] not in LOOPS]

@@ -1,0 +1,67 @@
+"""Puts files on every node of the Ray cluster: verl reads its list of agent loops from a path."""
+
+from __future__ import annotations
+
+import sys
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+
+from verl_compat.errors import ConfigError
+
+
+def pickled(cls: type) -> bytes:
+    """The class by name if workers can import its module, and otherwise whole."""
+    from ray import cloudpickle
+
+    whole = {sys.modules.get(base.__module__) for base in cls.__mro__ if not _importable(base.__module__)}
+    modules = [m for m in whole if m and m.__name__ not in cloudpickle.cloudpickle.list_registry_pickle_by_value()]
+    for module in modules:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        return cloudpickle.dumps(cls)
+    except Exception as error:
+        raise ConfigError(
+            f"{cls.__name__} cannot be sent to verl's workers: {error}. "
+            "Create such objects in setup(), or move the class into a module that the workers can import."
+        ) from error
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def _importable(name: str) -> bool:
+    """False for a script, and for a module that was loaded from a path, as pytest loads tests."""
+    if name == "__main__" or name not in sys.modules:
+        return False
+    if (file := getattr(sys.modules[name], "__file__", None)) is None:
+        return True
+    found = (finder.find_spec(name.partition(".")[0], None) for finder in sys.meta_path)
+    if (spec := next(filter(None, found), None)) is None:
+        return False
+    roots = spec.submodule_search_locations or [spec.origin or ""]
+    return spec.origin == "frozen" or any(Path(file).is_relative_to(root) for root in roots)
+
+
+def new_folder() -> str:
+    """A path inside Ray's session folder, which is the same on each node and goes when the cluster does."""
+    import ray
+
+    def session_folder() -> str:
+        return ray._private.worker._global_node.get_session_dir_path()
+
+    return f"{ray.get(ray.remote(num_cpus=0)(session_folder).remote())}/agent_loops_{uuid.uuid4().hex}"
+
+
+def write_on_every_node(folder: str, files: Mapping[str, bytes]) -> None:
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    def write() -> None:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        for name, content in files.items():
+            Path(folder, name).write_bytes(content)
+
+    task = ray.remote(num_cpus=0)(write)
+    nodes = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in ray.nodes() if node["Alive"]]
+    ray.get([task.options(scheduling_strategy=node).remote() for node in nodes])

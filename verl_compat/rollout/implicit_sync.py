@@ -1,0 +1,37 @@
+"""verl 0.6.0 to 0.7.0: the manager owns the servers, and waking them is what brings the weights."""
+
+from __future__ import annotations
+
+import copy
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from verl_compat.rollout.parts import Parts, configured_class, own_replicas
+from verl_compat.workers import placement
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+
+    from verl_compat.rollout.reward import Reward
+
+
+def start(config: DictConfig, group: Any, pool: Any, reward: Reward, cleanup: ExitStack) -> Parts:
+    from verl.experimental.agent_loop.agent_loop import AgentLoopManager, AsyncLLMServerManager
+
+    # Otherwise the manager would start a second reward model.
+    config = copy.deepcopy(config)
+    config.reward_model.enable_resource_pool = False
+    manager_class = configured_class(
+        config.actor_rollout_ref.rollout.agent, "agent_loop_manager_class", AgentLoopManager
+    )
+    manager = manager_class(config, group)
+    own_replicas(manager.rollout_replicas, cleanup)
+    cleanup.callback(placement.kill, manager.agent_loop_workers)
+
+    # As from 0.7.1, generating must neither sync the weights nor put the servers to sleep.
+    steady = copy.copy(manager)
+    steady.wake_up = steady.sleep = lambda: None
+    manager.generate_sequences = steady.generate_sequences
+    # The client shuffles the list that it is given.
+    client = AsyncLLMServerManager(config, list(manager.server_handles))
+    return Parts(manager, client, manager.rollout_replicas, lambda step: manager.wake_up(), manager.sleep)

@@ -1,0 +1,199 @@
+"""The `Rollout` class."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from verl_compat import probes
+from verl_compat.agent_loop import with_agent_loops
+from verl_compat.errors import VerlCompatError, WeightSyncError
+from verl_compat.rollout import explicit_sync, implicit_sync, layout, reward
+from verl_compat.rollout.parts import Parts, owning_strays
+from verl_compat.rollout.threads import blocking, in_new_thread
+from verl_compat.workers import Workers, batches, placement, settings
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+
+
+@blocking
+def init_agent_loop_manager(config: DictConfig) -> Rollout:
+    """Start the workers and a rollout on their GPUs, and sync the weights. Closing the rollout closes both."""
+    # The rollout's own checks would otherwise come after the models have loaded.
+    checked = settings.checked_copy(config)
+    gpus = sum(placement.pool_shape(checked.trainer, "trainer"))
+    layout.check_hybrid(checked, gpus)
+    gpus += reward.check(checked, has_pool=True)
+    settings.prepare_training(checked)
+    placement.connect(checked)
+    placement.require_free(gpus)
+
+    with ExitStack() as cleanup:
+        workers = cleanup.enter_context(Workers.create(config))
+        rollout = Rollout.create(config, workers)
+        cleanup.push(rollout._cleanup)
+        rollout.sync_weights(0)
+        rollout._cleanup = cleanup.pop_all()
+    rollout._workers_outlive = False
+    return rollout
+
+
+class Rollout:
+    """verl's agent loop manager (`native`) with its servers. Build it with `create`.
+
+    An awake rollout keeps its weights until `sync_weights`. A sleeping one has given up its memory, weights
+    included, so waking it, which generating does if need be, loads the trainer's weights of that moment.
+    """
+
+    def __init__(
+        self, config: DictConfig, workers: Workers | None, parts: Parts, scoring: reward.Reward, cleanup: ExitStack
+    ) -> None:
+        self.config = config
+        self.workers = workers
+        self.native = parts.manager
+        # verl's token-level client: `await client.generate(request_id, prompt_ids=..., sampling_params=...)`.
+        self.client = parts.client
+        self.addresses: list[str] = [replica.server_address for replica in parts.replicas]
+        self._parts, self._reward, self._cleanup = parts, scoring, cleanup
+        self._workers_outlive = workers is not None
+        self._awake = workers is None
+        self._step = 0
+        self._closed = False
+        # Holding `_entry` keeps new batches out; `_idle` tells when those in flight have ended.
+        self._entry = threading.Lock()
+        self._idle = threading.Condition()
+        self._in_flight = 0
+
+    @classmethod
+    @blocking
+    def create(cls, config: DictConfig, workers: Any = None) -> Rollout:
+        """Start servers on the GPUs of `workers`, which is `Workers` or the actor's worker group.
+
+        With none, the servers are standalone: they take GPUs of their own and load the model from its path.
+        """
+        if workers is not None and not isinstance(workers, Workers):
+            workers = Workers(config, actor=workers, pool=getattr(workers, "resource_pool", None))
+        config = settings.checked_copy(config)
+        group, pool = (None, None) if workers is None else (workers._group("actor"), workers.pool)
+        gpus = reward.check(config, has_pool=pool is not None)
+        if group is None:
+            gpus += layout.place_standalone(config)
+        else:
+            layout.check_hybrid(config, group.world_size)
+        placement.connect(config)
+        placement.require_free(gpus)
+        config = with_agent_loops(config)
+
+        pushes = probes.exists("verl.checkpoint_engine.base:CheckpointEngineManager")
+        with ExitStack() as cleanup:
+            with owning_strays(cleanup):
+                scoring = reward.start(config, pool, cleanup)
+                parts = (explicit_sync if pushes else implicit_sync).start(config, group, pool, scoring, cleanup)
+            return cls(config, workers, parts, scoring, cleanup.pop_all())
+
+    @blocking
+    def generate_sequences(self, prompts: Any) -> Any:
+        """Run each row's agent loop. The result has verl's tensors, `rm_scores` and the prompts' own columns."""
+        prompts = batches.shallow_copy(prompts)
+        with self._generating():
+            even = batches.padded(batches.shallow_copy(prompts), len(self.native.agent_loop_workers))
+            output = self.native.generate_sequences(even)[: len(prompts)]
+        output.non_tensor_batch = {**prompts.non_tensor_batch, **output.non_tensor_batch}
+        if self._reward.score and "rm_scores" not in output.batch:
+            with self._alone():
+                if self._reward.shares_gpus:
+                    self._sleep()
+                output = output.union(self._reward.score(batches.shallow_copy(output)))
+        return output
+
+    async def agenerate_sequences(self, prompts: Any) -> Any:
+        """`generate_sequences` to await. Any number may be in flight."""
+        return await asyncio.wrap_future(in_new_thread(lambda: self.generate_sequences(prompts)))
+
+    @blocking
+    def sync_weights(self, step: int | None = None) -> None:
+        """Give the servers the trainer's weights, once the batches in flight have ended, and leave them awake."""
+        if self.workers is None:
+            raise WeightSyncError(
+                "This rollout is standalone, so it has no trainer to take weights from. "
+                "Pass workers to Rollout.create, or train with verl_compat.run(mode='separate')."
+            )
+        with self._alone():
+            self._step = self._step if step is None else step
+            # Engines reclaim their memory as they load, and some fail if they never gave it up.
+            self._sleep()
+            self._wake()
+
+    @blocking
+    def sleep(self) -> None:
+        """Leave the GPUs' memory to the trainer. Standalone servers stay as they are."""
+        with self._alone():
+            self._sleep()
+
+    @blocking
+    def wake(self) -> None:
+        """Undo `sleep`. Does nothing to a rollout that is awake."""
+        with self._generating():
+            pass
+
+    @blocking
+    def close(self) -> None:
+        """Free the actors and GPUs that this rollout took. Batches in flight fail."""
+        import ray
+
+        was_open, self._closed = not self._closed, True
+        with self._cleanup:
+            # Up to 0.7.0 the engine's memory is held inside the workers.
+            if was_open and self._workers_outlive and not self._in_flight and ray.is_initialized():
+                with suppress(ray.exceptions.RayError):
+                    self._sleep()
+
+    def __enter__(self) -> Rollout:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _sleep(self) -> None:
+        if self._awake and self.workers is not None:
+            self._awake = False
+            self._parts.sleep()
+
+    def _wake(self) -> None:
+        if self._awake:
+            return
+        try:
+            self._parts.load_weights(self._step)
+        except Exception as error:
+            raise WeightSyncError(f"The weights of step {self._step} did not reach the rollout: {error}") from error
+        self._awake = True
+
+    @contextmanager
+    def _generating(self) -> Iterator[None]:
+        with self._entry:
+            self._refuse_if_closed()
+            self._wake()
+            with self._idle:
+                self._in_flight += 1
+        try:
+            yield
+        finally:
+            with self._idle:
+                self._in_flight -= 1
+                self._idle.notify_all()
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        with self._entry:
+            with self._idle:
+                self._idle.wait_for(lambda: self._in_flight == 0)
+            self._refuse_if_closed()
+            yield
+
+    def _refuse_if_closed(self) -> None:
+        if self._closed:
+            raise VerlCompatError("This Rollout is closed. Create a new one.")

@@ -1,0 +1,112 @@
+"""The engine workers of 0.7.0 and later, which take a TensorDict without padding."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from verl_compat import probes
+from verl_compat.detection import detect
+from verl_compat.errors import ConfigError
+from verl_compat.workers import metrics, settings
+from verl_compat.workers.placement import start_group
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+
+
+def refuse_wrong_log_probs(config: DictConfig) -> None:
+    """On 0.7 the FSDP engine sizes a padded batch's attention mask from the response alone."""
+    shared = config.actor_rollout_ref
+    mended = probes.exists("verl.workers.utils.padding:build_attention_mask_from_nested")
+    if not mended and shared.actor.strategy in settings.FSDP and not shared.model.use_remove_padding:
+        raise ConfigError(
+            f"The engine workers of verl {detect().version} compute wrong log-probs when "
+            "actor_rollout_ref.model.use_remove_padding is false. Set it to true, "
+            "set trainer.use_legacy_worker_impl=auto, or move to verl 0.8.0 or later."
+        )
+
+
+def start(config: DictConfig, pool: Any, cleanup: ExitStack) -> dict[str, Any]:
+    import ray
+    from verl.single_controller.ray import RayClassWithInitArgs
+    from verl.utils.config import omega_conf_to_dataclass
+    from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
+    from verl.workers.utils.losses import value_loss
+
+    refuse_wrong_log_probs(config)
+    has_ref = settings.needs_reference(config)
+    role = "actor_rollout_ref" if has_ref and not _ref_is_base_model(config) else "actor_rollout"
+    roles = {role: RayClassWithInitArgs(ray.remote(ActorRolloutRefWorker), config=config.actor_rollout_ref, role=role)}
+    if settings.needs_critic(config):
+        critic_config = omega_conf_to_dataclass(config.critic)
+        roles["critic"] = RayClassWithInitArgs(ray.remote(TrainingWorker), config=_value_worker(critic_config))
+
+    groups = start_group(config, pool, roles, cleanup)
+    if critic := groups.get("critic"):
+        critic.reset()
+        critic.set_loss_fn(partial(value_loss, config=critic_config))
+    groups[role].init_model()
+    return {"actor": groups[role], "ref": groups[role] if has_ref else None, "critic": critic}
+
+
+def _ref_is_base_model(config: DictConfig) -> bool:
+    return settings.uses_lora(config) and probes.exists("verl.workers.engine.base:BaseEngine.disable_adapter")
+
+
+def _value_worker(critic: Any) -> Any:
+    from verl.workers.engine_workers import TrainingWorkerConfig
+
+    # On 0.7 the section still has the legacy worker's shape, and the engine's model config is derived.
+    model = getattr(critic, "model_config", None) or critic.model
+    engine = critic.model.fsdp_config if hasattr(critic.model, "fsdp_config") else critic.engine
+    engine.infer_max_token_len_per_gpu = critic.ppo_infer_max_token_len_per_gpu
+    engine.max_token_len_per_gpu = critic.ppo_max_token_len_per_gpu
+    return TrainingWorkerConfig(
+        model_type="value_model",
+        model_config=model,
+        engine_config=engine,
+        optimizer_config=critic.optim,
+        checkpoint_config=critic.checkpoint,
+    )
+
+
+class Calls:
+    """Borrows the methods of verl's trainer, which know the flags that their release's workers read."""
+
+    def __init__(self, config: DictConfig, actor: Any, ref: Any, critic: Any) -> None:
+        from verl.trainer.ppo.ray_trainer import RayPPOTrainer
+
+        refuse_wrong_log_probs(config)
+        # Its constructor would load the datasets.
+        self.trainer = RayPPOTrainer.__new__(RayPPOTrainer)
+        vars(self.trainer).update(
+            config=config,
+            actor_rollout_wg=actor,
+            ref_policy_wg=ref,
+            critic_wg=critic,
+            ref_in_actor=ref is actor and _ref_is_base_model(config),
+            use_legacy_worker_impl="disable",
+        )
+
+    def log_probs(self, batch: Any) -> Any:
+        output, _mfu = self.trainer._compute_old_log_prob(batch)
+        return output
+
+    def ref_log_probs(self, batch: Any) -> Any:
+        return self.trainer._compute_ref_log_prob(batch)
+
+    def values(self, batch: Any) -> Any:
+        return self.trainer._compute_values(batch)
+
+    def update_actor(self, batch: Any) -> dict[str, list[float]]:
+        samples = metrics.samples(self.trainer._update_actor(batch))
+        if not probes.exists("verl.utils.metric.utils:Metric"):
+            # 0.7.0 lists the share of each micro-batch on each data-parallel rank.
+            ranks = len(set(self.trainer.actor_rollout_wg._query_dispatch_info("actor")))
+            metrics.add_up_losses(samples, divisor=ranks * len(samples["actor/grad_norm"]))
+        return samples
+
+    def update_critic(self, batch: Any) -> dict[str, list[float]]:
+        return metrics.samples(self.trainer._update_critic(batch))

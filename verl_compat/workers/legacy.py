@@ -1,0 +1,85 @@
+"""The FSDP and Megatron workers of 0.6.0 to 0.7.1, which take padded DataProto."""
+
+from __future__ import annotations
+
+import importlib
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from verl_compat.detection import detect
+from verl_compat.errors import ConfigError
+from verl_compat.workers import metrics, settings
+from verl_compat.workers.placement import start_group
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+
+
+def worker_class(name: str, strategy: str) -> Any:
+    import ray
+
+    if strategy not in (*settings.FSDP, "megatron"):
+        raise ConfigError(
+            f"The legacy workers of verl {detect().version} have no strategy {strategy}. "
+            "Choose fsdp, fsdp2 or megatron, or set trainer.use_legacy_worker_impl=disable on 0.7."
+        )
+    module = "megatron_workers" if strategy == "megatron" else "fsdp_workers"
+    return ray.remote(getattr(importlib.import_module(f"verl.workers.{module}"), name))
+
+
+def start(config: DictConfig, pool: Any, cleanup: ExitStack) -> dict[str, Any]:
+    from verl.single_controller.ray import RayClassWithInitArgs
+    from verl.utils.config import omega_conf_to_dataclass
+
+    shared = config.actor_rollout_ref
+    policy = worker_class("AsyncActorRolloutRefWorker", shared.actor.strategy)
+    roles = {"actor_rollout": RayClassWithInitArgs(policy, config=shared, role="actor_rollout")}
+    if settings.needs_critic(config):
+        if config.trainer.use_legacy_worker_impl == "disable":
+            raise ConfigError(
+                f"On verl {detect().version} trainer.use_legacy_worker_impl=disable chooses an experimental "
+                "critic that Workers does not drive. Set it to auto."
+            )
+        critic = worker_class("CriticWorker", config.critic.strategy)
+        roles["critic"] = RayClassWithInitArgs(critic, config=omega_conf_to_dataclass(config.critic))
+    # With LoRA the reference policy is the actor without its adapter.
+    if settings.needs_reference(config) and not settings.uses_lora(config):
+        roles["ref"] = RayClassWithInitArgs(policy, config=shared, role="ref")
+
+    groups = start_group(config, pool, roles, cleanup)
+    # The actor comes last, so that the inference engine sizes its cache from the memory that is left.
+    for role in reversed(roles):
+        groups[role].init_model()
+    actor = groups["actor_rollout"]
+    ref = groups.get("ref", actor) if settings.needs_reference(config) else None
+    return {"actor": actor, "ref": ref, "critic": groups.get("critic")}
+
+
+class Calls:
+    def __init__(self, config: DictConfig, actor: Any, ref: Any, critic: Any) -> None:
+        self.config, self.actor, self.ref, self.critic = config, actor, ref, critic
+
+    def log_probs(self, batch: Any) -> Any:
+        return self.actor.compute_log_prob(batch)
+
+    def ref_log_probs(self, batch: Any) -> Any:
+        return self.ref.compute_ref_log_prob(batch)
+
+    def values(self, batch: Any) -> Any:
+        return self.critic.compute_values(batch)
+
+    def update_actor(self, batch: Any) -> dict[str, list[float]]:
+        batch.meta_info["multi_turn"] = self.config.actor_rollout_ref.rollout.multi_turn.enable
+        strategy = self.config.actor_rollout_ref.actor.strategy
+        return _per_step(self.actor.update_actor(batch), "actor", strategy)
+
+    def update_critic(self, batch: Any) -> dict[str, list[float]]:
+        return _per_step(self.critic.update_critic(batch), "critic", self.config.critic.strategy)
+
+
+def _per_step(output: Any, role: str, strategy: str) -> dict[str, list[float]]:
+    samples = metrics.samples(output)
+    if strategy in settings.FSDP:
+        # 0.6 lists each micro-batch's share of the loss, and 0.7 adds up all the optimizer steps.
+        metrics.add_up_losses(samples, divisor=len(samples[f"{role}/grad_norm"]))
+    return samples

@@ -1,0 +1,90 @@
+"""What the config says about the roles, and the checks that come before any actor starts."""
+
+from __future__ import annotations
+
+import copy
+from typing import TYPE_CHECKING
+
+from verl_compat import probes
+from verl_compat.detection import detect
+from verl_compat.errors import ConfigError
+from verl_compat.workers.placement import pool_shape
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+
+FSDP = ("fsdp", "fsdp2")
+
+
+def checked_copy(config: DictConfig) -> DictConfig:
+    """A resolved copy of `config`, once it is known that Workers and Rollout would honour it."""
+    from omegaconf import OmegaConf
+
+    from verl_compat.config import refuse_losses
+
+    if (mode := config.actor_rollout_ref.rollout.mode) != "async":
+        raise ConfigError(
+            f"actor_rollout_ref.rollout.mode is {mode}, and agent loops need inference servers "
+            f"(verl {detect().version}; from 0.7.0 there is no other mode). Set it to async."
+        )
+    refuse_losses(config)
+    for key in ("distillation.enabled", "ray_pg_extra_resources"):
+        if OmegaConf.select(config, key):
+            raise ConfigError(f"Workers and Rollout would ignore {key}. Unset it, or train with verl_compat.run.")
+    config = copy.deepcopy(config)
+    OmegaConf.resolve(config)
+    return config
+
+
+def uses_engine(config: DictConfig) -> bool:
+    """Whether verl would choose its engine workers: opt-in on 0.7, the only kind from 0.8.0."""
+    if not probes.exists("verl.workers.fsdp_workers"):
+        return True
+    return probes.exists("verl.workers.engine_workers") and config.trainer.use_legacy_worker_impl == "disable"
+
+
+def needs_reference(config: DictConfig) -> bool:
+    return bool(config.algorithm.use_kl_in_reward or config.actor_rollout_ref.actor.use_kl_loss)
+
+
+def needs_critic(config: DictConfig) -> bool:
+    return config.algorithm.adv_estimator == "gae" if config.critic.enable is None else bool(config.critic.enable)
+
+
+def uses_lora(config: DictConfig) -> bool:
+    model = config.actor_rollout_ref.model
+    ranks = (model.get("lora_rank", 0), model.get("lora", {}).get("rank", 0))
+    return max(ranks) > 0 or model.get("lora_adapter_path") is not None
+
+
+def prepare_training(config: DictConfig) -> None:
+    """Check the training settings, and give the optimizers the length of the run as verl's trainer does."""
+    from hydra.errors import InstantiationException
+    from verl.utils.config import validate_config
+
+    pool_shape(config.trainer, "trainer")
+    trained = {"actor_rollout_ref.actor": config.actor_rollout_ref.actor}
+    if needs_critic(config):
+        trained["critic"] = config.critic
+    for name, role in trained.items():
+        _set_schedule_length(role.optim, name, config.trainer.total_training_steps)
+
+    # The caller's loop makes the batches, so data.train_batch_size says nothing about them.
+    trial = copy.deepcopy(config)
+    trial.data.train_batch_size = max(role.ppo_mini_batch_size for role in trained.values())
+    try:
+        validate_config(trial, use_reference_policy=needs_reference(config), use_critic=needs_critic(config))
+    except (AssertionError, ValueError, InstantiationException) as error:
+        raise ConfigError(f"verl {detect().version} refuses this config: {error}") from error
+
+
+def _set_schedule_length(optim: DictConfig, role: str, steps: int | None) -> None:
+    if steps is not None:
+        optim.total_training_steps = steps
+    styles = {optim.get(key) for key in ("warmup_style", "lr_scheduler_type", "lr_decay_style")}
+    warms_up_by_ratio = optim.lr_warmup_steps_ratio > 0 and (optim.lr_warmup_steps or 0) <= 0
+    if optim.total_training_steps <= 0 and (warms_up_by_ratio or styles - {None, "constant"}):
+        raise ConfigError(
+            f"The learning-rate schedule of {role}.optim depends on the length of the run, "
+            "which only your loop knows. Set trainer.total_training_steps."
+        )

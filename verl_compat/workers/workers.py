@@ -1,0 +1,154 @@
+"""The `Workers` class."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from verl_compat.errors import ConfigError, VerlCompatError
+from verl_compat.workers import batches, engine, legacy, metrics, placement, settings
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+
+HOW_TO_GET = {
+    "ref": "Set actor_rollout_ref.actor.use_kl_loss or algorithm.use_kl_in_reward",
+    "critic": "Set critic.enable=true or algorithm.adv_estimator=gae",
+}
+
+
+class Workers:
+    """Padded DataProto in; the same keys and metric names out, on every release.
+
+    `actor`, `ref` and `critic` are verl's worker groups, with their models built, and `pool` is the resource
+    pool that they stand on. No method changes the batch that it is given.
+    """
+
+    def __init__(
+        self, config: DictConfig, *, actor: Any, ref: Any = None, critic: Any = None, pool: Any = None
+    ) -> None:
+        self.config = settings.checked_copy(config)
+        self.actor, self.ref, self.critic, self.pool = actor, ref, critic, pool
+        # The group decides, not the config: projects bring workers of their own.
+        generation = engine if hasattr(actor, "set_loss_fn") else legacy
+        self._calls = generation.Calls(self.config, actor, ref, critic)
+        self._cleanup = ExitStack()
+        self._closed = False
+
+    @classmethod
+    def create(cls, config: DictConfig) -> Workers:
+        """Start the roles that `config` needs, on `trainer.nnodes` x `trainer.n_gpus_per_node` GPUs."""
+        checked = settings.checked_copy(config)
+        settings.prepare_training(checked)
+        placement.connect(checked)
+        with ExitStack() as cleanup:
+            pool = placement.create_pool("global_pool", placement.pool_shape(checked.trainer, "trainer"), cleanup)
+            generation = engine if settings.uses_engine(checked) else legacy
+            workers = cls(config, pool=pool, **generation.start(checked, pool, cleanup))
+            workers._cleanup = cleanup.pop_all()
+        return workers
+
+    @property
+    def native(self) -> Any:
+        """verl's worker group of the actor."""
+        return self.actor
+
+    def log_probs(self, batch: Any) -> Any:
+        """`old_log_probs` and `entropys` of the responses under the actor, zero at padding."""
+        section = self.config.actor_rollout_ref.rollout
+        return self._infer("actor", self._calls.log_probs, batch, section.log_prob_micro_batch_size_per_gpu)
+
+    def ref_log_probs(self, batch: Any) -> Any:
+        """`ref_log_prob` of the responses under the reference policy, zero at padding."""
+        section = self.config.actor_rollout_ref.ref
+        return self._infer("ref", self._calls.ref_log_probs, batch, section.log_prob_micro_batch_size_per_gpu)
+
+    def values(self, batch: Any) -> Any:
+        """The critic's `values`, zero where `response_mask` is."""
+        micro_batch = self.config.critic.ppo_micro_batch_size_per_gpu
+        output = self._infer("critic", self._calls.values, batch, micro_batch)
+        if "response_mask" in batch.batch:
+            output.batch["values"] *= batch.batch["response_mask"]
+        return output
+
+    def update_actor(self, batch: Any) -> dict[str, float]:
+        """Train on `old_log_probs` and `advantages`, and on `ref_log_prob` if there is a KL loss."""
+        self._group("actor")
+        actor = self.config.actor_rollout_ref.actor
+        needed = ["old_log_probs", "advantages", *(["ref_log_prob"] if actor.use_kl_loss else [])]
+        batch = self._whole_mini_batches(batch, needed, "actor_rollout_ref.actor", actor.ppo_mini_batch_size)
+        return metrics.summary(self._calls.update_actor(batch))
+
+    def update_critic(self, batch: Any) -> dict[str, float]:
+        """Train on `values` and `returns`."""
+        self._group("critic")
+        size = self.config.critic.ppo_mini_batch_size
+        batch = self._whole_mini_batches(batch, ["values", "returns"], "critic", size)
+        return metrics.summary(self._calls.update_critic(batch))
+
+    def save(self, path: str | os.PathLike[str], step: int = 0) -> None:
+        """Write `path/actor` and `path/critic`, as verl's trainer does under `global_step_N`."""
+        for folder, group in self._checkpoint_folders(path).items():
+            group.save_checkpoint(str(folder), None, step)
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Restore what `save` or verl's trainer wrote. A rollout keeps its weights until the next sync."""
+        folders = self._checkpoint_folders(path)
+        # All are checked first, so that a failure does not leave the actor loaded and the critic not.
+        if missing := [str(folder) for folder in folders if not folder.is_dir()]:
+            raise FileNotFoundError(f"No checkpoint at {' or '.join(missing)}. Pass the folder given to save().")
+        for folder, group in folders.items():
+            group.load_checkpoint(str(folder), del_local_after_load=False)
+
+    def close(self) -> None:
+        """Free the actors and GPUs that `create` took. Groups that the caller brought are left running."""
+        self._closed = True
+        self._cleanup.close()
+
+    def __enter__(self) -> Workers:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy sent to another process uses the same workers, and does not own them."""
+        return {**vars(self), "_cleanup": ExitStack()}
+
+    def _group(self, role: str) -> Any:
+        if self._closed:
+            raise VerlCompatError("These Workers are closed. Create new ones.")
+        if (group := getattr(self, role)) is None:
+            raise ConfigError(f"These Workers have no {role}. {HOW_TO_GET[role]}, or pass {role}= to Workers().")
+        return group
+
+    def _infer(self, role: str, call: Callable[[Any], Any], batch: Any, micro_batch: int | None) -> Any:
+        # Engine workers take only whole micro-batches.
+        multiple = self._group(role).world_size * (micro_batch or 1)
+        batch = batches.for_workers(batch, self.config.actor_rollout_ref.rollout.temperature)
+        padding = batches.response_attention(batch) == 0
+        output = call(batches.padded(batch, multiple))[: len(batch)]
+        for key in {"old_log_probs", "entropys", "ref_log_prob", "values"} & set(output.batch.keys()):
+            output.batch[key] = output.batch[key].float().masked_fill(padding, 0)
+        output.meta_info = {}
+        return output
+
+    def _whole_mini_batches(self, batch: Any, needed: list[str], section: str, prompts: int) -> Any:
+        rollout = self.config.actor_rollout_ref.rollout
+        batch = batches.for_workers(batch, rollout.temperature, needed)
+        # Engine workers fail on a short mini-batch, and legacy ones quietly shrink its gradient.
+        if len(batch) % (prompts * rollout.n):
+            raise ValueError(
+                f"The batch has {len(batch)} rows, and must have a multiple of {prompts * rollout.n}: "
+                f"{section}.ppo_mini_batch_size ({prompts}) x actor_rollout_ref.rollout.n ({rollout.n})."
+            )
+        return batch
+
+    def _checkpoint_folders(self, path: str | os.PathLike[str]) -> dict[Path, Any]:
+        # The workers have another working directory.
+        root = Path(path).expanduser().absolute()
+        roles = ["actor"] if self.critic is None else ["actor", "critic"]
+        return {root / role: self._group(role) for role in roles}
