@@ -69,11 +69,13 @@ class Schema:
 def _parse(path: Path) -> descriptor_pb2.FileDescriptorProto:
     file = descriptor_pb2.FileDescriptorProto(name=path.name, syntax="proto3")
     text = " ".join(re.sub(r"//.*", "", path.read_text(encoding="utf-8")).split())
-    for package, kind, name, body in _statements(_FILE, text):
+    statements = _statements(_FILE, text)
+    enums = {name for _, kind, name, _ in statements if kind == "enum"}
+    for package, kind, name, body in statements:
         if package:
             file.package = package
         elif kind == "message":
-            _add_fields(file.message_type.add(name=name), body)
+            _add_fields(file.message_type.add(name=name), body, enums)
         elif kind == "enum":
             values = file.enum_type.add(name=name).value
             for value, number in _statements(_ENUM_VALUE, body):
@@ -85,13 +87,14 @@ def _parse(path: Path) -> descriptor_pb2.FileDescriptorProto:
     return file
 
 
-def _add_fields(message: descriptor_pb2.DescriptorProto, body: str) -> None:
+def _add_fields(message: descriptor_pb2.DescriptorProto, body: str, enums: set[str]) -> None:
     for repeated, kind, name, number in _statements(_FIELD, body):
         label = _FIELD_TYPES.LABEL_REPEATED if repeated else _FIELD_TYPES.LABEL_OPTIONAL
         field = message.field.add(name=name, number=int(number), label=label)
         if kind.islower():
             field.type = _FIELD_TYPES.Type.Value(f"TYPE_{kind.upper()}")
         else:
+            field.type = _FIELD_TYPES.TYPE_ENUM if kind in enums else _FIELD_TYPES.TYPE_MESSAGE
             field.type_name = kind
 
 
