@@ -13,6 +13,7 @@ Each name gets a one-line spec. The catalog stores these lines, and the probes c
 from __future__ import annotations
 
 import ast
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -39,9 +40,7 @@ class SourceTree:
 
     def file(self, module: str) -> Path | None:
         base = self.root.joinpath(*module.split("."))
-        return next(
-            (f for f in (base / "__init__.py", base.with_name(f"{base.name}.py")) if f.is_file()), None
-        )
+        return next((f for f in (base / "__init__.py", base.with_name(f"{base.name}.py")) if f.is_file()), None)
 
     def has_module(self, module: str) -> bool:
         # A folder alone proves nothing: 0.7.1 ships fully_async_policy with only its YAML.
@@ -62,7 +61,7 @@ class SourceTree:
 
     def _statements(self, module: str) -> Iterator[ast.stmt]:
         file = self.file(module)
-        return _run_at_import(ast.parse(file.read_bytes(), str(file)).body if file else [])
+        return _run_at_import(parse(file.read_bytes(), str(file)).body if file else [])
 
     def _bindings(self, module: str, node: ast.stmt) -> Iterator[tuple[str, str]]:
         if isinstance(node, ast.ClassDef):
@@ -99,9 +98,7 @@ class SourceTree:
                 yield from ((name, f"= {source}:{name}") for name in self._exports.get(source, public))
             elif self.has_module(source) or (alias.asname or alias.name) not in self._names[module]:
                 submodule = f"{source}.{alias.name}"
-                is_module = self.has_module(submodule) and (
-                    source == module or alias.name not in self.names(source)
-                )
+                is_module = self.has_module(submodule) and (source == module or alias.name not in self.names(source))
                 yield (
                     alias.asname or alias.name,
                     f"= {submodule}" if is_module else f"= {source}:{alias.name}",
@@ -123,6 +120,13 @@ class SourceTree:
         if spec == "foreign":
             return name if all(part.isidentifier() for part in name.split(".")) else "?"
         return spec[2:] if spec.startswith("= ") else f"{module}:{name}"
+
+
+def parse(source: str | bytes, file: str = "<unknown>") -> ast.Module:
+    """``ast.parse`` without its warnings about other people's code, such as invalid escapes."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ast.parse(source, file)
 
 
 def _is_own(module: str) -> bool:

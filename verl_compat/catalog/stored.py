@@ -24,7 +24,7 @@ class StoredRelease:
         return [module for module in _paragraphs() if self.has_module(module)]
 
     def has_module(self, module: str) -> bool:
-        return module in _paragraphs() and self.release in _expand(_paragraphs()[module][0])
+        return module in _paragraphs() and self.release in read_ranges(_paragraphs()[module][0])
 
     def names(self, module: str) -> Mapping[str, str]:
         return _names(module, self.release)
@@ -57,18 +57,18 @@ def dump(trees: Mapping[str, SourceTree]) -> str:
         rows = defaultdict(list)
         for (name, spec), where in sorted(seen.items()):
             shared = spec.removesuffix(name) if spec.endswith(f":{name}") else spec
-            rows[_ranges(where, order), shared].append(name)
+            rows[write_ranges(where, order), shared].append(name)
         lines = [f"{' '.join(names)}\t{ranges}\t{spec}" for (ranges, spec), names in rows.items()]
-        paragraphs.append("\n".join([f"{module}\t{_ranges(releases, order)}", *lines]))
+        paragraphs.append("\n".join([f"{module}\t{write_ranges(releases, order)}", *lines]))
     return "\n\n".join(paragraphs) + "\n"
 
 
-def _ranges(releases: Iterable[str], order: Sequence[str]) -> str:
+def write_ranges(releases: Iterable[str], order: Sequence[str]) -> str:
     return ",".join(f"{run[0]}-{'' if run[-1] == order[-1] else run[-1]}" for run in runs(releases, order))
 
 
 @cache
-def _expand(ranges: str) -> frozenset[str]:
+def read_ranges(ranges: str) -> frozenset[str]:
     place = KNOWN_RELEASES.index
     ends = (part.split("-") for part in ranges.split(","))
     return frozenset(r for a, b in ends for r in KNOWN_RELEASES[place(a) : place(b or KNOWN_RELEASES[-1]) + 1])
@@ -89,7 +89,7 @@ def _names(module: str, release: str) -> dict[str, str]:
     found = {}
     for line in _paragraphs().get(module, ("", ""))[1].splitlines():
         names, ranges, spec = line.split("\t")
-        if release in _expand(ranges):
+        if release in read_ranges(ranges):
             # A re-export under its own name is stored without that name, so that many share a line.
             found.update({name: spec + name if spec.endswith(":") else spec for name in names.split()})
     return found

@@ -1,0 +1,74 @@
+"""Reads how each release uses its own classes, in the format of `verl_compat.catalog.usage`."""
+
+from __future__ import annotations
+
+import ast
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from verl_compat.catalog.source import SourceTree, parse
+from verl_compat.catalog.stored import write_ranges
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+Fact = tuple[str, str]
+
+
+def read(trees: dict[str, Path]) -> dict[str, str]:
+    """The catalog's usage file, from each release's folder that holds the unpacked `verl/`."""
+    seen: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for release, folder in trees.items():
+        for subject, item in set(_facts(SourceTree(folder))):
+            seen[subject][item].append(release)
+    methods = seen.pop("methods")
+    lines = []
+    for subject, items in sorted(seen.items()):
+        rows = defaultdict(list)
+        for item, releases in sorted(items.items()):
+            rows[write_ranges(releases, list(trees))].append(item)
+        kind, _, name = subject.partition(" ")
+        never_changes = all(len(releases) == len(trees) for releases in items.values())
+        if kind != "calls" or (name in methods and not never_changes):
+            lines.append("\t".join([subject, *(" ".join([ranges, *row]) for ranges, row in rows.items())]))
+    return {"usage.txt": "\n".join(lines) + "\n"}
+
+
+def _facts(tree: SourceTree) -> Iterator[Fact]:
+    for module in tree.modules():
+        file = tree.file(module)
+        for node in parse(file.read_bytes()).body if file else []:
+            if not isinstance(node, ast.ClassDef):
+                yield from _calls(node, "")
+                continue
+            for method in node.body:
+                if isinstance(method, Function):
+                    yield from _method_facts(f"{module}:{node.name}", method)
+
+
+def _method_facts(owner: str, method: Function) -> Iterator[Fact]:
+    if not method.name.startswith("__"):
+        yield "methods", method.name
+    if any(ast.unparse(decorator).startswith("register") for decorator in method.decorator_list):
+        yield "rpcs", method.name
+    for node in ast.walk(method):
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and _is_self(node.value):
+            yield f"{'constructs' if method.name == '__init__' else 'sets'} {owner}", node.attr
+    yield from _calls(method, f"{owner.partition(':')[2]}.{method.name}")
+
+
+def _calls(scope: ast.AST, caller: str) -> Iterator[Fact]:
+    shapes = {}
+    for node in ast.walk(scope):
+        if isinstance(node, ast.Call) and isinstance(called := node.func, ast.Attribute):
+            if called.attr == "remote" and isinstance(called.value, ast.Attribute):
+                called = called.value
+            count = sum(not isinstance(argument, ast.Starred) for argument in node.args)
+            shapes[called] = ",".join([str(count), *sorted(word.arg for word in node.keywords if word.arg)])
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
+            is_super = isinstance(node.value, ast.Call) and ast.unparse(node.value.func) == "super"
+            if not is_super:  # which never reaches an override
+                yield f"calls {node.attr}", f"{caller if _is_self(node.value) else ''}({shapes.get(node, 0)})"
+
+
+def _is_self(node: ast.expr) -> bool:
+    return isinstance(node, ast.Name) and node.id in ("self", "cls")

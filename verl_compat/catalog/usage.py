@@ -1,0 +1,57 @@
+"""How each release uses its own classes: the attributes that it sets, and the methods that it calls.
+
+``data/usage.txt`` has a line for each subject. After the subject come groups, with tabs between: a range of
+releases and then the items that those releases have.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
+
+from verl_compat.catalog.releases import DATA
+from verl_compat.catalog.stored import read_ranges
+
+
+class Call(NamedTuple):
+    """A place where verl calls a method, or hands it on."""
+
+    #: ``Class.method`` for a call on ``self``, else empty.
+    caller: str
+    positional: int
+    keywords: list[str]
+
+
+def constructed(class_path: str, release: str) -> frozenset[str]:
+    """The attributes that this class's own ``__init__`` sets."""
+    return _items(f"constructs {class_path}", release)
+
+
+def sets(class_path: str, attribute: str, release: str) -> bool:
+    """Whether any method of this class itself sets ``attribute``."""
+    return attribute in constructed(class_path, release) or attribute in _items(f"sets {class_path}", release)
+
+
+def rpcs(release: str) -> frozenset[str]:
+    """The methods that some worker offers to its worker group."""
+    return _items("rpcs", release)
+
+
+def calls(method: str, release: str) -> Iterator[Call]:
+    """The calls of any method of this name. None are listed if all releases make the same ones."""
+    for item in sorted(_items(f"calls {method}", release)):
+        caller, _, arguments = item[:-1].partition("(")
+        count, *keywords = arguments.split(",")
+        yield Call(caller, int(count), keywords)
+
+
+@cache
+def _items(subject: str, release: str) -> frozenset[str]:
+    groups = (group.partition(" ") for group in _lines().get(subject, "").split("\t") if group)
+    return frozenset(item for ranges, _, items in groups if release in read_ranges(ranges) for item in items.split())
+
+
+@cache
+def _lines() -> dict[str, str]:
+    return dict(line.partition("\t")[::2] for line in (DATA / "usage.txt").read_text("utf-8").splitlines())
