@@ -11,11 +11,13 @@ from omegaconf import DictConfig, OmegaConf
 
 import verl_compat
 from verl_compat import probes
+from verl_compat.agent_loop import with_agent_loops
 from verl_compat.errors import ConfigError, VerlCompatError
-from verl_compat.trainer import engines, pinning, settings, shipping
+from verl_compat.trainer import engines, pinning, resuming, settings, shipping
 from verl_compat.trainer.base import Metrics, Mode, Trainer
 from verl_compat.trainer.registry import find_trainer
 from verl_compat.trainer.runner import Job, Runner
+from verl_compat.workers import placement
 
 GRACE_SECONDS = 10
 
@@ -39,6 +41,7 @@ def run(
     if reward is not None and not callable(reward):
         raise TypeError(f"reward must be callable, not {reward!r}.")
     pinning.check_names(pinning.read_pins(config), pinning.job_pools(config, mode))
+    resuming.refuse_old_megatron_layout(config)
 
     from ray.exceptions import RayTaskError
 
@@ -130,10 +133,14 @@ class _Launch:
         import ray
 
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        pinning.check_cluster(pinning.read_pins(config), pinning.job_pools(config, self._job.mode), nodes)
+        pools = pinning.job_pools(config, self._job.mode)
+        pinning.check_cluster(pinning.read_pins(config), pools, nodes)
+        placement.require_free(sum(pool.nodes * pool.gpus_per_node for pool in pools))
+        config = with_agent_loops(config)
         if self._job.reward_key and self._reward:
             shipping.write(self._job.reward_key, self._reward)
-        self._names_before, self._gpus_before = set(ray.util.list_named_actors()), _free_gpus()
+        self._actors_before = set(ray.util.list_named_actors())
+        self._pools_before, self._gpus_before = _pool_names(), _free_gpus()
         runtime_env = {**self._runtime_env, **self._engine_import(config)}
         self._actor = ray.remote(Runner).options(num_cpus=1, runtime_env=runtime_env or None).remote()
         self._result = self._actor.run.remote(config, self._job)
@@ -160,17 +167,32 @@ class _Launch:
             ray.wait([self._result], timeout=seconds)
 
     def clear_up(self) -> None:
-        """All of the job's actors and pools end with the runner. The next job needs their names and GPUs."""
+        """The job's actors end with the runner, but its pools would last as long as this process."""
         import ray
 
-        if self._actor is None:
+        if self._actor is None or not ray.is_initialized():
             return
-        ray.kill(self._actor)
-        deadline = time.monotonic() + GRACE_SECONDS
+        placement.kill([self._actor])
+        for name in _pool_names() - self._pools_before:
+            ray.util.remove_placement_group(ray.util.get_placement_group(name))
+        # The next job needs these names, and verl trusts Ray's count of GPUs, which lags.
+        deadline = time.monotonic() + placement.RELEASE_SECONDS
         while time.monotonic() < deadline and (
-            set(ray.util.list_named_actors()) - self._names_before or _free_gpus() < self._gpus_before
+            set(ray.util.list_named_actors()) - self._actors_before or _free_gpus() < self._gpus_before
         ):
             time.sleep(0.05)
+
+
+def _pool_names() -> set[str]:
+    """The placement groups that verl holds for this Ray job."""
+    import ray
+
+    job = ray.get_runtime_context().get_job_id()
+    return {
+        group["name"]
+        for key, group in ray.util.placement_group_table().items()
+        if key.endswith(job) and group["state"] != "REMOVED" and "verl_group_" in group["name"]
+    }
 
 
 def _free_gpus() -> float:

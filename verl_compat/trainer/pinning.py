@@ -10,6 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from verl_compat import probes
 from verl_compat.errors import ConfigError
+from verl_compat.rollout.layout import replica_size
 from verl_compat.trainer import settings
 from verl_compat.trainer.base import Mode
 
@@ -51,7 +52,7 @@ def job_pools(config: DictConfig, mode: Mode) -> list[Pool]:
     name = "global_pool" if mode == "colocated" else "trainer_pool"
     pools = [Pool(name, config.trainer.nnodes, config.trainer.n_gpus_per_node)]
     if mode != "colocated":
-        size = settings.replica_gpus(config.actor_rollout_ref.rollout)
+        size = replica_size(config.actor_rollout_ref.rollout)
         per_node = min(size, config.rollout.n_gpus_per_node)
         replicas = config.rollout.nnodes * config.rollout.n_gpus_per_node // size
         pools += [Pool(f"rollout_pool_{rank}", size // per_node, per_node) for rank in range(replicas)]

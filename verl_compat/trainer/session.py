@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -32,10 +32,8 @@ class Session:
     def running(self) -> Iterator[None]:
         """Everything from building verl's trainer to its last step happens in here."""
         try:
-            try:
+            with suppress(Finished):
                 yield
-            except Finished:
-                pass
             self._call("on_train_end")
             self.give_back_gpus()
         except BaseException as error:

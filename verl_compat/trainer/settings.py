@@ -1,5 +1,6 @@
 """The keys that each mode needs, and the settings that it cannot honour."""
 
+import importlib.util
 import warnings
 from copy import deepcopy
 from typing import Any, get_args
@@ -10,8 +11,10 @@ import verl_compat
 from verl_compat import probes
 from verl_compat.config import build, refuse_losses
 from verl_compat.errors import ConfigError, UnavailableError, VerlCompatWarning
+from verl_compat.rollout.layout import replica_size
 from verl_compat.trainer import engines
 from verl_compat.trainer.base import Mode
+from verl_compat.workers.settings import uses_lora
 
 ROLLOUT = "actor_rollout_ref.rollout"
 _ASYNC_DEFAULTS = {
@@ -67,16 +70,17 @@ def reward_model(config: DictConfig) -> DictConfig:
     return OmegaConf.select(config, "reward.reward_model") or config.reward_model
 
 
-def replica_gpus(rollout: DictConfig) -> int:
-    return rollout.tensor_model_parallel_size * rollout.data_parallel_size * rollout.pipeline_model_parallel_size
-
-
 def _colocated(config: DictConfig) -> None:
     put(config, "actor_rollout_ref.hybrid_engine", True)
     if config.trainer.get("use_v1") and (v1_mode := config.trainer.v1.trainer_mode) != "sync":
         raise ConfigError(
             f"trainer.v1.trainer_mode={v1_mode} has no counterpart on other releases, and hooks cannot "
             "follow it. Leave it at sync, and choose mode='separate' or mode='fully_async' in run."
+        )
+    if config.trainer.get("use_v1") and importlib.util.find_spec("transfer_queue") is None:
+        raise UnavailableError(
+            f"The default trainer of verl {verl_compat.detect().version} needs TransferQueue. "
+            "Run `pip install TransferQueue`, or set trainer.use_v1=false."
         )
     # Colocated workers hand their weights straight to the rollout; any other engine would wait for ever.
     if OmegaConf.select(config, key := f"{engine_key()}.backend", default="naive") != "naive":
@@ -139,10 +143,7 @@ def _fully_async(config: DictConfig) -> None:
 
 def _own_rollout_gpus(config: DictConfig) -> None:
     model, rollout = config.actor_rollout_ref.model, config.actor_rollout_ref.rollout
-    lora = model.get("lora") or {}
-    if (model.get("lora_rank") or lora.get("rank") or model.get("lora_adapter_path")) and not (
-        lora.get("merge") and engines.verl_has_engines()
-    ):
+    if uses_lora(config) and not (OmegaConf.select(model, "lora.merge") and engines.verl_has_engines()):
         raise ConfigError(
             "A checkpoint engine carries no LoRA adapter, so a rollout on its own GPUs would never learn. "
             "Use colocated mode, or set actor_rollout_ref.model.lora.merge=true (verl 0.7.1 or later)."
@@ -171,7 +172,7 @@ def _rollout_layout(config: DictConfig) -> None:
         put(config, f"rollout.{name}", value if hybrid_only else _count(f"rollout.{name}", value))
         if name in rollout:
             put(config, f"{ROLLOUT}.{name}", value)
-    gpus, size = config.rollout.nnodes * config.rollout.n_gpus_per_node, replica_gpus(rollout)
+    gpus, size = config.rollout.nnodes * config.rollout.n_gpus_per_node, replica_size(rollout)
     if gpus % size:
         raise ConfigError(
             f"The rollout has {gpus} GPUs (rollout.nnodes x rollout.n_gpus_per_node), which is no multiple of "

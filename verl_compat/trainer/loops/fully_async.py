@@ -28,7 +28,7 @@ _PACKAGE = "verl.experimental.fully_async_policy"
 _STEP_FILE = "training_step.txt"
 
 
-class AsyncTrainer(EngineRoles, FullyAsyncTrainer.__ray_actor_class__):  # type: ignore[name-defined]
+class AsyncTrainer(EngineRoles, FullyAsyncTrainer.__ray_actor_class__):
     session: Session
     last_step: int
     current_param_version: int

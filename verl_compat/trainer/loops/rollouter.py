@@ -11,7 +11,7 @@ from verl.experimental.fully_async_policy.fully_async_rollouter import FullyAsyn
 from verl_compat.trainer import pinning
 
 
-class Rollouter(FullyAsyncRollouter.__ray_actor_class__):  # type: ignore[name-defined]
+class Rollouter(FullyAsyncRollouter.__ray_actor_class__):
     total_rollout_steps: int
 
     def __init__(self, config: DictConfig, **arguments: Any) -> None:

@@ -33,7 +33,7 @@ def train(config: DictConfig, session: Session, subclass: type | None = None) ->
     cls = SeparateTrainer
     if subclass not in (None, verl_compat.SeparateRayPPOTrainer):
         # The user's overrides come before our wiring, which comes before verl's class.
-        cls = type(subclass.__name__, (SeparateHooks, subclass, Wired), {})  # type: ignore[assignment, arg-type, union-attr]
+        cls = type(subclass.__name__, (SeparateHooks, subclass, Wired), {})  # type: ignore[assignment]
     workers, group_class = verl_compat.create_role_worker_mapping(config)
     if Role.Actor in workers:
         # The name under which verl's constructor and `_init_models` look for the actor.

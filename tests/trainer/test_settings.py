@@ -1,0 +1,115 @@
+"""What `run` sets, and what it refuses before Ray starts."""
+
+import pytest
+from omegaconf import OmegaConf
+
+import verl_compat
+from verl_compat import ConfigError, Trainer, UnavailableError, VerlCompatWarning
+from verl_compat.config import build
+from verl_compat.trainer import launch, registry, settings
+
+pytestmark = pytest.mark.verl
+
+
+@pytest.fixture(autouse=True)
+def never_starts(monkeypatch):
+    monkeypatch.setattr(launch, "_Launch", lambda *_: pytest.fail("the job got as far as starting"))
+
+
+def job(*overrides):
+    return build(overrides=["actor_rollout_ref.rollout.name=vllm", *overrides]).config
+
+
+def needs(feature):
+    if not verl_compat.has(feature):
+        pytest.skip(f"this release has no {feature}")
+
+
+@pytest.mark.parametrize(
+    ("mode", "override", "message"),
+    [
+        ("async", "trainer.nnodes=1", "colocated, separate, fully_async"),
+        ("colocated", "trainer.total_training_steps=0", "total_training_steps is 0"),
+        ("colocated", "+async_training.trainer_name=mien", "Known trainers: .*timeslice"),
+        ("colocated", "+ray_pg_extra_resources.trainer_pool.a=1", "pools are global_pool"),
+        ("separate", "+rollout.nnodes=0", "rollout.nnodes is 0"),
+        ("separate", "+rollout.n_gpus_per_node=3", "3 GPUs .* no multiple of the 2"),
+        ("separate", "actor_rollout_ref.model.lora_rank=8", "LoRA"),
+    ],
+)
+def test_refusals(mode, override, message):
+    with pytest.raises(ConfigError, match=message):
+        verl_compat.run(job(override), mode=mode)
+
+
+@pytest.mark.parametrize("config", [{}, OmegaConf.create({"trainer": {}}), None])
+def test_a_config_must_be_complete(config):
+    with pytest.raises(ConfigError, match="complete config"):
+        verl_compat.run(config)
+
+
+def test_a_reward_key_that_this_release_ignores_is_refused():
+    config = job()
+    if "reward" not in config:
+        pytest.skip("this release reads the old key")
+    config.custom_reward_function.path = "mine.py"
+
+    with pytest.raises(ConfigError, match="custom_reward_function"):
+        verl_compat.run(config)
+
+
+def test_fully_async_is_refused_where_verl_lacks_it():
+    if verl_compat.has("fully_async"):
+        pytest.skip("this release has it")
+    with pytest.raises(UnavailableError, match=r"wheels from 0.8.0"):
+        verl_compat.run(job(), mode="fully_async")
+
+
+def test_the_named_trainer_is_never_dropped(monkeypatch):
+    class Locked(Trainer):
+        pass
+
+    class Further(Locked):
+        pass
+
+    monkeypatch.setitem(registry._registered, "locked", Locked)
+    config = job("+async_training.trainer_name=locked")
+
+    assert launch._choose(None, config, "colocated") is Locked
+    assert launch._choose(Further, config, "colocated") is Further
+    with pytest.raises(ConfigError, match="selects Locked, but run was given Trainer"):
+        verl_compat.run(config, Trainer)
+    with pytest.raises(TypeError, match=r"must be a verl_compat.Trainer"):
+        verl_compat.run(config, dict)
+
+
+def test_a_fully_async_step_is_the_same_batch_as_elsewhere():
+    needs("fully_async")
+    config = settings.for_mode(job("data.train_batch_size=512", "+async_training.staleness_threshold=1"), "fully_async")
+
+    assert config.async_training.require_batches * config.actor_rollout_ref.actor.ppo_mini_batch_size == 512
+    assert config.async_training.trigger_parameter_sync_step == 1
+    assert config.rollout.total_rollout_steps is None
+    with pytest.raises(ConfigError, match="whole mini-batches"):
+        settings.for_mode(job("data.train_batch_size=300"), "fully_async")
+    with pytest.warns(VerlCompatWarning, match="100 prompts end the run"):
+        settings.for_mode(job("+rollout.total_rollout_steps=100", "trainer.total_training_steps=2"), "fully_async")
+
+
+def test_switching_to_engine_workers_keeps_the_gradient_clip():
+    needs("checkpoint_engine")
+    needs("legacy_workers")
+    config = settings.for_mode(job("actor_rollout_ref.actor.grad_clip=0.25"), "separate")
+
+    assert config.trainer.use_legacy_worker_impl == "disable"
+    assert config.actor_rollout_ref.actor.optim.clip_grad == 0.25
+
+
+def test_an_old_megatron_checkpoint_is_refused_where_it_cannot_load(tmp_path):
+    needs("v1_trainer")
+    (tmp_path / "global_step_7/actor/dist_ckpt").mkdir(parents=True)
+    (tmp_path / "global_step_7/actor/dist_ckpt/common.pt").touch()
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("7\n")
+
+    with pytest.raises(ConfigError, match=r"migrate_megatron_checkpoint_layout.py"):
+        verl_compat.run(job(f"trainer.default_local_dir='{tmp_path}'"))
