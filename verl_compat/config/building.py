@@ -15,7 +15,7 @@ from verl_compat.config.conversions import EXTERNAL_MODULES
 from verl_compat.config.interpolation import referent
 from verl_compat.config.job import Job, Opaque
 from verl_compat.config.moves import home, homes, spellings
-from verl_compat.config.overrides import parse_overrides
+from verl_compat.config.overrides import apply_overrides
 from verl_compat.config.report import Translation, announce_losses
 from verl_compat.config.schema import ASYNC_SECTIONS, Schema
 from verl_compat.config.translation import CONFIG_NAMES, read_settings, run_job, schema_for, to_omegaconf
@@ -37,7 +37,7 @@ def build(
     """The installed verl's own config, with ``settings`` and then ``overrides`` translated onto it."""
     values = read_settings({} if settings is None else settings)
     config_name = _take_hydra_keys(values) if config_name is None else config_name
-    explicit = _apply(values, overrides)
+    explicit = apply_overrides(values, overrides)
     schema = schema_for(values, None, config_name)
     values.pop("model_engine", None)
     tree = copy.deepcopy(_compose(detect().path, schema.backend, schema.fully_async))
@@ -81,25 +81,6 @@ def _take_hydra_keys(values: Flat) -> str | None:
     if len(bases) > 1 or not all(isinstance(base, str) and base.lstrip("/") in CONFIG_NAMES for base in bases):
         raise ConfigError(f"The defaults list names {bases}. Compose it with Hydra, and pass the result.")
     return bases[0].lstrip("/") if bases else None
-
-
-def _apply(values: Flat, overrides: Iterable[str]) -> set[str]:
-    """Lays ``overrides`` over ``values``, whichever name of a setting each of them uses."""
-    explicit: set[str] = set()
-    for override in parse_overrides(overrides):
-        if not override.values and not override.key.startswith("hydra"):
-            raise ConfigError(f"{override.text} chooses a Hydra group. Compose it with Hydra, and pass the result.")
-        for key, value in override.values.items():
-            if isinstance(value, Opaque) and not value.deletes:
-                raise ConfigError(f"{override.text} is a sweep, and a config holds one value. Quote or bracket it.")
-            hidden = {name.key for name in spellings(key)} - explicit
-            if isinstance(value, Opaque):
-                hidden |= {other for other in values if key in lineage(other)}
-            for other in hidden | {key}:
-                values.pop(other, None)
-            values[key] = value
-            explicit.add(key)
-    return explicit
 
 
 @cache
@@ -147,9 +128,11 @@ def _serve_both_workers(job: Job) -> None:
         for name in names:
             if name.key in target.defaults and job.value(name.key) != job.value(key):
                 job.write(name.key, job.value(key), key)
-    strategy = f"{REF}.fsdp_config.strategy"
-    if strategy in target.defaults and job.value(strategy) != job.value(f"{REF}.strategy"):
-        job.values[strategy] = job.value(f"{REF}.strategy")
+    for option in ("strategy", "use_torch_compile"):
+        # The legacy reference policy follows the actor in these, and its engine's section does not.
+        key = f"{REF}.fsdp_config.{option}"
+        if key in target.defaults and (key not in job.values or job.is_default(key)):
+            job.values[key] = job.value(f"{REF}.{option}")
 
 
 def _lay_over(tree: dict[str, Any], job: Job) -> None:

@@ -65,7 +65,7 @@ def repoint(value: Any, old_holder: str, holder: str, home: Callable[[str], str]
         }
     if not has_reference(value):
         return value
-    if (whole := referent(value, old_holder)) in dropped:
+    if (whole := referent(value, old_holder) or "") in dropped:
         return dropped[whole]
 
     def follow(match: re.Match[str]) -> str:

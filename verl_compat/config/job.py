@@ -47,7 +47,9 @@ class Job:
 
     def value(self, key: str) -> Any:
         """What ``key`` comes to on the target, set or not."""
-        return resolve(key, ChainMap(self.values, self.given, self.target.defaults))  # type: ignore[arg-type]
+        own = {key: self.values[key] if key in self.values else self.target.defaults.get(key)}
+        # A reference may name a key that has moved since.
+        return resolve(key, ChainMap(own, self.values, self.given, self.target.defaults))  # type: ignore[arg-type]
 
     def is_readable(self, key: str) -> bool:
         """False for a sweep, or a reference whose value is only known when the job starts."""
@@ -82,11 +84,13 @@ class Job:
 
     def _defaults_of(self, key: str, any_release: bool) -> Iterator[Any]:
         if self.source and key in self.source.defaults and not any_release:
-            yield self.source.default(key)
-            return
-        for variants, releases, default in config_keys.rows(key):
-            yield default
-            yield resolve(key, config_keys.defaults(releases[0], variants[0]))
+            tables = [self.source.defaults]
+        else:
+            tables = [config_keys.defaults(releases[0], names[0]) for names, releases, _ in config_keys.rows(key)]
+        for table in tables:
+            yield table[key]
+            # A default that refers to another key, as it is in a config that has been resolved.
+            yield resolve(key, ChainMap({key: table[key]}, self.given, table))  # type: ignore[arg-type]
 
     def _is_switched_off(self, key: str) -> bool:
         """Whether ``key`` belongs to a model that the settings say is not used."""

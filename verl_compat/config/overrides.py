@@ -9,6 +9,7 @@ from typing import Any
 
 from verl_compat.catalog import config_keys
 from verl_compat.config.job import Job, Opaque
+from verl_compat.config.moves import spellings
 from verl_compat.config.report import TranslatedOverrides, announce_losses
 from verl_compat.config.schema import ASYNC_SECTIONS
 from verl_compat.config.translation import run_job, schema_for
@@ -48,6 +49,25 @@ def translate_overrides(
     return TranslatedOverrides(_write(parsed, job), job.changes)
 
 
+def apply_overrides(values: Flat, overrides: Iterable[str]) -> set[str]:
+    """Lays ``overrides`` over ``values``, whichever name of a setting each of them uses."""
+    explicit: set[str] = set()
+    for override in parse_overrides(overrides):
+        if not override.values and not override.key.startswith("hydra"):
+            raise ConfigError(f"{override.text} chooses a Hydra group. Compose it with Hydra, and pass the result.")
+        for key, value in override.values.items():
+            if isinstance(value, Opaque) and not value.deletes:
+                raise ConfigError(f"{override.text} is a sweep, and a config holds one value. Quote or bracket it.")
+            hidden = {name.key for name in spellings(key)} - explicit
+            if isinstance(value, Opaque):
+                hidden |= {other for other in values if key in lineage(other)}
+            for other in hidden | {key}:
+                values.pop(other, None)
+            values[key] = value
+            explicit.add(key)
+    return explicit
+
+
 def parse_overrides(overrides: Iterable[str]) -> list[Override]:
     if isinstance(overrides, str):
         raise ConfigError(f"Overrides are a list of strings. Write [{overrides!r}].")
@@ -71,7 +91,7 @@ def _parse(text: str) -> Override:
         return Override(text, prefix, key, {})
     if override.is_delete() or override.is_sweep_override():
         return Override(text, prefix, key, {key: Opaque(text.partition("=")[2], override.is_delete())})
-    value = override.value()
+    value: Any = override.value()
     is_section = isinstance(value, dict) and value and all(isinstance(n, str) and "." not in n for n in value)
     return Override(text, prefix, key, dict(leaves(value, f"{key}.")) if is_section else {key: value})
 
@@ -130,7 +150,7 @@ def _prefix(job: Job, key: str, override: Override, deleted: set[str]) -> str:
         return "+"
     # A key that needed no plus although verl lacked it comes from the project's own primary config.
     was_verls = job.source.declares(key) if job.source else key in config_keys.all_keys()
-    return "+" if was_verls else override.prefix
+    return "+" if was_verls or (key in config_keys.all_keys() and job.target.is_free_form(key)) else override.prefix
 
 
 def _spell(value: Any) -> str:

@@ -10,7 +10,7 @@ from verl_compat.config.job import Job
 from verl_compat.config.moves import home
 from verl_compat.config.schema import ASYNC_SECTIONS, Schema
 from verl_compat.config.tree import lineage
-from verl_compat.config.verdicts import ALWAYS_READ, GONE, Gone
+from verl_compat.config.verdicts import ACTOR, ALWAYS_READ, CONVERTED, GONE, Gone
 
 _GONE = {verdict.key: verdict for verdict in GONE}
 
@@ -43,11 +43,12 @@ def restore_class_names(job: Job, taken: dict[str, str]) -> None:
     filled = {section for key in job.values for section in lineage(key)}
     for key, name in taken.items():
         new = key if key in job.target.defaults else home(key, job.target)
+        is_extra = key not in config_keys.all_keys() or job.target.is_free_form(key)
         if new in job.target.defaults:
             job.write(new, job.target.defaults[new], key)
             if (new, job.values[new]) != (key, name):
                 job.report(key, "moved", f"is {new}={job.values[new]} in verl {job.target.release}.", to=(new,))
-        elif name and key not in config_keys.all_keys() and new.rpartition(".")[0] in filled:
+        elif name and is_extra and new.rpartition(".")[0] in filled:
             job.write(new, name, key)
         else:
             job.report(key, "removed", f"does not exist in verl {job.target.release}.")
@@ -55,15 +56,16 @@ def restore_class_names(job: Job, taken: dict[str, str]) -> None:
 
 def _has_place(job: Job, key: str) -> bool:
     target = job.target
-    if job.values[key] is None and releases_with(job.origin(key)) and key not in job.explicit:
+    if target.is_free_form(key):
+        return True
+    is_stale = bool(releases_with(job.origin(key))) and target.release not in releases_with(key)
+    if is_stale and job.values[key] is None and key not in job.explicit:
         return False  # Code that reads an optional key would take the null for its value.
     if key.startswith("checkpoint_engine.") or any(name in ALWAYS_READ for name in lineage(key)):
         return True
     if key.startswith(ASYNC_SECTIONS):
         # Our own separate mode reads these sections on releases that have no fully async config.
         return not releases_with(key) or key in config_keys.defaults(max(target.release, "0.7.1"))
-    if target.is_free_form(key):
-        return True
     if verdict := gone_verdict(key) or gone_verdict(job.origin(key)):
         return target.meets(verdict.still_read)
     if field := target.field(key):
@@ -83,12 +85,13 @@ def _dataclass_takes(job: Job, section: str, name: str) -> bool:
     releases = target.releases_taking(section, name)
     if target.release in releases:
         return True
-    if target.composed is not None:
-        module, _, dataclass = target.defaults[f"{section}._target_"].rpartition(".")
-        return probes.exists(f"{module}:{dataclass}.{name}")
     key = f"{section}.{name}"
-    is_verls = releases or key in config_keys.all_keys() or key in config_keys.sections()
-    return not is_verls or target.backend not in ("fsdp", "megatron")
+    if releases or key in config_keys.all_keys() or key in config_keys.sections():
+        return target.composed is None and target.backend not in ("fsdp", "megatron")
+    if target.composed is None:
+        return True  # The project's own key, which only `build` must keep from verl's dataclass.
+    module, _, dataclass = target.defaults[f"{section}._target_"].rpartition(".")
+    return probes.exists(f"{module}:{dataclass}.{name}")
 
 
 def _backend_of(key: str) -> str | None:
@@ -102,13 +105,17 @@ def _remove(job: Job, key: str) -> None:
     # A null says nothing, unless it switches off what is on by default.
     is_empty = value in (None, {}, []) and not releases_with(job.origin(key))
     harmless = is_empty or job.is_default(key) or bool(verdict and _is_harmless(verdict, value))
+    if key == "model_engine":
+        harmless = value == "dp" or f"{ACTOR}._target_" in job.given  # A whole config needs no group.
     field = target.field(key)
-    if _is_other_backends(key, target):
+    if key != "model_engine" and _is_other_backends(key, target):
         harmless = harmless or _backend_of(key) is not None
         text = f"is no part of the {target.backend} config of verl {target.release}."
     elif verdict or releases_with(key) or (field and target.releases_taking(*field)):
         elsewhere = span(releases_with(key) or (target.releases_taking(*field) if field else ()))
-        advice = verdict.advice if verdict else f"It is in {elsewhere}."
+        advice = verdict.advice if verdict else CONVERTED.get(key, f"It is in {elsewhere}.")
+        if (successor := home(key, target)) != key:
+            advice = f"Set {successor}, whose values have other names."
         text = f"does not exist in verl {target.release}. {advice}"
     elif field:
         text = f"is rejected by the dataclass of {field[0]} in verl {target.release}. "

@@ -8,7 +8,7 @@ from functools import cache, cached_property
 from typing import Any
 
 from verl_compat.catalog import config_keys
-from verl_compat.config.interpolation import has_reference, resolve
+from verl_compat.config.interpolation import referent, resolve
 from verl_compat.config.tree import lineage
 from verl_compat.config.verdicts import ACTOR, MODEL, REF, ROLLOUT
 
@@ -78,19 +78,27 @@ class Schema:
 
     def is_free_form(self, key: str) -> bool:
         """Whether ``key`` lies in a dict that takes anything, such as `engine_kwargs`."""
-        section = next((name for name in lineage(key) if self.declares(name)), None)
+        section = self._innermost(key)
         if section == key or section not in self.defaults:
             return False
-        return not (has_reference(self.defaults[section]) and ".profiler." in key)
+        # A section that refers to another takes what that one takes, and has its keys once it is resolved.
+        shared = referent(self.defaults[section], section)
+        if shared not in self.sections:
+            return True
+        there = f"{shared}{key.removeprefix(section)}"
+        return self.declares(there) or key not in config_keys.all_keys()
 
     def field(self, key: str) -> tuple[str, str] | None:
         """The section and the name by which ``key`` reaches one of verl's dataclasses, if no YAML has it."""
         if not any(section in _INSTANTIATED for section in lineage(key)) or self.declares(key):
             return None
-        section = next((name for name in lineage(key) if self.declares(name)), "")
+        section = self._innermost(key)
         if f"{section}._target_" not in self.defaults:
             return None
         return section, key[len(section) + 1 :].partition(".")[0]
+
+    def _innermost(self, key: str) -> str:
+        return next((name for name in lineage(key) if self.declares(name)), "")
 
     def releases_taking(self, section: str, name: str) -> set[str]:
         return config_keys.releases_with_field(self.defaults[f"{section}._target_"].rpartition(".")[2], name)

@@ -16,7 +16,7 @@ from verl_compat.config.removals import remove_settings, restore_class_names, ta
 from verl_compat.config.report import Translation, announce_losses
 from verl_compat.config.schema import Schema
 from verl_compat.config.tree import Flat, flatten, is_omegaconf, nest
-from verl_compat.config.values import check_types, check_values
+from verl_compat.config.values import check_types, check_values, drop_nulls
 from verl_compat.config.verdicts import ACTOR, ROLLOUT, A
 from verl_compat.detection import detect
 from verl_compat.errors import ConfigError
@@ -115,6 +115,7 @@ def run_job(
     written_for = None if source is None else replace(target, release=parse_release(source), composed=None)
     job = Job(values, written_for, target, frozenset(explicit))
     class_names = take_class_names(job)
+    drop_nulls(job)
     convert_settings(job)
     move_settings(job)
     remove_settings(job)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import sys
 from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 from verl_compat.catalog import config_keys
@@ -100,6 +101,8 @@ class _Copier:
             value = sys.modules["omegaconf"].OmegaConf.to_container(value)
         elif dataclasses.is_dataclass(value) and not isinstance(value, type):
             value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        elif isinstance(value, SimpleNamespace):
+            value = vars(value)
         if isinstance(value, Mapping):
             return {name: self.copy(item, f"{key}.{name}", depth + 1) for name, item in value.items()}
         if isinstance(value, list | tuple):

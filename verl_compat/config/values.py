@@ -9,7 +9,7 @@ from verl_compat.catalog import config_keys
 from verl_compat.config.job import Job, Opaque
 from verl_compat.config.schema import version
 from verl_compat.config.tree import Flat
-from verl_compat.config.verdicts import ACTOR, MEANINGS, MODEL, ROLLOUT, UNREAD, VALUES
+from verl_compat.config.verdicts import ACTOR, MEANINGS, MODEL, NEVER_NULL, ROLLOUT, UNREAD, VALUES
 from verl_compat.errors import ConfigError
 
 # Their defaults are of one type, and verl takes others as well.
@@ -54,6 +54,14 @@ def _number(key: str, value: Any) -> Any:
         with suppress(TypeError, ValueError):
             return number(value) if isinstance(value, str) or hasattr(value, "__index__") else float(value)
     raise ConfigError(f"{key} must be a number, not {value!r}.")
+
+
+def drop_nulls(job: Job) -> None:
+    for key, value in job.given.items():
+        is_refused = value is None and key.rpartition(".")[2] in NEVER_NULL and key not in job.explicit
+        if is_refused and job.target.defaults.get(key) is not None:
+            job.report(key, "invalid", f"cannot be null in verl {job.target.release}, and takes its default.")
+            del job.values[key]
 
 
 def check_values(job: Job) -> None:
@@ -101,7 +109,8 @@ def _check_unread(job: Job) -> None:
         is_set = key in job.values and job.value(key) not in (None, False) and not job.is_default(key)
         if is_set and target.meets(verdict.where):
             text = f"has no effect in verl {target.release}. {verdict.advice}"
-            job.report(key, "inert", text, lost=verdict.lost)
+            is_moot = key.endswith("micro_batch_size") and job.value(f"{ACTOR}.use_dynamic_bsz") is True
+            job.report(key, "inert", text, lost=verdict.lost and not is_moot)
 
 
 def _check_pairs(job: Job) -> None:

@@ -259,7 +259,7 @@ GONE = (
     Gone(f"{ACTOR}.sum_pi_squared_checkpointing", "The engine workers have no such option."),
     *_gone(_ROLES, "load_weight", "The Megatron engine always loads the weights."),
     *_gone(_ROLES, "checkpoint.mbridge_config", "Only Megatron checkpoints take it.", ...),
-    *_gone(_ROLES, "megatron.grad_offload", "Gradients are offloaded with param_offload.", False, True),
+    *_gone(_ROLES, "megatron.grad_offload", "Gradients are offloaded with param_offload.", ...),
     *_gone(f"{ACTOR} {REF}", "router_replay", "Use the Megatron or VeOmni engine's router_replay."),
     Gone("data.sampler", "Curriculum samplers are gone. Give the trainer your own train_sampler."),
     Gone("data.datagen", "Generate data in a dataset class, named by data.custom_cls."),
@@ -366,6 +366,7 @@ VALUES = (
         "0.7.1-",
         "verl's checkpoint engines came with 0.7.1.",
     ),
+    Value("model_engine", ("mindspeed",), "0.8.0-0.9.0", "Use the Megatron engine."),
     # On 0.6.x it swaps only the critic and the reward model, for experimental workers.
     Value(
         "trainer.use_legacy_worker_impl",
@@ -392,6 +393,19 @@ MEANINGS = (
         Meaning(key, (True,), "0.9.0", "only the steps listed in skip.rollout.steps are skipped")
         for key in (f"{ROLLOUT}.skip_rollout", f"{ROLLOUT}.skip.enable", "skip.rollout.enable")
     ),
+)
+
+#: The last parts of keys that verl cannot run with as null. Projects' dataclasses use null for "not set".
+NEVER_NULL = (
+    "strategy",
+    "ranks",
+    "grad_clip",
+    "ulysses_sequence_parallel_size",
+    "use_dynamic_bsz",
+    "log_prob_use_dynamic_bsz",
+    "use_remove_padding",
+    "ppo_max_token_len_per_gpu",
+    "log_prob_max_token_len_per_gpu",
 )
 
 #: Defaults that differ between releases while the behaviour does not, or that `conversions.py` accounts for.

@@ -1,0 +1,5 @@
+"""Keeps the settings that rllm and verl share equal in both namespaces."""
+
+from verl_compat_adapters.rllm.sync import sync_config
+
+__all__ = ["sync_config"]

@@ -1,0 +1,68 @@
+"""``verl-compat config``: a YAML file or Hydra overrides, translated for one release."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import sys
+import warnings
+from typing import Any
+
+import click
+
+from verl_compat.config import Change, read_yaml, translate_overrides
+from verl_compat.config.job import Opaque
+from verl_compat.config.overrides import apply_overrides
+from verl_compat.config.translation import read_settings, run_job, schema_for
+from verl_compat.config.tree import nest
+from verl_compat.config.yaml_file import dump_yaml, read_stream
+from verl_compat.errors import ConfigError, VerlCompatWarning
+
+
+@click.command("config")
+@click.argument("arguments", nargs=-1, required=True, metavar="[FILE] [OVERRIDE]...")
+@click.option("--to", "target", metavar="RELEASE", help="The release to write for. Default: the installed one.")
+@click.option("--from", "source", metavar="RELEASE", help="The release that the input was written for.")
+@click.option("--pin-defaults", is_flag=True, help="Write out the defaults of --from where they differ.")
+@click.option("--config-name", metavar="NAME", help="verl's primary config, such as ppo_megatron_trainer.")
+def command(arguments: tuple[str, ...], **options: Any) -> None:
+    """Translate a YAML file or Hydra overrides to one release.
+
+    The result goes to stdout: YAML if there is a FILE (- for stdin), and otherwise one shell-quoted override a
+    line. The report goes to stderr. The exit status is 1 if a setting's effect is lost.
+    """
+    first, *rest = arguments
+    if os.path.exists(first) or ("=" not in first and not first.startswith("~")):
+        output, changes = _translate_file(first, rest, **options)
+    else:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", VerlCompatWarning)
+            result = translate_overrides(arguments, **options)
+        output, changes = "".join(f"{shlex.quote(line)}\n" for line in result.overrides), result.changes
+    click.echo(output, nl=False)
+    report = (f"{change.kind}{' (lost)' if change.lost else ''}: {change.message}\n" for change in changes)
+    click.echo("".join(report), nl=False, err=True)
+    sys.exit(1 if any(change.lost for change in changes) else 0)
+
+
+def _translate_file(
+    path: str,
+    overrides: list[str],
+    target: str | None,
+    source: str | None,
+    pin_defaults: bool,
+    config_name: str | None,
+) -> tuple[str, list[Change]]:
+    try:
+        settings = read_stream(sys.stdin.buffer, "stdin") if path == "-" else read_yaml(path)
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
+    try:
+        values = read_settings(settings)
+        explicit = apply_overrides(values, overrides)
+        schema = schema_for(values, target, config_name)
+        job = run_job(values, source, schema, explicit=explicit, pin_defaults=pin_defaults)
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from error
+    kept = {key: value for key, value in job.values.items() if not isinstance(value, Opaque)}
+    return dump_yaml(nest(kept)), job.changes
