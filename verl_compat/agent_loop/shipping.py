@@ -10,20 +10,22 @@ from pathlib import Path
 from verl_compat.errors import ConfigError
 
 
-def pickled(cls: type) -> bytes:
-    """The class by name if workers can import its module, and otherwise whole."""
+def pickled(value: object) -> bytes:
+    """A class, instance or function: by name if workers can import its module, and otherwise whole."""
     from ray import cloudpickle
 
-    whole = {sys.modules.get(base.__module__) for base in cls.__mro__ if not _importable(base.__module__)}
-    modules = [m for m in whole if m and m.__name__ not in cloudpickle.cloudpickle.list_registry_pickle_by_value()]
+    classes = (value if isinstance(value, type) else type(value)).__mro__
+    names = {getattr(part, "__module__", "builtins") for part in (value, getattr(value, "func", None), *classes)}
+    names -= cloudpickle.cloudpickle.list_registry_pickle_by_value()
+    modules = [sys.modules[name] for name in names & sys.modules.keys() if not _importable(name)]
     for module in modules:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return cloudpickle.dumps(cls)
+        return cloudpickle.dumps(value)
     except Exception as error:
         raise ConfigError(
-            f"{cls.__name__} cannot be sent to verl's workers: {error}. "
-            "Create such objects in setup(), or move the class into a module that the workers can import."
+            f"{getattr(value, '__name__', value)} cannot be sent to Ray's workers: {error}. "
+            "Create that object where it is used, or move the code into a module that the workers can import."
         ) from error
     finally:
         for module in modules:
@@ -32,7 +34,7 @@ def pickled(cls: type) -> bytes:
 
 def _importable(name: str) -> bool:
     """False for a script, and for a module that was loaded from a path, as pytest loads tests."""
-    if name == "__main__" or name not in sys.modules:
+    if name == "__main__":
         return False
     if (file := getattr(sys.modules[name], "__file__", None)) is None:
         return True

@@ -94,8 +94,6 @@ def cpu_cluster(
         raise ConfigError(f"cpu_cluster needs at least one node and no negative resource; got {list(layout)}.")
     verl_compat.detect()
 
-    from unittest import mock
-
     from verl_compat.testing import fork_server
 
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
@@ -105,11 +103,13 @@ def cpu_cluster(
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
 
     with ExitStack() as stack:
-        # A short name: Ray's socket paths, which lie below it, are limited to 107 bytes.
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="vc", ignore_cleanup_errors=True)))
-        environment = _environment(folder)
-        if fork:
-            stack.enter_context(fork_server.running(folder, environment))
+        with _explained():
+            # A short name: Ray's socket paths, which lie below it, are limited to 107 bytes.
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="vc", ignore_cleanup_errors=True)))
+            variables = _variables(folder)
+            if fork:
+                with _exported(variables):
+                    stack.enter_context(fork_server.running(folder))
 
         # These imports take as long as the fork server's, so the two run side by side.
         import ray
@@ -117,29 +117,55 @@ def cpu_cluster(
         from verl_compat.testing.backend import patches
         from verl_compat.testing.nodes import local_nodes
 
-        stack.enter_context(mock.patch.dict(os.environ, environment, clear=True))
+        # Before the variables are set: a verl imported under them would load the backend for good.
         stack.enter_context(patches.applied(training=False))
-        try:
+        stack.enter_context(_exported(variables))
+        with _explained():
             address, logs = stack.enter_context(local_nodes(layout, folder, fork=fork))
             os.environ["RAY_ADDRESS"] = address
             stack.callback(ray.shutdown)
             ray.init(address=address, logging_level="warning")
-        except Exception as error:
-            raise ClusterError(
-                f"Ray {ray.__version__} could not start in {folder}: {error}\n"
-                "It needs loopback networking, a short writable TMPDIR and a machine that is not overloaded."
-            ) from error
         yield CpuCluster(address, logs)
 
 
-def _environment(folder: Path) -> dict[str, str]:
-    folders = {"VERL_COMPAT_CLUSTER": str(folder), "HF_DATASETS_CACHE": str(folder / "datasets")}
-    environment = {**os.environ, **ENVIRONMENT, **folders}
-    # Ray would join that cluster, or refuse to claim more GPUs than are visible.
-    for name in ("RAY_ADDRESS", "RAY_REDIS_ADDRESS", "CUDA_VISIBLE_DEVICES"):
-        environment.pop(name, None)
-    modules = [PLUGIN, *environment.get("VERL_USE_EXTERNAL_MODULES", "").split(",")]
-    environment["VERL_USE_EXTERNAL_MODULES"] = ",".join(dict.fromkeys(filter(None, modules)))
-    # The fork server imports those modules, so it must find whatever this process can.
-    environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-    return environment
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise ClusterError(
+            f"The local Ray cluster could not start: {error}\n"
+            "It needs loopback networking, a short writable TMPDIR and a machine that is not overloaded."
+        ) from error
+
+
+def _variables(folder: Path) -> dict[str, str | None]:
+    """What the cluster changes in the environment. None unsets."""
+    modules = [PLUGIN, *os.environ.get("VERL_USE_EXTERNAL_MODULES", "").split(",")]
+    return {
+        **ENVIRONMENT,
+        "VERL_COMPAT_CLUSTER": str(folder),
+        "HF_DATASETS_CACHE": str(folder / "datasets"),
+        "VERL_USE_EXTERNAL_MODULES": ",".join(dict.fromkeys(filter(None, modules))),
+        # The fork server imports those modules, so it must find whatever this process can.
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
+        # Ray would join that cluster, or refuse to claim more GPUs than are visible.
+        **dict.fromkeys(("RAY_ADDRESS", "RAY_REDIS_ADDRESS", "CUDA_VISIBLE_DEVICES")),
+    }
+
+
+@contextmanager
+def _exported(variables: Mapping[str, str | None]) -> Iterator[None]:
+    def export(values: Mapping[str, str | None]) -> None:
+        for name, value in values.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+    before = {name: os.environ.get(name) for name in variables}
+    export(variables)
+    try:
+        yield
+    finally:
+        export(before)

@@ -13,7 +13,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -34,14 +34,13 @@ PRELOADED = (
 
 
 @contextmanager
-def running(folder: Path, environment: Mapping[str, str]) -> Iterator[None]:
+def running(folder: Path) -> Iterator[None]:
     """Run the server. Workers that are asked for while it is still importing wait for it."""
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(folder / SOCKET_NAME))
         listener.listen(128)
         server = subprocess.Popen(
             [sys.executable, "-m", __name__, str(listener.fileno())],
-            env=environment,
             stdin=subprocess.PIPE,
             pass_fds=[listener.fileno()],
             start_new_session=True,

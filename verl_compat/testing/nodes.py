@@ -32,8 +32,9 @@ class OfflineNode(Node):
 def local_nodes(layout: Sequence[Mapping[str, float]], folder: Path, *, fork: bool) -> Iterator[tuple[str, Path]]:
     """Run one node for each mapping of resources. Yields the cluster's address and its log folder."""
     with ExitStack() as stack:
-        # Ray read its variable for this when it was imported.
+        # Ray read its variables for these when it was imported.
         stack.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+        stack.enter_context(mock.patch("ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV", False, create=True))
         _forget_token()
         head = stack.enter_context(_node(layout[0], folder, fork, address=None))
         for resources in layout[1:]:

@@ -36,31 +36,41 @@ def start(config: DictConfig, pool: Any, cleanup: ExitStack) -> dict[str, Any]:
     from verl.workers.utils.losses import value_loss
 
     refuse_wrong_log_probs(config)
+    shared, policy = config.actor_rollout_ref, ray.remote(ActorRolloutRefWorker)
     has_ref = settings.needs_reference(config)
-    role = "actor_rollout_ref" if has_ref and not _ref_is_base_model(config) else "actor_rollout"
-    roles = {role: RayClassWithInitArgs(ray.remote(ActorRolloutRefWorker), config=config.actor_rollout_ref, role=role)}
+    ref_model = has_ref and not _ref_is_base_model(config)
+    if shared.hybrid_engine:
+        policies = ["actor_rollout_ref" if ref_model else "actor_rollout"]
+    else:
+        policies = ["ref", "actor"] if ref_model else ["actor"]
+    roles = {role: RayClassWithInitArgs(policy, config=shared, role=role) for role in policies}
     if settings.needs_critic(config):
         critic_config = omega_conf_to_dataclass(config.critic)
-        roles["critic"] = RayClassWithInitArgs(ray.remote(TrainingWorker), config=_value_worker(critic_config))
+        roles["critic"] = RayClassWithInitArgs(ray.remote(TrainingWorker), config=value_worker(critic_config))
 
     groups = start_group(config, pool, roles, cleanup)
     if critic := groups.get("critic"):
         critic.reset()
         critic.set_loss_fn(partial(value_loss, config=critic_config))
-    groups[role].init_model()
-    return {"actor": groups[role], "ref": groups[role] if has_ref else None, "critic": critic}
+    for role in policies:
+        groups[role].init_model()
+    return {"actor": groups[policies[-1]], "ref": groups[policies[0]] if has_ref else None, "critic": critic}
 
 
 def _ref_is_base_model(config: DictConfig) -> bool:
     return settings.uses_lora(config) and probes.exists("verl.workers.engine.base:BaseEngine.disable_adapter")
 
 
-def _value_worker(critic: Any) -> Any:
+def value_worker(critic: Any) -> Any:
     from verl.workers.engine_workers import TrainingWorkerConfig
 
-    # On 0.7 the section still has the legacy worker's shape, and the engine's model config is derived.
-    model = getattr(critic, "model_config", None) or critic.model
-    engine = critic.model.fsdp_config if hasattr(critic.model, "fsdp_config") else critic.engine
+    if hasattr(critic.model, "fsdp_config"):
+        # On 0.7 the section has the legacy worker's shape, and the engine adds no value head by itself.
+        model, engine = critic.model_config, critic.model.fsdp_config
+        names = [name.replace("ForCausalLM", "ForTokenClassification") for name in model.hf_config.architectures]
+        model.hf_config.update({"architectures": names, "num_labels": 1, "classifier_dropout": 0.0})
+    else:
+        model, engine = getattr(critic, "model_config", None) or critic.model, critic.engine
     engine.infer_max_token_len_per_gpu = critic.ppo_infer_max_token_len_per_gpu
     engine.max_token_len_per_gpu = critic.ppo_max_token_len_per_gpu
     return TrainingWorkerConfig(

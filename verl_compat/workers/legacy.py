@@ -33,7 +33,8 @@ def start(config: DictConfig, pool: Any, cleanup: ExitStack) -> dict[str, Any]:
 
     shared = config.actor_rollout_ref
     policy = worker_class("AsyncActorRolloutRefWorker", shared.actor.strategy)
-    roles = {"actor_rollout": RayClassWithInitArgs(policy, config=shared, role="actor_rollout")}
+    actor_role = "actor_rollout" if shared.hybrid_engine else "actor"
+    roles = {actor_role: RayClassWithInitArgs(policy, config=shared, role=actor_role)}
     if settings.needs_critic(config):
         if config.trainer.use_legacy_worker_impl == "disable":
             raise ConfigError(
@@ -50,7 +51,7 @@ def start(config: DictConfig, pool: Any, cleanup: ExitStack) -> dict[str, Any]:
     # The actor comes last, so that the inference engine sizes its cache from the memory that is left.
     for role in reversed(roles):
         groups[role].init_model()
-    actor = groups["actor_rollout"]
+    actor = groups[actor_role]
     ref = groups.get("ref", actor) if settings.needs_reference(config) else None
     return {"actor": actor, "ref": ref, "critic": groups.get("critic")}
 

@@ -53,21 +53,21 @@ def create_pool(name: str, shape: list[int], cleanup: ExitStack) -> Any:
     from verl.single_controller.ray import RayResourcePool
 
     require_free(sum(shape))
-    room = [int(_gpus(node["Resources"])) for node in ray.nodes() if node["Alive"]]
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    room = [int(min(_gpus(node), node.get("CPU", 0) // GROUPS_PER_GPU)) for node in nodes]
     if sum(gpus // shape[0] for gpus in room) < len(shape):
         raise ConfigError(
-            f"{name} needs {len(shape)} x {shape[0]} GPUs, each set on one node, and Ray's nodes have {room}. "
-            "Change nnodes and n_gpus_per_node to fit."
+            f"{name} needs {len(shape)} x {shape[0]} GPUs, each set on one node with {GROUPS_PER_GPU} CPUs a GPU, "
+            f"and Ray's nodes have room for {room}. Change nnodes and n_gpus_per_node to fit."
         )
     pool = RayResourcePool(shape, name_prefix=name, max_colocate_count=GROUPS_PER_GPU)
     cleanup.callback(lambda: remove_groups(pool.pgs or []))
     return pool
 
 
-def start_group(config: DictConfig, pool: Any, roles: dict[str, Any], cleanup: ExitStack) -> dict[str, Any]:
-    """Start one process on each GPU of `pool`, shared by all `roles`. Returns a worker group for each role."""
+def group_options(config: DictConfig) -> dict[str, Any]:
+    """The arguments of RayWorkerGroup that verl's trainer takes from the config."""
     from omegaconf import OmegaConf
-    from verl.single_controller.ray import RayWorkerGroup, create_colocated_worker_cls
 
     options = {"device_name": config.trainer.device}
     if (timeout := config.trainer.get("ray_wait_register_center_timeout")) is not None:
@@ -78,7 +78,14 @@ def start_group(config: DictConfig, pool: Any, roles: dict[str, Any], cleanup: E
         if profiler.tool == "nsys":
             nsight = profiler.global_tool_config.nsys.worker_nsight_options
             options["worker_nsight_options"] = OmegaConf.to_container(nsight)
-    group = RayWorkerGroup(resource_pool=pool, ray_cls_with_init=create_colocated_worker_cls(roles), **options)
+    return options
+
+
+def start_group(config: DictConfig, pool: Any, roles: dict[str, Any], cleanup: ExitStack) -> dict[str, Any]:
+    """Start one process on each GPU of `pool`, shared by all `roles`. Returns a worker group for each role."""
+    from verl.single_controller.ray import RayWorkerGroup, create_colocated_worker_cls
+
+    group = RayWorkerGroup(pool, create_colocated_worker_cls(roles), **group_options(config))
     cleanup.callback(kill, group.workers)
     return group.spawn(prefix_set=roles.keys())
 

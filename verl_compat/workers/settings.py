@@ -16,17 +16,18 @@ if TYPE_CHECKING:
 FSDP = ("fsdp", "fsdp2")
 
 
-def checked_copy(config: DictConfig) -> DictConfig:
+def checked_copy(config: DictConfig, *, rollout: bool = True) -> DictConfig:
     """A resolved copy of `config`, once it is known that Workers and Rollout would honour it."""
     from omegaconf import OmegaConf
 
     from verl_compat.config import refuse_losses
 
-    if (mode := config.actor_rollout_ref.rollout.mode) != "async":
+    if not OmegaConf.is_dict(config) or "actor_rollout_ref" not in config:
         raise ConfigError(
-            f"actor_rollout_ref.rollout.mode is {mode}, and agent loops need inference servers "
-            f"(verl {detect().version}; from 0.7.0 there is no other mode). Set it to async."
+            f"Expected verl's complete config, got {type(config).__name__}. Pass verl_compat.config.build(...).config."
         )
+    if rollout:
+        check_servers(config)
     refuse_losses(config)
     for key in ("distillation.enabled", "ray_pg_extra_resources"):
         if OmegaConf.select(config, key):
@@ -34,6 +35,19 @@ def checked_copy(config: DictConfig) -> DictConfig:
     config = copy.deepcopy(config)
     OmegaConf.resolve(config)
     return config
+
+
+def check_servers(config: DictConfig) -> None:
+    from omegaconf import OmegaConf
+
+    section = config.actor_rollout_ref.rollout
+    if section.mode != "async":
+        raise ConfigError(
+            f"actor_rollout_ref.rollout.mode is {section.mode}, and agent loops need inference servers "
+            f"(verl {detect().version}; from 0.7.0 there is no other mode). Set it to async."
+        )
+    if OmegaConf.is_missing(section, "name"):
+        raise ConfigError("Set actor_rollout_ref.rollout.name to the inference engine: vllm or sglang, say.")
 
 
 def uses_engine(config: DictConfig) -> bool:

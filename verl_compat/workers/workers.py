@@ -30,7 +30,7 @@ class Workers:
     def __init__(
         self, config: DictConfig, *, actor: Any, ref: Any = None, critic: Any = None, pool: Any = None
     ) -> None:
-        self.config = settings.checked_copy(config)
+        self.config = settings.checked_copy(config, rollout=False)
         self.actor, self.ref, self.critic, self.pool = actor, ref, critic, pool
         # The group decides, not the config: projects bring workers of their own.
         generation = engine if hasattr(actor, "set_loss_fn") else legacy
@@ -41,7 +41,9 @@ class Workers:
     @classmethod
     def create(cls, config: DictConfig) -> Workers:
         """Start the roles that `config` needs, on `trainer.nnodes` x `trainer.n_gpus_per_node` GPUs."""
-        checked = settings.checked_copy(config)
+        checked = settings.checked_copy(config, rollout=False)
+        if checked.actor_rollout_ref.hybrid_engine:
+            settings.check_servers(checked)
         settings.prepare_training(checked)
         placement.connect(checked)
         with ExitStack() as cleanup:

@@ -1,0 +1,119 @@
+"""The pieces of a loop against the installed verl's types, without Ray."""
+
+import pickle
+import sys
+import threading
+import warnings
+from functools import partial
+
+import pytest
+
+from verl_compat import AgentLoop, AgentOutput, register_agent_loop
+from verl_compat.agent_loop import chat, shipping, with_agent_loops
+from verl_compat.agent_loop.output import to_native
+from verl_compat.config import build
+from verl_compat.errors import ConfigError, VerlCompatWarning
+
+pytestmark = pytest.mark.verl
+once = pytest.mark.sampled("0.6.0", "0.9.1")
+
+
+class Mine(AgentLoop):
+    async def run(self, sampling_params, **row): ...
+
+
+def test_an_output_is_cut_to_the_response_length_and_keeps_its_fields():
+    from verl.experimental.agent_loop.agent_loop import AgentLoopOutput
+
+    output = AgentOutput(
+        prompt_ids=(1, 2),
+        response_ids=[3, 4, 5],
+        response_mask=[1, 0, 1],
+        response_logprobs=[-1, 0, -2],
+        reward_score=0.0,
+        metrics={"tool_calls": 2},
+        extra_fields={"mine": 1},
+    )
+    native = to_native(output, prompt_length=2, response_length=2)
+    assert type(native) is AgentLoopOutput
+    assert (native.response_ids, native.response_mask, native.response_logprobs) == ([3, 4], [1, 0], [-1, 0])
+    assert (native.reward_score, native.metrics.tool_calls, native.extra_fields) == (0, 2, {"mine": 1})
+    with pytest.raises(ValueError, match="max_prompt_length is 1"):
+        to_native(output, prompt_length=1, response_length=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("routed_experts", [[0], [1]]), ("mm_processor_kwargs", {"fps": 2}), ("mm_processor_output", [{"a": 1}])],
+)
+def test_a_new_field_is_passed_on_or_reported(name, value):
+    output = AgentOutput(prompt_ids=[1], response_ids=[2], response_mask=[1], **{name: value})
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        native = to_native(output, 4, 4)
+    reported = any(warning.category is VerlCompatWarning and name in str(warning.message) for warning in caught)
+    assert (getattr(native, name, None), reported) in [(value, False), (None, True)]
+
+
+@pytest.fixture
+def tokenizer(tiny_job):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(tiny_job().actor_rollout_ref.model.path)
+
+
+@once
+def test_a_later_turn_is_rendered_without_the_preamble(tokenizer):
+    tokenizer.chat_template = "System, {{ mood }}." + tokenizer.chat_template
+    turn, text = [{"role": "tool", "content": "é"}], "<|im_start|>tool\né<|im_end|>\n<|im_start|>assistant\n"
+    assert chat.render(tokenizer, turn, False, mood="calm") == "System, calm." + text
+    assert chat.render(tokenizer, turn, True, mood="calm") == text
+
+    with pytest.raises(ValueError, match="text only"):
+        chat.render(tokenizer, [{"role": "user", "content": [{"type": "image"}]}], False)
+    with pytest.raises(TypeError, match="list of messages"):
+        chat.render(tokenizer, "Hello", False)
+    tokenizer.chat_template = "{{ messages | length }}"
+    with pytest.raises(ValueError, match="rewrites earlier turns"):
+        chat.render(tokenizer, turn, True)
+
+
+@once
+def test_code_loaded_from_a_path_travels_whole(tmp_path, monkeypatch):
+    import importlib.util
+
+    (path := tmp_path / "by_path.py").write_text(
+        "import verl_compat\n"
+        "def double(n): return 2 * n\n"
+        "class Loop(verl_compat.AgentLoop):\n"
+        "    async def run(self, sampling_params): ...\n"
+        "    def answer(self): return double(21)\n"
+    )
+    spec = importlib.util.spec_from_file_location("by_path", path)
+    module = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, "by_path", module)
+    spec.loader.exec_module(module)
+    loop, function = shipping.pickled(module.Loop), shipping.pickled(partial(module.double, 4))
+    module.Loop.lock = threading.Lock()
+    with pytest.raises(ConfigError, match="Loop cannot be sent"):
+        shipping.pickled(module.Loop)
+
+    monkeypatch.delitem(sys.modules, "by_path")
+    assert pickle.loads(loop)().answer() == 42
+    assert pickle.loads(function)() == 8
+    assert pickle.loads(shipping.pickled(AgentLoop)) is AgentLoop
+
+
+@once
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [(None, "is not here"), ("name: a", "must hold a list"), ("- {name: mine, _target_: a.B}", "Rename one")],
+)
+def test_a_list_of_loops_that_cannot_be_merged_is_refused(tmp_path, text, message):
+    register_agent_loop("mine")(Mine)
+    config = build().config
+    config.actor_rollout_ref.rollout.agent.agent_loop_config_path = str(path := tmp_path / "loops.yaml")
+    if text:
+        path.write_text(text)
+    with pytest.raises(ConfigError, match=message):
+        with_agent_loops(config)

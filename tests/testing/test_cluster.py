@@ -1,0 +1,74 @@
+import ipaddress
+import os
+import subprocess
+import sys
+import tempfile
+
+import pytest
+
+from verl_compat import testing
+from verl_compat.errors import ConfigError
+
+
+def test_importing_loads_nothing_heavy():
+    code = "import sys, verl_compat.testing; print(*{'verl', 'torch', 'ray', 'pytest'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "\n"
+
+
+@pytest.mark.parametrize("options", [{"gpus": -1}, {"nodes": []}])
+def test_an_impossible_layout_is_refused(options):
+    with pytest.raises(ConfigError, match="at least one node"), testing.cpu_cluster(**options):
+        pass
+
+
+@pytest.mark.cluster
+@pytest.mark.sampled("0.9.0")
+def test_two_nodes_stay_on_loopback_and_leave_nothing(shared_cluster, tiny_job, tiny_prompts):
+    import psutil
+    import ray
+    import torch
+
+    import verl_compat
+
+    shared_cluster.stop()
+    os.environ.setdefault("RAY_AUTH_TOKEN", os.urandom(32).hex())
+    environment, earlier = dict(os.environ), set(psutil.Process().children(recursive=True))
+    with testing.cpu_cluster(nodes=[{"GPU": 1, "first": 1}, {"GPU": 1, "second": 1}]) as cluster:
+        node_id = ray.remote(lambda: ray.get_runtime_context().get_node_id())
+        assert len({ray.get(node_id.options(resources={name: 1}).remote()) for name in ("first", "second")}) == 2
+        with pytest.raises(testing.ClusterError, match="already connected"), testing.cpu_cluster():
+            pass
+        with pytest.raises(ConfigError, match=r"room for \[1, 1\]"):
+            verl_compat.Workers.create(tiny_job("trainer.n_gpus_per_node=2"))
+
+        config = tiny_job("trainer.nnodes=2")
+        rollout = verl_compat.init_agent_loop_manager(config)
+        assert len(rollout.generate_sequences(tiny_prompts(config, 2))) == 2
+        started = set(psutil.Process().children(recursive=True)) - earlier
+        sockets = [entry for entry in psutil.net_connections() if entry.pid in {p.pid for p in started}]
+        hosts = {ipaddress.ip_address(end.ip) for entry in sockets for end in (entry.laddr, entry.raddr) if end}
+        assert hosts
+        assert all((getattr(host, "ipv4_mapped", None) or host).is_loopback for host in hosts)
+        # The process that would ask the cloud metadata addresses.
+        assert (cluster.logs / "raylet.out").exists()
+        assert not list(cluster.logs.glob("dashboard.*"))
+
+    _, alive = psutil.wait_procs(started, timeout=5)
+    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+    assert not cluster.logs.exists()
+    assert not ray.is_initialized()
+    assert not hasattr(torch.cpu, "mem_get_info")
+    assert {key: os.environ.get(key) for key in environment} == environment
+    assert "RAY_ADDRESS" not in os.environ.keys() - environment.keys()
+
+
+@pytest.mark.cluster
+@pytest.mark.sampled("0.9.0")
+@pytest.mark.parametrize("length", [60, 120])
+def test_a_cluster_that_cannot_start_says_why(shared_cluster, monkeypatch, length):
+    shared_cluster.stop()
+    with tempfile.TemporaryDirectory(prefix="x" * length) as folder:
+        monkeypatch.setattr(tempfile, "tempdir", folder)
+        with pytest.raises(testing.ClusterError, match="short writable TMPDIR"), testing.cpu_cluster():
+            pass
+        assert os.listdir(folder) == []
