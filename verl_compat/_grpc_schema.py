@@ -32,10 +32,13 @@ class Schema:
         # A private pool, so that another copy of the same protocol may be loaded beside ours.
         self._pool = descriptor_pool.DescriptorPool()
         self._pool.Add(file)
+        # All are made now and kept, since older runtimes hold a class only weakly.
+        messages = self._pool.FindFileByName(file.name).message_types_by_name
+        self._classes = {name: message_factory.GetMessageClass(message) for name, message in messages.items()}
 
     def message(self, name: str) -> Any:
         """The class of the message ``name``."""
-        return message_factory.GetMessageClass(self._pool.FindMessageTypeByName(f"{self._package}.{name}"))
+        return self._classes[name]
 
     def stub(self, service: str, channel: grpc.Channel | grpc.aio.Channel) -> Any:
         """An object with one gRPC callable for each method: ``stub.Method(request, timeout=5)``."""

@@ -73,12 +73,16 @@ class UnixStream:
             return self._socket.recv(1 << 16)
         return None
 
-    def close(self, last_words: bytes = b"") -> None:
-        with self._socket, suppress(OSError):
-            if last_words:
-                self._socket.send(last_words)
-            # Closing alone would tell the other end nothing while a forked child has the descriptor.
+    def hang_up(self, last_words: bytes = b"") -> None:
+        """Ends every wait, at both ends. Closing would not, while a forked child has the descriptor."""
+        with suppress(OSError):
+            self._socket.send(last_words)
+        with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self, last_words: bytes = b"") -> None:
+        self.hang_up(last_words)
+        self._socket.close()
 
 
 async def readable(connection: socket.socket, timeout: float) -> None:

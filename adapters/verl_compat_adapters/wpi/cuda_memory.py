@@ -53,9 +53,6 @@ class CudaMapping:
         with _current(device), ExitStack() as undo:
             handle = _call(cuda.cuMemImportFromShareableHandle, descriptor, _DESCRIPTOR)
             undo.callback(_call, cuda.cuMemRelease, handle)
-            found = _call(cuda.cuMemGetAllocationPropertiesFromHandle, handle).location.id
-            if found != device:
-                raise WeightSyncError(f"the memory is on CUDA device {found}, and this worker uses {device}")
             mapped = _rounded(device, size)
             address = _call(cuda.cuMemAddressReserve, mapped, _granularity(device), 0, 0)
             undo.callback(_call, cuda.cuMemAddressFree, address, mapped)

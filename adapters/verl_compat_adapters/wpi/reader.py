@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import math
 import time
+import weakref
 from collections.abc import Iterator
 
 import torch
@@ -51,6 +53,7 @@ class Reader:
         self._allocator = Allocator(reuse_up_to=plan.segment_bytes)
         # A tensor that comes in pieces, and the bytes of it that are still to be filled.
         self._partial: tuple[torch.Tensor, torch.Tensor] | None = None
+        self._views: list[tuple[str, weakref.ref[torch.Tensor]]] = []
 
     async def join(self) -> None:
         await self._channel.send("hello", rank=self._rank, secret=self._plan.invitation.secret)
@@ -85,6 +88,8 @@ class Reader:
             size = math.prod(shape) * dtype.itemsize
             if length == size:
                 view = segment.tensor(dtype, shape, offset)
+                if zero_copy:
+                    self._views.append((name, weakref.ref(view)))
                 yield name, view if zero_copy else allocator.clone(view, size)
                 continue
             if self._partial is None:
@@ -98,12 +103,25 @@ class Reader:
             del whole, unfilled  # or the allocator would find the block in use
 
     async def acknowledge(self, batch: Message) -> None:
+        self._refuse_kept_views()
         # vLLM copies without blocking, so a view's consumer may still be reading on the GPU.
         self._lease.segments[batch["segment"]].finish_copies()
         await self._channel.send("ack")
 
     def close(self) -> None:
         self._allocator.close()
+
+    def _refuse_kept_views(self) -> None:
+        """Catches a consumer that gathers views into buckets, as SGLang's adapter does up to verl 0.7.0."""
+        # The newest is still in the consumer's loop variable.
+        earlier, self._views = self._views[:-1], self._views[-1:]
+        if any(view() is not None for _, view in earlier):
+            gc.collect()
+            if kept := [name for name, view in earlier if view() is not None]:
+                raise WeightSyncError(
+                    f"The rollout still holds {kept[0]}, a view of the buffer that is about to be overwritten. "
+                    "It does not copy each tensor at once, so set engine_kwargs.wpi.zero_copy=false."
+                )
 
     async def _wait_for_landing(self, segment: Segment, batch: Message) -> None:
         """Neither READY nor the end of Propagate proves that the bytes are here. Their checksum does."""

@@ -20,25 +20,35 @@ class Relay:
     """A Ray actor on the sender's node. It holds one connection for each reader that is elsewhere."""
 
     def __init__(self) -> None:
-        self._streams: dict[str, UnixStream] = {}
+        self._streams: dict[str, tuple[UnixStream, asyncio.Lock]] = {}
 
     async def dial(self, key: str, address: str) -> None:
-        self._streams[key] = UnixStream.dial(address)
+        self._streams[key] = UnixStream.dial(address), asyncio.Lock()
 
     async def send(self, key: str, data: bytes, timeout: float) -> None:
-        await self._streams[key].send(data, timeout)
+        stream, in_use = self._streams[key]
+        async with in_use:
+            await stream.send(data, timeout)
 
     async def receive(self, key: str, timeout: float) -> bytes | None:
-        return await self._streams[key].receive(timeout)
+        stream, in_use = self._streams[key]
+        async with in_use:
+            return await stream.receive(timeout)
 
     async def close(self, key: str, last_words: bytes) -> None:
-        if key in self._streams:
-            self._streams.pop(key).close(last_words)
+        stream, in_use = self._streams.pop(key)
+        stream.hang_up(last_words)
+        async with in_use:  # a cancelled reader's call may still be waiting on the socket
+            stream.close()
+
+
+def relay_on(node: str) -> Any:
+    """The node's relay, started on first use. It lives as long as this process stays connected to Ray."""
+    return _start_relay(node, ray.get_runtime_context().get_job_id())
 
 
 @cache
-def relay_on(node: str) -> Any:
-    """The node's relay, started on first use. It lives as long as this process does."""
+def _start_relay(node: str, job: str) -> Any:
     placement = NodeAffinitySchedulingStrategy(node, soft=False)
     options = {"num_cpus": 0, "max_restarts": -1, "max_concurrency": 100_000, "scheduling_strategy": placement}
     return ray.remote(Relay).options(**options).remote()

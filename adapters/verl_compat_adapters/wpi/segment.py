@@ -81,8 +81,8 @@ def _map_cuda(buffer_id: str, descriptor: int, size: int, device: int | None) ->
             "If this container has only some of the host's GPUs, list them in WPI_GPU_INDICES."
         ) from None
     memory = torch.as_tensor(mapping, device=torch.device("cuda", device))
-    if memory.data_ptr() != mapping.address:
-        raise WeightSyncError(f"torch copied the driver's buffer {buffer_id} where it should share it.")
+    if memory.data_ptr() != mapping.address:  # torch has copied it from another device
+        raise WeightSyncError(f"The driver's buffer {buffer_id} is not on this worker's GPU. Check WPI_GPU_INDICES.")
     logger.debug("Mapped %s: %d bytes at %#x on CUDA device %d", buffer_id, size, mapping.address, device)
     return memory
 

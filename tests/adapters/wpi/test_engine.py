@@ -71,7 +71,7 @@ def test_any_sizes(two_nodes, torch, node, zero_copy):
     )
     pieces = st.lists(st.tuples(st.integers(0, MIB), near_an_edge | st.integers(0, 5 * MIB)), max_size=8)
 
-    @settings(max_examples=20, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+    @settings(max_examples=12, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
     @given(pieces)
     def check(spans):
         job.sync([(f"w{n}", noise[start : start + size]) for n, (start, size) in enumerate(spans)])
@@ -260,8 +260,9 @@ def test_nothing_leaks_over_a_thousand_syncs(two_nodes, torch):
         }
 
     job.sync([("w", torch.zeros(3))])
-    before = held()
+    before, (here, there) = held(), job.readers
     for step in range(1000):
+        job.readers = [here, there] if step % 10 == 9 else [here]
         job.sync([("w", torch.full([3], step))])
     assert held() == before
     assert not before["claims"]

@@ -162,6 +162,7 @@ def test_a_stalled_reader_fails_the_sync_and_never_sees_the_next(two_nodes, mode
         _, received = await asyncio.gather(job.trainers[0].send_weights(new), job.collect(job.readers[0]))
         job.assert_same(received, new)
         job.assert_same([first], old[:1])
+        del first
         with pytest.raises(WeightSyncError, match="given up by the sender"):
             async for name, tensor in stalled:
                 job.assert_same([(name, tensor)], [(name, dict(old)[name])])
@@ -210,6 +211,17 @@ def test_consumer_stops_early(two_nodes, model):
 
     job.connect()
     assert_errors(job.run(job.trainers[0].send_weights(model(0)), take_one())[:1], "stopped before the last tensor")
+    assert_recovers(two_nodes, job, model)
+
+
+def test_a_consumer_that_keeps_views_is_stopped(two_nodes, model):
+    job = two_nodes.job(0, zero_copy=True)
+
+    async def keep_all():
+        return [weight async for weight in job.readers[0].receive_weights()]
+
+    job.connect()
+    assert_errors(job.run(job.trainers[0].send_weights(model(0)), keep_all()), "still holds w0", "zero_copy=false")
     assert_recovers(two_nodes, job, model)
 
 

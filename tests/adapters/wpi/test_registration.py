@@ -1,0 +1,71 @@
+"""The ways in which verl comes to know the backend ``wpi``."""
+
+import os
+import subprocess
+import sys
+from importlib.metadata import entry_points
+
+import pytest
+
+from verl_compat import probes
+from verl_compat_adapters.wpi import WPICheckpointEngine
+
+MODULE = "verl_compat_adapters.wpi"
+FINDS_ENGINE = """
+import sys, verl
+assert {"verl.checkpoint_engine", "verl_compat_adapters.wpi.sender"}.isdisjoint(sys.modules)
+from verl.checkpoint_engine import CheckpointEngineRegistry
+print(type(CheckpointEngineRegistry.new("wpi", bucket_size=1 << 30)).__name__)
+"""
+
+
+def python(program, **variables):
+    run = subprocess.run([sys.executable, "-c", program], env=os.environ | variables, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    return run.stdout.split()
+
+
+def needs_registry():
+    if not probes.exists("verl.checkpoint_engine.base:CheckpointEngineRegistry"):
+        pytest.skip("this verl has no registry; separate mode finds the engine by its name")
+
+
+def test_importing_loads_nothing_heavy():
+    heavy = "{'verl', 'torch', 'ray', 'grpc', 'cuda'}"
+    assert python(f"import sys, {MODULE}; print(*{heavy} & set(sys.modules))") == []
+
+
+@pytest.mark.verl
+@pytest.mark.sampled("0.9.1")
+def test_the_transport_loads_no_verl_or_ray():
+    modules = ", ".join(f"{MODULE}.{name}" for name in ("sender", "reader", "driver"))
+    assert python(f"import sys, {modules}; print(*{{'verl', 'ray'}} & set(sys.modules))") == []
+
+
+@pytest.mark.verl
+def test_an_import_registers():
+    """This is all that custom_backend_module does."""
+    needs_registry()
+    from verl.checkpoint_engine import CheckpointEngine, CheckpointEngineRegistry
+
+    assert CheckpointEngineRegistry.get("wpi") is WPICheckpointEngine
+    assert CheckpointEngine.__abstractmethods__ <= set(vars(WPICheckpointEngine))
+
+
+@pytest.mark.verl
+@pytest.mark.sampled("0.7.1")
+def test_external_modules_variable():
+    needs_registry()
+    variables = {"VERL_USE_EXTERNAL_MODULES": MODULE, "VERL_USE_EXTERNAL_PLUGINS": "none"}
+    assert python(FINDS_ENGINE, **variables)[-1] == "WPICheckpointEngine"
+
+
+@pytest.mark.verl
+@pytest.mark.sampled("0.9.1")
+def test_entry_point():
+    from verl_compat import detect
+
+    if "verl.plugins" not in (detect().path / "__init__.py").read_text():
+        pytest.skip("this verl loads no entry points")
+    assert MODULE in [point.value for point in entry_points(group="verl.plugins")]
+    assert python(FINDS_ENGINE, VERL_USE_EXTERNAL_MODULES="")[-1] == "WPICheckpointEngine"
