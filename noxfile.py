@@ -1,3 +1,6 @@
+# /// script
+# dependencies = ["nox[uv]", "PyYAML"]
+# ///
 """The test matrix. Plain `nox` is what CI runs; `nox -l` lists the rest."""
 
 from __future__ import annotations
