@@ -7,7 +7,9 @@ import verl_compat
 from verl_compat import ConfigError, VerlCompatWarning, probes
 from verl_compat.catalog import KNOWN_RELEASES, config_keys
 from verl_compat.config import build, refuse_losses, translate_overrides
+from verl_compat.config.schema import Schema
 from verl_compat.config.tree import flatten, lineage, nest
+from verl_compat.config.verdicts import VALUES
 
 pytestmark = [pytest.mark.verl, pytest.mark.usefixtures("quiet")]
 
@@ -76,6 +78,28 @@ def test_a_whole_copy_of_another_releases_config_instantiates(source, variant, i
     refuse_losses(config)
 
 
+def test_a_stale_copy_gets_the_keys_that_verls_optimizer_builder_reads():
+    stale = nest(config_keys.defaults("0.6.0", "fsdp"))
+    assert "optimizer" not in stale["actor_rollout_ref"]["actor"]["optim"]
+    optim = build(stale).config.actor_rollout_ref.actor.optim
+    if not probes.exists("verl.workers.config.optimizer:build_optimizer"):
+        pytest.skip("this release has no optimizer setting")
+    import torch
+    from verl.workers.config.optimizer import build_optimizer
+
+    assert isinstance(build_optimizer(torch.nn.Linear(1, 1).parameters(), optim), torch.optim.AdamW)
+
+
+def test_the_verdicts_on_algorithms_match_verls_registries():
+    from verl.trainer.ppo import core_algos
+
+    registries = {"loss_mode": core_algos.POLICY_LOSS_REGISTRY, "adv_estimator": core_algos.ADV_ESTIMATOR_REGISTRY}
+    schema = Schema(verl_compat.detect().release)
+    for verdict in VALUES:
+        if registry := registries.get(verdict.key.rpartition(".")[2]):
+            assert {value in registry for value in verdict.values} == {schema.meets(verdict.works)}, verdict
+
+
 @pytest.mark.parametrize("key", ["grad_clip", "optim.clip_grad"])
 def test_the_clip_reaches_both_generations_of_workers(key, instantiate_sections):
     config = build(overrides=[*NEEDED, f"{ACTOR}.{key}=0.3"], strict=True).config
@@ -137,10 +161,11 @@ def test_our_own_keys_survive(instantiate_sections):
     assert OmegaConf.to_container(build(config, strict=True).config) == OmegaConf.to_container(config)
 
 
-def test_async_keys_fill_their_own_sections_and_change_nothing_else():
-    config = build({"async_training": {"staleness_threshold": 0.5}}, strict=True).config
-    assert (config.async_training.staleness_threshold, config.async_training.require_batches) == (0.5, 1)
-    assert config.algorithm == build().config.algorithm
+def test_async_keys_bring_no_others_unless_the_fully_async_config_is_asked_for():
+    settings = {"async_training": {"staleness_threshold": 0.5}}
+    assert build(settings, strict=True).config == OmegaConf.merge(OmegaConf.to_container(build().config), settings)
+    section = build(settings, strict=True, config_name="fully_async_ppo_trainer").config.async_training
+    assert (section.staleness_threshold, section.require_batches) == (0.5, 1)
 
 
 def test_a_key_that_verls_dataclass_would_reject_is_a_loss(instantiate_sections):

@@ -41,8 +41,10 @@ def build(
     schema = schema_for(values, None, config_name)
     values.pop("model_engine", None)
     tree = copy.deepcopy(_compose(detect().path, schema.backend, schema.fully_async))
-    if any(key.startswith(ASYNC_SECTIONS) for key in values if key in config_keys.all_keys()) or schema.fully_async:
-        _fill_async_sections(tree, schema)
+    if schema.fully_async and "async_training" not in tree:
+        # The wheels before 0.7.1 have no such config. Its own sections serve our separate mode there.
+        first = config_keys.defaults("0.7.1", "fully_async")
+        nest({key: value for key, value in first.items() if key.startswith(ASYNC_SECTIONS)}, tree)
     schema = replace(schema, composed=dict(leaves(tree)))
     job = run_job(values, source, schema, explicit=explicit, pin_defaults=pin_defaults)
     announce_losses(job.changes, strict)
@@ -108,13 +110,6 @@ def _compose(package: Path, backend: str, fully_async: bool) -> dict[str, Any]:
     tree: Any = OmegaConf.to_container(config)
     del tree["hydra"]
     return tree
-
-
-def _fill_async_sections(tree: dict[str, Any], schema: Schema) -> None:
-    """Adds the fully async config's own sections, and none of its changes to the common keys."""
-    defaults = config_keys.defaults(schema.release, "fully_async") or config_keys.defaults("0.7.1")
-    if not schema.fully_async or "async_training" not in tree:
-        nest({key: value for key, value in defaults.items() if key.startswith(ASYNC_SECTIONS)}, tree)
 
 
 def _serve_both_workers(job: Job) -> None:

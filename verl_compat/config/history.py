@@ -12,16 +12,17 @@ from verl_compat.config.removals import gone_verdict
 from verl_compat.config.schema import Schema
 from verl_compat.config.tree import lineage
 
+_CURATED = {name.key for row in verdicts.SPELLINGS for name in row} | set(verdicts.CONVERTED)
+
 
 def known_keys() -> list[str]:
     """Every key that a release has, or that a verdict names."""
-    curated = {name.key for row in verdicts.SPELLINGS for name in row} | set(verdicts.CONVERTED)
-    return sorted((curated | config_keys.all_keys().keys()) - (config_keys.sections() - config_keys.all_keys().keys()))
+    return sorted(config_keys.all_keys().keys() | (_CURATED - config_keys.sections()))
 
 
 def history(key: str) -> list[str]:
     """The releases, defaults and verdicts of a key or a section. Empty if it is unknown."""
-    if key not in config_keys.sections() and key not in known_keys():
+    if not (key in config_keys.sections() or key in config_keys.all_keys() or key in _CURATED):
         return []
     return [*_presence(key), *_verdicts(key)]
 

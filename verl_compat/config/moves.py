@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from verl_compat.catalog import KNOWN_RELEASES, config_keys
@@ -18,6 +18,7 @@ Names = tuple[Spelling, ...]
 _ROWS = {spelling.key: row for row in SPELLINGS for spelling in row}
 
 
+@lru_cache(maxsize=4096)
 def spellings(key: str) -> Names:
     """All the names of the setting ``key``, itself included. Empty if it has no other."""
     for section in lineage(key):
@@ -53,6 +54,8 @@ def move_settings(job: Job) -> None:
 
 
 def follow_references(job: Job) -> None:
+    if "${" not in repr(job.values):
+        return
     gone = dict(job.dropped)
     if job.source:
         unset = (key for key in job.source.defaults if key not in job.given)

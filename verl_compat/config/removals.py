@@ -112,9 +112,10 @@ def _remove(job: Job, key: str) -> None:
         harmless = harmless or _backend_of(key) is not None
         text = f"is no part of the {target.backend} config of verl {target.release}."
     elif verdict or releases_with(key) or (field and target.releases_taking(*field)):
-        elsewhere = span(releases_with(key) or (target.releases_taking(*field) if field else ()))
+        having = [r for r in KNOWN_RELEASES if key in config_keys.defaults(r, target.backend)]
+        elsewhere = span(having or releases_with(key) or (target.releases_taking(*field) if field else ()))
         advice = verdict.advice if verdict else CONVERTED.get(key, f"It is in {elsewhere}.")
-        if (successor := home(key, target)) != key:
+        if (successor := home(key, target)) != key and target.declares(successor):
             advice = f"Set {successor}, whose values have other names."
         text = f"does not exist in verl {target.release}. {advice}"
     elif field:

@@ -56,7 +56,13 @@ class Schema:
 
     def meets(self, condition: str) -> bool:
         """Evaluates a condition of `verdicts.py`."""
-        return any(all(map(self._meets_term, terms.split())) for terms in condition.split("|"))
+        if condition not in self._met:
+            self._met[condition] = any(all(map(self._meets_term, terms.split())) for terms in condition.split("|"))
+        return self._met[condition]
+
+    @cached_property
+    def _met(self) -> dict[str, bool]:
+        return {}
 
     def _meets_term(self, term: str) -> bool:
         if term in ("legacy", "engine"):

@@ -313,7 +313,8 @@ UNREAD = (
     ),
     *(
         Unread(f"critic.{name}", "engine", "critic.ppo_max_token_len_per_gpu sizes the batches.", False)
-        for name in ("ppo_micro_batch_size", "forward_micro_batch_size", "forward_micro_batch_size_per_gpu")
+        for phase in ("ppo", "forward")
+        for name in (f"{phase}_micro_batch_size", f"{phase}_micro_batch_size_per_gpu")
     ),
     *(Unread(f"{role}.megatron.dist_checkpointing_prefix", "engine", _NO_SUCCESSOR) for role in _ROLES.split()),
     *(
