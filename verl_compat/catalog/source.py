@@ -69,7 +69,7 @@ class SourceTree:
             yield node.name, f"{_class_kind(node)}({bases})"
             yield from ((f"{node.name}.{name}", spec) for name, spec in _members(node))
         elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            yield node.name, _function_spec(node)
+            yield node.name, function_spec(node)
         elif isinstance(node, ast.Import):
             for alias in node.names:
                 target = alias.name if alias.asname else alias.name.partition(".")[0]
@@ -181,7 +181,7 @@ def _class_kind(node: ast.ClassDef) -> str:
 def _members(node: ast.ClassDef) -> Iterator[tuple[str, str]]:
     for member in _run_at_import(node.body):
         if isinstance(member, ast.FunctionDef | ast.AsyncFunctionDef):
-            yield member.name, _function_spec(member)
+            yield member.name, function_spec(member)
         elif isinstance(member, ast.AnnAssign) and isinstance(member.target, ast.Name):
             yield member.target.id, "field" if member.value is None else "optional field"
         elif isinstance(member, ast.ClassDef):
@@ -190,7 +190,7 @@ def _members(node: ast.ClassDef) -> Iterator[tuple[str, str]]:
             yield from ((name, "value") for name in _assigned(member))
 
 
-def _function_spec(node: ast.FunctionDef | ast.AsyncFunctionDef) -> str:
+def function_spec(node: ast.FunctionDef | ast.AsyncFunctionDef) -> str:
     decorators = _decorators(node)
     if any(name.endswith(("property", ".setter")) for name in decorators):
         return "property"

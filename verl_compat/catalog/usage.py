@@ -6,7 +6,6 @@ releases and then the items that those releases have.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
@@ -20,7 +19,7 @@ class Call(NamedTuple):
     #: ``Class.method`` for a call on ``self``, else empty.
     caller: str
     positional: int
-    keywords: list[str]
+    keywords: tuple[str, ...]
 
 
 def constructed(class_path: str, release: str) -> frozenset[str]:
@@ -28,9 +27,9 @@ def constructed(class_path: str, release: str) -> frozenset[str]:
     return _items(f"constructs {class_path}", release)
 
 
-def sets(class_path: str, attribute: str, release: str) -> bool:
-    """Whether any method of this class itself sets ``attribute``."""
-    return attribute in constructed(class_path, release) or attribute in _items(f"sets {class_path}", release)
+def attributes(class_path: str, release: str) -> frozenset[str]:
+    """The attributes that any method of this class itself sets."""
+    return constructed(class_path, release) | _items(f"sets {class_path}", release)
 
 
 def rpcs(release: str) -> frozenset[str]:
@@ -38,12 +37,19 @@ def rpcs(release: str) -> frozenset[str]:
     return _items("rpcs", release)
 
 
-def calls(method: str, release: str) -> Iterator[Call]:
+def is_called_differently(method: str) -> bool:
+    return f"calls {method}" in _lines()
+
+
+@cache
+def calls(method: str, release: str) -> list[Call]:
     """The calls of any method of this name. None are listed if all releases make the same ones."""
+    found = []
     for item in sorted(_items(f"calls {method}", release)):
         caller, _, arguments = item[:-1].partition("(")
         count, *keywords = arguments.split(",")
-        yield Call(caller, int(count), keywords)
+        found.append(Call(caller, int(count), tuple(keywords)))
+    return found
 
 
 @cache

@@ -1,0 +1,127 @@
+"""Finds a project's own files, and reads them."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from verl_compat.check.findings import UnreadableError
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
+
+    Ignores = list[tuple[Path, GitIgnoreSpec]]
+
+MAX_BYTES = 2**20
+
+KINDS = {
+    ".py": "python",
+    **dict.fromkeys((".sh", ".bash", ".slurm", ".sbatch"), "shell"),
+    **dict.fromkeys((".yaml", ".yml"), "yaml"),
+    **dict.fromkeys((".patch", ".diff"), "patch"),
+}
+_NEVER_OURS = {".git", ".hg", ".nox", ".tox", ".venv", "__pycache__", "node_modules", "site-packages"}
+
+
+def read_bytes(file: Path) -> bytes:
+    try:
+        status = file.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise UnreadableError("it is not a regular file")
+        if status.st_size > MAX_BYTES:
+            raise UnreadableError(f"it is larger than the limit of {MAX_BYTES // 2**20} MiB")
+        data = file.read_bytes()
+    except OSError as error:
+        raise UnreadableError(str(error.strerror).lower()) from error
+    if b"\0" in data:
+        raise UnreadableError("it holds NUL bytes, as UTF-16 and binary files do. Save it as UTF-8")
+    return data
+
+
+def kind_of(file: Path, data: bytes) -> str:
+    """python, shell, yaml or patch."""
+    if kind := KINDS.get(file.suffix.lower()):
+        return kind
+    interpreter = data.partition(b"\n")[0] if data.startswith(b"#!") else b""
+    if b"python" in interpreter or b"sh" in interpreter:
+        return "python" if b"python" in interpreter else "shell"
+    raise UnreadableError(f"it has no #! line, and its name ends in none of {', '.join(KINDS)}")
+
+
+def patterns(lines: Iterable[str]) -> GitIgnoreSpec:
+    from pathspec import GitIgnoreSpec
+
+    valid: list[Any] = []
+    for line in lines:
+        with suppress(ValueError):  # git passes over a malformed pattern too
+            valid += GitIgnoreSpec.from_lines([line]).patterns
+    return GitIgnoreSpec(valid)
+
+
+def files_under(root: Path, vendored: list[Path]) -> Iterator[Path]:
+    """The files to check below an absolute ``root``. Copies of verl that it passes over go to ``vendored``.
+
+    A folder that cannot be listed comes as a file, so that it is reported as unreadable.
+    """
+    stack = [(root, _ignores_above(root))]
+    while stack:
+        folder, ignores = stack.pop()
+        ignores = ignores + _ignores_in(folder)
+        try:
+            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        except OSError:
+            yield folder
+            continue
+        for entry in entries:
+            path = folder / entry.name
+            if entry.is_dir(follow_symlinks=False):
+                if _is_environment(path) or _is_ignored(path, "/", ignores):
+                    continue
+                if _is_verl(path) or (entry.name.lower().startswith("verl") and _is_verl(path / "verl")):
+                    vendored.append(path)
+                else:
+                    stack.append((path, ignores))
+            elif entry.is_symlink() and not os.path.isfile(path):
+                continue
+            elif path.suffix.lower() in KINDS and not _is_ignored(path, "", ignores):
+                yield path
+
+
+def _is_environment(folder: Path) -> bool:
+    markers = ("pyvenv.cfg", "conda-meta")
+    return folder.name in _NEVER_OURS or any(os.path.exists(folder / marker) for marker in markers)
+
+
+def _is_verl(folder: Path) -> bool:
+    markers = ("version/version", "protocol.py")
+    return folder.name == "verl" and any(os.path.exists(folder / marker) for marker in markers)
+
+
+def _is_ignored(path: Path, suffix: str, ignores: Ignores) -> bool:
+    for folder, spec in reversed(ignores):
+        verdict = spec.check_file(path.relative_to(folder).as_posix() + suffix).include
+        if verdict is not None:
+            return verdict
+    return False
+
+
+def _ignores_in(folder: Path) -> Ignores:
+    try:
+        return [(folder, patterns(read_bytes(folder / ".gitignore").decode("utf-8-sig", "replace").splitlines()))]
+    except UnreadableError:
+        return []
+
+
+def _ignores_above(root: Path) -> Ignores:
+    top = next((folder for folder in (root, *root.parents) if os.path.exists(folder / ".git")), root)
+    ignores: Ignores = []
+    for folder in reversed((root, *root.parents)):
+        if folder.is_relative_to(top):
+            if _is_ignored(folder, "/", ignores):
+                ignores = []  # it was asked for by name
+            ignores += _ignores_in(folder) if folder != root else []
+    return ignores

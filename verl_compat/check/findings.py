@@ -1,0 +1,102 @@
+"""A user's file, and what is found in it."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from verl_compat.catalog import span
+from verl_compat.check.rules import SEVERITIES
+
+Releases = frozenset[str]
+
+
+class Edit(NamedTuple):
+    """Puts ``text`` in place of the characters from ``start`` to ``end``."""
+
+    start: int
+    end: int
+    text: str
+
+
+@dataclass
+class Finding:
+    path: Path
+    line: int
+    column: int
+    rule: str
+    subject: str
+    fails_on: Releases
+    problem: str
+    advice: str = ""
+    #: The first line of the statement or command, where a comment can silence it too.
+    statement_line: int = 0
+    edits: tuple[Edit, ...] = ()
+
+    @property
+    def severity(self) -> str:
+        return SEVERITIES[self.rule]
+
+    @property
+    def headline(self) -> str:
+        return f"{self.problem} on {span(self.fails_on)}" if self.fails_on else self.problem
+
+    @property
+    def message(self) -> str:
+        return f"{self.headline}. {self.advice}".rstrip()
+
+
+@dataclass
+class Source:
+    """A file's text, with its line ends as they are. Encoding it again gives the file's own bytes."""
+
+    path: Path
+    text: str
+    encoding: str = "utf-8"
+    findings: list[Finding] = field(default_factory=list)
+
+    @cached_property
+    def line_starts(self) -> list[int]:
+        return [0, *(match.end() for match in re.finditer(r"\r\n?|\n", self.text))]
+
+    @cached_property
+    def newline(self) -> str:
+        first = self.line(1)
+        return first[len(first.rstrip("\r\n")) :] or "\n"
+
+    def line(self, number: int) -> str:
+        starts = self.line_starts
+        return self.text[starts[number - 1] : starts[number] if number < len(starts) else None]
+
+    def line_at(self, offset: int) -> int:
+        return bisect_right(self.line_starts, offset)
+
+    def add(
+        self,
+        offset: int,
+        rule: str,
+        subject: str,
+        fails_on: Iterable[str],
+        problem: str,
+        advice: str = "",
+        statement_line: int = 0,
+    ) -> Finding:
+        line = self.line_at(offset)
+        column = offset - self.line_starts[line - 1] + 1
+        place = self.path, line, column
+        finding = Finding(*place, rule, subject, frozenset(fails_on), problem, advice, statement_line or line)
+        self.findings.append(finding)
+        return finding
+
+
+class UnreadableError(Exception):
+    """A file cannot be checked."""
+
+    def __init__(self, cause: str, line: int = 1, column: int = 1) -> None:
+        super().__init__(cause)
+        self.line, self.column = line, column

@@ -1,0 +1,172 @@
+"""Moves the lines of YAML keys to their new sections, with their comments, and leaves all others alone."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any
+
+from verl_compat.check.findings import Edit, Source
+from verl_compat.check.launch.keys import Rewrite, Setting
+from verl_compat.check.launch.yaml_tree import Entry
+
+#: New sections by name, down to the lines of each key.
+_Tree = dict[str, Any]
+
+
+def add_edits(source: Source, root: Entry, rewrites: dict[Entry, tuple[Setting, Rewrite]]) -> None:
+    mover = _Mover(source, root)
+    planned = {entry: mover.plan(entry, setting, new) for entry, (setting, new) in rewrites.items()}
+    blocked = {rewrites[entry][0].key for entry, is_possible in planned.items() if not is_possible}
+    if any(key.startswith("algorithm.rollout_") for key in blocked):  # these convert only together
+        rest = {entry: new for entry, new in rewrites.items() if not new[0].key.startswith("algorithm.rollout_")}
+        return add_edits(source, root, rest)
+    edits = tuple(mover.edits())
+    for entry, (_, rewrite) in rewrites.items():
+        for finding in rewrite.findings if planned[entry] else ():
+            finding.edits = edits
+    return None
+
+
+class _Mover:
+    def __init__(self, source: Source, root: Entry) -> None:
+        self.source = source
+        self.root = root
+        self.in_place: list[Edit] = []
+        self.removed: set[Entry] = set()
+        self.added: dict[Entry, _Tree] = {}
+        self._children: dict[Entry, dict[str, Entry]] = {}
+
+    def plan(self, entry: Entry, old: Setting, rewrite: Rewrite) -> bool:
+        """Notes the edits for one key. False if it cannot be done by whole lines."""
+        text = self.source.text
+        values = [self._spelled(entry, old.value, value) for _, _, value in rewrite.settings]
+        outer = list(entry.lineage())[1:]
+        if None in values or "." in entry.name or not text.startswith(entry.name, entry.start):
+            return False
+        if any(re.match(r"(!\S+\s+)?&", text[section.value_start : section.value_start + 80]) for section in outer):
+            return False  # other places share this section
+        new = [(key, value) for (_, key, _), value in zip(rewrite.settings, values, strict=True) if value is not None]
+        homes = [self._home(key) for key, _ in new]
+        if len(new) == 1 and (
+            new[0][0] == old.key or (homes[0] and homes[0][0] is entry.parent and len(homes[0][1]) == 1)
+        ):
+            name = new[0][0].rpartition(".")[2]
+            self.in_place += [
+                Edit(entry.start, entry.start + len(entry.name), name),
+                Edit(entry.value_start, entry.end, new[0][1]),
+            ]
+            return True
+        stays = any(key == old.key for key, _ in new)
+        moves = [(home, value) for home, (key, value) in zip(homes, new, strict=True) if key != old.key]
+        if any(home is None for home, _ in moves) or not self._is_movable(entry) or "${." in str(old.value):
+            return False
+        for home, value in moves:
+            assert home is not None
+            section, (*names, name) = home
+            tree = self.added.setdefault(section, {})
+            for inner in names:
+                tree = tree.setdefault(inner, {})
+            tree[name] = self._lines(entry, name, value)
+        self.removed |= set() if stays else {entry}
+        return True
+
+    def edits(self) -> list[Edit]:
+        source = self.source
+        edits = list(self.in_place)
+        gaining = {outer for section in self.added for outer in section.lineage()}
+        # A section that is left empty would be a null, which wipes out verl's defaults for it.
+        self._remove_empty(self.root, gaining, edits)
+        for section, tree in sorted(self.added.items(), key=lambda item: -len(list(item[0].lineage()))):
+            first = section.children[0]
+            indent = self._column(first)
+            lines = self._rendered(tree, indent, self._step())
+            at = self._line_span(section.end - 1, section.end)[1]
+            is_open = not source.text[:at].endswith(("\n", "\r")) and at == len(source.text)
+            is_open = is_open and not any(edit.end == at and edit.start < at and not edit.text for edit in edits)
+            joined = source.newline.join(lines)
+            edits.append(Edit(at, at, source.newline + joined if is_open else joined + source.newline))
+        return edits
+
+    def _remove_empty(self, entry: Entry, gaining: set[Entry], edits: list[Edit]) -> bool:
+        if entry in self.removed:
+            edits.append(Edit(self._with_comments(entry), self._line_span(entry.start, entry.end)[1], ""))
+            return True
+        gone = [self._remove_empty(child, gaining, edits) for child in entry.children if entry.is_mapping]
+        if not gone or not all(gone) or entry in gaining or entry is self.root:
+            return False
+        start, end = self._line_span(entry.start, entry.start + 1)
+        comment = re.search(r"#.*", self.source.text[start:end], re.DOTALL)
+        edits.append(Edit(start, end, " " * self._column(entry) + comment[0] if comment else ""))
+        return True
+
+    def _home(self, key: str) -> tuple[Entry, list[str]] | None:
+        """The innermost section of ``key`` that the file has, and the names below that."""
+        section, names = self.root, key.split(".")
+        while True:
+            if section not in self._children:
+                self._children[section] = {child.name: child for child in section.children}
+            children = self._children[section]
+            if not section.is_mapping or section.is_rigid or "<<" in children:
+                return None
+            if names[0] not in children:
+                return section, names
+            if len(names) == 1:
+                return None
+            section, names = children[names[0]], names[1:]
+
+    def _is_movable(self, entry: Entry) -> bool:
+        start = self._line_span(entry.start, entry.end)[0]
+        has_anchors = re.search(r"(^|\s)[&*]\w", self.source.text[entry.value_start : entry.end])
+        outer = list(entry.lineage())[1:]
+        return not (self.source.text[start : entry.start].strip() or has_anchors or any(e.is_rigid for e in outer))
+
+    def _spelled(self, entry: Entry, old: Any, new: Any) -> str | None:
+        written = self.source.text[entry.value_start : entry.end]
+        if new == old:
+            return written
+        if entry.is_rigid or not written or "\n" in written:
+            return None
+        is_plain = isinstance(new, str) and re.fullmatch(
+            r"(?!(y|n|yes|no|on|off|true|false|null)$)[a-z_]\w*", new, re.I
+        )
+        return new if is_plain else json.dumps(new)
+
+    def _lines(self, entry: Entry, name: str, value: str) -> list[str]:
+        """The lines of ``entry`` under another name, without its indentation."""
+        text = self.source.text
+        end = self._line_span(entry.start, entry.end)[1]
+        between = text[entry.start + len(entry.name) : entry.value_start]
+        whole = text[self._with_comments(entry) : entry.start] + name + between + value + text[entry.end : end]
+        indent = " " * self._column(entry)
+        return [line.removeprefix(indent) for line in re.split(r"\r\n?|\n", whole.rstrip("\r\n"))]
+
+    def _rendered(self, tree: _Tree, indent: int, step: int) -> list[str]:
+        lines = []
+        for name, inside in tree.items():
+            if isinstance(inside, dict):
+                lines += [f"{' ' * indent}{name}:", *self._rendered(inside, indent + step, step)]
+            else:
+                lines += [line and " " * indent + line for line in inside]
+        return lines
+
+    def _with_comments(self, entry: Entry) -> int:
+        """Where the comment lines just above ``entry`` begin."""
+        source = self.source
+        number = source.line_at(entry.start)
+        while number > 1 and source.line(number - 1).startswith(" " * self._column(entry) + "#"):
+            number -= 1
+        return source.line_starts[number - 1]
+
+    def _line_span(self, start: int, end: int) -> tuple[int, int]:
+        source = self.source
+        last = source.line_at(max(start, end - 1))
+        return source.line_starts[source.line_at(start) - 1], source.line_starts[last - 1] + len(source.line(last))
+
+    def _column(self, entry: Entry) -> int:
+        start = self._line_span(entry.start, entry.start)[0]
+        return len(self.source.text[start : entry.start].lstrip("\ufeff"))
+
+    def _step(self) -> int:
+        nested = (child for child in self.root.children if child.is_mapping and child.children and not child.is_rigid)
+        return next((self._column(child.children[0]) - self._column(child) for child in nested), 2)

@@ -1,0 +1,97 @@
+"""Findings as text, JSON or GitHub annotations. What comes from a user's file stays text in each."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from verl_compat.catalog import KNOWN_RELEASES, RELEASES, span
+from verl_compat.check.findings import Finding
+from verl_compat.check.survey import Survey
+
+
+def printable(text: str) -> str:
+    """``text`` on one line, with no terminal escape and nothing that GitHub's runner takes for a command."""
+    if not text.isprintable():
+        text = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    return without_commands(text)
+
+
+def without_commands(text: str) -> str:
+    return re.sub(r"^(\s*)::", r"\1:\\:", text).replace("##[", "#\\#[")
+
+
+def shown(path: Path) -> str:
+    here = Path.cwd()
+    return os.fspath(path.relative_to(here) if path.is_relative_to(here) else path)
+
+
+def as_text(findings: Iterable[Finding]) -> Iterator[str]:
+    for finding in findings:
+        tags = f"{finding.severity}[{finding.rule}]{' [*]' if finding.edits else ''}"
+        yield printable(f"{shown(finding.path)}:{finding.line}:{finding.column}: {tags} {finding.headline}")
+        if finding.advice:
+            yield printable(f"  help: {finding.advice}")
+
+
+def as_json(findings: Iterable[Finding]) -> Iterator[str]:
+    rows = [
+        {
+            "path": shown(finding.path),
+            "line": finding.line,
+            "column": finding.column,
+            "rule": finding.rule,
+            "severity": finding.severity,
+            "subject": finding.subject,
+            "fails_on": [release for release in KNOWN_RELEASES if release in finding.fails_on],
+            "message": finding.message,
+            "fixable": bool(finding.edits),
+        }
+        for finding in findings
+    ]
+    yield json.dumps(rows, indent=2).replace("##[", "#\\u0023[")
+
+
+def as_github(findings: Iterable[Finding]) -> Iterator[str]:
+    for finding in findings:
+        file = printable(shown(finding.path)).replace("%", "%25").replace(":", "%3A").replace(",", "%2C")
+        place = f"file={file},line={finding.line},col={finding.column},title=verl-compat ({finding.rule})"
+        yield f"::{finding.severity} {place}::{printable(finding.message).replace('%', '%25')}"
+
+
+FORMATS = {"text": as_text, "json": as_json, "github": as_github}
+
+
+def summary(survey: Survey) -> Iterator[str]:
+    """How each release fares, and the range that the project supports."""
+    findings = survey.findings
+    yield from (printable(f"Skipped a copy of verl: {shown(path)}") for path in survey.vendored)
+    if not survey.file_count:
+        yield "Found no Python, shell or YAML files to check."
+        return
+    supported = []
+    for release in (release for release in KNOWN_RELEASES if release in survey.releases):
+        severities = [finding.severity for finding in findings if release in finding.fails_on]
+        counts = [counted(severities.count(kind), kind) for kind in ("error", "warning") if kind in severities]
+        supported += [release] if "error" not in severities else []
+        yield f"  verl {release}  {', '.join(counts) or 'ok'}"
+    fixable = sum(bool(finding.edits) for finding in findings)
+    total = f"Found {counted(len(findings), 'problem')} in {counted(survey.file_count, 'file')}."
+    yield total + (f" [*] {fixable} fixable with `verl-compat fix`." if fixable else "")
+    if survey.declared:
+        yield f"Declares verl {span(survey.declared)}."
+    unread = f", apart from {counted(len(survey.unreadable), 'file')} that could not be checked"
+    limit = "" if survey.releases >= set(RELEASES) else f" (checked: {span(survey.releases)})"
+    works_on = f"verl {span(supported)}" if supported else "no verl release"
+    yield f"Supports {works_on}{limit}{unread if survey.unreadable else ''}."
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def exit_status(survey: Survey) -> int:
+    return 2 if survey.unreadable else 1 if survey.sources else 0

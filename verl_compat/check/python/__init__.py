@@ -1,0 +1,1 @@
+"""Reads a Python file once, for all releases together."""

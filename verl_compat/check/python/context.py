@@ -1,0 +1,153 @@
+"""Where the reader of a file stands: which releases get here, what catches a fault, and what names mean."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from verl_compat.check.findings import Finding, Releases, Source
+from verl_compat.check.project import Project
+from verl_compat.check.python.values import NOTHING, Known, Scope, Values
+
+Located = ast.expr | ast.stmt | ast.alias
+#: Each name that a branch has bound, with what it meant before.
+Rebound = dict[tuple[Scope, str], Values | None]
+
+# A broad handler is taken for a guard only around imports. Elsewhere it hides the fault and mends nothing.
+_CAUGHT_BY = {
+    "ModuleNotFoundError": {"ModuleNotFoundError", "ImportError", "Exception", "BaseException"},
+    "ImportError": {"ImportError", "Exception", "BaseException"},
+    "AttributeError": {"AttributeError", "ConfigAttributeError"},
+    "TypeError": {"TypeError"},
+}
+
+
+@dataclass
+class Catcher:
+    """A ``try`` that goes on after these exceptions, and the releases on which it has caught one."""
+
+    exceptions: set[str]
+    caught: set[str] = field(default_factory=set)
+
+
+@dataclass
+class Fault:
+    finding: Finding
+    owner: str
+    #: Withdraws the finding, given what the rest of the file turned out to hold.
+    unless: Callable[[], bool] | None
+
+
+class Context:
+    def __init__(self, source: Source, project: Project, releases: Releases, aliased: bool) -> None:
+        self.source = source
+        self.project = project
+        self.releases = releases
+        #: The releases that entered the function being read, and those that have got this far in it.
+        self.entered = self.live = releases
+        self.aliased = aliased
+        self.scope = Scope()
+        self.catchers: list[Catcher] = []
+        self.is_muted = False
+        self.statement_line = 1
+        self.owner = ""
+        self.faults: dict[tuple[int, str, str, str], Fault] = {}
+        #: The file's own functions and classes: who mentions each, and on which releases.
+        self.mentions: dict[str, set[tuple[str, Releases]]] = {}
+        #: The class of each private method, which runs no more widely than that class does.
+        self.enclosing: dict[str, str] = {}
+        #: Attributes and methods that the file gives to its own classes, and those that it gives to others.
+        self.own_members: set[str] = set()
+        self.patched: set[str] = set()
+        #: The names that the file looks up on instances of its own classes.
+        self.looked_up: set[str] = set()
+        #: Attributes that were found on every release, with the owner whose id is in the key.
+        self.found: dict[tuple[int, str, bool, Releases], tuple[Values, Values]] = {}
+        self._rebound: list[Rebound] = []
+
+    def everywhere(self, thing: object) -> Values:
+        return dict.fromkeys(self.live, thing)
+
+    def report(
+        self,
+        rule: str,
+        node: Located,
+        subject: str,
+        releases: Iterable[str],
+        problem: str,
+        advice: str = "",
+        *,
+        raises: str | None = None,
+        unless: Callable[[], bool] | None = None,
+    ) -> Finding | None:
+        """Notes a fault on those of ``releases`` that get here, unless the code expects what it ``raises``."""
+        failing = self.live.intersection(releases)
+        if not failing or self.is_muted:
+            return None
+        for catcher in reversed(self.catchers):
+            if raises and catcher.exceptions & _CAUGHT_BY[raises]:
+                catcher.caught |= failing
+                self.live -= failing
+                return None
+        offset = self.offset(node.lineno, node.col_offset)
+        key = offset, rule, problem, advice
+        if key in self.faults:
+            self.faults[key].finding.fails_on |= failing
+        else:
+            finding = self.source.add(offset, rule, subject, failing, problem, advice, self.statement_line)
+            self.faults[key] = Fault(finding, self.owner, unless)
+        return self.faults[key].finding
+
+    def offset(self, line: int, utf8_column: int) -> int:
+        start = self.source.line_starts[line - 1]
+        before = self.source.text[start : start + utf8_column]
+        return start + (utf8_column if before.isascii() else len(before.encode()[:utf8_column].decode()))
+
+    def mention(self, name: str) -> None:
+        self.mentions.setdefault(name, set()).add((self.owner, self.live))
+
+    def bind(self, name: str, values: Values) -> None:
+        """Gives ``name`` a meaning on the releases that get here."""
+        names = self.scope.names
+        old = names.get(name)
+        if self._rebound:
+            self._rebound[-1].setdefault((self.scope, name), old)
+        if self.live != self.releases and (old or values):
+            kept = {release: thing for release, thing in (old or NOTHING).items() if release not in self.live}
+            values = kept | {release: thing for release, thing in values.items() if release in self.live}
+        names[name] = values
+
+    @contextmanager
+    def branch(self, live: Releases, doubtful: Releases) -> Iterator[None]:
+        """Code that ``live`` releases may run, and that the ``doubtful`` ones among them may also pass by."""
+        self.live = live
+        self._rebound.append({})
+        yield
+        for (scope, name), old in self._rebound.pop().items():
+            if self._rebound:
+                self._rebound[-1].setdefault((scope, name), old)
+            if old is not None and (new := scope.names[name]):
+                scope.names[name] = {
+                    release: thing
+                    for release, thing in new.items()
+                    if release not in doubtful or old.get(release) in (thing, Known(None))
+                }
+
+    @contextmanager
+    def inside(self, scope: Scope, live: Releases, owner: str) -> Iterator[None]:
+        """For a function's body, which no ``try`` around its definition guards."""
+        fresh = {"scope": scope, "live": live, "entered": live, "owner": owner, "is_muted": False}
+        fresh |= {"catchers": [], "_rebound": [], "statement_line": 1}
+        saved = {name: getattr(self, name) for name in fresh}
+        vars(self).update(fresh)
+        yield
+        vars(self).update(saved)
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        """For code that never runs, such as annotations, but that tells what names mean."""
+        was, self.is_muted = self.is_muted, True
+        yield
+        self.is_muted = was

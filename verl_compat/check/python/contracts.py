@@ -1,0 +1,213 @@
+"""Things that keep their name while their contract changes. These need a person, so most are warnings."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterable
+from functools import cache
+
+from verl_compat.catalog import KNOWN_RELEASES, span, usage, verdicts
+from verl_compat.check.absence import dotted
+from verl_compat.check.python import guards
+from verl_compat.check.python.context import Context
+from verl_compat.check.python.values import Instance, Named, Ours, Reply, Values, last_name, named
+
+_SEPARATION = "verl.experimental.separation.utils"
+_FREE_PORT = ("verl.utils.net_utils:get_free_port", "get_free_port")
+_ROLE_MAPPING = (f"{_SEPARATION}:create_role_worker_mapping", "create_role_worker_mapping")
+_TAKE_CONFIG = ("verl.trainer.ppo.utils:need_reference_policy", "verl.trainer.ppo.utils:need_reward_model")
+
+WORKER_GROUP = re.compile(r"(^|_)(wg|worker_group)$")
+_BATCH_RPCS = ("compute_log_prob", "compute_ref_log_prob", "compute_values", "update_actor", "update_critic")
+_DATAPROTO_PARTS = ("batch", "meta_info", "non_tensor_batch")
+_WORKERS = "verl_compat.Workers and verl_compat.Rollout drive the workers of every release."
+_SYNC = "Weights travel through a checkpoint engine. verl_compat.Rollout.sync_weights works on every release."
+#: The fully async recipe's workers had these, and no wheel did.
+_RECIPE_RPCS = (
+    "get_actor_weights_info",
+    "set_actor_weights_info",
+    "create_weight_sync_group",
+    "init_checkpoint_engine",
+    "sync_rollout_weights",
+    "sync_rollout_weights_by_checkpoint",
+)
+
+_OLD_TRAINER = "FullyAsyncRayPPOTrainer had it, and verl_compat's class of that name still does."
+_MEMBER_NOTES = {
+    "SeparateRayPPOTrainer._log_rollout": f"Its successor is _fit_dump_data. {_OLD_TRAINER}",
+    "SeparateRayPPOTrainer._collect_metrics": f"Its successor is _fit_collect_metrics. {_OLD_TRAINER}",
+    **{
+        f"SeparateRayPPOTrainer.{name}": "FullyAsyncRayPPOTrainer had it. Its steps are the _fit_ methods now."
+        for name in ("_prepare_generate_batch", "_post_generate_batch", "_process_batch_common")
+    },
+    **{
+        f"AgentLoopManager.{name}": "From 0.7.1 the checkpoint manager does this. verl_compat.Rollout has "
+        ".sleep() and .wake() on every release."
+        for name in ("sleep", "wake_up")
+    },
+    **{
+        f"AgentLoopManager.{name}": "From 0.8.0 LLMServerManager owns the servers. verl_compat.Rollout has "
+        ".addresses, .client and .sync_weights() on every release."
+        for name in ("server_addresses", "server_handles", "rollout_replicas", "clear_kv_cache")
+    },
+    **{
+        f"AgentLoopManager.{name}": "verl_compat.Rollout.create(config, workers) starts it on every release."
+        for name in ("create", "__init__")
+    },
+    "RayPPOTrainer.__init__": "From 0.7.1 the reward comes from reward.custom_reward_function, not from "
+    "reward_fn. verl_compat.run takes it on every release.",
+}
+
+
+def note_on_member(class_path: str, name: str) -> str:
+    return _MEMBER_NOTES.get(f"{class_path.partition(':')[2]}.{name}", "")
+
+
+def check_use(context: Context, node: ast.expr, things: Values) -> None:
+    """Warns if the code runs both before and after a release that changed what it calls or inherits from."""
+    used = {release: thing for release, thing in things.items() if isinstance(thing, Named)}
+    for path in {thing.symbol.path for thing in used.values()}:
+        for verdict in _changes().get(path, ()):
+            if (
+                path in _TAKE_CONFIG
+                and isinstance(node, ast.Call)
+                and _check_config_or_roles(context, node, used, verdict)
+            ):
+                continue
+            later = _from(verdict.release, context.live.intersection(used))
+            if later and later != context.live.intersection(used) and not _is_keywords_only(node, verdict):
+                subject = dotted(path)
+                context.report(
+                    "changed-contract", node, subject, later, f"`{subject}` behaves differently", str(verdict)
+                )
+
+
+def check_call(context: Context, call: ast.Call, origin: str, release: str) -> None:
+    """The role helpers of the separate trainer, whose faults show only far from the call."""
+    if not origin.startswith(_SEPARATION):
+        return
+    subject = dotted(origin)
+    ours = f"verl_compat.{origin.partition(':')[2]}"
+    if origin == f"{_SEPARATION}:create_resource_pool_manager" and any(map(_is_rollout_role, ast.walk(call))):
+        problem = f"`{subject}` builds no pool for Role.Rollout"
+        context.report("changed-contract", call, subject, [release], problem, f"{ours} does.")
+    if origin == _ROLE_MAPPING[0] and named("verl.workers.fsdp_workers", release):
+        problem = f"`{subject}` raises unless trainer.use_legacy_worker_impl=disable"
+        context.report("changed-contract", call, subject, [release], problem, f"{ours} sets that key.")
+
+
+def origin_of(thing: object) -> str | None:
+    """The name under which the result of calling ``thing`` is followed."""
+    origin = thing.symbol.path if isinstance(thing, Named) else thing.name if isinstance(thing, Ours) else None
+    return origin if origin in (*_FREE_PORT, *_ROLE_MAPPING) else None
+
+
+def unpack(context: Context, targets: list[ast.expr], replies: Values) -> Values:
+    """Looks at ``first, second = reply``, and gives what ``first`` is."""
+    first = {}
+    is_kept = len(targets) == 2 and not (isinstance(targets[1], ast.Name) and targets[1].id.startswith("_"))
+    for release, reply in replies.items():
+        if not isinstance(reply, Reply) or len(targets) != 2:
+            continue
+        if reply.origin in _ROLE_MAPPING:
+            first[release] = reply
+        elif reply.origin in _FREE_PORT and len(reply.call.args + reply.call.keywords) == 1 and is_kept:
+            problem = "`get_free_port` returns None in place of the socket"
+            advice = "Pass with_alive_sock=True to keep the port held, as it was up to 0.7.0."
+            context.report("changed-contract", reply.call, dotted(_FREE_PORT[0]), [release], problem, advice)
+    return first
+
+
+def check_subscript(context: Context, node: ast.Subscript, owners: Values) -> None:
+    if isinstance(node.ctx, ast.Load) and _is_rollout_role(node.slice):
+        releases = [r for r, thing in owners.items() if isinstance(thing, Reply) and thing.origin in _ROLE_MAPPING]
+        problem = "`create_role_worker_mapping` gives no worker for Role.Rollout"
+        advice = "Rollout runs as servers, which verl_compat.Rollout.create starts."
+        context.report("changed-contract", node, dotted(_ROLE_MAPPING[0]), releases, problem, advice)
+
+
+def having_rpc(name: str, live: frozenset[str]) -> Values:
+    """What ``hasattr(worker_group, name)`` says. Which workers the group holds is unknown, so only a no is certain."""
+    true = frozenset(release for release in live if name in usage.rpcs(release))
+    is_verls = name in _RECIPE_RPCS or any(name in usage.rpcs(release) for release in KNOWN_RELEASES)
+    return guards.answer(true, live, live) if is_verls else {}
+
+
+def check_rpc(context: Context, call: ast.Call, name: str, arguments: list[Values]) -> Values:
+    """A call on something that is named like a worker group, whose methods are those of its workers."""
+    present = [release for release in KNOWN_RELEASES if name in usage.rpcs(release)]
+    missing = context.live.difference(present) if present or name in _RECIPE_RPCS else ()
+    if missing and not any(named(f"verl.single_controller.ray.base:RayWorkerGroup.{name}", r) for r in missing):
+        context.report(
+            "missing-member",
+            call,
+            name,
+            missing,
+            f"None of verl's workers has `{name}`",
+            f"It is in {span(present)}. {_WORKERS}" if present else f"No released wheel has it. {_SYNC}",
+            raises="AttributeError",
+            unless=lambda: context.project.registers(name),
+        )
+    if name not in _BATCH_RPCS:
+        return {}
+    reply = dict.fromkeys(present, Reply(name, call))
+    if any(_is_dataproto(thing) for values in arguments[:1] for thing in values.values()):
+        check_reply(context, reply, "batch")
+    return reply
+
+
+def check_reply(context: Context, replies: Values, attribute: str) -> None:
+    """A worker's reply that is used as a DataProto."""
+    for release, reply in replies.items() if attribute in _DATAPROTO_PARTS else ():
+        if isinstance(reply, Reply) and reply.origin in _BATCH_RPCS and not named("verl.workers.fsdp_workers", release):
+            name = reply.origin
+            context.report(
+                "changed-contract",
+                reply.call,
+                name,
+                [release],
+                f"`{name}` of verl's workers takes and returns an unpadded TensorDict, not a DataProto,",
+                "verl_compat.Workers takes a DataProto on every release.",
+                unless=lambda name=name: context.project.registers(name),  # type: ignore[misc]
+            )
+
+
+@cache
+def _changes() -> dict[str, list[verdicts.Verdict]]:
+    changes: dict[str, list[verdicts.Verdict]] = {}
+    for row in verdicts.rows().values():
+        if row.kind == "changed" and row.successor is None:
+            changes.setdefault(row.path, []).append(row)
+    return changes
+
+
+def _from(first: str, releases: Iterable[str]) -> frozenset[str]:
+    return frozenset(KNOWN_RELEASES[KNOWN_RELEASES.index(first) :]).intersection(releases)
+
+
+def _check_config_or_roles(context: Context, call: ast.Call, used: Values, verdict: verdicts.Verdict) -> bool:
+    """Names the releases that want the other argument. False if the argument's name does not tell which it is."""
+    name = last_name(call.args[0]).lower() if call.args else ""
+    later = _from(verdict.release, used)
+    if "config" in name or "cfg" in name:
+        failing, wanted = set(used) - later, "the role mapping, not the config,"
+    elif "mapping" in name or "role" in name:
+        failing, wanted = set(later), "the config, not the role mapping,"
+    else:
+        return False
+    subject = dotted(verdict.path)
+    context.report("changed-contract", call, subject, failing, f"`{subject}` takes {wanted}", str(verdict))
+    return True
+
+
+def _is_keywords_only(node: ast.expr, verdict: verdicts.Verdict) -> bool:
+    return "by keyword" in verdict.note and isinstance(node, ast.Call) and len(node.args) <= 1
+
+
+def _is_rollout_role(node: ast.AST) -> bool:
+    return isinstance(node, ast.Attribute) and node.attr == "Rollout" and last_name(node.value) == "Role"
+
+
+def _is_dataproto(thing: object) -> bool:
+    return isinstance(thing, Instance) and isinstance(thing.of, Named) and thing.of.path.endswith(":DataProto")

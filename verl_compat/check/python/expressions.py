@@ -1,0 +1,394 @@
+"""Reads an expression: reports what breaks in it, and says what it stands for."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from typing import Any
+
+from verl_compat.catalog import history
+from verl_compat.check.python import config_reads, contracts, guards, lookups, signatures, subclasses
+from verl_compat.check.python.context import Context
+from verl_compat.check.python.values import (
+    NOTHING,
+    OPAQUE,
+    Instance,
+    Key,
+    Known,
+    Named,
+    Ours,
+    OwnClass,
+    OwnFunction,
+    Remote,
+    Reply,
+    Scope,
+    Values,
+    last_name,
+    named,
+    text_of,
+)
+
+#: Functions whose first argument is a dotted path that they import.
+_IMPORTERS = {
+    *("import_module", "run_module", "resolve_name", "locate", "patch", "setattr", "delattr"),
+    *("get_class", "get_method", "get_object", "load_class_from_fqn"),
+}
+_PROBES = {"hasattr", "getattr", "object", "setattr", "find_spec", "importorskip", "signature", "super", "remote"}
+
+
+class Expressions:
+    def __init__(self, context: Context, result_of: Callable[[OwnFunction], Values]) -> None:
+        self.context = context
+        self.function: OwnFunction | None = None
+        self._result_of = result_of
+        self._readers: dict[type, Callable[[Any], Values]] = {
+            ast.Attribute: self._attribute,
+            ast.Await: lambda node: self.read(node.value),
+            ast.BinOp: self._arithmetic,
+            ast.BoolOp: self._boolean,
+            ast.Call: self._call,
+            ast.Compare: self._comparison,
+            ast.Constant: lambda node: NOTHING,
+            ast.Dict: self._dictionary,
+            ast.IfExp: self._conditional,
+            ast.Lambda: self._lambda,
+            ast.List: self._sequence,
+            ast.Name: self._name,
+            ast.NamedExpr: self._walrus,
+            ast.Subscript: self._subscript,
+            ast.Tuple: self._sequence,
+            ast.UnaryOp: lambda node: self._fold(node, [node.operand]),
+            **dict.fromkeys((ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp), self._comprehension),
+        }
+
+    def read(self, node: ast.expr) -> Values:
+        reader = self._readers.get(type(node))
+        return reader(node) if reader else self._parts(node)
+
+    def assign(self, target: ast.expr, values: Values) -> None:
+        if isinstance(target, ast.Name):
+            self.context.bind(target.id, values)
+        elif isinstance(target, ast.Tuple | ast.List):
+            first = contracts.unpack(self.context, target.elts, values)
+            opaque = self.context.everywhere(OPAQUE) if guards.is_telling(values) else NOTHING
+            for place, item in enumerate(target.elts):
+                self.assign(item, first if first and not place else opaque)
+        elif isinstance(target, ast.Starred):
+            self.assign(target.value, NOTHING)
+        elif isinstance(target, ast.Attribute):
+            self._store(target, self.read(target.value), target.attr, values)
+        else:
+            self.read(target)
+
+    def instances(self, annotation: ast.expr | None, is_parameter: bool = False) -> Values:
+        """What a name with this annotation holds."""
+        if not isinstance(annotation, ast.Name | ast.Attribute):
+            return NOTHING
+        # A base class stands for subclasses that have more, and a config class as often for a DictConfig.
+        if "Base" in last_name(annotation) or (is_parameter and last_name(annotation).endswith("Config")):
+            return NOTHING
+        with self.context.muted():
+            classes = self.read(annotation)
+        return {r: Instance(c) for r, c in classes.items() if isinstance(c, Named) and c.is_class}
+
+    def _parts(self, node: ast.AST) -> Values:
+        for part in ast.iter_child_nodes(node):
+            if isinstance(part, ast.expr):
+                self.read(part)
+        return NOTHING
+
+    def _fold(self, node: ast.expr, parts: list[ast.expr]) -> Values:
+        known = {part: values for part in parts if (values := self.read(part))}
+        return guards.fold(node, known, self.context.live) if known else NOTHING
+
+    def _name(self, node: ast.Name) -> Values:
+        values = self.context.scope.get(node.id)
+        if values and isinstance(next(iter(values.values())), OwnFunction | OwnClass):
+            self.context.mention(node.id)
+        return values
+
+    def _attribute(self, node: ast.Attribute | ast.Subscript, is_called: bool = False) -> Values:
+        """Takes a whole chain at once, so that a config key is reported in full."""
+        steps: list[tuple[ast.Attribute | ast.Subscript, str]] = []
+        root: ast.expr = node
+        while isinstance(root, ast.Attribute | ast.Subscript):
+            if not (name := root.attr if isinstance(root, ast.Attribute) else text_of(root.slice)):
+                break
+            steps.append((root, name))
+            root = root.value
+        values = self.read(root)
+        steps.reverse()
+        for place, (step, name) in enumerate(steps):
+            section = self._section(step.value, values, name) if values or name in config_reads.SECTIONS else None
+            if section is not None:
+                chain = ".".join([section, *(name for _, name in steps[place:])]).lstrip(".")
+                return config_reads.check_read(self.context, node, chain)
+            if values:
+                values = self._step(step, values, name, is_called and step is node)
+        return values
+
+    def _section(self, owner: ast.expr, values: Values, name: str) -> str | None:
+        """The config section that ``owner`` is, if it is one."""
+        thing = next(iter(values.values()), None)
+        if isinstance(thing, Key):
+            return thing.name
+        is_root = name in config_reads.SECTIONS and config_reads.CONFIG_NAME.search(last_name(owner))
+        return "" if is_root and not isinstance(thing, Instance) else None
+
+    def _step(self, node: ast.Attribute | ast.Subscript, owners: Values, name: str, is_called: bool) -> Values:
+        context = self.context
+        first = next(iter(owners.values()))
+        if isinstance(node, ast.Subscript) or (isinstance(first, Known) and first.value is not None):
+            return guards.fold(node, {node.value: owners}, context.live)
+        if isinstance(first, Instance) and isinstance(own := first.of, OwnClass):
+            if first.bases_only:
+                own.super_calls.add(name)
+            else:
+                context.looked_up.add(name)
+                if not own.bases and name.startswith("_"):
+                    context.mention(f"{own.node.name}.{name}")
+                if name not in own.attributes and self.function and not is_called:
+                    own.early_readers.setdefault(name, set()).add(self.function)
+                if name in own.attributes or name in own.members.names or not any(own.bases):
+                    return own.attributes.get(name, NOTHING)
+        elif self.function and self.function.method_of and name == self.function.node.name:
+            self.function.method_of.super_calls.add(name)
+        contracts.check_reply(context, owners, name)
+        return lookups.attribute(context, node, owners, name, is_called)
+
+    def _store(self, node: ast.expr, owners: Values, name: str, values: Values) -> None:
+        owner = next(iter(owners.values()), None)
+        own = owner.of if isinstance(owner, Instance) else owner
+        if not isinstance(own, OwnClass):
+            self.context.patched.add(name)
+            lookups.check_patch(self.context, node, owners, name)
+            return
+        self.context.own_members.add(name)
+        if next(iter(values.values()), None) in (Known(None), Known(None, telling=True)):
+            return
+        # Methods run in any order, so an attribute means something only while all that is stored in it agrees.
+        old = own.attributes.get(name)
+        live, stored = self.context.live, own.stored_on.get(name, frozenset())
+        new = {r: thing for r, thing in values.items() if r in live and r not in stored}
+        own.attributes[name] = new | {r: t for r, t in (old or NOTHING).items() if r not in live or values.get(r) == t}
+        own.stored_on[name] = stored | live
+
+    def _subscript(self, node: ast.Subscript) -> Values:
+        if text_of(node.slice) and isinstance(node.ctx, ast.Load):
+            return self._attribute(node)
+        self.read(node.slice)
+        if not (owners := self.read(node.value)):
+            return NOTHING
+        contracts.check_subscript(self.context, node, owners)
+        return guards.fold(node, {node.value: owners}, self.context.live)
+
+    def _call(self, node: ast.Call) -> Values:
+        context, function, name = self.context, node.func, last_name(node)
+        callees = self._attribute(function, True) if isinstance(function, ast.Attribute) else self.read(function)
+        arguments = [self.read(argument) for argument in node.args]
+        for keyword in node.keywords:
+            self.read(keyword.value)
+            if keyword.arg == "_target_":
+                lookups.import_string(context, keyword.value, text_of(keyword.value))
+        text = text_of(node.args[0]) if node.args else ""
+        if text.startswith("verl") and (values := self._call_with_path(node, name, text)):
+            return values
+        if name in _PROBES and (values := self._probe(node, name, arguments)):
+            return values
+        if isinstance(function, ast.Attribute):
+            if contracts.WORKER_GROUP.search(last_name(function.value)):
+                return contracts.check_rpc(context, node, name, arguments)
+            if name == "get" and text:
+                return self._has_key(function.value, text)
+            if name == "__init__" and self.function and self.function.method_of:
+                self.function.method_of.super_calls.add(name)
+        if callees and not guards.is_telling(callees):
+            return self._result(node, callees, arguments, text)
+        if not callees and not any(arguments):
+            return NOTHING
+        parts = dict(zip(node.args, arguments, strict=True))
+        if callees and isinstance(function, ast.Attribute):
+            with context.muted():
+                parts[function.value] = self.read(function.value)
+        return guards.fold(node, parts, context.live)
+
+    def _call_with_path(self, node: ast.Call, name: str, text: str) -> Values:
+        context = self.context
+        if guards.asks_for_version(node):
+            return guards.version(context.live)
+        if name in ("find_spec", "importorskip", "exists") and (text == "verl" or text.startswith("verl.")):
+            found = {release: named(history.to_path(text), release) for release in context.live}
+            if name == "importorskip":
+                context.live = frozenset(filter(found.get, found))
+            return {release: thing or Known(None, telling=True) for release, thing in found.items()}
+        if name in _IMPORTERS and not _tolerates_absence(node):
+            values = lookups.import_string(context, node.args[0], text)
+            return NOTHING if name in ("patch", "setattr", "delattr") else values
+        return NOTHING
+
+    def _probe(self, node: ast.Call, name: str, arguments: list[Values]) -> Values:
+        """The functions that ask about an object, or reach into it by a string."""
+        context = self.context
+        if name == "super" and self.function and self.function.method_of:
+            return context.everywhere(Instance(self.function.method_of, bases_only=True))
+        owners = arguments[0] if arguments else NOTHING
+        member = text_of(node.args[1]) if len(node.args) > 1 else ""
+        if name == "signature" and owners:
+            return context.everywhere(OPAQUE)
+        if name == "remote" and isinstance(node.func, ast.Attribute) and last_name(node.func.value) == "ray":
+            subclasses.refuse_actor(context, node, owners, "ray.remote cannot wrap again")
+        elif member and name in ("hasattr", "getattr") and (name == "hasattr" or len(node.args) > 2):
+            answer = self._has_key(node.args[0], member) or lookups.having(owners, member, context.live)
+            if contracts.WORKER_GROUP.search(last_name(node.args[0])):
+                answer = contracts.having_rpc(member, context.live)
+            if name == "hasattr":
+                return answer
+            with context.muted():
+                found = lookups.attribute(context, node, owners, member)
+            absent = context.live - guards.split(answer, context.live)[0]
+            return found | guards.literal(node.args[2], absent, telling=True)
+        elif member and name == "setattr" and isinstance(node.func, ast.Name):
+            self._store(node, owners, member, NOTHING)
+        elif member and name in ("getattr", "object", "setattr") and not _tolerates_absence(node):
+            values = lookups.attribute(context, node.args[1], owners, member)
+            return values if name == "getattr" else NOTHING
+        return NOTHING
+
+    def _has_key(self, owner: ast.expr, name: str) -> Values:
+        if isinstance(owner, ast.Call):  # reading it again would double the work at each link of a chain
+            return NOTHING
+        with self.context.muted():
+            section = self._section(owner, self.read(owner), name)
+        return NOTHING if section is None else config_reads.having(section, name, self.context.live)
+
+    def _result(self, node: ast.Call, callees: Values, arguments: list[Values], text: str) -> Values:
+        context = self.context
+        values: Values = {}
+        of_verl = {}
+        for release in context.live.intersection(callees):
+            callee = callees[release]
+            if isinstance(callee, Remote):
+                of_verl[release] = callee.of
+            elif isinstance(callee, Named):
+                of_verl[release] = callee
+                values[release] = self._product(node, callee, release)
+            elif isinstance(callee, OwnClass):
+                values[release] = Instance(callee)
+            elif isinstance(callee, OwnFunction):
+                is_fixed = not node.args and not node.keywords
+                is_test = "verl" in callee.node.name.lower() or any(map(guards.is_telling, arguments))
+                result = self._result_of(callee).get(release) if is_fixed or is_test else None
+                values[release] = result
+            elif isinstance(callee, Ours):
+                values[release] = self._call_ours(callee.name, text, release)
+            if origin := contracts.origin_of(callee):
+                values[release] = Reply(origin, node)
+        if of_verl:
+            contracts.check_use(context, node, of_verl)
+            signatures.check_call(context, node, of_verl)
+        return {release: thing for release, thing in values.items() if thing is not None}
+
+    def _product(self, node: ast.Call, callee: Named, release: str) -> Instance | None:
+        contracts.check_call(self.context, node, callee.symbol.path, release)
+        if callee.is_class:
+            subclasses.refuse_actor(self.context, node, {release: callee}, "starts only through .remote()")
+            return Instance(callee)
+        if not callee.symbol.spec.startswith("classmethod"):
+            return None
+        owner, _, name = callee.path.rpartition(".")
+        return Instance(made) if name.startswith(("create", "from_")) and (made := named(owner, release)) else None
+
+    def _call_ours(self, name: str, text: str, release: str) -> object:
+        if name == "aliases.install":
+            self.context.aliased = True
+        elif name in ("has", "require"):
+            answer = guards.has(text, frozenset([release]))
+            if name == "require" and text:
+                self.context.live -= guards.split(answer, frozenset([release]))[1]
+            return answer[release]
+        return Ours("detect()") if name == "detect" else None
+
+    def _comparison(self, node: ast.Compare) -> Values:
+        folded = self._fold(node, [node.left, *node.comparators])
+        if not folded and isinstance(node.ops[0], ast.In | ast.NotIn) and (name := text_of(node.left)):
+            live = self.context.live
+            true, false = guards.split(self._has_key(node.comparators[0], name), live)
+            return guards.answer(*((true, false) if isinstance(node.ops[0], ast.In) else (false, true)), live)
+        return folded
+
+    def _boolean(self, node: ast.BoolOp) -> Values:
+        context = self.context
+        entered = context.live
+        decided: frozenset[str] = frozenset()
+        is_and = isinstance(node.op, ast.And)
+        for operand in node.values:
+            true, false = guards.split(self.read(operand), context.live)
+            context.live, stops = (true, false) if is_and else (false, true)
+            decided |= stops
+        undecided, context.live = context.live, entered
+        return guards.answer(*((undecided, decided) if is_and else (decided, undecided)), entered)
+
+    def _conditional(self, node: ast.IfExp) -> Values:
+        context = self.context
+        test, entered = self.read(node.test), context.live
+        true, false = guards.split(test, entered)
+        values: Values = {}
+        for part, live in ((node.body, true), (node.orelse, false)):
+            context.live = live
+            result = self.read(part) or (guards.literal(part, live, telling=True) if true != false else NOTHING)
+            values |= {release: result[release] for release in live - (true & false) if release in result}
+        context.live = entered
+        return values
+
+    def _arithmetic(self, node: ast.expr) -> Values:
+        while isinstance(node, ast.BinOp):  # a long sum is a deep tree
+            self.read(node.right)
+            node = node.left
+        self.read(node)
+        return NOTHING
+
+    def _sequence(self, node: ast.List | ast.Tuple) -> Values:
+        for flag, module in zip(node.elts, node.elts[1:], strict=False):
+            if text_of(flag) == "-m":
+                lookups.import_string(self.context, module, text_of(module))
+        parts = {item: values for item in node.elts if (values := self.read(item))}
+        is_version = parts and len(parts) == len(node.elts)
+        return guards.fold(node, parts, self.context.live) if is_version else NOTHING
+
+    def _dictionary(self, node: ast.Dict) -> Values:
+        for key, value in zip(node.keys, node.values, strict=True):
+            if text_of(key) == "_target_":
+                lookups.import_string(self.context, value, text_of(value))
+        return self._parts(node)
+
+    def _walrus(self, node: ast.NamedExpr) -> Values:
+        values = self.read(node.value)
+        self.assign(node.target, values)
+        return values
+
+    def _lambda(self, node: ast.Lambda) -> Values:
+        context = self.context
+        outer = context.scope
+        context.scope = Scope(outer, {name.arg: NOTHING for name in ast.walk(node.args) if isinstance(name, ast.arg)})
+        self.read(node.body)
+        context.scope = outer
+        return NOTHING
+
+    def _comprehension(self, node: ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp) -> Values:
+        context = self.context
+        outer, entered = context.scope, context.live
+        context.scope = Scope(outer)
+        is_telling = False
+        for generator in node.generators:
+            is_telling |= guards.is_telling(self.read(generator.iter))
+            self.assign(generator.target, NOTHING)
+            for test in generator.ifs:
+                context.live = guards.split(self.read(test), context.live)[0]
+        self._parts(node)
+        context.scope, context.live = outer, entered
+        return context.everywhere(OPAQUE) if is_telling else NOTHING
+
+
+def _tolerates_absence(call: ast.Call) -> bool:
+    """``mock.patch(..., create=True)`` and ``monkeypatch.setattr(..., raising=False)``."""
+    return any(keyword.arg in ("create", "raising") for keyword in call.keywords)

@@ -1,0 +1,61 @@
+"""Checks one Python file."""
+
+from __future__ import annotations
+
+import ast
+
+from verl_compat.catalog.source import parse
+from verl_compat.check.findings import Releases, Source, UnreadableError
+from verl_compat.check.project import Job
+from verl_compat.check.python.context import Context
+from verl_compat.check.python.import_edits import add_edits
+from verl_compat.check.python.statements import Statements
+
+
+def check(source: Source, job: Job) -> None:
+    context = Context(source, job.project, job.releases | job.written_for, job.aliased)
+    statements = Statements(context)
+    try:
+        statements.read_module(_parse(source))
+    except (RecursionError, MemoryError):
+        raise UnreadableError("it is nested too deeply") from None
+    reach = _reach(context)
+    for fault in context.faults.values():
+        fault.finding.fails_on &= job.releases & reach.get(fault.owner, job.releases)
+        if fault.finding.fails_on and fault.unless and fault.unless():
+            fault.finding.fails_on = frozenset()
+    source.findings = [finding for finding in source.findings if finding.fails_on]
+    for statement, failed in statements.failed_imports.items():
+        wanted = {alias: found for alias, found in failed.items() if found.fails_on and job.wants(source, found)}
+        add_edits(context, statement, wanted, job)
+    statements.release_tree()
+
+
+def _parse(source: Source) -> ast.Module:
+    try:
+        return parse(source.text)
+    except SyntaxError as error:
+        raise UnreadableError(f"it does not parse: {error.msg}", error.lineno or 1, error.offset or 1) from None
+
+
+def _reach(context: Context) -> dict[str, Releases]:
+    """Where each function or class runs, if this file uses it only behind guards."""
+    callers = {
+        name: outside
+        for name, mentions in context.mentions.items()
+        if (outside := [(owner, live) for owner, live in mentions if owner != name])
+    }
+    callers |= {name: [(own, context.releases)] for name, own in context.enclosing.items() if name not in callers}
+    callees: dict[str, set[str]] = {}
+    for name, mentions in callers.items():
+        for owner, _ in mentions:
+            callees.setdefault(owner, set()).add(name)
+    reach = dict.fromkeys(callers, context.releases)
+    stale = set(callers)
+    while stale:
+        name = stale.pop()
+        now = frozenset().union(*(live & reach.get(owner, live) for owner, live in callers[name]))
+        if now != reach[name]:
+            reach[name] = now
+            stale |= callees.get(name, set())
+    return reach

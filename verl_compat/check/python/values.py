@@ -1,0 +1,186 @@
+"""What an expression stands for on each release, as far as the checker can tell."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, NamedTuple
+
+from verl_compat.catalog import usage
+from verl_compat.catalog.api import Symbol
+from verl_compat.catalog.stored import api
+from verl_compat.check.findings import Releases
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+#: By release. A release that is left out has something unknown. Shared, so never changed in place.
+Values = dict[str, Any]
+NOTHING: Values = {}
+
+
+class Named(NamedTuple):
+    """A module, class, function or member of verl, and the path by which the code reached it."""
+
+    path: str
+    symbol: Symbol
+    is_class: bool
+    is_module: bool
+    #: A method that gets its first argument from an instance.
+    bound: bool = False
+
+
+class Instance(NamedTuple):
+    of: Named | OwnClass
+    #: What ``super()`` gives.
+    bases_only: bool = False
+
+
+class Remote(NamedTuple):
+    """The ``.remote`` of an actor class."""
+
+    of: Named
+
+
+class Ours(NamedTuple):
+    """verl_compat itself, or something in it."""
+
+    name: str = ""
+
+
+class Known(NamedTuple):
+    """A plain value. It is ``telling`` if the release decides it, and only then does it rule out a branch."""
+
+    value: Any
+    telling: bool = False
+
+
+#: The release decides it, in a way that the checker does not follow. Code that depends on it is not judged.
+OPAQUE = Known(..., telling=True)
+
+
+class Reply(NamedTuple):
+    """What a call into verl returned: to the function at this path, or to the worker method of this name."""
+
+    origin: str
+    call: ast.Call
+
+
+class Key(NamedTuple):
+    """A node of verl's config. Empty for the root."""
+
+    name: str
+
+
+@dataclass(eq=False)
+class Scope:
+    parent: Scope | None = None
+    names: dict[str, Values] = field(default_factory=dict)
+    is_class: bool = False
+
+    def get(self, name: str) -> Values:
+        scope: Scope | None = self
+        while scope is not None:
+            if name in scope.names:
+                return scope.names[name]
+            scope = scope.parent
+        return NOTHING
+
+
+@dataclass(eq=False)
+class OwnFunction:
+    """A function of the checked file. Its body is read after the code around it, or when its result is needed."""
+
+    node: Function
+    scope: Scope
+    live: Releases
+    #: The outermost function or class around it, whose callers decide where it runs.
+    owner: str
+    method_of: OwnClass | None = None
+    is_read: bool = False
+    returns: list[tuple[Releases, Values]] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class OwnClass:
+    """A class of the checked file."""
+
+    node: ast.ClassDef
+    bases: list[Values]
+    members: Scope
+    live: Releases
+    #: What its methods store on ``self``.
+    attributes: dict[str, Values] = field(default_factory=dict)
+    stored_on: dict[str, Releases] = field(default_factory=dict)
+    #: The methods that went through an attribute before it was stored.
+    early_readers: dict[str, set[OwnFunction]] = field(default_factory=dict)
+    #: The methods whose inherited version it calls.
+    super_calls: set[str] = field(default_factory=set)
+    _lineages: dict[str, list[OwnClass | Named | None]] = field(default_factory=dict)
+
+    def lineage(self, release: str) -> list[OwnClass | Named | None]:
+        """Itself and its bases, down to verl's. None stands for a class from elsewhere."""
+        if release in self._lineages:
+            return self._lineages[release]
+        found: dict[OwnClass | Named | None, None] = {}
+        stack: list[Any] = [self]
+        while stack:
+            thing = stack.pop()
+            is_class = isinstance(thing, OwnClass) or (isinstance(thing, Named) and thing.is_class)
+            if isinstance(thing, OwnClass) and thing not in found:
+                stack += [base.get(release) for base in reversed(thing.bases)]
+            found[thing if is_class else None] = None
+        return self._lineages.setdefault(release, list(found))
+
+    def verl_bases(self, release: str) -> Iterator[Named]:
+        return (base for base in self.lineage(release) if isinstance(base, Named))
+
+
+@cache
+def named(path: str, release: str) -> Named | None:
+    """What ``path`` gives, counting the attributes that a class sets on its instances."""
+    owner, _, name = path.rpartition(".")
+    if ":" in owner and (holder := named(owner, release)) and holder.is_class:
+        symbol = _members(holder.symbol, release).get(name)
+    else:
+        symbol = api(release).find(path)
+    return symbol and Named(path, symbol, symbol.is_class, symbol.spec == "module")
+
+
+@cache
+def _members(owner: Symbol, release: str) -> dict[str, Symbol]:
+    members = {}
+    classes = [ancestor.path for ancestor in reversed(ancestry(owner, release)) if ancestor.spec != "foreign"]
+    for path in classes:
+        members.update({name: Symbol(f"{path}.{name}", "value") for name in usage.attributes(path, release)})
+    for path in classes:
+        members.update({name: Symbol(f"{path}.{name}", spec) for name, spec in own_members(path, release)})
+    return members
+
+
+def own_members(class_path: str, release: str) -> Iterator[tuple[str, str]]:
+    """The names and specs of what a class's body defines."""
+    module, _, name = class_path.partition(":")
+    prefix = f"{name}."
+    specs = api(release).modules.names(module)
+    return ((key[len(prefix) :], specs[key]) for key in specs if key.startswith(prefix))
+
+
+@cache
+def ancestry(symbol: Symbol, release: str) -> list[Symbol]:
+    return list(api(release).ancestry(symbol))
+
+
+def child(parent: Named, name: str) -> str:
+    return f"{parent.symbol.path}:{name}" if parent.is_module else f"{parent.path}.{name}"
+
+
+def last_name(node: ast.expr) -> str:
+    """``c`` of ``a.b.c`` or of ``a.b.c()``."""
+    if isinstance(node, ast.Call):
+        node = node.func
+    return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
+
+
+def text_of(node: ast.expr | None) -> str:
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""

@@ -1,0 +1,148 @@
+"""Checks every file under some paths."""
+
+from __future__ import annotations
+
+import gc
+import io
+import os
+import re
+import tokenize
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
+
+from verl_compat.catalog import RELEASES
+from verl_compat.check import files
+from verl_compat.check.findings import Finding, Releases, Source, UnreadableError
+from verl_compat.check.project import File, Job, Project
+from verl_compat.check.python import config_reads
+from verl_compat.check.rules import SEVERITIES, UNREADABLE
+from verl_compat.check.settings import Settings, SettingsFinder
+
+_READERS = {
+    "python": "python.reader",
+    "shell": "launch.shell_scripts",
+    "yaml": "launch.yaml_files",
+    "patch": "patches",
+}
+# Each pattern begins with a literal, which `re` finds many times faster than a word boundary.
+_PYTHON_USES_VERL = re.compile(
+    rb"""verl(?:
+        [\w.]*[\s\\]+(?:import|as)\b          # from verl.a import b
+        | (?<=import\sverl) | (?<=[,\s]\sverl)[.,\r\n] | (?<=,verl)
+        | (?<=["']verl)[.:] | (?<=\(["']verl)  # a dotted path, or import_module("verl")
+    )""",
+    re.VERBOSE,
+)
+_OTHER_USES_VERL = re.compile(rb"verl\b|actor_rollout_ref|ppo_\w*trainer|custom_reward_function|fsdp_config")
+
+
+@dataclass(frozen=True)
+class Request:
+    #: With None, those that each project declares.
+    releases: Releases | None = None
+    select: frozenset[str] = frozenset()
+    ignore: frozenset[str] = frozenset()
+    #: For ``fix``: the release to write for, and what to assume of a project that declares nothing.
+    target: str | None = None
+    written_for: Releases = frozenset()
+
+
+@dataclass
+class Survey:
+    #: The files that have findings.
+    sources: list[Source] = field(default_factory=list)
+    unreadable: list[Finding] = field(default_factory=list)
+    releases: set[str] = field(default_factory=set)
+    declared: set[str] = field(default_factory=set)
+    vendored: list[Path] = field(default_factory=list)
+    file_count: int = 0
+
+    @property
+    def findings(self) -> list[Finding]:
+        found = [*self.unreadable, *(finding for source in self.sources for finding in source.findings)]
+        return sorted(found, key=lambda finding: (finding.path, finding.line, finding.column, finding.rule))
+
+
+def survey(paths: Iterable[Path], request: Request) -> Survey:
+    result, finder = Survey(), SettingsFinder()
+    named = dict.fromkeys(Path(os.path.abspath(path)) for path in paths)
+    read: dict[Path, File] = {}
+    for path in _own_files(named, finder, result):
+        with _reporting(path, result):
+            data = files.read_bytes(path)
+            read[path] = File(files.kind_of(path, data), data)
+    project = Project(list(read.values()))
+    result.file_count = len(read)
+    with _seldom_collecting():
+        for path, (kind, data) in read.items():
+            job = _job(path, finder.of(path.parent), project, request, result)
+            if job.releases and (path in named or _may_use_verl(kind, data, project)):
+                with _reporting(path, result):
+                    source = _decode(path, kind, data)
+                    import_module(f"verl_compat.check.{_READERS[kind]}").check(source, job)
+                    source.findings = [finding for finding in source.findings if job.wants(source, finding)]
+                    result.sources += [source] if source.findings else []
+    return result
+
+
+def _own_files(named: Iterable[Path], finder: SettingsFinder, result: Survey) -> Iterator[Path]:
+    """Each file once, however many links lead to it."""
+    seen = set()
+    for root in named:
+        found = files.files_under(root, result.vendored) if os.path.isdir(root) else [root]
+        real_root = os.path.realpath(root)
+        for path in found:
+            real = os.path.realpath(path) if os.path.islink(path) else real_root + str(path)[len(str(root)) :]
+            if real not in seen and (path == root or not finder.of(path.parent).excludes(path)):
+                seen.add(real)
+                yield path
+
+
+def _job(path: Path, settings: Settings, project: Project, request: Request, result: Survey) -> Job:
+    releases = request.releases or settings.declared.intersection(RELEASES) or frozenset(RELEASES)
+    result.releases |= releases
+    result.declared |= settings.declared
+    loaded_on = settings.range_of(path)
+    rules = (request.select or (settings.select or frozenset(SEVERITIES)) - settings.ignore) - request.ignore
+    written_for = (settings.declared or request.written_for) & loaded_on
+    return Job(project, releases & loaded_on, written_for, rules, settings.aliases, request.target)
+
+
+def _may_use_verl(kind: str, data: bytes, project: Project) -> bool:
+    if kind == "python":
+        return bool(_PYTHON_USES_VERL.search(data)) or config_reads.may_break(data, project)
+    return bool(_OTHER_USES_VERL.search(data))
+
+
+def _decode(path: Path, kind: str, data: bytes) -> Source:
+    if kind != "python":
+        return Source(path, data.decode("utf-8", "surrogateescape"))
+    try:
+        encoding = tokenize.detect_encoding(io.BytesIO(data).readline)[0]
+        return Source(path, data.decode(encoding), encoding)
+    except (SyntaxError, ValueError, LookupError) as error:
+        raise UnreadableError(f"Python cannot decode it ({error}). Save it as UTF-8") from None
+
+
+@contextmanager
+def _reporting(path: Path, result: Survey) -> Iterator[None]:
+    try:
+        yield
+    except UnreadableError as error:
+        problem = f"Cannot check this file: {error}"
+        result.unreadable.append(Finding(path, error.line, error.column, UNREADABLE, path.name, frozenset(), problem))
+
+
+@contextmanager
+def _seldom_collecting() -> Iterator[None]:
+    """Syntax trees have no cycles, and the collector's searching them for some takes a third of the time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(500_000)
+    try:
+        yield
+    finally:
+        gc.freeze()  # or it would catch up on everything at once
+        gc.set_threshold(*thresholds)
