@@ -5,12 +5,15 @@
 
 from __future__ import annotations
 
+import shutil
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import nox
 
-sys.path[:0] = [str(Path(__file__).parent), str(Path(__file__).parent / "matrix")]
+ROOT = Path(__file__).parent.resolve()
+sys.path[:0] = [str(ROOT), str(ROOT / "matrix")]
 
 from pass_table import PassTable
 from verl_compat.testing.nox import RELEASES, install_verl, prepare_session
@@ -19,10 +22,11 @@ from wheels import TORCH
 nox.needs_version = ">=2025.2.9"
 nox.options.default_venv_backend = "uv|venv"
 nox.options.reuse_venv = "yes"
-nox.options.sessions = ["lint", "core", "tests"]
+nox.options.sessions = ["lint", "trinity", "core", "tests"]
 
-PROJECT = nox.project.load_toml(Path(__file__).with_name("pyproject.toml"))
+PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 TEST_TOOLS = nox.project.dependency_groups(PROJECT, "test")
+QUICK = "not verl and not cluster and not wheels"
 TABLE = PassTable()
 each_release = nox.parametrize("verl", RELEASES)
 
@@ -67,6 +71,17 @@ def lint(session: nox.Session) -> None:
 
 
 @nox.session
+@nox.parametrize("trinity,verl", [("0.2.0", "0.7.0"), ("0.4.1", "0.7.0"), ("0.5.2", "0.7.1"), ("0.6.0", "0.8.0")])
+def trinity(session: nox.Session, trinity: str, verl: str) -> None:
+    """Build a real Trinity's config on a verl that it imports with, and save it for the sessions that follow."""
+    install_verl(session, verl)
+    session.install("-e", ".")
+    folder = f".cache/trinity/{trinity}"
+    session.install("--no-deps", "--target", folder, f"trinity-rft=={trinity}")
+    session.run("python", "tests/config/export_trinity.py", folder)
+
+
+@nox.session
 def core(session: nox.Session) -> None:
     """The tests that need no verl, and the check that the catalog is fresh."""
     session.install("-e", ".", *TEST_TOOLS)
@@ -91,7 +106,48 @@ def full(session: nox.Session, verl: str) -> None:
 def quick(session: nox.Session) -> None:
     """The tests that need no verl and no download."""
     session.install("-e", ".", *TEST_TOOLS)
-    run_core(session, "not verl and not cluster and not wheels")
+    run_core(session, QUICK)
+
+
+@nox.session(python=["3.10", "3.12"])
+def pythons(session: nox.Session) -> None:
+    """The quick tests on the other Pythons."""
+    session.install("-e", ".", *TEST_TOOLS)
+    run_core(session, QUICK)
+
+
+@nox.session(python="3.10", venv_backend="uv")
+def lowest(session: nox.Session) -> None:
+    """The quick tests at the lowest versions that pyproject.toml allows."""
+    session.install(*TEST_TOOLS)
+    session.install("--resolution=lowest-direct", "--upgrade", "-e", ".[timeslice]")
+    run_core(session, QUICK)
+
+
+@nox.session(reuse_venv=False)
+@nox.parametrize("source", ["wheel", "sdist", "git", "py_modules"])
+def install(session: nox.Session, source: str) -> None:
+    """Install the project as a user would, and train outside the checkout."""
+    install_verl(session, RELEASES[-1])
+    session.install("build")
+    with TemporaryDirectory() as outside:
+        session.run("python", "-m", "build", "--outdir", outside, silent=True)
+        wheel, sdist = (str(next(Path(outside).glob(pattern))) for pattern in ("*.whl", "*.tar.gz"))
+        with session.chdir(outside):
+            if source == "py_modules":
+                session.install(*PROJECT["project"]["dependencies"])
+                session.run("python", str(ROOT / "matrix/train_through_py_modules.py"), wheel)
+            else:
+                session.install({"wheel": wheel, "sdist": sdist, "git": f"git+{ROOT.as_uri()}"}[source])
+                session.run("python", shutil.copy(ROOT / "examples/train.py", outside), "--steps=3")
+
+
+@nox.session
+def downstream(session: nox.Session) -> None:
+    """The example project's own matrix, on the oldest and the newest release."""
+    session.install("-e", ".", "nox[uv]")
+    sessions = [f"tests(verl='{release}')" for release in (RELEASES[0], RELEASES[-1])]
+    session.run("nox", "-f", "examples/downstream/noxfile.py", "-s", *sessions)
 
 
 @nox.session(reuse_venv=False)
@@ -105,13 +161,12 @@ def plain_install(session: nox.Session, verl: str) -> None:
 
 @nox.session
 def example(session: nox.Session) -> None:
-    """Install real verl and run an example: nox -s example -- [RELEASE] [SCRIPT]."""
-    scripts = [argument for argument in session.posargs if argument.endswith(".py")]
-    releases = [argument for argument in session.posargs if argument not in scripts]
-    install_verl(session, releases[0] if releases else RELEASES[-1])
+    """Install real verl, show what imports resolve to, and train: nox -s example -- [RELEASE [ARGUMENT ...]]."""
+    release, *arguments = session.posargs or [RELEASES[-1]]
+    install_verl(session, release)
     session.install("-e", ".")
-    for script in scripts or ["examples/imports.py"]:
-        session.run("python", script)
+    session.run("python", "-W", "ignore", "examples/imports.py")
+    session.run("python", "-W", "ignore", "examples/train.py", *arguments)
 
 
 @nox.session
@@ -119,6 +174,14 @@ def catalog(session: nox.Session) -> None:
     """Regenerate the catalog from matrix/releases.txt, and list what needs a verdict."""
     session.install("-e", ".", "pip")
     session.run("python", "matrix/generate.py")
+
+
+@nox.session(python=False)
+def next_release(session: nox.Session) -> None:
+    """After a new line in matrix/releases.txt: the catalog, and once everything has a verdict, the matrix."""
+    # Two more noxes, since the second must read the releases that the first has written.
+    session.run(sys.executable, "-m", "nox", "-s", "catalog")
+    session.run(sys.executable, "-m", "nox", *session.posargs)
 
 
 @nox.session

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from verl_compat.catalog.releases import RELEASES, parse_release, pins_file
+from verl_compat.errors import ConfigError
 
 if TYPE_CHECKING:
     from nox import Session
@@ -16,11 +17,15 @@ __all__ = ["RELEASES", "install_verl"]
 
 def install_verl(session: Session, release: str) -> None:
     """Install ``release`` and its pins. If VERL_CHECKOUT names a checkout, that verl runs on those pins."""
+    try:
+        pins = pins_file(release)
+    except ConfigError as error:
+        session.error(str(error))
     checkout = os.environ.get("VERL_CHECKOUT")
     if checkout and not Path(checkout, "verl", "__init__.py").is_file():
         session.error(f"VERL_CHECKOUT is {checkout}, which has no verl/__init__.py. Give the checkout's top folder.")
     prepare_session(session)
-    session.install(f"verl=={parse_release(release)}", "-r", str(pins_file(release)))
+    session.install(f"verl=={parse_release(release)}", "-r", str(pins))
     if checkout:
         # Ahead of the wheel and not in its place, so that the environment stays good for the next run.
         folders = [str(Path(checkout).resolve()), session.env.get("PYTHONPATH") or os.environ.get("PYTHONPATH")]
