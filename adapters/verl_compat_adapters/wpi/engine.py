@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import secrets
 import socket
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable, Sequence
@@ -14,7 +13,7 @@ from verl_compat.errors import ConfigError, WeightSyncError
 
 from . import names
 from .channel import UnixStream
-from .plan import SEGMENTS, SENDER, Holdings, Invitation, Peer, Place, Plan, make_plan
+from .plan import SEGMENTS, SENDER, Holdings, Invitation, Peer, Place, Plan, make_plans
 from .settings import Settings, apply_logging_level, driver_gpu, node_address, require_grpc, running_ray
 
 # Every process of a job loads this module to register the class, so torch and gRPC wait until a sync.
@@ -43,12 +42,12 @@ class WPICheckpointEngine:
         unit = names.ALLOCATION_UNIT
         self._segment_bytes = max(unit, bucket_size // SEGMENTS // unit * unit)
         self._holdings = Holdings()
-        self._syncs = 0
+        self._syncs = self._last_completed = 0
         self._job = secrets.token_hex(4)
-        self._last_sync_failed = False
         self._cuda_device: int | None = None
         self._listener: socket.socket | None = None
-        self._part: tuple[Plan, int | None] | None = None
+        self._plan: Plan | None = None
+        self._joined = False
         longest = names.shard_id(f"{self._buffer_id()}-0", 99)
         if problem := names.naming_problem(self._settings.folder, longest):
             raise ConfigError(f"The wpi buffer_id {self._settings.buffer_id!r} cannot be used: {problem}.")
@@ -79,28 +78,29 @@ class WPICheckpointEngine:
         cls, trainer_world_size: int, rollout_world_size: int, metadata: Sequence[dict[str, Any]]
     ) -> tuple[dict[str, list[Any]], dict[str, list[Any]]]:
         peers = [entry["peer"] for entry in metadata]
-        plan, master = make_plan(peers[:trainer_world_size], peers[trainer_world_size:])
-        home = plan.peers[SENDER].ray_node
-        if home is not None and any(peer.ray_node != home for peer in plan.peers):
+        trainers, readers = peers[:trainer_world_size], peers[trainer_world_size:]
+        masters = [peer for peer in trainers if peer.invitation]
+        if len(masters) != 1:
+            raise WeightSyncError(f"One trainer rank must be built with is_master=True, and {len(masters)} were.")
+        home, relay = masters[0].ray_node, None
+        if home is not None and any(reader.ray_node != home for reader in readers):
             from .relay import relay_on
 
-            plan = dataclasses.replace(plan, relay=relay_on(home))
-        trainer_ranks = [SENDER if index == master else None for index in range(trainer_world_size)]
-        return (
-            {"plan": [plan] * trainer_world_size, "rank": trainer_ranks},
-            {"plan": [plan] * rollout_world_size, "rank": list(plan.readers)},
-        )
+            relay = relay_on(home)
+        sending, *reading = make_plans(masters[0], readers, relay)
+        return {"plan": [sending if peer.invitation else None for peer in trainers]}, {"plan": reading}
 
-    def init_process_group(self, plan: Plan, rank: int | None) -> None:
-        self._part = plan, rank
+    def init_process_group(self, plan: Plan | None) -> None:
+        """A trainer rank that does not send has no plan."""
+        self._plan, self._joined = plan, True
 
     async def send_weights(
         self, weights: Iterable[Weight] | AsyncIterable[Weight], global_steps: int | None = None
     ) -> None:
-        plan, rank = self._take_part("send_weights")
+        plan = self._take_plan("send_weights")
         stream = _each(weights)
         try:
-            if rank == SENDER and plan.readers:
+            if plan and plan.readers:
                 await self._send(plan, stream)
         except Exception:
             await _drain(stream)
@@ -112,12 +112,12 @@ class WPICheckpointEngine:
         from .lease import Lease
         from .reader import Reader, call_sender
 
-        plan, rank = self._take_part("receive_weights")
-        if not rank:
+        plan = self._take_plan("receive_weights")
+        if plan is None or plan.rank == SENDER:
             raise WeightSyncError("receive_weights was called on a trainer's engine.")
-        with Lease(self._settings, plan, rank, self._cuda_device, self._holdings) as lease:
-            channel = await call_sender(plan, rank, self._settings.reader_timeout)
-            with channel, closing(Reader(self._settings, plan, rank, lease, channel)) as reader:
+        with Lease(self._settings, plan, self._cuda_device, self._holdings) as lease:
+            channel = await call_sender(plan, self._settings.reader_timeout)
+            with channel, closing(Reader(self._settings, plan, lease, channel)) as reader:
                 await reader.join()
                 while batch := await reader.next_batch():
                     for weight in reader.tensors(batch):
@@ -128,27 +128,27 @@ class WPICheckpointEngine:
     def finalize(self) -> None:
         if self._listener is not None:
             self._listener.close()
-        self._listener = self._part = None
+        self._listener, self._joined = None, False
 
     def _buffer_id(self) -> str:
         # A driver keeps a buffer's first size whatever is asked later, and jobs may share a node.
         return f"{self._settings.buffer_id}-{self._segment_bytes >> 20}m-{self._job}"
 
     def _invite(self) -> Invitation:
-        if self._last_sync_failed:
+        if self._last_completed != self._syncs:
             # A slow reader or a late transfer may still be at work in the old buffers.
-            self._job, self._last_sync_failed = secrets.token_hex(4), False
+            self._job = secrets.token_hex(4)
         self._syncs += 1
         address = f"verl-compat-wpi-{secrets.token_hex(16)}"
         self._listener = UnixStream.listen(address)
         claim_id = f"{self._settings.claim_id or self._settings.buffer_id}-{self._job}"
         return Invitation(self._syncs, self._buffer_id(), claim_id, address, secrets.token_hex(16))
 
-    def _take_part(self, method: str) -> tuple[Plan, int | None]:
-        part, self._part = self._part, None
-        if part is None:
+    def _take_plan(self, method: str) -> Plan | None:
+        if not self._joined:
             raise WeightSyncError(f"Each {method} needs its own prepare, build_topology and init_process_group.")
-        return part
+        self._joined = False
+        return self._plan
 
     async def _send(self, plan: Plan, weights: AsyncIterator[Weight]) -> None:
         from .lease import Lease
@@ -156,12 +156,11 @@ class WPICheckpointEngine:
 
         listener, self._listener = self._listener, None
         assert listener is not None
-        self._last_sync_failed = True
-        with Lease(self._settings, plan, SENDER, self._cuda_device, self._holdings) as lease, ExitStack() as calls:
+        with Lease(self._settings, plan, self._cuda_device, self._holdings) as lease, ExitStack() as calls:
             with listener:
                 channels = await admit(listener, plan, self._settings.timeout, calls)
             await Sender(self._settings, plan, lease, channels).send(weights)
-        self._last_sync_failed = False
+        self._last_completed = plan.invitation.number
 
 
 async def _each(weights: Iterable[Weight] | AsyncIterable[Weight]) -> AsyncIterator[Weight]:

@@ -17,13 +17,12 @@ logger = logging.getLogger(__name__)
 
 
 class Lease:
-    def __init__(self, settings: Settings, plan: Plan, rank: int, cuda_device: int | None, holdings: Holdings) -> None:
+    def __init__(self, settings: Settings, plan: Plan, cuda_device: int | None, holdings: Holdings) -> None:
         self.driver = DriverClient(settings)
         self.segments: list[Segment] = []
         self.notices: list[Notices] = []
         self._plan = plan
-        self._stages = plan.stages(rank)
-        self._gpu = plan.peers[rank].place.gpu
+        self._gpu = plan.place.gpu
         self._cuda_device = cuda_device
         self._holdings = holdings
 
@@ -32,7 +31,7 @@ class Lease:
         return self.segments[0].buffer_id != self._plan.buffer_id(0)
 
     async def stage(self) -> None:
-        if self._stages:
+        if self._plan.stages:
             await asyncio.to_thread(self._stage)
 
     async def map(self, *, listen: bool = False) -> None:
@@ -46,12 +45,12 @@ class Lease:
         self.segments = []
         stale = self._holdings.stale_claims
         if failed:
-            stale.update(claim for peer in self._plan.peers for claim in self._plan.claims(peer.place.gpu))
+            stale.update(claim for gpu in self._plan.gpus for claim in self._plan.claims(gpu))
         else:
             stale -= self._plan.stale_claims
         try:
             # After a failure every peer releases, since the one that staged may be dead.
-            if self._stages or failed:
+            if self._plan.stages or failed:
                 for claim in self._plan.claims(self._gpu):
                     self.driver.unstage(claim)
         except WeightSyncError as error:

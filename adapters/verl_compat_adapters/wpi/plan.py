@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from verl_compat.errors import WeightSyncError
@@ -61,28 +61,33 @@ class Peer:
 
 @dataclass(frozen=True)
 class Plan:
-    """A peer's rank is its index in ``peers``: the sender, then the readers."""
+    """What one peer needs to know. The sender has rank 0, and a reader knows of the sender and itself."""
 
     invitation: Invitation
-    peers: tuple[Peer, ...]
+    rank: int
+    peers: Mapping[int, Peer]
+    # One peer stages for each place: a driver that is asked by several at once may allocate twice.
+    stages: bool
+    gpus: frozenset[int]
     stale_claims: frozenset[str]
-    relay: Any = None
+    relay: Any
 
     @property
     def segment_bytes(self) -> int:
         return self.peers[SENDER].segment_bytes
 
     @property
+    def place(self) -> Place:
+        return self.peers[self.rank].place
+
+    @property
     def readers(self) -> range:
+        """In the sender's plan only, as is ``targets``."""
         return range(SENDER + 1, len(self.peers))
 
     @property
     def targets(self) -> list[Place]:
-        return sorted({peer.place for peer in self.peers} - {self.peers[SENDER].place})
-
-    def stages(self, rank: int) -> bool:
-        """One peer stages for each place: a driver that is asked by several at once may allocate twice."""
-        return [peer.place for peer in self.peers].index(self.peers[rank].place) == rank
+        return sorted({peer.place for peer in self.peers.values()} - {self.place})
 
     def buffer_id(self, segment: int) -> str:
         return f"{self.invitation.buffer_id}-{segment}"
@@ -97,15 +102,14 @@ class Plan:
         return f"{who} (node {node}, GPU {gpu})"
 
 
-def make_plan(trainers: Sequence[Peer], readers: Sequence[Peer]) -> tuple[Plan, int]:
-    """The plan, and the index of the trainer that sends."""
-    offers = [(index, peer.invitation) for index, peer in enumerate(trainers) if peer.invitation]
-    if len(offers) != 1:
-        raise WeightSyncError(f"One trainer rank must be built with is_master=True, and {len(offers)} were.")
-    index, invitation = offers[0]
-    sender = trainers[index]
-    stale_claims = frozenset().union(*(peer.stale_claims for peer in (sender, *readers)))
-    plan = Plan(invitation, (sender, *readers), stale_claims)
+def make_plans(sender: Peer, readers: Sequence[Peer], relay: Any) -> list[Plan]:
+    """The plan of each rank."""
+    assert sender.invitation is not None
+    peers = dict(enumerate([sender, *readers]))
+    gpus = frozenset(peer.place.gpu for peer in peers.values())
+    stale_claims = frozenset().union(*(peer.stale_claims for peer in peers.values()))
+    plan = Plan(sender.invitation, SENDER, peers, True, gpus, stale_claims, relay)
+    plans, staged = [plan], {sender.place}
     for rank, reader in zip(plan.readers, readers, strict=True):
         if reader.version != sender.version:
             raise WeightSyncError(
@@ -118,7 +122,9 @@ def make_plan(trainers: Sequence[Peer], readers: Sequence[Peer]) -> tuple[Plan, 
                 f"The sender's buffer is {ours} MiB and that of {plan.name(rank)} is {theirs} MiB. "
                 "Give both the same update_weights_bucket_megabytes."
             )
-    return plan, index
+        plans.append(replace(plan, rank=rank, peers={SENDER: sender, rank: reader}, stages=reader.place not in staged))
+        staged.add(reader.place)
+    return plans
 
 
 def rounds(targets: Sequence[Place], gpus_per_node: int) -> list[list[Place]]:

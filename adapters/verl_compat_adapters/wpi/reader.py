@@ -24,11 +24,11 @@ from .tensors import DTYPES, Allocator, as_bytes
 _LOOK_SECONDS = 0.1
 
 
-async def call_sender(plan: Plan, rank: int, timeout: float) -> Channel:
+async def call_sender(plan: Plan, timeout: float) -> Channel:
     address = plan.invitation.address
     stream: Stream
     try:
-        if plan.relay is not None and plan.peers[rank].ray_node != plan.peers[SENDER].ray_node:
+        if plan.relay is not None and plan.peers[plan.rank].ray_node != plan.peers[SENDER].ray_node:
             from .relay import RelayedStream
 
             stream = await RelayedStream.dial(plan.relay, address, timeout)
@@ -43,20 +43,19 @@ async def call_sender(plan: Plan, rank: int, timeout: float) -> Channel:
 
 
 class Reader:
-    def __init__(self, settings: Settings, plan: Plan, rank: int, lease: Lease, channel: Channel) -> None:
+    def __init__(self, settings: Settings, plan: Plan, lease: Lease, channel: Channel) -> None:
         self._settings = settings
         self._plan = plan
-        self._rank = rank
         self._lease = lease
         self._channel = channel
-        self._shares_buffer = plan.peers[rank].place == plan.peers[SENDER].place
+        self._shares_buffer = plan.place == plan.peers[SENDER].place
         self._allocator = Allocator(reuse_up_to=plan.segment_bytes)
         # A tensor that comes in pieces, and the bytes of it that are still to be filled.
         self._partial: tuple[torch.Tensor, torch.Tensor] | None = None
         self._views: list[tuple[str, weakref.ref[torch.Tensor]]] = []
 
     async def join(self) -> None:
-        await self._channel.send("hello", rank=self._rank, secret=self._plan.invitation.secret)
+        await self._channel.send("hello", rank=self._plan.rank, secret=self._plan.invitation.secret)
         await self._lease.stage()
         await self._channel.send("staged")
         await self._channel.receive("map", awaited="gather the readers")

@@ -88,7 +88,7 @@ def choose_pace(plan: Plan, on_gpu: bool) -> Pace:
         # Each Propagate builds a communicator, and each GPU batch waits for the device: few and large.
         return Pace(largest, size, 50_000, size)
     # Host memory that the readers share: small batches, which are read while they are still in the cache.
-    if any(peer.zero_copy for peer in plan.peers[1:]):
+    if any(plan.peers[rank].zero_copy for rank in plan.readers):
         return Pace(largest, 4 << 20, 256, size)
     return Pace(min(largest, 4 << 20), 4 << 20, 256, min(size, 9 << 20))
 

@@ -180,7 +180,7 @@ class Job:
         for engines, side in zip((self.trainers, self.readers), sides, strict=True):
             for index, engine in enumerate(engines):
                 engine.init_process_group(**{key: values[index] for key, values in side.items()})
-        return sides[0]["plan"][0]
+        return next(filter(None, sides[0]["plan"]))
 
     @staticmethod
     async def collect(engine, after_each=None):

@@ -79,6 +79,16 @@ def test_any_sizes(two_nodes, torch, node, zero_copy):
     check()
 
 
+def test_batches_of_any_length_share_a_segment(two_nodes, torch, monkeypatch):
+    """In one event loop the sender runs until it must wait, so it overwrites whatever it may."""
+    from verl_compat_adapters.wpi import sender
+
+    monkeypatch.setattr(sender, "choose_pace", lambda *_: sender.Pace(20_000, 6000, 3, 10 * 4096))
+    job, generator = two_nodes.job(0, zero_copy=True), torch.Generator().manual_seed(0)
+    sizes = (torch.rand(3000, generator=generator) ** 3 * 30_000).int().tolist()
+    job.sync([(f"w{n}", torch.full([size], n % 251, dtype=torch.uint8)) for n, size in enumerate(sizes)])
+
+
 @both_modes
 def test_a_slow_reader_is_never_overwritten(two_nodes, model, zero_copy):
     job, weights = two_nodes.job(0, 0, 1, zero_copy=zero_copy, bucket_size=12 * MIB), model(0, [220_000] * 30)
