@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ import nox
 ROOT = Path(__file__).parent.resolve()
 sys.path[:0] = [str(ROOT), str(ROOT / "matrix")]
 
+import feature_table
 from pass_table import PassTable
 from verl_compat.testing.nox import RELEASES, install_verl, prepare_session
 from wheels import TORCH
@@ -26,17 +28,23 @@ nox.options.sessions = ["lint", "trinity", "core", "tests"]
 
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 TEST_TOOLS = nox.project.dependency_groups(PROJECT, "test")
+# Two processes, since the CPU backend patches the one that it runs in.
+ON_VERL = ["verl and not cluster", "cluster"]
 QUICK = "not verl and not cluster and not wheels"
 TABLE = PassTable()
 each_release = nox.parametrize("verl", RELEASES)
 
 
-def run_pytest(session: nox.Session, *arguments: str) -> bool:
+def report_file(session: nox.Session, marks: str) -> Path:
+    return Path(session.create_tmp(), f"{marks}.xml")
+
+
+def run_pytest(session: nox.Session, marks: str, *arguments: str) -> bool:
     """Run pytest and enter it in the table. False if it failed, or if nothing passed."""
-    report = Path(session.create_tmp(), "junit.xml")
+    report = report_file(session, marks)
     report.unlink(missing_ok=True)
     try:
-        session.run("pytest", "-q", f"--junitxml={report}", *arguments, *session.posargs)
+        session.run("pytest", "-q", f"--junitxml={report}", "-m", marks, *arguments, *session.posargs)
         finished = True
     except nox.command.CommandFailed:
         finished = False
@@ -48,15 +56,14 @@ def run_on_verl(session: nox.Session, verl: str, *arguments: str) -> None:
     TABLE.expect(session.name)
     install_verl(session, verl)
     session.install("-e", ".", *TEST_TOOLS)
-    # Two processes, since the CPU backend patches the one that it runs in. Tests picked by hand may be of one kind.
-    groups = ["verl or cluster"] if session.posargs else ["verl and not cluster", "cluster"]
-    outcomes = [run_pytest(session, "-m", group, *arguments) for group in groups]
+    groups = ["verl or cluster"] if session.posargs else ON_VERL  # tests picked by hand may be of one kind
+    outcomes = [run_pytest(session, marks, *arguments) for marks in groups]
     if not all(outcomes):
         session.error("a test failed, or none ran")
 
 
 def run_core(session: nox.Session, marks: str) -> None:
-    if not run_pytest(session, "-m", marks):
+    if not run_pytest(session, marks):
         session.error("a test failed, or none ran")
 
 
@@ -98,8 +105,10 @@ def tests(session: nox.Session, verl: str) -> None:
 @nox.session
 @each_release
 def full(session: nox.Session, verl: str) -> None:
-    """Every test that needs verl, the slow ones too."""
+    """Every test that needs verl, the slow ones too. It updates the table of what has run."""
     run_on_verl(session, verl, "--full")
+    if not session.posargs and not os.environ.get("VERL_CHECKOUT"):
+        feature_table.record(verl, [report_file(session, marks) for marks in ON_VERL])
 
 
 @nox.session

@@ -71,9 +71,8 @@ def _path(path: str) -> Iterator[str]:
     yield from map(str, history.fate(catalogued))
     if aliased := [release for release in RELEASES if not api(release).find(path) and resolves_on(path, release)]:
         yield f"With aliases.install() it also imports on {span(aliased)}."
-    stable = [name for name, paths in STABLE_NAMES.items() if path in paths] or [SAME_CONTRACT.get(path)]
-    if stable[0]:
-        yield f"Stable name: verl_compat.{stable[0]}"
+    if stable := next((name for name, paths in STABLE_NAMES.items() if path in paths), SAME_CONTRACT.get(path)):
+        yield f"Stable name: verl_compat.{stable}"
 
 
 @cache

@@ -40,6 +40,8 @@ _PIP_NAMES = {
     "zmq": "pyzmq",
 }
 _OLD_PYARROW = "pyarrow<23"
+# These cannot stay as they are when numpy, pyarrow or transformers go back, and pip re-resolves only what is named.
+_FOLLOWERS = ["datasets", "peft"]
 
 
 @dataclass
@@ -77,7 +79,9 @@ def examine() -> Report:
     trial = try_imports(["pyarrow", *modules])
     needs = foreign_imports(tree, modules)
     bounds = _declared_bounds(verl)
-    faults = [*_missing_packages(needs, bounds), *_version_conflicts(verl, needs, bounds, trial)]
+    faults = list(_missing_packages(needs, bounds))
+    for conflict in _version_conflicts(verl, needs, bounds, trial):
+        faults.append(Fault(conflict.problem, conflict.install + _FOLLOWERS))
     errors = {module: trial.errors[module] for module in modules}
     if not faults and (broken := next((module for module in modules if errors[module]), None)):
         faults.append(Fault(f"{broken} does not import: {errors[broken]}", _known_good(verl.release)))

@@ -1,0 +1,71 @@
+"""Keeps the table in docs/compatibility.md, from the JUnit reports of `nox -s full`."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+from xml.etree import ElementTree
+
+from verl_compat.catalog import RELEASES
+from wheels import MATRIX
+
+RUNS = MATRIX / "runs.json"
+PAGE = MATRIX.parent / "docs" / "compatibility.md"
+_TABLE = re.compile(r"^\| Feature \|.*\n(?:\|.*\n)*", re.MULTILINE)
+
+
+class Feature(NamedTuple):
+    name: str
+    #: The start of the dotted names of the tests that prove it. Empty if there are none.
+    tests: str
+    device: str = "CPU"
+
+
+FEATURES = (
+    Feature("Stable names", "names."),
+    Feature("Aliases", "aliases.test_imports"),
+    Feature("Aliases in Ray workers", "aliases.test_ray"),
+    Feature("`doctor`", "doctor."),
+    Feature("`build`, and translated settings taking effect", "config."),
+    Feature("Trinity's configs", "config.test_trinity_releases"),
+    Feature("rllm's `sync_config`", "adapters.rllm"),
+    Feature("`Rollout`, `Workers`, `AgentLoop`", "rollout.test_hybrid"),
+    Feature("Standalone replicas", "rollout.test_construction.test_standalone"),
+    Feature("Reward model in a `Rollout`", "rollout.test_construction.test_a_reward_model_scores"),
+    Feature("`colocated`", "trainer.test_modes.test_colocated"),
+    Feature("`separate`", "trainer.test_modes.test_separate"),
+    Feature("`fully_async`", "trainer.test_modes.test_fully_async"),
+    Feature("Pinning", "trainer.test_pinning.test_actors_land"),
+    Feature("Time-slicing, local orchestrator", "adapters.timeslice.test_two_jobs"),
+    Feature("WPI, embedded driver", "adapters.wpi.test_training"),
+    Feature("WPI, CUDA memory", "adapters.wpi.test_cuda", "GPU"),
+    Feature("vLLM, SGLang, Megatron", ""),
+)
+
+
+def record(release: str, reports: Iterable[Path]) -> None:
+    """A feature has run on ``release`` if one of its tests passed and none failed."""
+    outcomes = {
+        f"{case.get('classname')}.{case.get('name')}".removeprefix("tests."): {part.tag for part in case}
+        for report in reports
+        for case in ElementTree.parse(report).iter("testcase")
+    }
+    ran = []
+    for feature in FEATURES:
+        own = [tags for test, tags in outcomes.items() if feature.tests and test.startswith(feature.tests)]
+        if any("skipped" not in tags for tags in own) and not any(tags & {"failure", "error"} for tags in own):
+            ran.append(feature.name)
+    runs = json.loads(RUNS.read_text("utf-8")) | {release: ran}
+    RUNS.write_text(json.dumps(runs, indent=1, sort_keys=True) + "\n", "utf-8")
+    PAGE.write_text(with_table(PAGE.read_text("utf-8")), "utf-8")
+
+
+def with_table(page: str) -> str:
+    runs = json.loads(RUNS.read_text("utf-8"))
+    rows = [["Feature", *RELEASES], ["---"] * (len(RELEASES) + 1)]
+    for name, _, device in FEATURES:
+        rows.append([name, *(device if name in runs.get(release, ()) else "not run" for release in RELEASES)])
+    return _TABLE.sub("".join(f"| {' | '.join(row)} |\n" for row in rows), page)

@@ -1,0 +1,21 @@
+import json
+
+import feature_table
+
+
+def test_the_page_shows_the_recorded_runs():
+    page = feature_table.PAGE.read_text()
+    assert feature_table.with_table(page) == page
+
+
+def test_a_feature_has_run_if_a_test_passed_and_none_failed(tmp_path, monkeypatch):
+    for name, text in {"RUNS": "{}", "PAGE": "| Feature |\n"}.items():
+        monkeypatch.setattr(feature_table, name, tmp_path / name)
+        (tmp_path / name).write_text(text)
+    cases = [("names.a", ""), ("names.b", "<skipped/>"), ("doctor.a", ""), ("doctor.b", "<failure/>")]
+    cases += [("adapters.wpi.test_cuda", "<skipped/>")]
+    report = tmp_path / "junit.xml"
+    report.write_text("<a>" + "".join(f'<testcase classname="tests.{n}">{x}</testcase>' for n, x in cases) + "</a>")
+    feature_table.record("0.6.1", [report])
+    assert json.loads(feature_table.RUNS.read_text()) == {"0.6.1": ["Stable names"]}
+    assert "| Stable names | not run | CPU | not run |" in feature_table.PAGE.read_text()
