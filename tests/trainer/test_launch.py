@@ -3,6 +3,7 @@
 import _thread
 import json
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -64,25 +65,25 @@ def test_a_failing_reward_reaches_the_caller(mode, cpu_cluster, tiny_job, record
 
 
 @pytest.mark.parametrize(
-    "mode",
+    ("mode", "interrupt", "raised"),
     [
-        pytest.param("colocated", marks=pytest.mark.sampled("0.7.0")),
-        pytest.param("fully_async", marks=pytest.mark.sampled()),
+        pytest.param("colocated", signal.SIGINT, KeyboardInterrupt, marks=pytest.mark.sampled("0.7.0")),
+        pytest.param("fully_async", signal.SIGTERM, SystemExit, marks=pytest.mark.sampled()),
     ],
 )
-def test_an_interrupt_gives_back_the_lock(mode, cpu_cluster, tiny_job, recorder, events):
+def test_an_interrupt_gives_back_the_lock(mode, interrupt, raised, cpu_cluster, tiny_job, recorder, events):
     skip_without(mode)
     over = threading.Event()
 
     def interrupt_while_sampling():
         while not over.wait(0.1):
             if events.file.exists() and "sample_begin" in events.file.read_text():
-                return _thread.interrupt_main()
+                return _thread.interrupt_main(interrupt)
 
     threading.Thread(target=interrupt_while_sampling).start()
     try:
-        with pytest.raises(KeyboardInterrupt):
-            verl_compat.run(tiny_job("+actor_rollout_ref.rollout.engine_kwargs.cpu.token_delay=60"), recorder, mode)
+        with pytest.raises(raised):
+            verl_compat.run(tiny_job("+actor_rollout_ref.rollout.engine_kwargs.cpu.token_delay=5"), recorder, mode)
     finally:
         over.set()
 

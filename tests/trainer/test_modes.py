@@ -81,17 +81,7 @@ def test_separate(cpu_cluster, tiny_job, recorder, events):
 @pytest.mark.sampled("0.8.0", "0.9.1")
 def test_fully_async(cpu_cluster, tiny_job, recorder, events):
     skip_without("fully_async")
-    check_mode(
-        "fully_async",
-        tiny_job(
-            *CHECKED,
-            "async_training.staleness_threshold=0",
-            "rollout.n_gpus_per_node=1",
-            "async_training.trigger_parameter_sync_step=1",
-        ),
-        recorder,
-        events,
-    )
+    check_mode("fully_async", tiny_job(*CHECKED, "async_training.staleness_threshold=0"), recorder, events)
 
 
 @pytest.mark.parametrize(
@@ -110,8 +100,6 @@ def test_ppo_resumes_at_the_end_of_an_epoch(mode, cpu_cluster, tiny_job, recorde
         "trainer.save_freq=1",
         "trainer.total_epochs=2",
         "async_training.staleness_threshold=0",
-        "rollout.n_gpus_per_node=1",
-        "async_training.trigger_parameter_sync_step=1",
     )
     config.data.train_files = config.data.val_files
     first = verl_compat.run(config, recorder, mode)
@@ -141,9 +129,7 @@ def test_a_finished_run_trains_no_further(mode, cpu_cluster, tiny_job, recorder,
 @pytest.mark.sampled()
 def test_fully_async_ends_and_resumes_in_mid_cycle(cpu_cluster, tiny_job, recorder, events, changed):
     skip_without("fully_async")
-    config = tiny_job(
-        "async_training.trigger_parameter_sync_step=2", "rollout.n_gpus_per_node=1", "trainer.save_freq=5"
-    )
+    config = tiny_job("async_training.trigger_parameter_sync_step=2", "trainer.save_freq=5")
 
     verl_compat.run(config, recorder, "fully_async")
     assert events.take()[0] == documented_order("fully_async", [1, 2, 3], save=[3], unsynced=[1])

@@ -12,6 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 import verl_compat
 from verl_compat import probes
 from verl_compat.agent_loop import with_agent_loops
+from verl_compat.agent_loop.shipping import pickled
 from verl_compat.errors import ConfigError, VerlCompatError
 from verl_compat.trainer import engines, pinning, resuming, settings, shipping
 from verl_compat.trainer.base import Metrics, Mode, Trainer
@@ -49,12 +50,12 @@ def run(
     with ExitStack() as stack:
         job = Job(
             mode=mode,
-            trainer=shipping.pack(chosen),
+            trainer=pickled(chosen),
             variables=variables,
             stop_key=stack.enter_context(shipping.slot()),
             reward_key=None if reward is None else stack.enter_context(shipping.slot()),
         )
-        launch = _Launch(config, job, None if reward is None else shipping.pack(reward))
+        launch = _Launch(config, job, None if reward is None else pickled(reward))
         stack.callback(launch.clear_up)
         try:
             return launch.through_verl()

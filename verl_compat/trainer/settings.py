@@ -71,7 +71,9 @@ def reward_model(config: DictConfig) -> DictConfig:
 
 
 def _colocated(config: DictConfig) -> None:
-    put(config, "actor_rollout_ref.hybrid_engine", True)
+    if not config.actor_rollout_ref.hybrid_engine:
+        _warn("actor_rollout_ref.hybrid_engine=false is not used in colocated mode. Pass another mode to run.")
+        put(config, "actor_rollout_ref.hybrid_engine", True)
     if config.trainer.get("use_v1") and (v1_mode := config.trainer.v1.trainer_mode) != "sync":
         raise ConfigError(
             f"trainer.v1.trainer_mode={v1_mode} has no counterpart on other releases, and hooks cannot "

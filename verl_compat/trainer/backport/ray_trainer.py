@@ -12,6 +12,7 @@ from verl.trainer.ppo import metric_utils
 from verl.trainer.ppo.core_algos import AdvantageEstimator, agg_loss
 from verl.trainer.ppo.ray_trainer import apply_kl_penalty, compute_advantage, compute_response_mask
 from verl.trainer.ppo.reward import load_reward_manager
+from verl.trainer.ppo.utils import Role
 from verl.utils import tracking
 from verl.utils.checkpoint.checkpoint_manager import should_save_ckpt_esi
 from verl.utils.debug import marked_timer
@@ -20,6 +21,7 @@ from verl.utils.metric import reduce_metrics
 
 from verl_compat.trainer.backport import algorithms
 from verl_compat.trainer.backport.set_up import SetUp
+from verl_compat.trainer.backport.workers import detached
 
 
 class SeparateRayPPOTrainer(SetUp):
@@ -27,6 +29,8 @@ class SeparateRayPPOTrainer(SetUp):
 
     def __init__(self, config: DictConfig, tokenizer: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(config, tokenizer, *args, **kwargs)
+        actor = detached(self.role_worker_mapping[Role.ActorRollout])
+        self.role_worker_mapping: dict[Role, Any] = {**self.role_worker_mapping, Role.ActorRollout: actor}
         # verl's class scores by the config alone, so a portable caller passes no function.
         options = config.reward_model.get("reward_kwargs", {})
         self.reward_fn: Any = self.reward_fn or load_reward_manager(config, tokenizer, 0, **options)

@@ -68,5 +68,9 @@ class Receiver:
             self._engine_loop.run(stream.aclose())
 
     def _plain(self, stream: AsyncIterator[Any]) -> Iterator[Any]:
-        while (weight := self._engine_loop.run(anext(stream, None))) is not None:
+        # A coroutine, because a generator belongs to the loop whose thread first calls anext on it.
+        async def next_weight() -> Any:
+            return await anext(stream, None)
+
+        while (weight := self._engine_loop.run(next_weight())) is not None:
             yield weight

@@ -4,7 +4,7 @@ from copy import deepcopy
 from functools import partial
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 from verl.single_controller.ray import RayClassWithInitArgs
 from verl.single_controller.ray.base import create_colocated_worker_cls
 from verl.trainer.ppo.utils import Role
@@ -12,8 +12,11 @@ from verl.utils.config import omega_conf_to_dataclass
 
 import verl_compat
 from verl_compat.errors import ConfigError
+from verl_compat.rollout.parts import configured_class
 from verl_compat.trainer.backport.algorithms import BaseTrainer
 from verl_compat.trainer.backport.weight_sync import CheckpointEngineManager
+from verl_compat.workers.engine import value_worker
+from verl_compat.workers.placement import group_options
 
 
 class SetUp(BaseTrainer):
@@ -51,20 +54,7 @@ class SetUp(BaseTrainer):
         if not self.use_critic:
             return
         self.orig_critic_cfg = critic = omega_conf_to_dataclass(self.config.critic)
-        if self._has_engine_workers:
-            from verl.workers.engine_workers import TrainingWorkerConfig
-
-            engine = critic.model.fsdp_config
-            engine.infer_max_token_len_per_gpu = critic.ppo_infer_max_token_len_per_gpu
-            engine.max_token_len_per_gpu = critic.ppo_max_token_len_per_gpu
-            critic = TrainingWorkerConfig(
-                model_type="value_model",
-                model_config=critic.model_config,
-                engine_config=engine,
-                optimizer_config=critic.optim,
-                checkpoint_config=critic.checkpoint,
-            )
-        self._add_worker(Role.Critic, config=critic)
+        self._add_worker(Role.Critic, config=value_worker(critic) if self._has_engine_workers else critic)
 
     @property
     def _has_engine_workers(self) -> bool:
@@ -82,9 +72,7 @@ class SetUp(BaseTrainer):
             )
 
     def _init_worker_groups(self) -> None:
-        options = {"device_name": self.device_name, **_profiler_options(self.config.global_profiler)}
-        if (timeout := self.config.trainer.get("ray_wait_register_center_timeout")) is not None:
-            options["ray_wait_register_center_timeout"] = timeout
+        options = {**group_options(self.config), "device_name": self.device_name}
         self.all_wg: dict[str, Any] = {}
         for pool, workers in self.resource_pool_to_cls.items():
             if workers:
@@ -114,24 +102,11 @@ class SetUp(BaseTrainer):
     def _init_async_rollout_manager(self) -> None:
         from verl.experimental.agent_loop import AgentLoopManager
 
-        manager = AgentLoopManager
-        if custom := self.config.actor_rollout_ref.rollout.agent.get("agent_loop_manager_class"):
-            from verl.utils.import_utils import load_class_from_fqn
-
-            manager = load_class_from_fqn(custom, "AgentLoopManager")
+        agent = self.config.actor_rollout_ref.rollout.agent
+        manager = configured_class(agent, "agent_loop_manager_class", AgentLoopManager)
         # The manager takes the size of a standalone rollout from the trainer's keys.
         config = deepcopy(self.config)
         for key in ("nnodes", "n_gpus_per_node"):
             config.trainer[key] = OmegaConf.select(config, f"rollout.{key}", default=config.trainer[key])
         self.async_rollout_mode = True
         self.async_rollout_manager = manager(config=config)
-
-
-def _profiler_options(profiler: DictConfig) -> dict[str, Any]:
-    if profiler.steps is None:
-        return {}
-    options = {"profile_steps": profiler.steps}
-    if profiler.tool == "nsys":
-        nsight = profiler.global_tool_config.nsys.worker_nsight_options
-        options["worker_nsight_options"] = OmegaConf.to_container(nsight)
-    return options

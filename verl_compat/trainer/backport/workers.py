@@ -30,7 +30,7 @@ def create_role_worker_mapping(config: DictConfig) -> tuple[dict[Any, Any], type
     hybrid, _ = stock.add_actor_rollout_worker(config)
     stock.add_critic_worker(config)
     workers = {
-        Role.Actor: ray.remote(type("DetachActorWorker", (Detached, hybrid), {})),
+        Role.Actor: detached(ray.remote(hybrid)),
         Role.Critic: stock.role_worker_mapping[Role.Critic],
     }
     if verl_compat.need_reference_policy(config):
@@ -38,11 +38,24 @@ def create_role_worker_mapping(config: DictConfig) -> tuple[dict[Any, Any], type
     return workers, RayWorkerGroup
 
 
+def detached(actor_class: Any) -> Any:
+    """The worker with a checkpoint engine, which all of verl's have from 0.7.1."""
+    worker = actor_class.__ray_actor_class__
+    if issubclass(worker, Detached):
+        return actor_class
+    return ray.remote(type("DetachActorWorker", (Detached, worker), {}))
+
+
 class Detached(Native):
     """verl gathers and renames weights only while it wakes a rollout, so the actor gets one that sends."""
 
     def __init__(self, config: DictConfig, role: str, **options: Any) -> None:
-        if role in ("actor", "actor_rollout"):
+        if "rollout" in role:
+            raise ConfigError(
+                f"On verl {verl_compat.detect().version} SeparateRayPPOTrainer needs a rollout on its own GPUs. "
+                "Create the worker with role='actor', or use RayPPOTrainer."
+            )
+        if role == "actor":
             rollout_base._ROLLOUT_REGISTRY[_SENDER, "async"] = f"{__name__}.Sender"
             role, config = "actor_rollout", deepcopy(config)
             config.rollout.merge_with(

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 from verl.single_controller.ray import RayClassWithInitArgs
 from verl.trainer.ppo.utils import Role
 from verl.utils.config import omega_conf_to_dataclass
-from verl.workers.engine_workers import TrainingWorkerConfig
 from verl.workers.utils.losses import value_loss
+
+from verl_compat.workers.engine import value_worker
 
 if TYPE_CHECKING:
     from verl.experimental.separation.ray_trainer import SeparateRayPPOTrainer as Native
@@ -23,22 +24,10 @@ class EngineRoles(Native):
     def _create_critic_class(self) -> None:
         if not self.use_critic:
             return
-        self.orig_critic_cfg = critic = omega_conf_to_dataclass(self.config.critic)
-        # 0.7.1 keeps the engine's settings below the model.
-        nested = "fsdp_config" in self.config.critic.model
-        engine = critic.model.fsdp_config if nested else critic.engine
-        engine.infer_max_token_len_per_gpu = critic.ppo_infer_max_token_len_per_gpu
-        engine.max_token_len_per_gpu = critic.ppo_max_token_len_per_gpu
-        worker = TrainingWorkerConfig(
-            model_type="value_model",
-            model_config=critic.model_config if nested else critic.model,
-            engine_config=engine,
-            optimizer_config=critic.optim,
-            checkpoint_config=critic.checkpoint,
-        )
+        self.orig_critic_cfg = omega_conf_to_dataclass(self.config.critic)
         pool = self.resource_pool_manager.get_resource_pool(Role.Critic)
         self.resource_pool_to_cls[pool][str(Role.Critic)] = RayClassWithInitArgs(
-            cls=self.role_worker_mapping[Role.Critic], config=worker
+            cls=self.role_worker_mapping[Role.Critic], config=value_worker(self.orig_critic_cfg)
         )
 
     def _create_reward_model_class(self) -> None:

@@ -6,9 +6,9 @@ from verl.experimental.agent_loop import AgentLoopManager
 from verl.experimental.separation.ray_trainer import SeparateRayPPOTrainer
 from verl.single_controller.ray import RayClassWithInitArgs
 from verl.trainer.ppo.utils import Role
-from verl.utils.import_utils import load_class_from_fqn
 
 from verl_compat import probes
+from verl_compat.rollout.parts import configured_class
 from verl_compat.trainer.loops.engine_roles import EngineRoles
 
 
@@ -20,8 +20,8 @@ class WiredSeparateTrainer(EngineRoles, SeparateRayPPOTrainer):
         )
 
     def _init_async_rollout_manager(self) -> None:
-        custom = self.config.actor_rollout_ref.rollout.agent.get("agent_loop_manager_class")
-        manager = load_class_from_fqn(custom, "AgentLoopManager") if custom else AgentLoopManager
+        agent = self.config.actor_rollout_ref.rollout.agent
+        manager = configured_class(agent, "agent_loop_manager_class", AgentLoopManager)
         scores_in_loop = not self.use_rm or self.config.reward.reward_model.enable_resource_pool
         arguments: dict[str, Any] = {
             "reward_loop_worker_handles": self.reward_loop_manager.reward_loop_workers if scores_in_loop else None
