@@ -29,6 +29,7 @@ MODULES = [
 ]
 #: Public, in sub-packages whose other names are not.
 OTHERS = ["verl_compat.agent_loop:with_agent_loops", "verl_compat.trainer:register_checkpoint_engine"]
+BUILT_BY_USERS = ["Workers", "WPICheckpointEngine"]
 
 
 def parameters(function):
@@ -45,8 +46,8 @@ def describe(name, value):
         yield from (f"{name}.{field.name}" for field in dataclasses.fields(value) if field.name[0] != "_")
     for member, found in inspect.getmembers(value, lambda x: inspect.isroutine(x) or isinstance(x, property)):
         function = found.fget if isinstance(found, property) else found
-        ours = (getattr(function, "__module__", None) or "").startswith("verl_compat")
-        if ours and (member[0] != "_" or (member == "__init__" and not dataclasses.is_dataclass(value))):
+        ours = member in vars(value) and (getattr(function, "__module__", None) or "").startswith("verl_compat")
+        if ours and (member[0] != "_" or (member == "__init__" and value.__name__ in BUILT_BY_USERS)):
             yield f"{name}.{member}{'' if isinstance(found, property) else parameters(found)}"
 
 
