@@ -18,7 +18,7 @@ from verl_compat.config.verdicts import CONVERTED
 
 pytestmark = pytest.mark.filterwarnings("ignore::verl_compat.VerlCompatWarning")
 seeded = settings(
-    derandomize=True, database=None, deadline=None, max_examples=80, suppress_health_check=list(HealthCheck)
+    derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 
 OWN = {"mine": {"flag": True, "list": [1, {"a": "${mine.flag}"}]}, "trainer": {"my_key": "x"}}

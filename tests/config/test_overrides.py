@@ -71,6 +71,12 @@ def test_two_spellings_that_differ_are_an_error_even_at_the_default():
         translate_overrides([f"{A}.actor.grad_clip=1.0", f"{A}.actor.optim.clip_grad=0.5"], target="0.9.1")
 
 
+def test_each_value_of_a_sweep_is_judged():
+    sweep = f"{A}.rollout.mode=async,'sync'"
+    result = translate_overrides([sweep], target="0.9.1")
+    assert (result.overrides, [change.lost for change in result.changes]) == ([sweep], [True])
+
+
 def test_pinned_defaults_come_last():
     result = translate_overrides(["trainer.nnodes=2"], source="0.8.0", target="0.9.1", pin_defaults=True)
     assert result.overrides[0] == "trainer.nnodes=2"

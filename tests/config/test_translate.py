@@ -8,6 +8,7 @@ import pytest
 from omegaconf import DictConfig, OmegaConf
 
 from verl_compat import ConfigError, VerlCompatWarning
+from verl_compat.catalog import config_keys
 from verl_compat.config import translate
 from verl_compat.config.tree import flatten, nest
 
@@ -116,8 +117,22 @@ def test_carried_over_in_both_directions(old, old_release, new, new_release, kin
         ({f"{REF}.model.path": "other"}, "0.7.1", "0.8.0", "removed"),
         ({"distillation.enabled": True}, "0.9.1", "0.7.1", "removed"),
         ({f"{CORRECTION}.bypass_mode": True}, "0.6.1", "0.6.0", "removed"),
+        ({f"{CORRECTION}.bypass_mode": True}, None, "0.6.0", "removed"),
         ({f"{ACTOR}.tau_pos": 2.0}, None, "0.6.1", "removed"),
         ({"async_training.use_dynamic_resource_scheduling": True}, "0.9.1", "0.8.0", "removed"),
+        ({"async_training.compute_prox_log_prob": True}, "0.7.0", "0.8.0", "removed"),
+        ({f"{ROLLOUT}.chat_scheduler": "mine.Scheduler"}, "0.4.0", "0.6.0", "removed"),
+        (
+            {
+                "algorithm.rollout_is_veto_threshold": 1e-4,
+                "algorithm.rollout_is": True,
+                "algorithm.rollout_is_threshold": 2,
+            },
+            "0.6.0",
+            "0.7.1",
+            "removed",
+        ),
+        ({"trainer.profile_steps": [1]}, "0.5.0", "0.6.0", "meaning"),
         ({f"{ROLLOUT}.mode": "sync"}, "0.6.1", "0.7.0", "invalid"),
         ({"reward_model.reward_manager": "batch"}, "0.6.1", "0.7.0", "invalid"),
         ({"reward_model.reward_manager": "batch"}, "0.6.1", "0.9.1", "invalid"),
@@ -183,6 +198,12 @@ def test_sync_mode_becomes_async():
     assert run({f"{ROLLOUT}.mode": "sync"}, "0.6.1", "0.9.1")[0] == {f"{ROLLOUT}.mode": "async"}
 
 
+def test_the_names_of_040():
+    old = {f"{ROLLOUT}.multi_turn.max_turns": 3, f"{ROLLOUT}.multi_turn.format": "chatml"}
+    new = {f"{ROLLOUT}.multi_turn.max_assistant_turns": 3, f"{ROLLOUT}.multi_turn.format": "hermes"}
+    assert run(old, "0.4.0", "0.9.1", strict=True)[0] == new
+
+
 def test_checkpoint_contents_are_split():
     config, changes = run({"critic.checkpoint.contents": ["model"]}, None, "0.6.0", strict=True)
     assert config == {f"critic.checkpoint.{half}_contents": ["model"] for half in ("save", "load")}
@@ -241,7 +262,8 @@ def test_the_engines_of_07_get_the_strategy():
 
 def test_a_stale_default_does_not_cut_the_link_that_09_has():
     top, inner = f"{ACTOR}.entropy_checkpointing", f"{ACTOR}.fsdp_config.entropy_checkpointing"
-    assert run({top: True, inner: False}, "0.6.1", "0.9.1")[0] == {top: True, inner: True}
+    config, _ = run({**config_keys.defaults("0.6.1", "fsdp"), top: True}, "0.6.1", "0.9.1")
+    assert (config[top], config[inner]) == (True, True)
 
 
 def test_megatron_is_told_by_its_keys():
@@ -285,6 +307,7 @@ def test_changed_defaults_are_reported_and_can_be_pinned():
     [
         {"custom_reward_function.path": "a.py", "reward.custom_reward_function.path": "b.py"},
         {"critic.model.fsdp_config.param_offload": True, "critic.fsdp.param_offload": False},
+        {"reward_model.reward_manager": "dapo", "reward.reward_manager.name": "naive"},
         {f"{ACTOR}.grad_clip": 0.3, f"{ACTOR}.optim.clip_grad": 0.5},
         {f"{ACTOR}.checkpoint.contents": ["model"], f"{ACTOR}.checkpoint.save_contents": ["extra"]},
     ],

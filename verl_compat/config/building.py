@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from verl_compat.catalog import config_keys
-from verl_compat.config.conversions import EXTERNAL_MODULES
+from verl_compat.config.conversions import EXTERNAL_MODULES, WPI_MODULE
 from verl_compat.config.interpolation import referent
 from verl_compat.config.job import Job, Opaque
 from verl_compat.config.moves import home, homes, spellings
@@ -36,9 +36,9 @@ def build(
 ) -> Translation:
     """The installed verl's own config, with ``settings`` and then ``overrides`` translated onto it."""
     values = read_settings({} if settings is None else settings)
-    config_name = _take_hydra_keys(values) if config_name is None else config_name
+    extended = _take_hydra_keys(values)
     explicit = apply_overrides(values, overrides)
-    schema = schema_for(values, None, config_name)
+    schema = schema_for(values, None, config_name or extended)
     values.pop("model_engine", None)
     tree = copy.deepcopy(_compose(detect().path, schema.backend, schema.fully_async))
     if schema.fully_async and "async_training" not in tree:
@@ -72,7 +72,9 @@ def refuse_losses(config: Any) -> None:
 
 def _was_missed(job: Job, key: str) -> bool:
     before = Job(job.given, None, job.target).value(key)
-    return not key.endswith("._target_") and key != EXTERNAL_MODULES and before != job.value(key)
+    if key.endswith("._target_") or key == EXTERNAL_MODULES or (before is None and job.value(key) == WPI_MODULE):
+        return False  # The program may import the engine by itself.
+    return bool(before != job.value(key))
 
 
 def _take_hydra_keys(values: Flat) -> str | None:
@@ -126,7 +128,7 @@ def _serve_both_workers(job: Job) -> None:
     for option in ("strategy", "use_torch_compile"):
         # The legacy reference policy follows the actor in these, and its engine's section does not.
         key = f"{REF}.fsdp_config.{option}"
-        if key in target.defaults and (key not in job.values or job.is_default(key)):
+        if key in target.defaults and key not in job.explicit and (key not in job.values or job.is_default(key)):
             job.values[key] = job.value(f"{REF}.{option}")
 
 

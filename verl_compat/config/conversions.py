@@ -15,6 +15,7 @@ RS, RS_UPPER, RS_LOWER = (f"{CORRECTION}.rollout_rs{end}" for end in ("", "_thre
 OLD_IS, OLD_LEVEL, OLD_MODE, OLD_UPPER, OLD_LOWER = (
     f"algorithm.rollout_is{end}" for end in ("", "_level", "_mode", "_threshold", "_threshold_lower")
 )
+OLD_VETO = "algorithm.rollout_is_veto_threshold"
 _NEEDED = (OLD_IS, OLD_LEVEL, OLD_MODE, RS, RS_UPPER, RS_LOWER)
 _K1 = {"token": "token_k1", "sequence": "seq_sum_k1", "geometric": "seq_mean_k1"}
 
@@ -25,6 +26,9 @@ WPI_MODULE = "verl_compat_adapters.wpi"
 def convert_settings(job: Job) -> None:
     _split_checkpoint_contents(job)
     _name_reward_manager_class(job)
+    if job.target.meets("0.6.0-") and job.values.get("trainer.profile_steps") and not job.value("global_profiler.tool"):
+        text = f"profiles nothing by itself in verl {job.target.release}. Set global_profiler.tool too."
+        job.report("trainer.profile_steps", "meaning", text, lost=True)
     unreadable = [key for key in _NEEDED if key in job.values and not job.is_readable(key)]
     if not unreadable:
         _convert_correction(job)
@@ -97,6 +101,13 @@ def _importance_sampling_forward(job: Job) -> None:
             job.report(key, "removed", text, lost=key in job.explicit and not job.is_default(key))
             job.drop(key)
         return
+    if job.target.meets("0.7.1-") and job.values.get(OLD_VETO, ...) is not None:
+        text = f"is on by default in verl 0.6.0, and {release} has no veto. See {RS}."
+        if OLD_VETO in job.values:
+            job.report(OLD_VETO, "removed", text, lost=True)
+            job.drop(OLD_VETO)
+        else:
+            job.report(OLD_VETO, "default", text)
     if level == "geometric":
         text = f"cannot be geometric in verl {release}, which weights by token or by sequence only."
         job.report(OLD_LEVEL, "invalid", f"{text} No weights are applied.", lost=True)

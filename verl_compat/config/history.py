@@ -79,7 +79,8 @@ def _verdicts(key: str) -> Iterator[str]:
             yield f"It has no effect {_where(unread.where)}. {unread.advice}"
     for value in verdicts.VALUES:
         if value.key == key:
-            yield f"{', '.join(value.values)}: only {_where(value.works)}. {value.advice}"
+            where = _where(value.works) or "before 0.4.1"
+            yield f"{', '.join(value.values)}: only {where}. {value.advice}"
     for meaning in verdicts.MEANINGS:
         if meaning.key == key:
             yield f"{', '.join(map(str, meaning.values)) or 'Any value'}: from {meaning.since}, {meaning.how}."

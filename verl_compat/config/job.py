@@ -20,6 +20,7 @@ class Opaque:
 
     text: str
     deletes: bool = False
+    choices: tuple[Any, ...] = ()
 
     def __repr__(self) -> str:
         return "(deleted)" if self.deletes else self.text
@@ -50,6 +51,11 @@ class Job:
         own = {key: self.values[key] if key in self.values else self.target.defaults.get(key)}
         # A reference may name a key that has moved since.
         return resolve(key, ChainMap(own, self.values, self.given, self.target.defaults))  # type: ignore[arg-type]
+
+    def value_among(self, key: str, values: tuple[Any, ...]) -> Any:
+        """The value of ``key``, or one of those that it sweeps, if ``values`` has it. Otherwise None."""
+        value = self.value(key) if key in self.values else None
+        return next((v for v in (value.choices if isinstance(value, Opaque) else [value]) if v in values), None)
 
     def is_readable(self, key: str) -> bool:
         """False for a sweep, or a reference whose value is only known when the job starts."""
@@ -83,10 +89,13 @@ class Job:
         return written in self._defaults_of(origin, any_release=has_reference(written))
 
     def _defaults_of(self, key: str, any_release: bool) -> Iterator[Any]:
-        if self.source and key in self.source.defaults and not any_release:
-            tables = [self.source.defaults]
-        else:
-            tables = [config_keys.defaults(releases[0], names[0]) for names, releases, _ in config_keys.rows(key)]
+        rows = list(config_keys.rows(key))
+        # What the fully async configs set in the common keys is a choice, such as bypass_mode, and no default.
+        rows = [row for row in rows if "async" not in row[0][0]] or rows
+        if self.source and not any_release:
+            own = [row for row in rows if self.source.release in row[1]]
+            rows = [row for row in own if self.source.backend in row[0]] or own or rows
+        tables = [config_keys.defaults(releases[0], variants[0]) for variants, releases, _ in rows]
         for table in tables:
             yield table[key]
             # A default that refers to another key, as it is in a config that has been resolved.

@@ -15,6 +15,8 @@ from verl_compat.errors import ConfigError
 
 Names = tuple[Spelling, ...]
 
+# With fewer keys than this, the settings were written one by one, and each is meant.
+_WHOLE_CONFIG = 100
 _ROWS = {spelling.key: row for row in SPELLINGS for spelling in row}
 
 
@@ -106,7 +108,8 @@ def _choose(job: Job, names: Names, given: list[Spelling], live: list[Spelling],
                 f"{job.origin(first.key)}={job.values[first.key]!r} and {job.origin(other.key)}="
                 f"{job.values[other.key]!r} are the same setting with different values. Keep one of them."
             )
-    return next((name for name in given if name in live), first)
+    read = [name for name in given if name in live] or given
+    return next((name for name in read if not _repeats_default(job, name)), read[0])
 
 
 def _needs_value(job: Job, name: Spelling, chosen: Spelling, given: list[Spelling], live: list[Spelling]) -> bool:
@@ -148,7 +151,7 @@ def _is_unset(job: Job, name: Spelling, names: Names, given: list[Spelling]) -> 
     if name.key in job.explicit:
         return False
     beside_another = any(_coexist(name, other) for other in given if other != name)
-    return value in name.unset or (beside_another and job.is_default(name.key))
+    return value in name.unset or (beside_another and len(job.given) >= _WHOLE_CONFIG and job.is_default(name.key))
 
 
 @cache
@@ -159,8 +162,8 @@ def _coexist(one: Spelling, other: Spelling) -> bool:
 
 def _is_stub(schema: Schema, key: str) -> bool:
     """From 0.7.1 the old reward keys remain, as nulls that nothing reads."""
-    is_legacy = key.startswith(("reward_model.", "custom_reward_function.", "sandbox_fusion."))
-    return is_legacy and schema.meets("0.7.1-") and key in schema.defaults
+    is_legacy = key.partition(".")[0] in ("reward_model", "custom_reward_function", "sandbox_fusion")
+    return is_legacy and schema.meets("0.7.1-") and schema.declares(key)
 
 
 def _is_placeholder(key: str, value: Any) -> bool:

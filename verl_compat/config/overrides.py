@@ -90,7 +90,9 @@ def _parse(text: str) -> Override:
     if override.package is not None or "/" in key or key.partition(".")[0] == "hydra":
         return Override(text, prefix, key, {})
     if override.is_delete() or override.is_sweep_override():
-        return Override(text, prefix, key, {key: Opaque(text.partition("=")[2], override.is_delete())})
+        choices = tuple(override.sweep_iterator()) if override.is_choice_sweep() else ()
+        choices = tuple(getattr(choice, "text", choice) for choice in choices)
+        return Override(text, prefix, key, {key: Opaque(text.partition("=")[2], override.is_delete(), choices)})
     value: Any = override.value()
     is_section = isinstance(value, dict) and value and all(isinstance(n, str) and "." not in n for n in value)
     return Override(text, prefix, key, dict(leaves(value, f"{key}.")) if is_section else {key: value})

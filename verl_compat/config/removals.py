@@ -63,9 +63,10 @@ def _has_place(job: Job, key: str) -> bool:
         return False  # Code that reads an optional key would take the null for its value.
     if key.startswith("checkpoint_engine.") or any(name in ALWAYS_READ for name in lineage(key)):
         return True
-    if key.startswith(ASYNC_SECTIONS):
+    if key.startswith(ASYNC_SECTIONS) and not gone_verdict(key):
         # Our own separate mode reads these sections on releases that have no fully async config.
-        return not releases_with(key) or key in config_keys.defaults(max(target.release, "0.7.1"))
+        nearest = target.release if target.meets("0.7.1-") else "0.7.1"
+        return not releases_with(key) or key in config_keys.defaults(nearest)
     if verdict := gone_verdict(key) or gone_verdict(job.origin(key)):
         return target.meets(verdict.still_read)
     if field := target.field(key):

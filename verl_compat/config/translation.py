@@ -84,6 +84,11 @@ def schema_for(values: Mapping[str, Any], target: str | None, config_name: str |
     )
 
 
+def parse_source(text: object) -> str:
+    """Like `parse_release`, and 0.4.1 stands in for 0.4.0, whose few own keys have verdicts."""
+    return "0.4.1" if str(text).removeprefix("v") in ("0.4", "0.4.0") else parse_release(text)
+
+
 def _backend(values: Mapping[str, Any]) -> str:
     for key in ("model_engine", f"{ACTOR}.strategy"):
         name = resolve(key, values)
@@ -112,7 +117,7 @@ def run_job(
     if pin_defaults and source is None:
         raise ConfigError("Pinning defaults needs the source release, whose defaults they are.")
     check_types(values)
-    written_for = None if source is None else replace(target, release=parse_release(source), composed=None)
+    written_for = None if source is None else replace(target, release=parse_source(source), composed=None)
     job = Job(values, written_for, target, frozenset(explicit))
     class_names = take_class_names(job)
     drop_nulls(job)

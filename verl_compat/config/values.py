@@ -74,23 +74,24 @@ def check_values(job: Job) -> None:
 def _check_allowed(job: Job) -> None:
     target = job.target
     for verdict in VALUES:
-        value = job.value(verdict.key)
-        if verdict.key not in job.values or value not in verdict.values or target.meets(verdict.works):
+        value = job.value_among(verdict.key, verdict.values)
+        if value is None or target.meets(verdict.works):
             continue
         if "Register" in verdict.advice and job.source and not job.source.meets(verdict.works):
             continue  # The source lacks it too, so the project registers it.
         if target.meets("0.7.0") and job.value("reward_model.use_reward_loop") is False and value in ("batch", "prime"):
             continue  # Without the reward loop, 0.7.0 still looks in the old registry.
         text = f"cannot be {value} in verl {target.release}. {verdict.advice}"
-        job.report(verdict.key, "invalid", text, lost=verdict.lost)
-        if verdict.instead is not None:
+        can_mend = verdict.instead is not None and job.is_readable(verdict.key)
+        job.report(verdict.key, "invalid", text, lost=verdict.lost or not can_mend)
+        if can_mend:
             job.values[verdict.key] = verdict.instead
 
 
 def _check_meanings(job: Job) -> None:
     for verdict in MEANINGS:
-        value = job.value(verdict.key)
-        if verdict.key not in job.values or value is None or (verdict.values and value not in verdict.values):
+        value = job.value_among(verdict.key, verdict.values or (job.value(verdict.key),))
+        if value is None:
             continue
         if verdict.key.endswith(".max_model_len") and job.value(f"{ROLLOUT}.name") not in ("vllm", "???"):
             continue

@@ -186,6 +186,7 @@ def _other_spellings() -> Iterator[tuple[Spelling, ...]]:
     for name in ("test_freq", "total_epochs"):
         yield Spelling(f"trainer.{name}"), Spelling(f"rollout.{name}", "0.6.1-0.7.0")
     # Names from before 0.4.1, which projects' copies of the config still carry.
+    yield Spelling(f"{ROLLOUT}.multi_turn.max_assistant_turns"), Spelling(f"{ROLLOUT}.multi_turn.max_turns", NEVER)
     yield (
         Spelling("trainer.log_val_generations"),
         Spelling("trainer.val_generations_to_log_to_wandb", NEVER, unset=(0,)),
@@ -245,6 +246,15 @@ GONE = (
         "Choose the steps with global_profiler.steps.",
     ),
     Gone(f"{ROLLOUT}.use_fire_sampling", "FIRE sampling has no successor."),
+    Gone(f"{ROLLOUT}.chat_scheduler", "Write an agent loop."),
+    *(
+        Gone(f"async_training.{name}", advice, harmless, still_read="-0.7.0")
+        for name, harmless, advice in (
+            ("use_rollout_log_probs", (True,), f"Set {CORRECTION}.bypass_mode."),
+            ("compute_prox_log_prob", (False,), f"Set {CORRECTION}.bypass_mode=False."),
+            ("checkpoint_engine", (), f"Use {ROLLOUT}.checkpoint_engine."),
+        )
+    ),
     Gone(f"{ROLLOUT}.multi_turn.completion_callback", "Write an agent loop."),
     Gone(f"{ROLLOUT}.multi_turn.interaction_config_path", "Interactions are gone. Write an agent loop."),
     Gone(f"{ROLLOUT}.skip.max_dump_step", "List the steps in skip.rollout.steps."),
@@ -338,6 +348,7 @@ _MANAGERS = ("reward_model.reward_manager", "reward.reward_manager.name")
 VALUES = (
     Value(f"{ROLLOUT}.mode", ("sync",), "-0.6.1", "Only async exists from 0.7.0.", "async"),
     Value(f"{ROLLOUT}.name", ("sglang_async",), "-0.4.1", "It is called sglang.", "sglang", lost=False),
+    Value(f"{ROLLOUT}.multi_turn.format", ("chatml",), NEVER, "It is called hermes.", "hermes", lost=False),
     Value(f"{ROLLOUT}.name", ("trtllm",), "0.8.0-", "Use vllm or sglang."),
     Value(
         f"{ROLLOUT}.load_format",

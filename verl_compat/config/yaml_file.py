@@ -50,7 +50,7 @@ def read_stream(file: IO[bytes], name: str) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         where = f"{name}, line {error.problem_mark.line + 1}" if error.problem_mark else name
         context = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
-        raise ConfigError(f"{where}: {error.problem}{context}.") from error
+        raise ConfigError(f"{where}: {error.problem}{context}.{_excerpt(text, error.problem_mark)}") from error
     except yaml.reader.ReaderError as error:
         line = text.count(b"\n", 0, error.position) + 1
         raise ConfigError(f"{name}, line {line}: {error.reason}. Save the file as UTF-8 text.") from error
@@ -59,6 +59,12 @@ def read_stream(file: IO[bytes], name: str) -> dict[str, Any]:
     if not isinstance(settings, dict | None):
         raise ConfigError(f"{name} holds a {type(settings).__name__}. A config is a mapping of `key: value` lines.")
     return settings or {}
+
+
+def _excerpt(text: bytes, mark: Any) -> str:
+    """The line and the one before it, quoted so that a tab or a no-break space shows."""
+    lines = text.decode(errors="replace").splitlines()[max(mark.line - 1, 0) : mark.line + 1] if mark else []
+    return "".join(f"\n  {line[:100]!r}" for line in lines)
 
 
 def dump_yaml(settings: dict[str, Any]) -> str:

@@ -85,7 +85,7 @@ class veRLConfig:
 
     def to_verl(self, overrides: Iterable[str] = (), *, strict: bool = False) -> Translation:
         """What `verl_compat.config.build` makes of this tree for the installed verl."""
-        return build(self, overrides, source="0.4.1", strict=strict)
+        return build(self, overrides, source="0.4.0", strict=strict)
 
 
 def _trainer_gpus(config: Any) -> tuple[int, int]:
