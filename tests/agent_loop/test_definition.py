@@ -47,7 +47,7 @@ def test_the_hook_that_verl_stopped_calling_is_refused():
     [
         ({"response_mask": [1]}, "response_mask has 1 entries for 2"),
         ({"response_logprobs": []}, "response_logprobs has 0 entries for 2"),
-        ({"response_ids": [], "response_mask": []}, "response_ids is empty"),
+        ({"prompt_ids": []}, "prompt_ids is empty"),
     ],
 )
 def test_an_output_whose_lists_disagree_is_refused(fields, message):

@@ -34,12 +34,17 @@ def test_an_output_is_cut_to_the_response_length_and_keeps_its_fields():
         metrics={"tool_calls": 2},
         extra_fields={"mine": 1},
     )
-    native = to_native(output, prompt_length=2, response_length=2)
+    native = to_native(output, prompt_length=2, response_length=2, pad_token=9)
     assert type(native) is AgentLoopOutput
     assert (native.response_ids, native.response_mask, native.response_logprobs) == ([3, 4], [1, 0], [-1, 0])
     assert (native.reward_score, native.metrics.tool_calls, native.extra_fields) == (0, 2, {"mine": 1})
     with pytest.raises(ValueError, match="max_prompt_length is 1"):
-        to_native(output, prompt_length=1, response_length=2)
+        to_native(output, prompt_length=1, response_length=2, pad_token=9)
+
+
+def test_an_empty_response_becomes_one_masked_token():
+    native = to_native(AgentOutput(prompt_ids=[1], response_ids=[], response_mask=[], response_logprobs=[]), 4, 4, 9)
+    assert (native.response_ids, native.response_mask, native.response_logprobs) == ([9], [0], [0])
 
 
 @pytest.mark.parametrize(
@@ -50,7 +55,7 @@ def test_a_new_field_is_passed_on_or_reported(name, value):
     output = AgentOutput(prompt_ids=[1], response_ids=[2], response_mask=[1], **{name: value})
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        native = to_native(output, 4, 4)
+        native = to_native(output, 4, 4, 9)
     reported = any(warning.category is VerlCompatWarning and name in str(warning.message) for warning in caught)
     assert (getattr(native, name, None), reported) in [(value, False), (None, True)]
 

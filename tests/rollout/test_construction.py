@@ -43,16 +43,19 @@ def test_standalone_replicas_serve_the_model_on_disk(cpu_cluster, tiny_job, tiny
 
 @pytest.mark.sampled("0.6.1", "0.9.1")
 def test_a_worker_group_of_the_callers_outlives_its_rollouts(cpu_cluster, tiny_job, tiny_prompts):
-    import pickle
+    from ray import cloudpickle
+
+    def sent(value):
+        return cloudpickle.loads(cloudpickle.dumps(value))
 
     config = tiny_job("actor_rollout_ref.rollout.free_cache_engine=false")
     with verl_compat.Workers.create(config) as workers:
         for _ in range(2):
             with verl_compat.Rollout.create(config, workers.actor) as rollout:
+                with sent(rollout) as borrowed:
+                    borrowed.sync_weights(1)
                 batch = rollout.generate_sequences(tiny_prompts(config, 4))
-        from ray import cloudpickle
-
-        with pickle.loads(cloudpickle.dumps(workers)) as borrowed:
+        with sent(workers) as borrowed:
             assert len(borrowed.log_probs(batch)) == 4
         gap = workers.log_probs(batch).batch["old_log_probs"].exp() - batch.batch["rollout_log_probs"].exp()
         assert (gap * batch.batch["response_mask"]).abs().max() < 1e-3
@@ -142,3 +145,12 @@ def test_a_reward_function_can_ask_the_model(cpu_cluster, tiny_job, tiny_prompts
         scores = rollout.generate_sequences(tiny_prompts(config, 2)).batch["rm_scores"]
         assert scores.sum(-1).tolist() == pytest.approx([5, 5], abs=0.02)
     assert_nothing_is_left()
+
+
+@pytest.mark.sampled("0.7.0")
+def test_scores_come_even_with_the_reward_loop_off(cpu_cluster, tiny_job, tiny_prompts):
+    if verl_compat.detect().release != "0.7.0":
+        pytest.skip("only 0.7.0 has the switch")
+    config = tiny_job("reward_model.use_reward_loop=false")
+    with verl_compat.Rollout.create(config) as rollout:
+        assert rollout.generate_sequences(tiny_prompts(config, 4)).batch["rm_scores"].sum() > 0

@@ -84,6 +84,22 @@ def test_a_reward_function_under_its_old_key_is_never_dropped(job):
         verl_compat.Rollout.create(config)
 
 
+@pytest.mark.parametrize("name", ["batch", "mine"])
+def test_a_reward_manager_that_agent_loops_cannot_find(job, monkeypatch, name):
+    from verl.workers.reward_manager.registry import REWARD_MANAGER_REGISTRY
+
+    monkeypatch.setitem(REWARD_MANAGER_REGISTRY, "mine", object)
+    if verl_compat.detect().release == "0.6.0":
+        pytest.skip("agent loops still use the trainer's reward managers")
+    config = job({})
+    if "reward" in config:
+        config.reward.reward_manager.name = name
+    else:
+        config.reward_model.reward_manager = name
+    with pytest.raises(ConfigError, match="run_single"):
+        verl_compat.Rollout.create(config)
+
+
 def test_the_engine_of_0_7_is_not_left_to_compute_wrong_log_probs(job):
     from verl_compat.workers.engine import refuse_wrong_log_probs
 

@@ -96,15 +96,18 @@ class AgentLoop(ABC):
         """Sample a reply of at most `max_tokens`, or of the room that is left. `media` goes to verl's client."""
         rollout = self.config.actor_rollout_ref.rollout
         params = dict(sampling_params)
-        room = min(rollout.response_length, rollout.prompt_length + rollout.response_length - len(prompt_ids))
-        limit = min(room, params.pop("max_tokens", None) or room, params.pop("max_new_tokens", None) or room)
+        asked = [params.pop(key, None) for key in ("max_tokens", "max_new_tokens")]
+        room = rollout.prompt_length + rollout.response_length - len(prompt_ids)
+        limit = min(bound for bound in (*asked, room, rollout.response_length) if bound is not None)
+        wants_log_probs = params.get("logprobs")
         if limit < 1:
-            return Reply([], [] if params.get("logprobs") else None, None)
+            return Reply([], [] if wants_log_probs else None, None)
         # The servers of 0.6 choose the limit themselves, and fail if given one.
         if _servers_take_a_limit():
             params["max_tokens"] = limit
         output = await self._trajectory.request(prompt_ids=list(prompt_ids), sampling_params=params, **media)
-        log_probs = None if output.log_probs is None else output.log_probs[:limit]
+        # verl's clients mix up None and the empty list.
+        log_probs = (output.log_probs or [])[:limit] if wants_log_probs else None
         return Reply(output.token_ids[:limit], log_probs, output)
 
 

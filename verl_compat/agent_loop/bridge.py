@@ -45,7 +45,7 @@ class Bridge:
             extra_fields={**loop._trajectory.extra_fields, **output.extra_fields},
         )
         rollout = loop.config.actor_rollout_ref.rollout
-        return to_native(output, rollout.prompt_length, rollout.response_length)
+        return to_native(output, rollout.prompt_length, rollout.response_length, loop.tokenizer.pad_token_id)
 
 
 @cache

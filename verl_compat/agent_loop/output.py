@@ -31,9 +31,8 @@ class AgentOutput:
     mm_processor_output: list[dict[str, Any]] | None = None
 
     def __post_init__(self) -> None:
-        for name in ("prompt_ids", "response_ids"):
-            if len(getattr(self, name)) == 0:
-                raise ValueError(f"AgentOutput.{name} is empty, and verl cannot train on that.")
+        if len(self.prompt_ids) == 0:
+            raise ValueError("AgentOutput.prompt_ids is empty, and verl cannot train on that.")
         for name in ("response_mask", "response_logprobs"):
             if (values := getattr(self, name)) is not None and len(values) != len(self.response_ids):
                 raise ValueError(
@@ -42,7 +41,7 @@ class AgentOutput:
                 )
 
 
-def to_native(output: AgentOutput, prompt_length: int, response_length: int) -> Any:
+def to_native(output: AgentOutput, prompt_length: int, response_length: int, pad_token: int) -> Any:
     from verl.experimental.agent_loop import agent_loop
 
     # From 0.8.0 verl's own loops drop the start of such a prompt, and before that batching fails.
@@ -54,7 +53,8 @@ def to_native(output: AgentOutput, prompt_length: int, response_length: int) -> 
     values = {name: value for name, value in vars(output).items() if value is not None}
     values["prompt_ids"] = list(output.prompt_ids)
     for name in values.keys() & {"response_ids", "response_mask", "response_logprobs"}:
-        values[name] = list(values[name][:response_length])
+        # An abort can leave the response empty, which verl cannot batch. It becomes one masked token.
+        values[name] = list(values[name][:response_length]) or [pad_token if name == "response_ids" else 0]
     if output.routed_experts is not None:
         values["routed_experts"] = output.routed_experts[: len(output.prompt_ids) + response_length]
 

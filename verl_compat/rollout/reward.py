@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import pkgutil
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from verl_compat import probes
@@ -15,6 +17,11 @@ from verl_compat.workers import batches, legacy, placement
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
+
+LOOP_MANAGER_LOOKUPS = (
+    "verl.experimental.reward_loop.reward_manager:get_reward_manager_cls",
+    "verl.experimental.reward.reward_loop:get_reward_loop_manager_cls",
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,7 @@ def check(config: DictConfig, *, has_pool: bool) -> int:
     name, model = _model_section(config)
     own_gpus = sum(placement.pool_shape(model, name)) if model.enable_resource_pool else 0
     if not model.enable:
+        _check_manager(config)
         return 0
     if not own_gpus and not has_pool:
         raise ConfigError(
@@ -66,8 +74,8 @@ def start(config: DictConfig, trainer_pool: Any, cleanup: ExitStack) -> Reward:
     if model.enable and _is_worker(config):
         return Reward(score=_start_worker(config, pool, cleanup), shares_gpus=shares_gpus)
     if name == "reward_model" and not model.enable:
-        # Up to 0.7.0 the agent loop workers start their own scorers.
-        return Reward()
+        # Up to 0.7.0 the agent loop workers start their own scorers, unless 0.7.0 is told not to.
+        return Reward() if model.get("use_reward_loop", True) else Reward(score=_in_this_process(config))
 
     from verl.experimental.reward_loop import RewardLoopManager
 
@@ -80,7 +88,7 @@ def start(config: DictConfig, trainer_pool: Any, cleanup: ExitStack) -> Reward:
         return Reward(streaming_workers=scorers)
     # A model's bare score cannot be streamed: verl's agent loop wants extra fields that only a function gives.
     if shares_gpus or name == "reward_model" or not config.reward.custom_reward_function.path:
-        return Reward(score=_evenly(manager.compute_rm_score, len(scorers)), shares_gpus=shares_gpus)
+        return Reward(score=partial(batches.evenly, manager.compute_rm_score, len(scorers)), shares_gpus=shares_gpus)
     # verl puts the model to sleep when it has built it, and nothing wakes one that streams.
     if model.rollout.free_cache_engine:
         manager.reward_model_manager.wake_up()
@@ -91,6 +99,30 @@ def _model_section(config: DictConfig) -> tuple[str, DictConfig]:
     if "reward" in config:
         return "reward.reward_model", config.reward.reward_model
     return "reward_model", config.reward_model
+
+
+def _check_manager(config: DictConfig) -> None:
+    """From 0.6.1 agent loops look reward managers up in a second registry, and would fail at the first batch."""
+    if "reward" in config:
+        name, source = config.reward.reward_manager.name, config.reward.reward_manager.source
+    else:
+        name, source = config.reward_model.reward_manager, config.reward_model.get("reward_loop_source", "register")
+        if not config.reward_model.get("use_reward_loop", True):
+            return
+    lookup = next(filter(probes.exists, LOOP_MANAGER_LOOKUPS), None)
+    if lookup is None or source != "register":
+        return
+    from verl.workers.reward_manager.registry import REWARD_MANAGER_REGISTRY
+
+    try:
+        pkgutil.resolve_name(lookup)(name)
+    except ValueError:
+        # A name in neither may yet be registered in the workers.
+        if name in REWARD_MANAGER_REGISTRY:
+            raise ConfigError(
+                f"The agent loops of verl {detect().version} cannot use the reward manager {name}, which scores whole "
+                f"batches. Port it to RewardManagerBase.run_single and register it in {lookup.partition(':')[0]}."
+            ) from None
 
 
 def _is_worker(config: DictConfig) -> bool:
@@ -105,8 +137,21 @@ def _start_worker(config: DictConfig, pool: Any, cleanup: ExitStack) -> Callable
     roles = {"rm": RayClassWithInitArgs(worker, config=config.reward_model)}
     group = placement.start_group(config, pool, roles, cleanup)["rm"]
     group.init_model()
-    return _evenly(group.compute_rm_score, group.world_size)
+    return partial(batches.evenly, group.compute_rm_score, group.world_size)
 
 
-def _evenly(score: Callable[[Any], Any], scorers: int) -> Callable[[Any], Any]:
-    return lambda batch: score(batches.padded(batch, scorers))[: len(batch)]
+def _in_this_process(config: DictConfig) -> Callable[[Any], Any]:
+    from verl import DataProto
+    from verl.trainer.ppo.reward import compute_reward, load_reward_manager
+    from verl.utils import hf_tokenizer
+    from verl.utils.fs import copy_to_local
+
+    path = copy_to_local(config.actor_rollout_ref.model.path)
+    tokenizer = hf_tokenizer(path, trust_remote_code=config.data.trust_remote_code)
+    manager = load_reward_manager(config, tokenizer, num_examine=0, **config.reward_model.get("reward_kwargs", {}))
+
+    def score(batch: Any) -> Any:
+        scores, extra = compute_reward(batch, manager)
+        return DataProto.from_dict({"rm_scores": scores}, dict(extra))
+
+    return score

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,7 @@ from verl_compat import probes
 from verl_compat.agent_loop import with_agent_loops
 from verl_compat.errors import VerlCompatError, WeightSyncError
 from verl_compat.rollout import explicit_sync, implicit_sync, layout, reward
+from verl_compat.rollout.gate import Gate
 from verl_compat.rollout.parts import Parts, owning_strays
 from verl_compat.rollout.threads import blocking, in_new_thread
 from verl_compat.workers import Workers, batches, placement, settings
@@ -63,10 +63,7 @@ class Rollout:
         self._awake = workers is None
         self._step = 0
         self._closed = False
-        # Holding `_entry` keeps new batches out; `_idle` tells when those in flight have ended.
-        self._entry = threading.Lock()
-        self._idle = threading.Condition()
-        self._in_flight = 0
+        self._gate = Gate()
 
     @classmethod
     @blocking
@@ -99,15 +96,18 @@ class Rollout:
     def generate_sequences(self, prompts: Any) -> Any:
         """Run each row's agent loop. The result has verl's tensors, `rm_scores` and the prompts' own columns."""
         prompts = batches.shallow_copy(prompts)
-        with self._generating():
-            even = batches.padded(batches.shallow_copy(prompts), len(self.native.agent_loop_workers))
-            output = self.native.generate_sequences(even)[: len(prompts)]
+        with self._gate.shared(self._wake):
+            loops = len(self.native.agent_loop_workers)
+            output = batches.evenly(self.native.generate_sequences, loops, batches.shallow_copy(prompts))
         output.non_tensor_batch = {**prompts.non_tensor_batch, **output.non_tensor_batch}
         if self._reward.score and "rm_scores" not in output.batch:
             with self._alone():
                 if self._reward.shares_gpus:
                     self._sleep()
-                output = output.union(self._reward.score(batches.shallow_copy(output)))
+                scores = self._reward.score(batches.shallow_copy(output))
+            output.batch.update(scores.batch)
+            output.non_tensor_batch.update(scores.non_tensor_batch)
+            output.meta_info.update(scores.meta_info)
         return output
 
     async def agenerate_sequences(self, prompts: Any) -> Any:
@@ -137,7 +137,7 @@ class Rollout:
     @blocking
     def wake(self) -> None:
         """Undo `sleep`. Does nothing to a rollout that is awake."""
-        with self._generating():
+        with self._gate.shared(self._wake):
             pass
 
     @blocking
@@ -148,7 +148,7 @@ class Rollout:
         was_open, self._closed = not self._closed, True
         with self._cleanup:
             # Up to 0.7.0 the engine's memory is held inside the workers.
-            if was_open and self._workers_outlive and not self._in_flight and ray.is_initialized():
+            if was_open and self._workers_outlive and not self._gate.in_flight and ray.is_initialized():
                 with suppress(ray.exceptions.RayError):
                     self._sleep()
 
@@ -158,12 +158,17 @@ class Rollout:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy sent to another process drives the same servers, and does not own them."""
+        return {**vars(self), "_cleanup": ExitStack(), "_workers_outlive": False}
+
     def _sleep(self) -> None:
         if self._awake and self.workers is not None:
             self._awake = False
             self._parts.sleep()
 
     def _wake(self) -> None:
+        self._refuse_if_closed()
         if self._awake:
             return
         try:
@@ -173,24 +178,8 @@ class Rollout:
         self._awake = True
 
     @contextmanager
-    def _generating(self) -> Iterator[None]:
-        with self._entry:
-            self._refuse_if_closed()
-            self._wake()
-            with self._idle:
-                self._in_flight += 1
-        try:
-            yield
-        finally:
-            with self._idle:
-                self._in_flight -= 1
-                self._idle.notify_all()
-
-    @contextmanager
     def _alone(self) -> Iterator[None]:
-        with self._entry:
-            with self._idle:
-                self._idle.wait_for(lambda: self._in_flight == 0)
+        with self._gate.alone():
             self._refuse_if_closed()
             yield
 

@@ -82,7 +82,8 @@ def tiny_prompts(config: DictConfig, count: int) -> Any:
 
     if count < 1:
         raise ValueError(f"tiny_prompts needs a count of at least 1; got {count}.")
-    stored = pyarrow.parquet.read_table(config.data.train_files).to_pylist()
+    files = config.data.train_files
+    stored = pyarrow.parquet.read_table(files if isinstance(files, str) else list(files)).to_pylist()
     rows = [dict(stored[index % len(stored)], index=index, uid=str(index)) for index in range(count)]
     columns = {key: numpy.fromiter((row[key] for row in rows), dtype=object) for key in rows[0]}
     columns["raw_prompt"] = columns.pop(config.data.prompt_key)
@@ -93,7 +94,8 @@ def _settings(folder: str | os.PathLike[str]) -> dict[str, Any]:
     from omegaconf import OmegaConf
 
     root = Path(folder).expanduser().resolve()
-    defaults = dict(leaves(OmegaConf.to_container(build().config)))
+    tree: Any = OmegaConf.to_container(build().config)
+    defaults = dict(leaves(tree))
     _write_files(root)
     reward = "reward." if "reward.num_workers" in defaults else ""
     optional = {**SETTINGS_IF_PRESENT, f"{reward or 'reward_model.'}num_workers": 1}

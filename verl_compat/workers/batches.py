@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 SEQUENCE_KEYS = ("input_ids", "attention_mask", "position_ids", "responses")
@@ -37,9 +37,9 @@ def response_attention(batch: Any) -> Any:
     return batch.batch["attention_mask"][:, -batch.batch["responses"].shape[1] :]
 
 
-def padded(batch: Any, multiple: int) -> Any:
-    """The batch with rows repeated at its end, so that verl can split it evenly."""
+def evenly(call: Callable[[Any], Any], multiple: int, batch: Any) -> Any:
+    """`call(batch)` for a verl function that can split only a multiple of so many rows."""
     size = len(batch)
     if size % multiple == 0:
-        return batch
-    return batch.select_idxs([row % size for row in range(size + -size % multiple)])
+        return call(batch)
+    return call(batch.select_idxs([row % size for row in range(size + -size % multiple)]))[:size]

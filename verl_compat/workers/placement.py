@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
@@ -26,9 +27,14 @@ def connect(config: DictConfig) -> None:
 
     if ray.is_initialized():
         return
+    rollout = config.actor_rollout_ref.rollout
+    if rollout.get("full_determinism"):
+        # verl's runtime environment carries these to the workers.
+        os.environ.update(VERL_FULL_DETERMINISM="1", VLLM_BATCH_INVARIANT="1", PYTHONHASHSEED=str(rollout.seed))
     arguments = [config] if probes.takes("verl.trainer.constants_ppo:get_ppo_ray_runtime_env", "config") else []
     options = OmegaConf.merge({"runtime_env": get_ppo_ray_runtime_env(*arguments)}, config.ray_kwargs.ray_init)
-    ray.init(**OmegaConf.to_container(options, resolve=True))
+    plain: Any = OmegaConf.to_container(options, resolve=True)
+    ray.init(**plain)
 
 
 def pool_shape(section: DictConfig, name: str) -> list[int]:

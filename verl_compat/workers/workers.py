@@ -132,7 +132,7 @@ class Workers:
         multiple = self._group(role).world_size * (micro_batch or 1)
         batch = batches.for_workers(batch, self.config.actor_rollout_ref.rollout.temperature)
         padding = batches.response_attention(batch) == 0
-        output = call(batches.padded(batch, multiple))[: len(batch)]
+        output = batches.evenly(call, multiple, batch)
         for key in {"old_log_probs", "entropys", "ref_log_prob", "values"} & set(output.batch.keys()):
             output.batch[key] = output.batch[key].float().masked_fill(padding, 0)
         output.meta_info = {}

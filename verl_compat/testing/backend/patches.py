@@ -28,7 +28,7 @@ class Patch:
 def _torch_cpu() -> Change:
     from verl_compat.testing.backend.device import MISSING_FUNCTIONS
 
-    return mock.patch.multiple("torch.cpu", create=True, **MISSING_FUNCTIONS)
+    return mock.patch.dict(vars(importlib.import_module("torch.cpu")), MISSING_FUNCTIONS)
 
 
 def _device() -> Change:

@@ -14,6 +14,7 @@ from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.replica import RolloutReplica
 
 from verl_compat import probes
+from verl_compat.rollout.layout import replica_size
 from verl_compat.testing.backend.server import NAME_PREFIX, CpuServer
 
 Weight = tuple[str, torch.Tensor]
@@ -50,7 +51,7 @@ class CpuAdapter(BaseRollout):
         self.config = config = omega_conf_to_dataclass(config)
         self.model_config = model_config
         self.device_mesh = device_mesh
-        size = config.tensor_model_parallel_size * config.data_parallel_size * config.pipeline_model_parallel_size
+        size = replica_size(config)
         rank = int(os.environ["RANK"])
         self.replica_rank = rank // size if replica_rank < 0 else replica_rank
         self.is_leader_rank = rank % size == 0
