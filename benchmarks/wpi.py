@@ -1,7 +1,7 @@
 """Weight sync speed and memory: from one process's tensors into another's, the whole life cycle included.
 
     python benchmarks/wpi.py speed      # beside one copy_, and verl's shared-memory buckets (0.7.1 or later)
-    python benchmarks/wpi.py small      # 10,000 small tensors beside a few large ones
+    python benchmarks/wpi.py shapes     # 10,000 small tensors beside a few large ones
     python benchmarks/wpi.py memory     # extra memory, also at ten times the model
     python benchmarks/wpi.py ray        # beside the object-store engine, all in Ray actors
 
@@ -35,6 +35,7 @@ LAYER = [4096, 4096, *(size * MIB for size in (8, 2, 2, 8, 24, 24, 24))]
 MODELS = {
     "transformer": [104 * MIB - 20 * 4096, *LAYER * 10],
     "16 large": [64 * MIB] * 16,
+    "2 beyond the buffer": [512 * MIB] * 2,
     "10,000 small": [107_374] * 10_000,
 }
 
@@ -45,10 +46,10 @@ class Worker:
     def __init__(self):
         torch.set_num_threads(1)
         self.loop = asyncio.new_event_loop()
-        self.tensors = {}
+        self.tensors, self.twins = {}, {}
 
     def load(self, model):
-        self.tensors = {}
+        self.tensors, self.twins = {}, {}
         self.tensors = {f"w{n}": torch.zeros(size // 2, dtype=torch.bfloat16) for n, size in enumerate(MODELS[model])}
 
     def mark(self, step):
@@ -76,7 +77,7 @@ class Worker:
         self.loop.run_until_complete(consume())
 
     def time_copy(self):
-        if self.tensors.keys() != getattr(self, "twins", {}).keys():
+        if not self.twins:
             self.twins = {name: tensor.clone() for name, tensor in self.tensors.items()}
         began = time.perf_counter()
         for name, tensor in self.tensors.items():
@@ -236,7 +237,7 @@ class Pair:
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("topic", choices=["speed", "small", "memory", "ray"])
+    parser.add_argument("topic", choices=["speed", "shapes", "memory", "ray"])
     parser.add_argument("--runs", type=int, default=9, help="syncs after the first; the median is reported")
     options = parser.parse_args()
     with ExitStack() as stack:
@@ -250,9 +251,9 @@ def main():
             pair = Pair(stack.enter_context(process()), stack.enter_context(process()), folder)
         if options.topic == "memory":
             pair.report_memory("transformer")
-        elif options.topic == "small":
-            pair.report_wpi("16 large", options.runs)
-            pair.report_wpi("10,000 small", options.runs)
+        elif options.topic == "shapes":
+            for model in "10,000 small", "16 large", "2 beyond the buffer":
+                pair.report_wpi(model, options.runs)
         else:
             pair.report_wpi("transformer", options.runs)
         if options.topic == "speed" and importlib.util.find_spec("verl"):
