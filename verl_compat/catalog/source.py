@@ -32,7 +32,7 @@ class SourceTree:
 
     def modules(self) -> list[str]:
         """Every module of verl, with the folders that lead to them."""
-        found = set()
+        found: set[str] = set()
         for file in (self.root / "verl").rglob("*.py"):
             parts = file.relative_to(self.root).with_suffix("").parts
             found.update(".".join(parts[:end]) for end in range(1, len(parts) + 1))

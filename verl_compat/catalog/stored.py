@@ -86,10 +86,18 @@ def _paragraphs() -> dict[str, tuple[str, str]]:
 
 @cache
 def _names(module: str, release: str) -> dict[str, str]:
-    found = {}
-    for line in _paragraphs().get(module, ("", ""))[1].splitlines():
-        names, ranges, spec = line.split("\t")
-        if release in read_ranges(ranges):
-            # A re-export under its own name is stored without that name, so that many share a line.
-            found.update({name: spec + name if spec.endswith(":") else spec for name in names.split()})
+    found: dict[str, str] = {}
+    for releases, specs in _rows(module):
+        if release in releases:
+            found.update(specs)
     return found
+
+
+@cache
+def _rows(module: str) -> list[tuple[frozenset[str], dict[str, str]]]:
+    rows = (line.split("\t") for line in _paragraphs().get(module, ("", ""))[1].splitlines())
+    # A re-export under its own name is stored without that name, so that many share a line.
+    return [
+        (read_ranges(ranges), {name: spec + name if spec.endswith(":") else spec for name in names.split()})
+        for names, ranges, spec in rows
+    ]

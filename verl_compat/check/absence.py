@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from functools import cache
 
-from verl_compat.catalog import KNOWN_RELEASES, RELEASES, history, span
-from verl_compat.catalog.stored import api
+from verl_compat.catalog import KNOWN_RELEASES, RELEASES, history, span, verdicts
+from verl_compat.catalog.stored import all_modules, api
 from verl_compat.check.findings import Releases, Source
 from verl_compat.check.project import Job
 from verl_compat.names.lookup import is_ours, releases_with_any
@@ -75,8 +75,19 @@ def own_spelling(path: str, release: str) -> str | None:
     """Where ``release`` has the very thing that ``path`` gives on other releases."""
     if twin := history.equivalent(path, release):
         return twin
+    if moved := moved_module(dotted(path), release):
+        return ":".join(moved.rsplit(".", 1)) if ":" in path else moved
     places = STABLE_NAMES.get(stable_name(path) or "", ()) if path not in SAME_CONTRACT else ()
     return next((place for place in places if not is_ours(place) and api(release).find(place)), None)
+
+
+def moved_module(module: str, release: str) -> str | None:
+    """Where ``module`` has gone by ``release``, if it moved whole."""
+    for step in KNOWN_RELEASES[: KNOWN_RELEASES.index(release) + 1] if module in all_modules() else ():
+        row = verdicts.rows().get((step, module))
+        if row and row.kind == "identical" and row.successor:
+            module = row.successor
+    return module if api(release).find(module) else None
 
 
 def _definitions(path: str) -> set[str]:

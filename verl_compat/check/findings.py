@@ -15,6 +15,8 @@ from verl_compat.check.rules import SEVERITIES
 
 Releases = frozenset[str]
 
+_SILENCE = re.compile(r"#[ \t]*verl-compat:[ \t]*ignore\b(?:[ \t]*\[([\w, -]*)\])?")
+
 
 class Edit(NamedTuple):
     """Puts ``text`` in place of the characters from ``start`` to ``end``."""
@@ -68,6 +70,19 @@ class Source:
     def newline(self) -> str:
         first = self.line(1)
         return first[len(first.rstrip("\r\n")) :] or "\n"
+
+    @cached_property
+    def silenced(self) -> dict[int, set[str]]:
+        """The rules that comments switch off, by line. ``*`` stands for all."""
+        rules: dict[int, set[str]] = {}
+        for comment in _SILENCE.finditer(self.text):
+            number = self.line_at(comment.start())
+            if not self.text[self.line_starts[number - 1] : comment.start()].strip():
+                number += 1
+            rules.setdefault(number, set()).update(
+                ["*"] if comment[1] is None else comment[1].replace(",", " ").split()
+            )
+        return rules
 
     def line(self, number: int) -> str:
         starts = self.line_starts

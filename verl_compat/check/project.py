@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 from verl_compat.check.findings import Finding, Releases, Source, UnreadableError
 
-_SILENCE = re.compile(r"#\s*verl-compat:\s*ignore\b(?:\s*\[([^]]*)\])?")
+_BASE_CONFIG = re.compile(rb"- /?(ppo_(?:megatron_)?trainer)\s")
 
 
 class File(NamedTuple):
     kind: str
     data: bytes
+    stem: str
 
 
 class Project:
@@ -46,11 +47,24 @@ class Project:
         if "." in key and self._fields.issuperset(key.encode(errors="replace").split(b".")):
             return True
         name = key.rpartition(".")[2].encode() + b":"
-        return any(kind == "yaml" and name in data and key in self._yaml_keys(data) for kind, data in self._files)
+        return any(name in data and key in self._yaml_keys(data) for found in self._yaml.values() for data in found)
+
+    def base_config(self, name: str) -> str | None:
+        """The primary config of verl's that the project's config of this name extends, if there is no doubt."""
+        bases = {match and match[1].decode() for match in map(_BASE_CONFIG.search, self._yaml.get(name, ()))}
+        return bases.pop() if len(bases) == 1 else None
+
+    @cached_property
+    def _yaml(self) -> dict[str, list[bytes]]:
+        by_name: dict[str, list[bytes]] = {}
+        for file in self._files:
+            if file.kind == "yaml":
+                by_name.setdefault(file.stem, []).append(file.data)
+        return by_name
 
     @cached_property
     def _python(self) -> bytes:
-        return b"\n".join(data for kind, data in self._files if kind == "python")
+        return b"\n".join(data for kind, data, _ in self._files if kind == "python")
 
     @cached_property
     def _fields(self) -> set[bytes]:
@@ -87,9 +101,5 @@ class Job:
         """False if the rule is off, or if a comment on the line, on its statement or just above silences it."""
         if finding.rule not in self.rules:
             return False
-        for number in {finding.line, finding.statement_line}:
-            above = source.line(number - 1).lstrip() if number > 1 else ""
-            for comment in (_SILENCE.search(source.line(number)), _SILENCE.match(above)):
-                if comment and (comment[1] is None or finding.rule in comment[1].replace(",", " ").split()):
-                    return False
-        return True
+        silenced = source.silenced.get(finding.line, set()) | source.silenced.get(finding.statement_line, set())
+        return not silenced & {finding.rule, "*"}

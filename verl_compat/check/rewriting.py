@@ -57,7 +57,11 @@ def diff(source: Source, text: str) -> Iterator[bytes]:
     if source.encoding == "utf-8-sig":
         old[0], new[0] = "\ufeff" + old[0], "\ufeff" + new[0]
     for line in difflib.unified_diff(old, new, name, name):
-        safe = re.sub(r"[\x00-\x08\x0b-\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)", lambda match: ascii(match[0])[1:-1], line)
+        safe = re.sub(
+            r"[\x00-\x08\x0b-\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]|\r(?!\n)",
+            lambda match: ascii(match[0])[1:-1],
+            line,
+        )
         safe = without_commands(safe)
         safe += "" if line.endswith("\n") else "\n\\ No newline at end of file\n"
         yield safe.encode(source.encoding.removesuffix("-sig"), "surrogateescape")

@@ -75,7 +75,7 @@ def parse_range(text: str) -> Releases:
         raise ConfigError(f"{text!r} is not a range of releases. Write one like '>=0.7.1,<0.9'.") from None
     if not releases:
         raise ConfigError(f"No known verl release is in {text!r}. The known ones are {span(KNOWN_RELEASES)}.")
-    return releases
+    return releases.intersection(RELEASES) or releases
 
 
 def _within(specifier: str) -> Releases:
@@ -98,7 +98,7 @@ def _read(folder: Path) -> Settings | None:
                 declared |= _within(clauses)
             if table:
                 return _settings(folder, table, declared)
-        except (ValueError, UnreadableError) as error:
+        except (ValueError, TypeError, AttributeError, UnreadableError) as error:
             if file.suffix == ".toml":
                 raise ConfigError(f"{str(file)!r}: {error}") from error
     return Settings(folder, frozenset(declared)) if declared else None

@@ -31,7 +31,7 @@ _READERS = {
 _PYTHON_USES_VERL = re.compile(
     rb"""verl(?:
         [\w.]*[\s\\]+(?:import|as)\b          # from verl.a import b
-        | (?<=import\sverl) | (?<=[,\s]\sverl)[.,\r\n] | (?<=,verl)
+        | (?<=import\sverl) | (?<=[,\s]\sverl)\b(?![ ]\w) | (?<=,verl)
         | (?<=["']verl)[.:] | (?<=\(["']verl)  # a dotted path, or import_module("verl")
     )""",
     re.VERBOSE,
@@ -73,11 +73,11 @@ def survey(paths: Iterable[Path], request: Request) -> Survey:
     for path in _own_files(named, finder, result):
         with _reporting(path, result):
             data = files.read_bytes(path)
-            read[path] = File(files.kind_of(path, data), data)
+            read[path] = File(files.kind_of(path, data), data, path.stem)
     project = Project(list(read.values()))
     result.file_count = len(read)
     with _seldom_collecting():
-        for path, (kind, data) in read.items():
+        for path, (kind, data, _) in read.items():
             job = _job(path, finder.of(path.parent), project, request, result)
             if job.releases and (path in named or _may_use_verl(kind, data, project)):
                 with _reporting(path, result):

@@ -32,6 +32,7 @@ def command(
     releases = frozenset([target] if target else RELEASES)
     request = Request(releases, parse_rules(select), parse_rules(ignore), target, written_for=frozenset(RELEASES))
     result = survey(paths or [Path()], request)
+    imports_us = any(finding.edits and finding.rule.startswith("missing-") for finding in result.findings)
     fixed, files, failures = _apply(result, diff)
     if files and not diff:
         result = survey(paths or [Path()], request)  # lines have moved, and a mended import shows what lay behind it
@@ -39,7 +40,7 @@ def command(
     lines = [*output.as_text(left), *failures]
     done = f"{'Would fix' if diff else 'Fixed'} {output.counted(fixed, 'problem')} in {output.counted(files, 'file')}."
     lines.append(f"{done} {len(left)} left for you.")
-    if fixed and not target:
+    if not target and imports_us:
         lines.append("Imports from verl_compat need verl-compat among the project's dependencies.")
     click.echo("\n".join(lines), err=diff)
     raise SystemExit(2 if failures else output.exit_status(result))

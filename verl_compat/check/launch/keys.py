@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from verl_compat.catalog import KNOWN_RELEASES, config_keys
 from verl_compat.check.findings import Finding, Releases, Source
 from verl_compat.check.project import Job
+from verl_compat.config.removals import _is_other_backends
 from verl_compat.config.report import Change
 from verl_compat.config.schema import ASYNC_SECTIONS, Schema
 from verl_compat.config.translation import run_job, schema_for
@@ -53,11 +54,14 @@ class Launch:
 
     settings: list[Setting]
     releases: Releases
-    #: One of verl's primary configs, or None for one that is the project's own.
+    #: The primary config of verl's that is used or extended. None if the project's own may hold anything.
     config_name: str | None = None
+    is_stock: bool = False
     #: Whether the entry point carries the old reward keys over, on the releases that can.
     migrates_reward: bool = False
     fully_async: bool = False
+    #: More than one where a script chooses its backend as it runs. With None, the settings tell.
+    backends: tuple[str | None, ...] = (None,)
 
 
 class Rewrite(NamedTuple):
@@ -85,35 +89,43 @@ class _Outcome:
 
 def judge(source: Source, job: Job, launch: Launch) -> dict[Setting, Rewrite]:
     """Adds the findings to ``source``, and gives the rewrites that are certain."""
-    outcomes = [_translate(launch, release) for release in KNOWN_RELEASES if release in launch.releases]
+    releases = [release for release in reversed(KNOWN_RELEASES) if release in launch.releases]
+    outcomes = [[_translate(launch, release, backend) for backend in launch.backends] for release in releases]
     rewrites, left = {}, []
     for setting in launch.settings:
         found: dict[tuple[str, str], Finding] = {}
-        for outcome in reversed(outcomes):
-            for rule, problem, advice in _faults(job, launch, setting, outcome):
-                if (rule, problem) not in found:
-                    where = setting.offset, rule, setting.key, (), f"`{setting.key}` {problem}"
-                    found[rule, problem] = source.add(*where, advice, setting.statement_line)
-                found[rule, problem].fails_on |= {outcome.schema.release}
+        new = None
+        for release, alternatives in zip(releases, outcomes, strict=True):
+            # What is said of a setting must hold under each backend that has it.
+            first, *others = [o for o in alternatives if not _is_other_backends(setting.key, o.schema)] or alternatives
+            for fault in _faults(job, launch, setting, first):
+                if all(fault.rule in (again.rule for again in _faults(job, launch, setting, o)) for o in others):
+                    if fault[:2] not in found:
+                        where = setting.offset, fault.rule, setting.key, (), f"`{setting.key}` {fault.problem}"
+                        found[fault[:2]] = source.add(*where, fault.advice, setting.statement_line)
+                    found[fault[:2]].fails_on |= {release}
+            if found:
+                new, *again = (_rewritten(job, launch, setting, list(found.values()), o) for o in (first, *others))
+                new = new if all(other == new for other in again) else None
         findings = list(found.values())
-        new = _rewritten(job, launch, setting, findings, outcomes) if findings else None
         if new is not None and all(job.wants(source, finding) for finding in findings):
             rewrites[setting] = Rewrite(findings, new)
-        elif findings or not setting.is_literal:
+        if (findings and setting not in rewrites) or not setting.is_literal:
             left.append(setting)
-    if any(setting.key.startswith(_CORRECTION) for setting in left):
+    if job.target and any(setting.key.startswith(_CORRECTION) for setting in left):
         return {setting: new for setting, new in rewrites.items() if not setting.key.startswith(_CORRECTION)}
     return rewrites
 
 
-def _translate(launch: Launch, release: str) -> _Outcome:
+def _translate(launch: Launch, release: str, backend: str | None) -> _Outcome:
     given: Flat = {}
     for setting in launch.settings:
         # Set twice, it is most likely set in the two branches of an `if`.
         agrees = given.get(setting.key, setting.value) == setting.value
         given[setting.key] = setting.value if agrees else UNKNOWN
     name = launch.config_name or ("fully_async_ppo_trainer" if launch.fully_async else None)
-    outcome = _Outcome(schema_for(given, release, name), given)
+    schema = schema_for(given, release, name)
+    outcome = _Outcome(replace(schema, backend=backend or schema.backend), given)
     usable = dict(given)
     explicit = [setting.key for setting in launch.settings if setting.prefix is not None]
     for _ in range(_MOST_REFUSALS):
@@ -122,7 +134,7 @@ def _translate(launch: Launch, release: str) -> _Outcome:
         except ConfigError as error:
             # A wrong type, or two names of one setting. The message begins with the key.
             subject = str(error).replace("=", " ").partition(" ")[0]
-            for key in [key for key in usable if subject in lineage(key)]:
+            for key in [key for key in usable if subject in lineage(key)] or list(usable)[:1]:
                 outcome.changes[key] = [Change(key, "invalid", str(error), lost=True)]
                 del usable[key]
             continue
@@ -138,7 +150,7 @@ def _faults(job: Job, launch: Launch, setting: Setting, outcome: _Outcome) -> It
     key = setting.key
     # Projects with an asynchronous trainer of their own copy these sections, and read them themselves.
     is_own = key.startswith(ASYNC_SECTIONS) and not (launch.config_name or "").startswith("fully_async")
-    if key.endswith("._target_") or (is_own and (setting.prefix != "" or launch.config_name is None)):
+    if key.endswith("._target_") or (is_own and (setting.prefix != "" or not launch.is_stock)):
         return
     changes = outcome.changes.get(key, [])
     for change in changes:
@@ -146,7 +158,9 @@ def _faults(job: Job, launch: Launch, setting: Setting, outcome: _Outcome) -> It
             yield fault
     result = outcome.results.get(key, {})
     if not changes and "${" in str(setting.value) and result.get(key, outcome.given[key]) != outcome.given[key]:
-        yield _Fault("moved-key", "refers to a key that is missing", f"Write {result[key]}.")
+        has_fallback = "oc.select" in str(setting.value) and "${" not in str(result[key])
+        if not has_fallback:
+            yield _Fault("moved-key", "refers to a key that is missing", f"Write {result[key]}.")
     if key in result and setting.prefix is not None and not _takes_prefix(job, launch, setting, outcome.schema):
         if setting.prefix == "+":
             yield _Fault("override-prefix", "is already in the config, so Hydra refuses the `+`", _BOTH)
@@ -192,6 +206,8 @@ def _is_migrated(launch: Launch, outcome: _Outcome, key: str) -> bool:
 def _is_idle(job: Job, launch: Launch, setting: Setting, schema: Schema, change: Change) -> bool:
     """Whether verl takes the setting without complaint, and would do the same without it."""
     key = setting.key
+    if change.kind == "inert" and not change.to:
+        return True
     if schema.field(key) or change.kind in ("invalid", "meaning"):
         return False
     if setting.prefix is not None and not _takes_prefix(job, launch, setting, schema, is_known=True):
@@ -211,8 +227,8 @@ def _takes_prefix(job: Job, launch: Launch, setting: Setting, schema: Schema, is
         return is_unset or isinstance(setting.value, list | dict) or launch.config_name is None
     if setting.prefix == "++" or schema.declares(key):
         return True
-    if launch.config_name is None:
-        return job.project.has_key(key) or not (is_known or _is_verls(key, schema))
+    if not launch.is_stock:
+        return not (is_known or _is_verls(key, schema)) or job.project.has_key(key)
     return key.partition(".")[0] not in config_keys.sections() or schema.backend not in ("fsdp", "megatron")
 
 
@@ -223,14 +239,15 @@ def _is_verls(key: str, schema: Schema) -> bool:
 
 
 def _rewritten(
-    job: Job, launch: Launch, setting: Setting, findings: list[Finding], outcomes: list[_Outcome]
+    job: Job, launch: Launch, setting: Setting, findings: list[Finding], outcome: _Outcome
 ) -> list[tuple[str, str, Any]] | None:
     key, prefix = setting.key, setting.prefix
     if all(finding.advice == _BOTH for finding in findings) and job.target is None and prefix != "~":
         return [("++", key, setting.value)]
     if job.target is None or any(finding.advice.startswith("No release has") for finding in findings):
         return None
-    (outcome,) = outcomes
+    if _is_other_backends(key, outcome.schema):
+        return None  # as likely, the backend is chosen in a way that we do not see
     changes, result = outcome.changes.get(key, []), outcome.results.get(key, {})
     if any(change.lost for change in changes) or (prefix == "~" and not changes):
         return None
@@ -252,4 +269,4 @@ def _prefix(launch: Launch, setting: Setting, key: str, schema: Schema) -> str:
         return setting.prefix
     if schema.declares(key):
         return ""
-    return "+" if launch.config_name else "++"
+    return "+" if launch.is_stock else "++"

@@ -32,6 +32,7 @@ _OVERRIDE = re.compile(r"""(["']?)(\+\+|\+|~|)([a-z_]\w*(?:\.\w+)+|model_engine)
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)\+?=")
 _VARIABLE = re.compile(r"\$\{?([A-Za-z_]\w*)")
 _WHOLE_VARIABLE = re.compile(r""""?\$(?:(\w+)|\{(\w+)\}|\{\w+:?-([^{}]*)\})"?""")
+_STRING = re.compile(r"""(?:\w+\+?=)?(["'])(.*)\1""", re.DOTALL)
 _DECLARERS = ("export", "local", "readonly", "declare", "-a", "-r", "then", "else", "do", "{")
 _DEEPEST = 3
 
@@ -79,7 +80,7 @@ def check_text(source: Source, job: Job, start: int, end: int) -> None:
         overrides = [override for other in feeding for override in other.overrides if override not in claimed]
         overrides.sort(key=lambda override: override.word.start)
         claimed.update(overrides)
-        launch = _launch(script, job, command, module, overrides)
+        launch = _launch(script, job, command, module, overrides) if overrides else None
         if launch and releases and not _is_translated(command):
             launch.releases = releases
             by_setting = dict(zip(launch.settings, overrides, strict=True))
@@ -93,6 +94,7 @@ class _Script:
     def __init__(self, source: Source) -> None:
         self.source = source
         self.commands: list[_Command] = []
+        self.chooses_groups = False
         self.assignments: dict[str, list[_Command]] = {}
 
     def read(self, start: int, end: int, depth: int, outer: _Command | None = None) -> None:
@@ -112,12 +114,11 @@ class _Script:
                 command.variable = assignment[1]
             self.assignments.setdefault(command.variable, []).append(command)
             for word in words:
+                self.chooses_groups |= bool(re.search(r"(?<![\w.])model_engine|\w@[\w.]+=", word.text))
                 if (match := _OVERRIDE.match(word.text)) and (match[0].endswith("=") or match[2] == "~"):
                     has_company = outer is None or len(words) > 1 or len(found) > 1
                     command.overrides.append(_Override(word, match, command.line, has_company))
-                elif depth < _DEEPEST and (
-                    string := re.fullmatch(r"""(?:\w+\+?=)?(["'])(.*[=\s].*)\1""", word.text, re.S)
-                ):
+                elif depth < _DEEPEST and (string := _STRING.fullmatch(word.text)) and re.search(r"[=\s]", string[2]):
                     self.read(word.start + string.start(2), word.start + string.end(2), depth + 1, command)
 
     def feeding(self, launch: _Command) -> list[_Command]:
@@ -193,15 +194,27 @@ def _launch(script: _Script, job: Job, command: _Command, module: str, overrides
         module.startswith("verl.") or not any(s.key.startswith("actor_rollout_ref.") for s in settings)
     ):
         return None
-    if name and (chosen := script.option(command, "--config-name", "-cn")):
-        name = script.text_of(chosen).removesuffix(".yaml")
+    if chosen := script.option(command, "--config-name", "-cn"):
+        own_name = script.text_of(chosen).removesuffix(".yaml")
+        name = own_name if name and own_name in CONFIG_NAMES else job.project.base_config(own_name)
+        is_stock = name == own_name
+    else:
+        is_stock = name is not None
     migrates = module in ENTRY_POINTS and not module.endswith("_sync")
+    named = " ".join(setting.key for setting in settings)
+    backends: tuple[str | None, ...] = (None,)
+    if is_stock and name == "ppo_trainer" and not script.chooses_groups:
+        backends = ("fsdp",)
+    elif ".megatron." in named and ".fsdp" in named and len(command.overrides) < len(overrides):
+        backends = ("fsdp", "megatron")
     return Launch(
         settings,
         job.releases,
-        name if name in CONFIG_NAMES else None,
+        name,
+        is_stock,
         migrates or job.project.mentions("migrate_legacy_reward_impl"),
-        any(setting.key.startswith("async_training.") for setting in settings),
+        "async_training." in named,
+        backends,
     )
 
 

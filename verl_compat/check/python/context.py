@@ -102,8 +102,9 @@ class Context:
 
     def offset(self, line: int, utf8_column: int) -> int:
         start = self.source.line_starts[line - 1]
-        before = self.source.text[start : start + utf8_column]
-        return start + (utf8_column if before.isascii() else len(before.encode()[:utf8_column].decode()))
+        if self.source.text.isascii():
+            return start + utf8_column
+        return start + len(self.source.text[start : start + utf8_column].encode()[:utf8_column].decode())
 
     def mention(self, name: str) -> None:
         self.mentions.setdefault(name, set()).add((self.owner, self.live))

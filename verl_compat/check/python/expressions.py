@@ -25,6 +25,7 @@ from verl_compat.check.python.values import (
     Values,
     last_name,
     named,
+    one_of,
     text_of,
 )
 
@@ -103,7 +104,7 @@ class Expressions:
 
     def _name(self, node: ast.Name) -> Values:
         values = self.context.scope.get(node.id)
-        if values and isinstance(next(iter(values.values())), OwnFunction | OwnClass):
+        if values and isinstance(one_of(values), OwnFunction | OwnClass):
             self.context.mention(node.id)
         return values
 
@@ -129,7 +130,7 @@ class Expressions:
 
     def _section(self, owner: ast.expr, values: Values, name: str) -> str | None:
         """The config section that ``owner`` is, if it is one."""
-        thing = next(iter(values.values()), None)
+        thing = one_of(values)
         if isinstance(thing, Key):
             return thing.name
         is_root = name in config_reads.SECTIONS and config_reads.CONFIG_NAME.search(last_name(owner))
@@ -137,9 +138,10 @@ class Expressions:
 
     def _step(self, node: ast.Attribute | ast.Subscript, owners: Values, name: str, is_called: bool) -> Values:
         context = self.context
-        first = next(iter(owners.values()))
+        first = one_of(owners)
         if isinstance(node, ast.Subscript) or (isinstance(first, Known) and first.value is not None):
-            return guards.fold(node, {node.value: owners}, context.live)
+            # A method of a plain value is worked out with its arguments.
+            return owners if is_called else guards.fold(node, {node.value: owners}, context.live)
         if isinstance(first, Instance) and isinstance(own := first.of, OwnClass):
             if first.bases_only:
                 own.super_calls.add(name)
@@ -157,14 +159,14 @@ class Expressions:
         return lookups.attribute(context, node, owners, name, is_called)
 
     def _store(self, node: ast.expr, owners: Values, name: str, values: Values) -> None:
-        owner = next(iter(owners.values()), None)
+        owner = one_of(owners)
         own = owner.of if isinstance(owner, Instance) else owner
         if not isinstance(own, OwnClass):
             self.context.patched.add(name)
             lookups.check_patch(self.context, node, owners, name)
             return
         self.context.own_members.add(name)
-        if next(iter(values.values()), None) in (Known(None), Known(None, telling=True)):
+        if one_of(values) in (Known(None), Known(None, telling=True)):
             return
         # Methods run in any order, so an attribute means something only while all that is stored in it agrees.
         old = own.attributes.get(name)
@@ -208,8 +210,7 @@ class Expressions:
             return NOTHING
         parts = dict(zip(node.args, arguments, strict=True))
         if callees and isinstance(function, ast.Attribute):
-            with context.muted():
-                parts[function.value] = self.read(function.value)
+            parts[function.value] = callees
         return guards.fold(node, parts, context.live)
 
     def _call_with_path(self, node: ast.Call, name: str, text: str) -> Values:
@@ -255,7 +256,10 @@ class Expressions:
         return NOTHING
 
     def _has_key(self, owner: ast.expr, name: str) -> Values:
-        if isinstance(owner, ast.Call):  # reading it again would double the work at each link of a chain
+        root = owner
+        while isinstance(root, ast.Attribute) or (isinstance(root, ast.Subscript) and text_of(root.slice)):
+            root = root.value
+        if not isinstance(root, ast.Name):  # to read more than a chain twice would double the work at each level
             return NOTHING
         with self.context.muted():
             section = self._section(owner, self.read(owner), name)

@@ -1,4 +1,4 @@
-"""Rewrites the names of a ``from`` import that have a certain replacement, and leaves every comment."""
+"""Rewrites the names of an import that have a certain replacement, and leaves every comment."""
 
 from __future__ import annotations
 
@@ -15,7 +15,16 @@ _HEAD = re.compile(rf"from{_GAP}+(.+?){_GAP}+import\b", re.DOTALL)
 _COMMA_AFTER = re.compile(r"(?:\s|\\|#[^\r\n]*[\r\n])*(,[ \t]*)")
 
 
-def add_edits(context: Context, statement: ast.ImportFrom, failed: dict[ast.alias, Finding], job: Job) -> None:
+def add_edits(
+    context: Context, statement: ast.Import | ast.ImportFrom, failed: dict[ast.alias, Finding], job: Job
+) -> None:
+    if isinstance(statement, ast.Import):
+        for alias, finding in failed.items():
+            start = context.offset(alias.lineno, alias.col_offset)
+            new = job.target and absence.moved_module(alias.name, job.target)
+            if new and context.source.text.startswith(alias.name, start):
+                finding.edits = (Edit(start, start + len(alias.name), new),)
+        return
     moves = {}
     for alias in failed:
         if new := absence.replacement(f"{statement.module}:{alias.name}", job.releases, job.target):

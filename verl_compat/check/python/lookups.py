@@ -146,7 +146,7 @@ def member(owner: object, name: str, release: str, is_called: bool = False) -> t
                 # A class from elsewhere that comes first may have its own.
                 return None if None in lineage[:place] else thing._replace(bound=instance is not None), None
             paths.append(child(base, name))
-    if name == "__init__":
+    if name == "__init__" or (name in _ACTOR_MEMBERS and not instance):
         return None, None
     if known := next((path for path in paths if _was_ever(path)), None):
         return None, known

@@ -91,6 +91,9 @@ def signature_of(callee: Named, release: str) -> Signature | None:
     # Hydra's decorator supplies the config of an entry point, and Ray's leaves only `.remote`.
     if not spec.endswith(")") or path.endswith(":main") or spec.startswith("remote"):
         return None
+    if path.endswith(".create") and spec.endswith("(cls, *args, **kwargs)"):  # it hands them to the constructor
+        made = named(callee.path.rpartition(".")[0], release)
+        return made and _constructor(made, release)
     return parse_spec(spec, callee.bound)
 
 

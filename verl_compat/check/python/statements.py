@@ -36,8 +36,8 @@ class Statements:
         self.context = context
         self.expressions = Expressions(context, self._result_of)
         self.classes: list[tuple[OwnClass, str]] = []
-        #: The names of each ``from`` import that fail, for ``fix``.
-        self.failed_imports: dict[ast.ImportFrom, dict[ast.alias, Finding]] = {}
+        #: The names of each import that fail, for ``fix``.
+        self.failed_imports: dict[ast.Import | ast.ImportFrom, dict[ast.alias, Finding]] = {}
         self._waiting: deque[OwnFunction] = deque()
         self._class: OwnClass | None = None
         self._call_depth = 0
@@ -96,7 +96,9 @@ class Statements:
             package, _, rest = alias.name.partition(".")
             values = NOTHING
             if package == "verl":
-                values = lookups.import_path(context, alias, alias.name)[0]
+                values, finding = lookups.import_path(context, alias, alias.name)
+                if finding and alias.asname:
+                    self.failed_imports.setdefault(node, {})[alias] = finding
                 values = values if alias.asname else lookups.import_path(context, alias, package)[0]
             elif package == "verl_compat":
                 values = context.everywhere(Ours(rest if alias.asname else ""))

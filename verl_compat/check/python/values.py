@@ -17,6 +17,7 @@ Function = ast.FunctionDef | ast.AsyncFunctionDef
 #: By release. A release that is left out has something unknown. Shared, so never changed in place.
 Values = dict[str, Any]
 NOTHING: Values = {}
+_MOST_BASES = 32
 
 
 class Named(NamedTuple):
@@ -124,13 +125,13 @@ class OwnClass:
             return self._lineages[release]
         found: dict[OwnClass | Named | None, None] = {}
         stack: list[Any] = [self]
-        while stack:
+        while stack and len(found) < _MOST_BASES:
             thing = stack.pop()
             is_class = isinstance(thing, OwnClass) or (isinstance(thing, Named) and thing.is_class)
             if isinstance(thing, OwnClass) and thing not in found:
                 stack += [base.get(release) for base in reversed(thing.bases)]
             found[thing if is_class else None] = None
-        return self._lineages.setdefault(release, list(found))
+        return self._lineages.setdefault(release, [*found, None] if stack else list(found))
 
     def verl_bases(self, release: str) -> Iterator[Named]:
         return (base for base in self.lineage(release) if isinstance(base, Named))
@@ -169,6 +170,11 @@ def own_members(class_path: str, release: str) -> Iterator[tuple[str, str]]:
 @cache
 def ancestry(symbol: Symbol, release: str) -> list[Symbol]:
     return list(api(release).ancestry(symbol))
+
+
+def one_of(values: Values) -> Any:
+    """What it is on one release, for questions that all releases answer alike."""
+    return values[min(values)] if values else None
 
 
 def child(parent: Named, name: str) -> str:

@@ -1,0 +1,180 @@
+"""Entry points and overrides in shell scripts: what is found, and what `fix` makes of it."""
+
+import os
+import subprocess
+
+import pytest
+
+MAIN = "python3 -m verl.trainer.main_ppo"
+OLD, NEW = "critic.model.fsdp_config.param_offload", "critic.fsdp.param_offload"
+MOVED = "moved-key", "0.8.0 to 0.9.1"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "rule", "releases"),
+    [
+        (f"{OLD}=True", *MOVED),
+        (f"{NEW}=$OFFLOAD", "moved-key", "0.6.0 to 0.7.1"),
+        ("actor_rollout_ref.actor.grad_clip=0.3", "inert-key", "0.8.0 to 0.9.1"),
+        ("actor_rollout_ref.rollout.mode=sync", "invalid-value", "0.7.0 to 0.9.1"),
+        ("actor_rollout_ref.rollout.mode=${MODE:-sync}", "invalid-value", "0.7.0 to 0.9.1"),
+        ("actor_rollout_ref.rollout.n=many", "invalid-value", "0.6.0 to 0.9.1"),
+        ("trainer.use_legacy_worker_impl=enable", "removed-key", "0.8.0 to 0.9.1"),
+        ("custom_reward_function.path=r.py", "inert-key", "0.7.1 to 0.9.1"),
+        ("actor_rollout_ref.actor.loss_agg_mode=seq-mean-token-sum-norm", "changed-meaning", "0.7.1 to 0.9.1"),
+        ("+data.seed=1", "override-prefix", None),
+        ("data.seed=1", "override-prefix", "0.6.0"),
+        ("+trainer.val_before_train=False", "override-prefix", "0.6.0 to 0.9.1"),
+        ("trainer.total_epoch=1", "override-prefix", "0.6.0 to 0.9.1"),
+        (f"'+mine.offload=${{{OLD}}}'", *MOVED),
+    ],
+)
+def test_reports(project, overrides, rule, releases):
+    # Hydra lets a plus fill a key whose default is null.
+    assert project.check("a.sh", f"{MAIN} {overrides}") == ([(1, rule, releases)] if releases else [])
+
+
+def test_main_ppo_carries_the_old_reward_keys_over_until_0_9(project):
+    script = f"{MAIN} \\\n custom_reward_function.path=r.py \\\n custom_reward_function.name=score"
+    assert project.check("a.sh", script) == [(2, "inert-key", "0.9.0 to 0.9.1"), (3, "inert-key", "0.9.0 to 0.9.1")]
+
+
+def test_an_entry_point_that_is_gone(project):
+    script = "torchrun --standalone \\\n -m verl.trainer.fsdp_sft_trainer data.micro_batch_size=4 optim.lr=1"
+    assert project.check("a.sh", script) == [(2, "missing-entry-point", "0.7.1 to 0.9.1")]
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        f'{MAIN} data.train_batch_size=$((8 * 2)) trainer.logger=\'["console","wandb"]\' "$@"',
+        f"{MAIN} +trainer.mine=1 +mine.agent.name=a rllm.agent.name=a ++trainer.nnodes=1 hydra.run.dir=.",
+        f"{MAIN} --config-path=config --config-name=mine trainer.mine=1",
+        f"{MAIN} --config-name ppo_megatron_trainer actor_rollout_ref.actor.megatron.param_offload=True",
+        "python -m mine.train actor_rollout_ref.rollout.n=4 trainer.mine=1 rollout.test_freq=1",
+        f"{MAIN} actor_rollout_ref.rollout.multi_stage_wake_up=True",
+        "python -m other.tool trainer.use_v1=true  # no verl",
+        f"# {MAIN} {OLD}=True\n{MAIN} data.shuffle=False # {OLD}=True",
+        f'echo {MAIN} {OLD}=True\necho "{MAIN} {OLD}=True"',
+        f"cat <<'END'\nit's {MAIN} {OLD}=True\nEND\n{MAIN}",
+        f"verl-compat run -m verl.trainer.main_ppo {OLD}=True",
+        f"# verl-compat: ignore[moved-key]\n{MAIN} \\\n {OLD}=True",
+    ],
+)
+def test_is_silent(project, script):
+    assert project.check("a.sh", script) == []
+
+
+SHAPES = [
+    f"{MAIN} KEY=True",
+    f'{MAIN} \\\n    data.shuffle=False \\\n    KEY=${{OFFLOAD:-True}} \\\n    "$@" 2>&1 | tee log # it\'s done\n',
+    f'{MAIN} \\\r\n  "KEY=$OFFLOAD"\r\n',
+    f'{MAIN} \'KEY=True\' data.train_files="$(ls "$HOME/a b" | head -1)"',
+    f'CRITIC=(\n    # the critic\'s own\n    KEY=True  # why\n)\nCRITIC+=(data.shuffle=False)\n{MAIN} "${{CRITIC[@]}}"',
+    f'export CRITIC="\n  KEY=True \\\n  data.shuffle=False"\n{MAIN} $CRITIC',
+    f'if [ $# -gt 0 ]; then EXTRA="KEY=True"; fi\n{MAIN} $EXTRA',
+    f"ray job submit --runtime-env=env.yaml -- {MAIN} KEY=True",
+    f'srun bash -c "cd work && {MAIN} KEY=True"',
+    f'A=(KEY=True)\npython prepare.py --out data\n{MAIN} "${{A[@]}}"',
+    f"\ufeff{MAIN} KEY=True # caf\udce9\n",
+    '"$PYTHON" -m mine.train actor_rollout_ref.rollout.n=4 KEY=True',
+]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_moved_key_is_found_and_nothing_else_is_rewritten(project, shape):
+    old, new = (shape.replace("KEY", key).encode(errors="surrogateescape") for key in (OLD, NEW))
+    assert project.check("a.sh", old) == [(shape.partition("KEY")[0].count("\n") + 1, *MOVED)]
+    assert project.fixed("a.sh", old) == old
+    assert project.fixed("a.sh", old, "--to", "0.9.1") == new
+    assert project.fixed("a.sh", new, "--to", "0.6.1") == old
+
+
+def test_a_script_that_chooses_its_backend_keeps_the_keys_of_both(project):
+    script = (
+        f"FSDP=({OLD}=True)\nMEGATRON=(critic.megatron.param_offload=True critic.optim.clip_grad=0.3)\n"
+        f"{MAIN} --config-name=$NAME actor_rollout_ref.rollout.n=2 $BACKEND_OPTIONS"
+    )
+    assert project.check("a.sh", script) == [(1, *MOVED)]
+    assert project.fixed("a.sh", script, "--to", "0.6.1") == script
+    assert project.fixed("a.sh", script, "--to", "0.9.1") == script.replace(OLD, NEW)
+
+
+def test_a_config_of_the_project_adds_its_keys_to_the_one_that_it_extends(project):
+    project.write("conf/mine.yaml", "defaults:\n  - ppo_trainer\n  - _self_\ndata:\n  seed: 1\n")
+    script = f"{MAIN} -cn mine data.seed=2 trainer.mine=1 \\\n +trainer.val_before_train=False"
+    assert project.check("a.sh", script) == [(2, "override-prefix", "0.6.0 to 0.9.1")]
+
+
+def test_the_overrides_of_another_job_in_the_script_stay(project):
+    script = f"SFT=(trainer.use_v1=True)\npython -m verl.trainer.sft_trainer ${{SFT[@]}} {OLD}=True\n{MAIN} {OLD}=True"
+    assert project.check("a.sh", script) == [(3, *MOVED)]
+
+
+@pytest.mark.parametrize(
+    ("target", "old", "new"),
+    [
+        (None, "data.seed=1 +trainer.val_before_train=False", "++data.seed=1 ++trainer.val_before_train=False"),
+        ("0.6.0", "data.seed=$SEED", "+data.seed=$SEED"),
+        ("0.9.1", "+trainer.val_before_train=False", "trainer.val_before_train=False"),
+        (
+            "0.9.1",
+            f"~{OLD} ++actor_rollout_ref.actor.grad_clip=$C",
+            f"~{NEW} ++actor_rollout_ref.actor.optim.clip_grad=$C",
+        ),
+        ("0.8.0", 'custom_reward_function.path="$R"', 'reward.custom_reward_function.path="$R"'),
+        (
+            "0.9.1",
+            "critic.checkpoint.contents='[model]'",
+            "critic.checkpoint.save_contents='[model]' critic.checkpoint.load_contents='[model]'",
+        ),
+        ("0.9.1", "actor_rollout_ref.rollout.load_format=dummy_dtensor", "actor_rollout_ref.rollout.load_format=dummy"),
+        ("0.9.1", "a.b=1 \\\n  trainer.use_legacy_worker_impl=disable \\\n  c.d=1", "a.b=1 \\\n  c.d=1"),
+        ("0.9.1", "a.b=1 \\\n  trainer.use_legacy_worker_impl=disable\nls", "a.b=1\nls"),
+        (
+            "0.9.1",
+            "algorithm.rollout_is=True algorithm.rollout_is_level=sequence algorithm.rollout_is_threshold=3.0",
+            "algorithm.rollout_correction.rollout_is=sequence algorithm.rollout_correction.rollout_is_threshold=3.0",
+        ),
+    ],
+)
+def test_rewrites(project, target, old, new):
+    assert project.fixed("a.sh", f"{MAIN} {old}", *(["--to", target] if target else [])) == f"{MAIN} {new}"
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        f"{MAIN} actor_rollout_ref.rollout.mode=sync",
+        f"{MAIN} trainer.use_legacy_worker_impl=enable",
+        f"{MAIN} trainer.use_legacy_worker_impl=${{IMPL:-disable}}",
+        f"{MAIN} trainer.total_epoch=1",
+        f"{MAIN} critic.megatron.param_offload=True",
+        f"{MAIN} {OLD}=True {NEW}=False",
+        f"FORMAT=dummy_dtensor\n{MAIN} actor_rollout_ref.rollout.load_format=$FORMAT",
+        f"LEVEL=token\n{MAIN} algorithm.rollout_is=True algorithm.rollout_is_level=$LEVEL "
+        "algorithm.rollout_is_threshold=2",
+        f'ONE="trainer.use_legacy_worker_impl=disable"\n{MAIN} "$ONE"',
+    ],
+)
+def test_what_is_not_certain_is_left_and_listed(project, script):
+    assert project.fixed("a.sh", script, "--to", "0.9.1") == script
+    result = project.run("fix", "--to", "0.9.1")
+    assert result.exit_code == 1
+    assert "a.sh:" in result.stdout
+
+
+def test_bash_gives_the_rewritten_script_the_translated_arguments(project):
+    script = f"""
+        OFFLOAD=True
+        ARGS=(
+            trainer.use_legacy_worker_impl=disable
+            {OLD}=$OFFLOAD  # frees memory
+        )
+        python3() {{ printf '%s\\n' "$@"; }}
+        {MAIN} "${{ARGS[@]}}" \\
+            custom_reward_function.path="$HOME/my reward.py"
+    """
+    project.fixed("a.sh", script, "--to", "0.9.1")
+    printed = subprocess.check_output(["bash", "a.sh"], text=True, env={**os.environ, "HOME": "/h"})
+    assert printed.splitlines()[2:] == [f"{NEW}=True", "reward.custom_reward_function.path=/h/my reward.py"]

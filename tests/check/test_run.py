@@ -1,0 +1,120 @@
+"""`verl-compat run`, as a real process."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import verl_compat
+from verl_compat.config import translate_overrides
+
+RUN = [sys.executable, "-m", "verl_compat", "run"]
+SHOW = "import json, sys; print(json.dumps([__name__, *sys.argv[1:]]))"
+OLD, NEW = "critic.model.fsdp_config.param_offload=True", "critic.fsdp.param_offload=True"
+
+
+def run(*arguments):
+    return subprocess.run([*RUN, *arguments], capture_output=True, text=True, timeout=280)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([], "Give a SCRIPT or -m MODULE"),
+        (["-m"], "Give a SCRIPT or -m MODULE"),
+        (["--form", "0.6.1", "a.py"], "No such option: --form"),
+        (["--from", "0.3", "a.py"], "not a known verl release"),
+        (["python", "a.py"], "Leave `python` out"),
+        (["a.sh"], "write `verl-compat run` for `python`"),
+    ],
+)
+def test_a_wrong_call_names_its_cause(project, arguments, cause):
+    project.write("a.py", SHOW)
+    project.write("a.sh", "true")
+    result = project.run("run", *arguments)
+    assert result.exit_code == 2
+    assert cause in result.stderr
+
+
+@pytest.mark.verl
+def test_only_verls_overrides_change(project):
+    project.write("jobs/helper.py", SHOW)
+    project.write("jobs/train.py", "import helper\n" + SHOW)
+    own = ["--help", "-m", "--from", "a b;$(c)", "mine.lr=[", "--"]
+    is_new = verl_compat.has("llm_server")
+    result = run("jobs/train.py", *own, OLD if is_new else NEW)
+    assert json.loads(result.stdout.splitlines()[-1]) == ["__main__", *own, NEW if is_new else OLD]
+    assert f"verl-compat: + {NEW if is_new else OLD}\n" in result.stderr
+
+
+@pytest.mark.verl
+@pytest.mark.sampled("0.9.1")
+class TestTheJob:
+    def test_stops_on_a_loss_unless_it_is_allowed(self, project):
+        project.write("train.py", SHOW)
+        lossy = "trainer.use_legacy_worker_impl=enable" if verl_compat.has("llm_server") else "trainer.use_v1=True"
+        stopped = run("-m", "train", lossy, "data.shuffle=False")
+        assert (stopped.returncode, stopped.stdout) == (1, "")
+        assert f"lost: {lossy.partition('=')[0]}" in stopped.stderr
+        allowed = run("--allow-loss", "-m", "train", lossy, "data.shuffle=False")
+        assert json.loads(allowed.stdout) == ["__main__", "data.shuffle=False"]
+
+    def test_stops_on_a_key_of_its_own_yaml_that_would_be_lost(self, project):
+        project.write("train.py", SHOW)
+        project.write("conf/mine.yaml", "defaults: [ppo_trainer]\ntrainer:\n  nnodes: many")
+        result = run("train.py", "--config-dir", "conf", "--config-name=mine")
+        assert (result.returncode, result.stdout) == (1, "")
+        assert "conf/mine.yaml:3" in result.stderr
+
+    def test_an_entry_point_that_is_missing(self):
+        result = run("-m", "verl.trainer.nowhere")
+        assert result.returncode == 2
+        assert "has no verl.trainer.nowhere" in result.stderr
+
+    def test_imports_the_paths_of_other_releases(self, project):
+        paths = [
+            "from verl.workers.rollout.utils import get_free_port",
+            "from verl.utils.net_utils import get_free_port",
+        ]
+        project.write("train.py", "\n".join([*paths, "raise SystemExit(7)"]))
+        assert run("train.py").returncode == 7
+
+    @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, -signal.SIGTERM), (signal.SIGUSR1, 5)])
+    def test_gets_the_signals(self, project, number, status):
+        code = "import signal, sys\nsignal.signal(signal.SIGUSR1, lambda *_: sys.exit(5))\nprint(flush=True)\ninput()"
+        project.write("train.py", code)
+        with subprocess.Popen([*RUN, "train.py"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
+            job.stdout.readline()
+            job.send_signal(number)
+            assert job.wait(60) == status
+
+
+@pytest.mark.cluster
+@pytest.mark.sampled("0.6.1", "0.9.1")
+def test_the_command_line_of_a_far_release_trains(cpu_cluster, tmp_path):
+    from verl_compat.testing import tiny_overrides
+
+    here = verl_compat.detect().release
+    far = "0.6.1" if verl_compat.has("reward_loop") else "0.9.1"
+    reward = tmp_path / "reward.py"
+    reward.write_text("def score(**sample):\n    return 0.625")
+    prefix = "" if far == "0.6.1" else "reward."
+    settings = [word for word in tiny_overrides(tmp_path) if "custom_reward_function" not in word]
+    words = [
+        *translate_overrides(settings, source=here, target=far).overrides,
+        f"{prefix}custom_reward_function.path={reward}",
+        f"{prefix}custom_reward_function.name=score",
+        OLD.replace("True", "False") if far == "0.6.1" else NEW.replace("True", "False"),
+        "trainer.total_training_steps=2",
+        f"hydra.run.dir={tmp_path}",
+    ]
+    assert "RAY_ADDRESS" in os.environ
+    result = run("--from", far, "-m", "verl.trainer.main_ppo", *words)
+    assert result.returncode == 0, result.stderr[-4000:]
+    assert "custom_reward_function.path is " in result.stderr
+    assert re.findall(r"critic/score/mean:([\d.]+)", result.stdout)[:1] == ["0.625"]
+    assert "actor/grad_norm" in result.stdout
