@@ -76,8 +76,12 @@ def test_every_fault_is_named_at_once(tmp_path):
         (tmp_path / name).mkdir()
         (tmp_path / f"{name}-{version}.dist-info").mkdir()
         (tmp_path / f"{name}-{version}.dist-info/METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
-    expected = {"cachetools", "torch", "datasets", "peft"}
-    expected |= {"numpy>=2.0.0", "TransferQueue"} if release >= "0.9" else {"numpy<2.0.0", "pyarrow<23"}
+    expected = {"cachetools", "torch", "datasets", "peft", "tensordict!=0.9.0,<=0.10.0,>=0.8.0"}
+    expected |= (
+        {"numpy>=2.0.0", "TransferQueue", "transformers!=5.6.0,<5.11,>=5.5.3"}
+        if release >= "0.9"
+        else {"numpy<2.0.0", "pyarrow<23"}
+    )
     expected |= {"transformers<5"} if release <= "0.7.0" else set()
     expected |= {"openai"} if release == "0.6.1" else set()
     expected |= {"fastapi", "uvicorn"} if release >= "0.8" else set()

@@ -82,6 +82,9 @@ def examine() -> Report:
     faults = list(_missing_packages(needs, bounds))
     for conflict in _version_conflicts(verl, needs, bounds, trial):
         faults.append(Fault(conflict.problem, conflict.install + _FOLLOWERS))
+    # Left to itself, pip would take these past verl's limits to suit what it installs.
+    caps = [str(bound) for bound in bounds.values() if "<" in str(bound.specifier)]
+    faults = [Fault(fault.problem, fault.install + caps) for fault in faults]
     errors = {module: trial.errors[module] for module in modules}
     if not faults and (broken := next((module for module in modules if errors[module]), None)):
         faults.append(Fault(f"{broken} does not import: {errors[broken]}", _known_good(verl.release)))
