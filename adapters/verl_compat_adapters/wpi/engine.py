@@ -5,7 +5,7 @@ from __future__ import annotations
 import secrets
 import socket
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from verl_compat import __version__
@@ -19,6 +19,8 @@ from .settings import Settings, apply_logging_level, driver_gpu, node_address, r
 # Every process of a job loads this module to register the class, so torch and gRPC wait until a sync.
 if TYPE_CHECKING:
     import torch
+
+    from .tensors import Allocator
 
     Weight = tuple[str, torch.Tensor]
 
@@ -42,6 +44,7 @@ class WPICheckpointEngine:
         unit = names.ALLOCATION_UNIT
         self._segment_bytes = max(unit, bucket_size // SEGMENTS // unit * unit)
         self._holdings = Holdings()
+        self._allocator: Allocator | None = None
         self._syncs = self._last_completed = 0
         self._job = secrets.token_hex(4)
         self._cuda_device: int | None = None
@@ -111,19 +114,25 @@ class WPICheckpointEngine:
         """Yields owned tensors, or with ``zero_copy`` views that hold until the next one is asked for."""
         from .lease import Lease
         from .reader import Reader, call_sender
+        from .tensors import Allocator
 
         plan = self._take_plan("receive_weights")
         if plan is None or plan.rank == SENDER:
             raise WeightSyncError("receive_weights was called on a trainer's engine.")
-        with Lease(self._settings, plan, self._cuda_device, self._holdings) as lease:
-            channel = await call_sender(plan, self._settings.reader_timeout)
-            with channel, closing(Reader(self._settings, plan, lease, channel)) as reader:
-                await reader.join()
-                while batch := await reader.next_batch():
-                    for weight in reader.tensors(batch):
-                        yield weight
-                        del weight
-                    await reader.acknowledge(batch)
+        # Taken for this sync alone, since the reader of a failed one may still be running.
+        allocator, self._allocator = self._allocator or Allocator(reuse_up_to=plan.segment_bytes), None
+        with (
+            Lease(self._settings, plan, self._cuda_device, self._holdings) as lease,
+            await call_sender(plan, self._settings.reader_timeout) as channel,
+        ):
+            reader = Reader(self._settings, plan, lease, channel, allocator)
+            await reader.join()
+            while batch := await reader.next_batch():
+                for weight in reader.tensors(batch):
+                    yield weight
+                    del weight  # or the allocator would find its block in use
+                await reader.acknowledge(batch)
+        self._allocator = allocator
 
     def finalize(self) -> None:
         if self._listener is not None:

@@ -43,13 +43,13 @@ async def call_sender(plan: Plan, timeout: float) -> Channel:
 
 
 class Reader:
-    def __init__(self, settings: Settings, plan: Plan, lease: Lease, channel: Channel) -> None:
+    def __init__(self, settings: Settings, plan: Plan, lease: Lease, channel: Channel, allocator: Allocator) -> None:
         self._settings = settings
         self._plan = plan
         self._lease = lease
         self._channel = channel
         self._shares_buffer = plan.place == plan.peers[SENDER].place
-        self._allocator = Allocator(reuse_up_to=plan.segment_bytes)
+        self._allocator = allocator
         # A tensor that comes in pieces, and the bytes of it that are still to be filled.
         self._partial: tuple[torch.Tensor, torch.Tensor] | None = None
         self._views: list[tuple[str, weakref.ref[torch.Tensor]]] = []
@@ -58,8 +58,14 @@ class Reader:
         await self._channel.send("hello", rank=self._plan.rank, secret=self._plan.invitation.secret)
         await self._lease.stage()
         await self._channel.send("staged")
-        await self._channel.receive("map", awaited="gather the readers")
+        order = await self._channel.receive("map", awaited="gather the readers")
         await self._lease.map(listen=not self._shares_buffer)
+        for segment in self._lease.segments:
+            if self._shares_buffer and segment.stamp.item() != order["stamp"]:
+                raise WeightSyncError(
+                    f"This worker's buffer {segment.buffer_id} is not the memory that {self._channel.peer} wrote. "
+                    "The driver has restarted, or two nodes have the same WPI_NODE_IP."
+                )
         await self._channel.send("mapped", sharded=self._lease.sharded)
 
     async def next_batch(self) -> Message | None:
@@ -67,14 +73,8 @@ class Reader:
         batch = await self._channel.receive("batch", "done", awaited="send more weights")
         if batch["kind"] == "done":
             return None
-        segment = self._lease.segments[batch["segment"]]
         if not self._shares_buffer:
-            await self._wait_for_landing(segment, batch)
-        elif segment.stamp(batch["start"]).item() != batch["stamp"]:
-            raise WeightSyncError(
-                f"This worker's buffer {segment.buffer_id} is not the memory that {self._channel.peer} wrote. "
-                "The driver has restarted, or two nodes have the same WPI_NODE_IP."
-            )
+            await self._wait_for_landing(self._lease.segments[batch["segment"]], batch)
         return batch
 
     def tensors(self, batch: Message) -> Iterator[tuple[str, torch.Tensor]]:
@@ -107,9 +107,6 @@ class Reader:
         self._lease.segments[batch["segment"]].finish_copies()
         await self._channel.send("ack")
 
-    def close(self) -> None:
-        self._allocator.close()
-
     def _refuse_kept_views(self) -> None:
         """Catches a consumer that gathers views into buckets, as SGLang's adapter does up to verl 0.7.0."""
         # The newest is still in the consumer's loop variable.
@@ -127,8 +124,8 @@ class Reader:
         notices, timeout = self._lease.notices[batch["segment"]], self._settings.landing_timeout
         deadline = time.monotonic() + timeout
         while True:
-            begun = segment.stamp(batch["start"]).item() == batch["stamp"]
-            if begun and segment.digest(batch["end"]) == batch["digest"]:
+            begun = segment.stamp.item() == batch["stamp"]
+            if begun and segment.digest(batch["length"]) == batch["digest"]:
                 return
             if notices.hung_up:
                 raise WeightSyncError(f"The WPI driver closed {notices.path} in the middle of a transfer.")

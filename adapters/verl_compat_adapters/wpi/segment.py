@@ -28,6 +28,8 @@ class Segment:
         self.buffer_id = buffer_id
         self.bytes = memory
         self._typed = {torch.uint8: memory}
+        # The first eight bytes. The sender's number there shows which sync, or which batch, the memory holds.
+        self.stamp = self.tensor(torch.int64, (), 0)
 
     def tensor(self, dtype: torch.dtype, shape: tuple[int, ...], offset: int) -> torch.Tensor:
         # as_strided is one call where slicing and two views are three, which small tensors notice. Its result
@@ -35,10 +37,6 @@ class Segment:
         if (typed := self._typed.get(dtype)) is None:
             typed = self._typed[dtype] = self.bytes.view(dtype)
         return typed.as_strided(shape, _strides(shape), offset // dtype.itemsize)
-
-    def stamp(self, offset: int) -> torch.Tensor:
-        """The number at the head of a batch. It shows which batch of which sync the memory holds."""
-        return self.tensor(torch.int64, (), offset)
 
     def digest(self, length: int) -> str:
         """A checksum of the first ``length`` bytes, summed by rows and by columns on the device."""

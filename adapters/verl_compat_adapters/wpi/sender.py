@@ -78,19 +78,17 @@ class Pace(NamedTuple):
     piece_bytes: int  # a larger tensor is split
     batch_bytes: int  # a batch is announced once it has this many bytes,
     batch_pieces: int  # or this many pieces
-    window_bytes: int  # how much of each segment is used
+    window_bytes: int  # how much of each segment is used, until a piece needs more
 
 
 def choose_pace(plan: Plan, on_gpu: bool) -> Pace:
     size = plan.segment_bytes
-    largest = size - ALIGNMENT
     if plan.targets or on_gpu:
         # Each Propagate builds a communicator, and each GPU batch waits for the device: few and large.
-        return Pace(largest, size, 50_000, size)
+        return Pace(size - ALIGNMENT, size, 50_000, size)
     # Host memory that the readers share: small batches, which are read while they are still in the cache.
-    if any(plan.peers[rank].zero_copy for rank in plan.readers):
-        return Pace(largest, 4 << 20, 256, size)
-    return Pace(min(largest, 4 << 20), 4 << 20, 256, min(size, 9 << 20))
+    views = any(plan.peers[rank].zero_copy for rank in plan.readers)
+    return Pace(size if views else min(size, 4 << 20), 4 << 20, 256, min(size, 8 << 20))
 
 
 class Sender:
@@ -103,6 +101,7 @@ class Sender:
         self._rounds = rounds(plan.targets, settings.gpus_per_propagate)
         self._propagations: dict[int, Future[None]] = {}
         self._propagator = ThreadPoolExecutor(1, "wpi-propagate")
+        self._header = ALIGNMENT if self._rounds else 0  # room for a propagated batch's stamp
         self._first_stamp = secrets.randbits(62)
         self._announced = self._acknowledged = 0
         self._segment = self._cursor = self._batch_start = 0
@@ -116,6 +115,7 @@ class Sender:
         try:
             await self._map_everywhere()
             self._pace = choose_pace(self._plan, self._lease.segments[0].bytes.is_cuda)
+            self._window = self._pace.window_bytes
             async for name, tensor in weights:
                 try:
                     total += await self._pack(name, tensor)
@@ -138,8 +138,11 @@ class Sender:
         await self._lease.stage()
         for channel in self._channels:
             await channel.receive("staged", awaited="stage its buffer")
-        await self._tell_readers("map")
         await self._lease.map()
+        for segment in self._lease.segments:
+            segment.stamp.fill_(self._first_stamp)
+            segment.finish_copies()
+        await self._tell_readers("map", stamp=self._first_stamp)
         sharded = self._lease.sharded
         for channel in self._channels:
             if (await channel.receive("mapped", awaited="map its buffer"))["sharded"] != sharded:
@@ -163,13 +166,15 @@ class Sender:
 
     async def _reserve(self, size: int) -> int:
         """The offset of ``size`` bytes of the current segment that no reader needs any more."""
-        # The first ALIGNMENT bytes of a batch hold its stamp.
-        if self._cursor + size + (0 if self._pieces else ALIGNMENT) > self._pace.window_bytes:
+        if 2 * size > self._window:
+            # With room for two such pieces in each segment, neither side waits for the other's every step.
+            self._window = min(self._plan.segment_bytes, 2 * (size + -size % BLOCK))
+        if self._cursor + size + (0 if self._pieces else self._header) > self._window:
             await self._announce()
             self._written[self._segment].extendleft(reversed(self._this_pass))
             self._segment, self._cursor, self._this_pass = (self._segment + 1) % SEGMENTS, 0, []
         if not self._pieces:
-            self._batch_start, self._cursor = self._cursor, self._cursor + ALIGNMENT
+            self._batch_start, self._cursor = self._cursor, self._cursor + self._header
         offset = self._cursor
         self._cursor += size + -size % ALIGNMENT
         written = self._written[self._segment]
@@ -182,17 +187,18 @@ class Sender:
             return
         await self._wait_for_readers(self._announced + 1 - _BATCHES_IN_FLIGHT)
         self._announced += 1
-        segment, stamp = self._lease.segments[self._segment], self._first_stamp + self._announced
-        start, end = self._batch_start, self._cursor + -self._cursor % BLOCK
-        segment.stamp(start).fill_(stamp)
-        segment.finish_copies()
-        batch = {"segment": self._segment, "start": start, "end": end, "stamp": stamp, "pieces": self._pieces}
-        self._this_pass.append((start, self._announced))
+        segment, end = self._lease.segments[self._segment], self._cursor + -self._cursor % BLOCK
+        batch: dict[str, Any] = {"segment": self._segment, "pieces": self._pieces}
+        self._this_pass.append((self._batch_start, self._announced))
         self._cursor, self._pieces = end, []
         if self._rounds:
-            batch["digest"] = segment.digest(end)
+            stamp = self._first_stamp + self._announced
+            segment.stamp.fill_(stamp)
+            batch.update(stamp=stamp, length=end, digest=segment.digest(end))
+            self._cursor = self._window  # a propagated batch must start at offset 0
+        segment.finish_copies()
+        if self._rounds:
             self._propagations[self._announced] = self._propagator.submit(self._propagate, segment.buffer_id, end)
-            self._cursor = self._pace.window_bytes  # a propagated batch must start at offset 0
         await self._tell_readers("batch", **batch)
 
     def _propagate(self, buffer_id: str, length: int) -> None:

@@ -86,9 +86,6 @@ class Allocator:
         storage = torch.frombuffer(view, dtype=torch.uint8).untyped_storage()
         return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
 
-    def close(self) -> None:
-        self._forget(len(self._loans))
-
     def _forget(self, count: int) -> None:
         """Leaves the oldest blocks to their tensors, less the pages that only an earlier tensor used."""
         for _ in range(count):
