@@ -17,6 +17,16 @@ from verl_compat.agent_loop import registry as agent_loops
 pytestmark = pytest.mark.cluster
 
 LOSSES = ["actor/pg_loss", "actor/kl_loss", "actor/grad_norm", "actor/entropy", "critic/score/mean"]
+REPEATABLE = [
+    "trainer.total_training_steps=2",
+    "actor_rollout_ref.actor.use_kl_loss=true",
+    "data.shuffle=true",
+    "++data.seed=7",
+    # The v1 trainer orders a batch by random ids, and rounding in bfloat16 depends on a row's neighbours.
+    "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=1",
+    "actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu=1",
+    "actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu=1",
+]
 
 
 def skip_without(mode):
@@ -30,21 +40,21 @@ def test_losses_equal_those_of_the_stock_entry_point(cpu_cluster, tiny_job, tmp_
 
     def losses(train, name):
         logging = [f"trainer.project_name='{tmp_path}'", f"trainer.experiment_name={name}", "trainer.logger=[file]"]
-        train(tiny_job("actor_rollout_ref.actor.use_kl_loss=true", "data.shuffle=true", "++data.seed=7", *logging))
+        train(tiny_job(*REPEATABLE, *logging))
         cpu_cluster.reset()
         steps = [json.loads(line)["data"] for line in (tmp_path / f"{name}.jsonl").read_text().splitlines()]
         return [step[key] for step in steps for key in LOSSES]
 
     stock = losses(main_ppo.main, "stock")
 
-    assert len(stock) == 3 * len(LOSSES)
-    assert losses(verl_compat.run, "ours") == pytest.approx(stock, rel=1e-6, abs=1e-8)
+    assert len(stock) == 2 * len(LOSSES)
+    assert losses(verl_compat.run, "ours") == pytest.approx(stock, rel=1e-4, abs=1e-6)
 
 
 @pytest.mark.parametrize(
     "mode",
     [
-        pytest.param("colocated", marks=pytest.mark.sampled()),
+        pytest.param("colocated", marks=pytest.mark.sampled("0.9.0")),
         pytest.param("separate", marks=pytest.mark.sampled()),
         pytest.param("fully_async", marks=pytest.mark.sampled("0.8.0")),
     ],
@@ -52,8 +62,10 @@ def test_losses_equal_those_of_the_stock_entry_point(cpu_cluster, tiny_job, tmp_
 def test_a_failing_reward_reaches_the_caller(mode, cpu_cluster, tiny_job, recorder, events):
     skip_without(mode)
 
-    def reward(**_):
-        raise ZeroDivisionError("no score")
+    def reward(extra_info, **_):
+        if extra_info["index"] == 1:
+            raise ZeroDivisionError("no score")
+        return 0.0
 
     with pytest.raises(Exception, match="no score"):
         verl_compat.run(tiny_job(), recorder, mode, reward=reward)

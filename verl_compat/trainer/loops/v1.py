@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import ray
 import transfer_queue
 from omegaconf import DictConfig
 from verl.trainer.main_ppo import TaskRunnerV1
@@ -30,7 +31,23 @@ class V1Trainer(Lockstep, PPOTrainerSync):
         super().fit(self.agent_loop_manager)
 
     def _watch_sampling(self) -> None:
-        """Here `generate_sequences` only submits the prompts; see `step` and `on_sample_end`."""
+        """v1 only logs a failed agent loop or reward, and trains on the rest. The other trainers raise it.
+
+        The sample hooks are in `step` and `on_sample_end`, since here generating only submits the prompts.
+        """
+        if self.config.trainer.v1.sampler.get("sync_refill_failed_groups"):
+            return
+        workers, sample = self.agent_loop_manager.agent_loop_workers, self.replay_buffer.sample
+        ray.get([worker.__ray_call__.remote(_keep_failures) for worker in workers])
+
+        def sample_or_raise(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return sample(*args, **kwargs)
+            finally:
+                if any(getattr(self.replay_buffer, "failure_keys", {}).values()):
+                    ray.get([worker.__ray_call__.remote(_raise_failure) for worker in workers])
+
+        self.replay_buffer.sample = sample_or_raise
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         self.session.begin_sample(on_own_gpus=False)
@@ -39,6 +56,24 @@ class V1Trainer(Lockstep, PPOTrainerSync):
     def on_sample_end(self) -> None:
         super().on_sample_end()
         self.session.end_sample()
+
+
+def _keep_failures(worker: Any) -> None:
+    run = worker._run_agent_loop
+
+    async def run_and_keep(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return await run(*args, **kwargs)
+        except Exception as error:
+            worker.last_failure = error
+            raise
+
+    worker._run_agent_loop = run_and_keep
+
+
+def _raise_failure(worker: Any) -> None:
+    if hasattr(worker, "last_failure"):
+        raise worker.last_failure
 
 
 def train(config: DictConfig, session: Session) -> None:
