@@ -14,6 +14,9 @@ from verl_compat.config.verdicts import VALUES
 pytestmark = [pytest.mark.verl, pytest.mark.usefixtures("quiet")]
 
 ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+ENDS = (("0.4.1", "fsdp"), ("0.9.1", "megatron"))
+once = pytest.mark.sampled("0.7.1")
+each_generation = pytest.mark.sampled("0.6.1", "0.7.1", "0.9.1")
 NEEDED = [f"{ROLLOUT}.name=vllm", f"{ACTOR}.ppo_micro_batch_size_per_gpu=1", "critic.ppo_micro_batch_size_per_gpu=1"]
 
 
@@ -36,12 +39,14 @@ def test_with_no_settings_it_is_verls_own_config():
 
 
 @pytest.mark.parametrize("name", ["ppo_trainer", "ppo_megatron_trainer"])
+@each_generation
 def test_a_resolved_config_has_no_losses_either(name):
     config = hydra_compose([*NEEDED, "critic.ppo_max_token_len_per_gpu=99"], name)
     OmegaConf.resolve(config)
     refuse_losses(config)
 
 
+@once
 def test_it_works_inside_a_program_that_uses_hydra(tmp_path):
     from hydra import compose, initialize_config_dir
 
@@ -64,7 +69,7 @@ def test_verls_loader_returns_the_users_reward_function(tmp_path, section):
 @pytest.mark.parametrize(
     ("source", "variant"),
     [
-        pytest.param(source, variant, marks=() if source in ("0.4.1", "0.9.1") else pytest.mark.full)
+        pytest.param(source, variant, marks=() if (source, variant) in ENDS else pytest.mark.full)
         for source in KNOWN_RELEASES
         for variant in ("fsdp", "megatron")
     ],
@@ -78,6 +83,7 @@ def test_a_whole_copy_of_another_releases_config_instantiates(source, variant, i
     refuse_losses(config)
 
 
+@each_generation
 def test_a_stale_copy_gets_the_keys_that_verls_optimizer_builder_reads():
     stale = nest(config_keys.defaults("0.6.0", "fsdp"))
     assert "optimizer" not in stale["actor_rollout_ref"]["actor"]["optim"]
@@ -101,6 +107,7 @@ def test_the_verdicts_on_algorithms_match_verls_registries():
 
 
 @pytest.mark.parametrize("key", ["grad_clip", "optim.clip_grad"])
+@each_generation
 def test_the_clip_reaches_both_generations_of_workers(key, instantiate_sections):
     config = build(overrides=[*NEEDED, f"{ACTOR}.{key}=0.3"], strict=True).config
     actor = instantiate_sections(config)["actor"]
@@ -139,6 +146,7 @@ def test_a_change_of_meaning_is_reported_exactly_where_verls_loss_differs():
     assert any(change.kind == "meaning" for change in changes) != as_in_060
 
 
+@once
 def test_overrides_beat_settings_in_any_spelling():
     config = build({"custom_reward_function": {"path": "a.py"}}, ["reward.custom_reward_function.path=b.py"]).config
     assert config.get("reward", config).custom_reward_function.path == "b.py"
@@ -161,6 +169,7 @@ def test_our_own_keys_survive(instantiate_sections):
     assert OmegaConf.to_container(build(config, strict=True).config) == OmegaConf.to_container(config)
 
 
+@once
 def test_async_keys_bring_no_others_unless_the_fully_async_config_is_asked_for():
     settings = {"async_training": {"staleness_threshold": 0.5}}
     assert build(settings, strict=True).config == OmegaConf.merge(OmegaConf.to_container(build().config), settings)
@@ -168,17 +177,20 @@ def test_async_keys_bring_no_others_unless_the_fully_async_config_is_asked_for()
     assert (section.staleness_threshold, section.require_batches) == (0.5, 1)
 
 
+@once
 def test_a_key_that_verls_dataclass_would_reject_is_a_loss(instantiate_sections):
     with pytest.warns(VerlCompatWarning, match=f"{ROLLOUT}.temprature is rejected"):
         config = build(overrides=[*NEEDED, f"{ROLLOUT}.temprature=0.5"]).config
     assert instantiate_sections(config)["rollout"].temperature == 1.0
 
 
+@once
 def test_a_section_with_the_projects_own_dataclass_takes_its_keys():
     settings = {"actor_rollout_ref": {"actor": {"_target_": "mine.ActorConfig", "my_key": 1}}}
     assert build(settings, strict=True).config.actor_rollout_ref.actor.my_key == 1
 
 
+@once
 def test_deletions_and_sweeps():
     assert "logger" not in build(overrides=["~trainer.logger"]).config.trainer
     with pytest.raises(ConfigError, match="sweep"):
@@ -193,6 +205,7 @@ def test_deletions_and_sweeps():
         (f"{ACTOR}.optim.clip_grad=0.3", lambda config: not has_engine_workers_only()),
     ],
 )
+@each_generation
 def test_a_config_that_hydra_composed_is_refused_if_a_setting_would_be_ignored(override, is_ignored):
     config = hydra_compose([override])
     if is_ignored(config):

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
-from verl_compat.catalog import KNOWN_RELEASES, config_keys
+from verl_compat.catalog import config_keys
 from verl_compat.config.interpolation import has_reference, referent, repoint
 from verl_compat.config.job import Job
 from verl_compat.config.schema import Schema
@@ -154,10 +154,9 @@ def _is_unset(job: Job, name: Spelling, names: Names, given: list[Spelling]) -> 
     return value in name.unset or (beside_another and len(job.given) >= _WHOLE_CONFIG and job.is_default(name.key))
 
 
-@cache
 def _coexist(one: Spelling, other: Spelling) -> bool:
-    tables = (config_keys.defaults(release) for release in KNOWN_RELEASES)
-    return other.key not in config_keys.all_keys() or any(one.key in t and other.key in t for t in tables)
+    others = config_keys.releases_with(other.key)
+    return not others or not others.isdisjoint(config_keys.releases_with(one.key))
 
 
 def _is_stub(schema: Schema, key: str) -> bool:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from verl_compat import probes
-from verl_compat.catalog import KNOWN_RELEASES, config_keys, span
+from verl_compat.catalog import config_keys, span
+from verl_compat.catalog.config_keys import releases_with
 from verl_compat.config.job import Job
 from verl_compat.config.moves import home
 from verl_compat.config.schema import ASYNC_SECTIONS, Schema
@@ -17,10 +18,6 @@ _GONE = {verdict.key: verdict for verdict in GONE}
 
 def gone_verdict(key: str) -> Gone | None:
     return next((_GONE[name] for name in lineage(key) if name in _GONE), None)
-
-
-def releases_with(key: str) -> set[str]:
-    return {release for _, releases, _ in config_keys.rows(key) for release in releases}
 
 
 def is_class_name(key: str, value: Any) -> bool:
@@ -113,7 +110,7 @@ def _remove(job: Job, key: str) -> None:
         harmless = harmless or _backend_of(key) is not None
         text = f"is no part of the {target.backend} config of verl {target.release}."
     elif verdict or releases_with(key) or (field and target.releases_taking(*field)):
-        having = [r for r in KNOWN_RELEASES if key in config_keys.defaults(r, target.backend)]
+        having = releases_with(key, target.backend)
         elsewhere = span(having or releases_with(key) or (target.releases_taking(*field) if field else ()))
         advice = verdict.advice if verdict else CONVERTED.get(key, f"It is in {elsewhere}.")
         if (successor := home(key, target)) != key and target.declares(successor):
@@ -137,5 +134,4 @@ def _is_other_backends(key: str, target: Schema) -> bool:
     """Whether ``key`` is one that this backend has had in no release, and another has."""
     if _backend_of(key) not in (None, target.backend):
         return True
-    tables = (config_keys.defaults(release, target.backend) for release in KNOWN_RELEASES)
-    return key in config_keys.all_keys() and not any(key in table for table in tables)
+    return key in config_keys.all_keys() and not releases_with(key, target.backend)
