@@ -154,7 +154,7 @@ class Sender:
     async def _pack(self, name: str, tensor: torch.Tensor) -> int:
         size, dtype, shape, pace = tensor.nbytes, tensor.dtype, tuple(tensor.shape), self._pace
         whole = size <= pace.piece_bytes
-        for piece in (tensor,) if whole else as_bytes(tensor).split(pace.piece_bytes):
+        for piece in (tensor,) if whole else as_bytes(tensor).split(min(pace.piece_bytes, pace.batch_bytes)):
             length = size if whole else piece.nbytes
             offset = await self._reserve(length)
             layout = (dtype, shape) if whole else (torch.uint8, (length,))
