@@ -8,8 +8,11 @@ from __future__ import annotations
 import os
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, TemporaryFile
+from typing import IO
 
 import nox
 
@@ -28,43 +31,40 @@ nox.options.sessions = ["lint", "trinity", "core", "tests"]
 
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 TEST_TOOLS = nox.project.dependency_groups(PROJECT, "test")
-# Two processes, since the CPU backend patches the one that it runs in.
-ON_VERL = ["verl and not cluster", "cluster"]
+# Two processes, since the CPU backend patches the one that it runs in. Tests picked by hand may be of one kind.
+ON_VERL = ["cluster", "verl and not cluster"]
 QUICK = "not verl and not cluster and not wheels"
 TABLE = PassTable()
 each_release = nox.parametrize("verl", RELEASES)
 
 
-def report_file(session: nox.Session, marks: str) -> Path:
-    return Path(session.create_tmp(), f"{marks}.xml")
+def run_pytest(session: nox.Session, groups: list[str], *arguments: str) -> list[Path]:
+    """Run a pytest for each marker expression, side by side, enter them in the table, and return their reports."""
+    reports = [Path(session.create_tmp(), f"{marks}.xml") for marks in groups]
 
+    def finishes(marks: str, report: Path, output: IO[str]) -> bool:
+        report.unlink(missing_ok=True)
+        command = ["pytest", "-q", f"--junitxml={report}", "-m", marks, *arguments, *session.posargs]
+        with suppress(nox.command.CommandFailed):
+            return bool(session.run(*command, stdout=output))
+        return False
 
-def run_pytest(session: nox.Session, marks: str, *arguments: str) -> bool:
-    """Run pytest and enter it in the table. False if it failed, or if nothing passed."""
-    report = report_file(session, marks)
-    report.unlink(missing_ok=True)
-    try:
-        session.run("pytest", "-q", f"--junitxml={report}", "-m", marks, *arguments, *session.posargs)
-        finished = True
-    except nox.command.CommandFailed:
-        finished = False
+    with ThreadPoolExecutor() as pool, TemporaryFile("w+") as held_back:
+        finished = list(pool.map(finishes, groups, reports, [sys.stdout, held_back]))
+        held_back.seek(0)
+        print(held_back.read(), end="", flush=True)
     session.notify("table", posargs=[])
-    return TABLE.enter(session.name, report, finished)
+    outcomes = [TABLE.enter(session.name, report, ok) for report, ok in zip(reports, finished, strict=True)]
+    if not all(outcomes):
+        session.error("a test failed, or none ran")
+    return reports
 
 
-def run_on_verl(session: nox.Session, verl: str, *arguments: str) -> None:
+def run_on_verl(session: nox.Session, verl: str, *arguments: str) -> list[Path]:
     TABLE.expect(session.name)
     install_verl(session, verl)
     session.install("-e", ".", *TEST_TOOLS)
-    groups = ["verl or cluster"] if session.posargs else ON_VERL  # tests picked by hand may be of one kind
-    outcomes = [run_pytest(session, marks, *arguments) for marks in groups]
-    if not all(outcomes):
-        session.error("a test failed, or none ran")
-
-
-def run_core(session: nox.Session, marks: str) -> None:
-    if not run_pytest(session, marks):
-        session.error("a test failed, or none ran")
+    return run_pytest(session, ["verl or cluster"] if session.posargs else ON_VERL, *arguments)
 
 
 @nox.session
@@ -92,7 +92,7 @@ def trinity(session: nox.Session, trinity: str, verl: str) -> None:
 def core(session: nox.Session) -> None:
     """The tests that need no verl, and the check that the catalog is fresh."""
     session.install("-e", ".", *TEST_TOOLS)
-    run_core(session, "not verl and not cluster")
+    run_pytest(session, ["not verl and not cluster"])
 
 
 @nox.session
@@ -106,23 +106,23 @@ def tests(session: nox.Session, verl: str) -> None:
 @each_release
 def full(session: nox.Session, verl: str) -> None:
     """Every test that needs verl, the slow ones too. It updates the table of what has run."""
-    run_on_verl(session, verl, "--full")
-    if not session.posargs and not os.environ.get("VERL_CHECKOUT"):
-        feature_table.record(verl, [report_file(session, marks) for marks in ON_VERL])
+    reports = run_on_verl(session, verl, "--full")
+    if not os.environ.get("VERL_CHECKOUT"):
+        feature_table.record(verl, reports)
 
 
 @nox.session
 def quick(session: nox.Session) -> None:
     """The tests that need no verl and no download."""
     session.install("-e", ".", *TEST_TOOLS)
-    run_core(session, QUICK)
+    run_pytest(session, [QUICK])
 
 
 @nox.session(python=["3.10", "3.12"])
 def pythons(session: nox.Session) -> None:
     """The quick tests on the other Pythons."""
     session.install("-e", ".", *TEST_TOOLS)
-    run_core(session, QUICK)
+    run_pytest(session, [QUICK])
 
 
 @nox.session(python="3.10", venv_backend="uv")
@@ -130,7 +130,7 @@ def lowest(session: nox.Session) -> None:
     """The quick tests at the lowest versions that pyproject.toml allows."""
     session.install(*TEST_TOOLS)
     session.install("--resolution=lowest-direct", "--upgrade", "-e", ".[timeslice]")
-    run_core(session, QUICK)
+    run_pytest(session, [QUICK])
 
 
 @nox.session(reuse_venv=False)

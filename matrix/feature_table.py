@@ -47,18 +47,21 @@ FEATURES = (
 
 
 def record(release: str, reports: Iterable[Path]) -> None:
-    """A feature has run on ``release`` if one of its tests passed and none failed."""
+    """A feature has run on ``release`` if one of its tests passed and none failed. Others stay as they were."""
     outcomes = {
         f"{case.get('classname')}.{case.get('name')}".removeprefix("tests."): {part.tag for part in case}
         for report in reports
         for case in ElementTree.parse(report).iter("testcase")
     }
-    ran = []
+    runs = json.loads(RUNS.read_text("utf-8"))
+    ran = set(runs.get(release, ()))
     for feature in FEATURES:
         own = [tags for test, tags in outcomes.items() if feature.tests and test.startswith(feature.tests)]
-        if any("skipped" not in tags for tags in own) and not any(tags & {"failure", "error"} for tags in own):
-            ran.append(feature.name)
-    runs = json.loads(RUNS.read_text("utf-8")) | {release: ran}
+        if any(tags & {"failure", "error"} for tags in own):
+            ran.discard(feature.name)
+        elif any("skipped" not in tags for tags in own):
+            ran.add(feature.name)
+    runs[release] = sorted(ran)
     RUNS.write_text(json.dumps(runs, indent=1, sort_keys=True) + "\n", "utf-8")
     PAGE.write_text(with_table(PAGE.read_text("utf-8")), "utf-8")
 
