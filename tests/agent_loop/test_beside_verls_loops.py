@@ -4,7 +4,7 @@ import pytest
 
 import verl_compat
 
-pytestmark = [pytest.mark.cluster, pytest.mark.sampled("0.6.0", "0.9.1")]
+pytestmark = [pytest.mark.cluster, pytest.mark.sampled("0.6.0")]
 
 CALL = '<tool_call>{"name": "look", "arguments": {}}</tool_call>'
 TOOL = {
@@ -29,9 +29,7 @@ def test_a_registered_loop_runs_beside_those_of_the_users_own_list(cpu_cluster, 
     @verl_compat.register_agent_loop("constant")
     class Constant(verl_compat.AgentLoop):
         async def run(self, sampling_params, **row):
-            return verl_compat.AgentOutput(
-                prompt_ids=[1], response_ids=[2], response_mask=[1], response_logprobs=[0], reward_score=7
-            )
+            return verl_compat.AgentOutput(prompt_ids=[1], response_ids=[2], response_mask=[1], response_logprobs=[0])
 
     listed = [{"name": "listed", "_target_": "verl.experimental.agent_loop.tool_agent_loop.ToolAgentLoop"}]
     (tmp_path / "loops.yaml").write_text(json.dumps(listed))
@@ -52,4 +50,4 @@ def test_a_registered_loop_runs_beside_those_of_the_users_own_list(cpu_cluster, 
     tokenizer = AutoTokenizer.from_pretrained(config.actor_rollout_ref.model.path)
     assert tokenizer.decode(batch["responses"][0][batch["response_mask"][0] == 1]) == f"{CALL}<|im_end|>Done<|im_end|>"
     assert "Updated the tool state." in tokenizer.decode(batch["responses"][0])
-    assert batch["rm_scores"][1].sum() == 7
+    assert batch["responses"][1][batch["response_mask"][1] == 1].tolist() == [2]

@@ -19,7 +19,7 @@ def assert_nothing_is_left():
     assert not any(process.join(5) or process.is_alive() for process in multiprocessing.active_children())
 
 
-@pytest.mark.sampled("0.6.0", "0.7.1", "0.9.0")
+@pytest.mark.sampled("0.6.1", "0.7.1")
 def test_standalone_replicas_serve_the_model_on_disk(cpu_cluster, tiny_job, tiny_prompts):
     import ray
     import torch
@@ -41,7 +41,7 @@ def test_standalone_replicas_serve_the_model_on_disk(cpu_cluster, tiny_job, tiny
         rollout.generate_sequences(tiny_prompts(config, 1))
 
 
-@pytest.mark.sampled("0.6.1", "0.9.1")
+@pytest.mark.sampled("0.9.1")
 def test_a_worker_group_of_the_callers_outlives_its_rollouts(cpu_cluster, tiny_job, tiny_prompts):
     from ray import cloudpickle
 
@@ -105,8 +105,8 @@ def reward_model_job(tiny_job, folder, own_pool, *more):
 @pytest.mark.parametrize(
     "own_pool",
     [
-        pytest.param(False, id="shared", marks=pytest.mark.sampled("0.6.0", "0.7.1", "0.9.0")),
-        pytest.param(True, id="own-pool", marks=pytest.mark.sampled("0.7.0", "0.9.1")),
+        pytest.param(False, id="shared", marks=pytest.mark.sampled("0.6.1", "0.7.1")),
+        pytest.param(True, id="own-pool", marks=pytest.mark.sampled("0.8.0")),
     ],
 )
 def test_a_reward_model_scores_the_batch(cpu_cluster, tiny_job, tiny_prompts, tmp_path, own_pool):

@@ -52,7 +52,7 @@ def test_plain_workers_load_the_backend_and_the_users_modules(shared_cluster, tm
     assert min(metric("actor/grad_norm")) > 0
 
 
-@pytest.mark.sampled("0.7.1")
+@pytest.mark.full
 def test_a_dropped_sync_shows_in_verls_own_metric(cpu_cluster, tmp_path):
     (folder := tmp_path / "a job, é").mkdir()
     metric = train(

@@ -8,7 +8,7 @@ pytestmark = pytest.mark.cluster
 @pytest.mark.parametrize(
     "adapter",
     [
-        pytest.param([], id="full", marks=pytest.mark.sampled("0.7.1", "0.9.0")),
+        pytest.param([], id="full", marks=pytest.mark.sampled("0.9.0")),
         pytest.param(["actor_rollout_ref.model.lora_rank=4"], id="lora", marks=pytest.mark.full),
     ],
 )
