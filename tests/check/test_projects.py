@@ -167,6 +167,7 @@ def test_skips_what_is_not_the_projects_own(project):
     [
         ("bad.py", b"import verl\ndef f(:\n", "does not parse"),
         ("bad.py", b"import verl\n\n# caf\xe9\nx = '\xe9'", "cannot decode"),
+        ("bad.py", b"print 'no mention of it'", "does not parse"),
         ("bad.py", b"# coding: nothing\nimport verl", "cannot decode"),
         ("bad.py", b"import verl\nx = " + b"-" * 100_000 + b"1", "nested too deeply"),
         ("bad.py", b"import verl\nx = a" + b".b()" * 900, "nested too deeply"),

@@ -1,7 +1,6 @@
 """`verl-compat run`, as a real process."""
 
 import json
-import os
 import re
 import signal
 import subprocess
@@ -94,6 +93,7 @@ class TestTheJob:
 
 
 @pytest.mark.cluster
+@pytest.mark.filterwarnings("ignore::verl_compat.VerlCompatWarning")
 @pytest.mark.sampled("0.6.1", "0.9.1")
 def test_the_command_line_of_a_far_release_trains(cpu_cluster, tmp_path):
     from verl_compat.testing import tiny_overrides
@@ -112,7 +112,6 @@ def test_the_command_line_of_a_far_release_trains(cpu_cluster, tmp_path):
         "trainer.total_training_steps=2",
         f"hydra.run.dir={tmp_path}",
     ]
-    assert "RAY_ADDRESS" in os.environ
     result = run("--from", far, "-m", "verl.trainer.main_ppo", *words)
     assert result.returncode == 0, result.stderr[-4000:]
     assert "custom_reward_function.path is " in result.stderr

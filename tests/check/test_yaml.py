@@ -37,7 +37,10 @@ def test_reports(project, text, line, rule, releases):
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("a.yaml", HEAD + "trainer:\n  mine: 1\nmine:\n  mode: sync\ncritic:\nrollout:\n  test_freq: 1"),
+        (
+            "a.yaml",
+            HEAD + "trainer:\n  test_freq: 2\n  mine: 1\nmine:\n  mode: sync\ncritic:\nrollout:\n  test_freq: 1",
+        ),
         ("a.yaml", HEAD + "  actor:\n    grad_clip: 1.0\n    optim:\n      lr: 1e-6"),
         ("a.yaml", HEAD + "trainer:\n  mine: ${oc.select:trainer.use_legacy_worker_impl,auto}"),
         ("a.yaml", "# not for verl\ntrainer:\n  use_v1: true"),

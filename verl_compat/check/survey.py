@@ -27,6 +27,8 @@ _READERS = {
     "yaml": "launch.yaml_files",
     "patch": "patches",
 }
+#: In a larger project, parsing files that cannot have findings only to report bad ones would double the time.
+_PARSED_WHOLE = 2**18
 # Each pattern begins with a literal, which `re` finds many times faster than a word boundary.
 _PYTHON_USES_VERL = re.compile(
     rb"""verl(?:
@@ -76,15 +78,17 @@ def survey(paths: Iterable[Path], request: Request) -> Survey:
             read[path] = File(files.kind_of(path, data), data, path.stem)
     project = Project(list(read.values()))
     result.file_count = len(read)
+    is_small = sum(len(file.data) for file in read.values()) <= _PARSED_WHOLE
     with _seldom_collecting():
         for path, (kind, data, _) in read.items():
             job = _job(path, finder.of(path.parent), project, request, result)
-            if job.releases and (path in named or _may_use_verl(kind, data, project)):
+            is_wanted = path in named or _may_use_verl(kind, data, project)
+            if job.releases and (is_wanted or is_small):
                 with _reporting(path, result):
                     source = _decode(path, kind, data)
                     import_module(f"verl_compat.check.{_READERS[kind]}").check(source, job)
                     source.findings = [finding for finding in source.findings if job.wants(source, finding)]
-                    result.sources += [source] if source.findings else []
+                    result.sources += [source] if source.findings and is_wanted else []
     return result
 
 

@@ -33,6 +33,7 @@ _LEGACY_REWARD = ("custom_reward_function.", "reward_model.", "sandbox_fusion.")
 _CORRECTION = "algorithm.rollout_"
 _MOST_REFUSALS = 20
 _BOTH = "`++` works on every release."
+_NEVER = "No release has it. Check the spelling, or add a key of your own with `+`."
 
 
 @dataclass(eq=False)
@@ -89,25 +90,16 @@ class _Outcome:
 
 def judge(source: Source, job: Job, launch: Launch) -> dict[Setting, Rewrite]:
     """Adds the findings to ``source``, and gives the rewrites that are certain."""
+    launch = replace(launch, settings=[setting for setting in launch.settings if not _is_own(launch, setting)])
     releases = [release for release in reversed(KNOWN_RELEASES) if release in launch.releases]
     outcomes = [[_translate(launch, release, backend) for backend in launch.backends] for release in releases]
     rewrites, left = {}, []
     for setting in launch.settings:
-        found: dict[tuple[str, str], Finding] = {}
-        new = None
-        for release, alternatives in zip(releases, outcomes, strict=True):
-            # What is said of a setting must hold under each backend that has it.
-            first, *others = [o for o in alternatives if not _is_other_backends(setting.key, o.schema)] or alternatives
-            for fault in _faults(job, launch, setting, first):
-                if all(fault.rule in (again.rule for again in _faults(job, launch, setting, o)) for o in others):
-                    if fault[:2] not in found:
-                        where = setting.offset, fault.rule, setting.key, (), f"`{setting.key}` {fault.problem}"
-                        found[fault[:2]] = source.add(*where, fault.advice, setting.statement_line)
-                    found[fault[:2]].fails_on |= {release}
-            if found:
-                new, *again = (_rewritten(job, launch, setting, list(found.values()), o) for o in (first, *others))
-                new = new if all(other == new for other in again) else None
-        findings = list(found.values())
+        # What is said of a setting must hold under each backend that has it.
+        views = [[o for o in some if not _is_other_backends(setting.key, o.schema)] or some for some in outcomes]
+        findings = _report(source, job, launch, setting, views)
+        offers = [_rewritten(job, launch, setting, findings, outcome) for outcome in views[0] if findings]
+        new = offers[0] if offers and offers.count(offers[0]) == len(offers) else None
         if new is not None and all(job.wants(source, finding) for finding in findings):
             rewrites[setting] = Rewrite(findings, new)
         if (findings and setting not in rewrites) or not setting.is_literal:
@@ -115,6 +107,26 @@ def judge(source: Source, job: Job, launch: Launch) -> dict[Setting, Rewrite]:
     if job.target and any(setting.key.startswith(_CORRECTION) for setting in left):
         return {setting: new for setting, new in rewrites.items() if not setting.key.startswith(_CORRECTION)}
     return rewrites
+
+
+def _is_own(launch: Launch, setting: Setting) -> bool:
+    """Projects with an asynchronous trainer of their own copy its sections, and read them themselves."""
+    is_added = setting.key.startswith(ASYNC_SECTIONS) and not (launch.config_name or "").startswith("fully_async")
+    return is_added and (setting.prefix != "" or not launch.is_stock)
+
+
+def _report(source: Source, job: Job, launch: Launch, setting: Setting, views: list[list[_Outcome]]) -> list[Finding]:
+    """One finding for each kind of fault, with the advice of the newest release that has it."""
+    found: dict[tuple[str, str], Finding] = {}
+    for first, *others in views:
+        agreed = [{fault.rule for fault in _faults(job, launch, setting, other)} for other in others]
+        for rule, problem, advice in _faults(job, launch, setting, first):
+            if all(rule in rules for rules in agreed):
+                if (rule, problem) not in found:
+                    place = setting.offset, rule, setting.key, (), f"`{setting.key}` {problem}"
+                    found[rule, problem] = source.add(*place, advice, setting.statement_line)
+                found[rule, problem].fails_on |= {first.schema.release}
+    return list(found.values())
 
 
 def _translate(launch: Launch, release: str, backend: str | None) -> _Outcome:
@@ -148,9 +160,7 @@ def _translate(launch: Launch, release: str, backend: str | None) -> _Outcome:
 
 def _faults(job: Job, launch: Launch, setting: Setting, outcome: _Outcome) -> Iterator[_Fault]:
     key = setting.key
-    # Projects with an asynchronous trainer of their own copy these sections, and read them themselves.
-    is_own = key.startswith(ASYNC_SECTIONS) and not (launch.config_name or "").startswith("fully_async")
-    if key.endswith("._target_") or (is_own and (setting.prefix != "" or not launch.is_stock)):
+    if key.endswith("._target_"):
         return
     changes = outcome.changes.get(key, [])
     for change in changes:
@@ -167,8 +177,7 @@ def _faults(job: Job, launch: Launch, setting: Setting, outcome: _Outcome) -> It
         elif _is_verls(key, outcome.schema):
             yield _Fault("override-prefix", "is not in the YAML, so Hydra needs a `+`", _BOTH)
         else:
-            advice = "No release has it. Check the spelling, or add a key of your own with `+`."
-            yield _Fault("override-prefix", "is not in the config, so Hydra refuses it", advice)
+            yield _Fault("override-prefix", "is not in the config, so Hydra refuses it", _NEVER)
 
 
 def _fault(job: Job, launch: Launch, setting: Setting, outcome: _Outcome, change: Change) -> _Fault | None:
@@ -244,7 +253,7 @@ def _rewritten(
     key, prefix = setting.key, setting.prefix
     if all(finding.advice == _BOTH for finding in findings) and job.target is None and prefix != "~":
         return [("++", key, setting.value)]
-    if job.target is None or any(finding.advice.startswith("No release has") for finding in findings):
+    if job.target is None or any(finding.advice == _NEVER for finding in findings):
         return None
     if _is_other_backends(key, outcome.schema):
         return None  # as likely, the backend is chosen in a way that we do not see

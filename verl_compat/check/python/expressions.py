@@ -6,8 +6,8 @@ import ast
 from collections.abc import Callable
 from typing import Any
 
-from verl_compat.catalog import history
-from verl_compat.check.python import config_reads, contracts, guards, lookups, signatures, subclasses
+from verl_compat.check.python import config_reads, contracts, guards, lookups
+from verl_compat.check.python.calls import Calls
 from verl_compat.check.python.context import Context
 from verl_compat.check.python.values import (
     NOTHING,
@@ -16,38 +16,26 @@ from verl_compat.check.python.values import (
     Key,
     Known,
     Named,
-    Ours,
     OwnClass,
     OwnFunction,
-    Remote,
-    Reply,
     Scope,
     Values,
     last_name,
-    named,
     one_of,
     text_of,
 )
-
-#: Functions whose first argument is a dotted path that they import.
-_IMPORTERS = {
-    *("import_module", "run_module", "resolve_name", "locate", "patch", "setattr", "delattr"),
-    *("get_class", "get_method", "get_object", "load_class_from_fqn"),
-}
-_PROBES = {"hasattr", "getattr", "object", "setattr", "find_spec", "importorskip", "signature", "super", "remote"}
 
 
 class Expressions:
     def __init__(self, context: Context, result_of: Callable[[OwnFunction], Values]) -> None:
         self.context = context
         self.function: OwnFunction | None = None
-        self._result_of = result_of
         self._readers: dict[type, Callable[[Any], Values]] = {
-            ast.Attribute: self._attribute,
+            ast.Attribute: self.chain,
             ast.Await: lambda node: self.read(node.value),
             ast.BinOp: self._arithmetic,
             ast.BoolOp: self._boolean,
-            ast.Call: self._call,
+            ast.Call: Calls(self, result_of).read,
             ast.Compare: self._comparison,
             ast.Constant: lambda node: NOTHING,
             ast.Dict: self._dictionary,
@@ -77,7 +65,7 @@ class Expressions:
         elif isinstance(target, ast.Starred):
             self.assign(target.value, NOTHING)
         elif isinstance(target, ast.Attribute):
-            self._store(target, self.read(target.value), target.attr, values)
+            self.store(target, self.read(target.value), target.attr, values)
         else:
             self.read(target)
 
@@ -108,7 +96,7 @@ class Expressions:
             self.context.mention(node.id)
         return values
 
-    def _attribute(self, node: ast.Attribute | ast.Subscript, is_called: bool = False) -> Values:
+    def chain(self, node: ast.Attribute | ast.Subscript, is_called: bool = False) -> Values:
         """Takes a whole chain at once, so that a config key is reported in full."""
         steps: list[tuple[ast.Attribute | ast.Subscript, str]] = []
         root: ast.expr = node
@@ -158,7 +146,7 @@ class Expressions:
         contracts.check_reply(context, owners, name)
         return lookups.attribute(context, node, owners, name, is_called)
 
-    def _store(self, node: ast.expr, owners: Values, name: str, values: Values) -> None:
+    def store(self, node: ast.expr, owners: Values, name: str, values: Values) -> None:
         owner = one_of(owners)
         own = owner.of if isinstance(owner, Instance) else owner
         if not isinstance(own, OwnClass):
@@ -177,85 +165,14 @@ class Expressions:
 
     def _subscript(self, node: ast.Subscript) -> Values:
         if text_of(node.slice) and isinstance(node.ctx, ast.Load):
-            return self._attribute(node)
+            return self.chain(node)
         self.read(node.slice)
         if not (owners := self.read(node.value)):
             return NOTHING
         contracts.check_subscript(self.context, node, owners)
         return guards.fold(node, {node.value: owners}, self.context.live)
 
-    def _call(self, node: ast.Call) -> Values:
-        context, function, name = self.context, node.func, last_name(node)
-        callees = self._attribute(function, True) if isinstance(function, ast.Attribute) else self.read(function)
-        arguments = [self.read(argument) for argument in node.args]
-        for keyword in node.keywords:
-            self.read(keyword.value)
-            if keyword.arg == "_target_":
-                lookups.import_string(context, keyword.value, text_of(keyword.value))
-        text = text_of(node.args[0]) if node.args else ""
-        if text.startswith("verl") and (values := self._call_with_path(node, name, text)):
-            return values
-        if name in _PROBES and (values := self._probe(node, name, arguments)):
-            return values
-        if isinstance(function, ast.Attribute):
-            if contracts.WORKER_GROUP.search(last_name(function.value)):
-                return contracts.check_rpc(context, node, name, arguments)
-            if name == "get" and text:
-                return self._has_key(function.value, text)
-            if name == "__init__" and self.function and self.function.method_of:
-                self.function.method_of.super_calls.add(name)
-        if callees and not guards.is_telling(callees):
-            return self._result(node, callees, arguments, text)
-        if not callees and not any(arguments):
-            return NOTHING
-        parts = dict(zip(node.args, arguments, strict=True))
-        if callees and isinstance(function, ast.Attribute):
-            parts[function.value] = callees
-        return guards.fold(node, parts, context.live)
-
-    def _call_with_path(self, node: ast.Call, name: str, text: str) -> Values:
-        context = self.context
-        if guards.asks_for_version(node):
-            return guards.version(context.live)
-        if name in ("find_spec", "importorskip", "exists") and (text == "verl" or text.startswith("verl.")):
-            found = {release: named(history.to_path(text), release) for release in context.live}
-            if name == "importorskip":
-                context.live = frozenset(filter(found.get, found))
-            return {release: thing or Known(None, telling=True) for release, thing in found.items()}
-        if name in _IMPORTERS and not _tolerates_absence(node):
-            values = lookups.import_string(context, node.args[0], text)
-            return NOTHING if name in ("patch", "setattr", "delattr") else values
-        return NOTHING
-
-    def _probe(self, node: ast.Call, name: str, arguments: list[Values]) -> Values:
-        """The functions that ask about an object, or reach into it by a string."""
-        context = self.context
-        if name == "super" and self.function and self.function.method_of:
-            return context.everywhere(Instance(self.function.method_of, bases_only=True))
-        owners = arguments[0] if arguments else NOTHING
-        member = text_of(node.args[1]) if len(node.args) > 1 else ""
-        if name == "signature" and owners:
-            return context.everywhere(OPAQUE)
-        if name == "remote" and isinstance(node.func, ast.Attribute) and last_name(node.func.value) == "ray":
-            subclasses.refuse_actor(context, node, owners, "ray.remote cannot wrap again")
-        elif member and name in ("hasattr", "getattr") and (name == "hasattr" or len(node.args) > 2):
-            answer = self._has_key(node.args[0], member) or lookups.having(owners, member, context.live)
-            if contracts.WORKER_GROUP.search(last_name(node.args[0])):
-                answer = contracts.having_rpc(member, context.live)
-            if name == "hasattr":
-                return answer
-            with context.muted():
-                found = lookups.attribute(context, node, owners, member)
-            absent = context.live - guards.split(answer, context.live)[0]
-            return found | guards.literal(node.args[2], absent, telling=True)
-        elif member and name == "setattr" and isinstance(node.func, ast.Name):
-            self._store(node, owners, member, NOTHING)
-        elif member and name in ("getattr", "object", "setattr") and not _tolerates_absence(node):
-            values = lookups.attribute(context, node.args[1], owners, member)
-            return values if name == "getattr" else NOTHING
-        return NOTHING
-
-    def _has_key(self, owner: ast.expr, name: str) -> Values:
+    def has_key(self, owner: ast.expr, name: str) -> Values:
         root = owner
         while isinstance(root, ast.Attribute) or (isinstance(root, ast.Subscript) and text_of(root.slice)):
             root = root.value
@@ -265,58 +182,11 @@ class Expressions:
             section = self._section(owner, self.read(owner), name)
         return NOTHING if section is None else config_reads.having(section, name, self.context.live)
 
-    def _result(self, node: ast.Call, callees: Values, arguments: list[Values], text: str) -> Values:
-        context = self.context
-        values: Values = {}
-        of_verl = {}
-        for release in context.live.intersection(callees):
-            callee = callees[release]
-            if isinstance(callee, Remote):
-                of_verl[release] = callee.of
-            elif isinstance(callee, Named):
-                of_verl[release] = callee
-                values[release] = self._product(node, callee, release)
-            elif isinstance(callee, OwnClass):
-                values[release] = Instance(callee)
-            elif isinstance(callee, OwnFunction):
-                is_fixed = not node.args and not node.keywords
-                is_test = "verl" in callee.node.name.lower() or any(map(guards.is_telling, arguments))
-                result = self._result_of(callee).get(release) if is_fixed or is_test else None
-                values[release] = result
-            elif isinstance(callee, Ours):
-                values[release] = self._call_ours(callee.name, text, release)
-            if origin := contracts.origin_of(callee):
-                values[release] = Reply(origin, node)
-        if of_verl:
-            contracts.check_use(context, node, of_verl)
-            signatures.check_call(context, node, of_verl)
-        return {release: thing for release, thing in values.items() if thing is not None}
-
-    def _product(self, node: ast.Call, callee: Named, release: str) -> Instance | None:
-        contracts.check_call(self.context, node, callee.symbol.path, release)
-        if callee.is_class:
-            subclasses.refuse_actor(self.context, node, {release: callee}, "starts only through .remote()")
-            return Instance(callee)
-        if not callee.symbol.spec.startswith("classmethod"):
-            return None
-        owner, _, name = callee.path.rpartition(".")
-        return Instance(made) if name.startswith(("create", "from_")) and (made := named(owner, release)) else None
-
-    def _call_ours(self, name: str, text: str, release: str) -> object:
-        if name == "aliases.install":
-            self.context.aliased = True
-        elif name in ("has", "require"):
-            answer = guards.has(text, frozenset([release]))
-            if name == "require" and text:
-                self.context.live -= guards.split(answer, frozenset([release]))[1]
-            return answer[release]
-        return Ours("detect()") if name == "detect" else None
-
     def _comparison(self, node: ast.Compare) -> Values:
         folded = self._fold(node, [node.left, *node.comparators])
         if not folded and isinstance(node.ops[0], ast.In | ast.NotIn) and (name := text_of(node.left)):
             live = self.context.live
-            true, false = guards.split(self._has_key(node.comparators[0], name), live)
+            true, false = guards.split(self.has_key(node.comparators[0], name), live)
             return guards.answer(*((true, false) if isinstance(node.ops[0], ast.In) else (false, true)), live)
         return folded
 
@@ -391,8 +261,3 @@ class Expressions:
         self._parts(node)
         context.scope, context.live = outer, entered
         return context.everywhere(OPAQUE) if is_telling else NOTHING
-
-
-def _tolerates_absence(call: ast.Call) -> bool:
-    """``mock.patch(..., create=True)`` and ``monkeypatch.setattr(..., raising=False)``."""
-    return any(keyword.arg in ("create", "raising") for keyword in call.keywords)

@@ -1,0 +1,170 @@
+"""Reads a call: into verl, into the file's own code, or of a function that imports or probes by a string."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from verl_compat.catalog import history
+from verl_compat.check.python import contracts, guards, lookups, signatures, subclasses
+from verl_compat.check.python.values import (
+    NOTHING,
+    OPAQUE,
+    Instance,
+    Known,
+    Named,
+    Ours,
+    OwnClass,
+    OwnFunction,
+    Remote,
+    Reply,
+    Values,
+    last_name,
+    named,
+    text_of,
+)
+
+if TYPE_CHECKING:
+    from verl_compat.check.python.expressions import Expressions
+
+#: Functions whose first argument is a dotted path that they import.
+_IMPORTERS = {
+    *("import_module", "run_module", "resolve_name", "locate", "patch", "setattr", "delattr"),
+    *("get_class", "get_method", "get_object", "load_class_from_fqn"),
+}
+_PROBES = {"hasattr", "getattr", "object", "setattr", "signature", "super", "remote"}
+
+
+class Calls:
+    def __init__(self, expressions: Expressions, result_of: Callable[[OwnFunction], Values]) -> None:
+        self.expressions = expressions
+        self.context = expressions.context
+        self._result_of = result_of
+
+    def read(self, node: ast.Call) -> Values:
+        context, function, name = self.context, node.func, last_name(node)
+        callees = (
+            self.expressions.chain(function, True)
+            if isinstance(function, ast.Attribute)
+            else self.expressions.read(function)
+        )
+        arguments = [self.expressions.read(argument) for argument in node.args]
+        for keyword in node.keywords:
+            self.expressions.read(keyword.value)
+            if keyword.arg == "_target_":
+                lookups.import_string(context, keyword.value, text_of(keyword.value))
+        text = text_of(node.args[0]) if node.args else ""
+        if text.startswith("verl") and (values := self._call_with_path(node, name, text)):
+            return values
+        if name in _PROBES and (values := self._probe(node, name, arguments)):
+            return values
+        if isinstance(function, ast.Attribute):
+            if contracts.WORKER_GROUP.search(last_name(function.value)):
+                return contracts.check_rpc(context, node, name, arguments)
+            if name == "get" and text:
+                return self.expressions.has_key(function.value, text)
+            if name == "__init__" and self.expressions.function and self.expressions.function.method_of:
+                self.expressions.function.method_of.super_calls.add(name)
+        if callees and not guards.is_telling(callees):
+            return self._result(node, callees, arguments, text)
+        if not callees and not any(arguments):
+            return NOTHING
+        parts = dict(zip(node.args, arguments, strict=True))
+        if callees and isinstance(function, ast.Attribute):
+            parts[function.value] = callees
+        return guards.fold(node, parts, context.live)
+
+    def _call_with_path(self, node: ast.Call, name: str, text: str) -> Values:
+        context = self.context
+        if guards.asks_for_version(node):
+            return guards.version(context.live)
+        if name in ("find_spec", "importorskip", "exists") and (text == "verl" or text.startswith("verl.")):
+            found = {release: named(history.to_path(text), release) for release in context.live}
+            if name == "importorskip":
+                context.live = frozenset(filter(found.get, found))
+            return {release: thing or Known(None, telling=True) for release, thing in found.items()}
+        if name in _IMPORTERS and not _tolerates_absence(node):
+            values = lookups.import_string(context, node.args[0], text)
+            return NOTHING if name in ("patch", "setattr", "delattr") else values
+        return NOTHING
+
+    def _probe(self, node: ast.Call, name: str, arguments: list[Values]) -> Values:
+        """The functions that ask about an object, or reach into it by a string."""
+        context = self.context
+        if name == "super" and self.expressions.function and self.expressions.function.method_of:
+            return context.everywhere(Instance(self.expressions.function.method_of, bases_only=True))
+        owners = arguments[0] if arguments else NOTHING
+        member = text_of(node.args[1]) if len(node.args) > 1 else ""
+        if name == "signature" and owners:
+            return context.everywhere(OPAQUE)
+        if name == "remote" and isinstance(node.func, ast.Attribute) and last_name(node.func.value) == "ray":
+            subclasses.refuse_actor(context, node, owners, "ray.remote cannot wrap again")
+        elif member and name in ("hasattr", "getattr") and (name == "hasattr" or len(node.args) > 2):
+            answer = self.expressions.has_key(node.args[0], member) or lookups.having(owners, member, context.live)
+            if contracts.WORKER_GROUP.search(last_name(node.args[0])):
+                answer = contracts.having_rpc(member, context.live)
+            if name == "hasattr":
+                return answer
+            with context.muted():
+                found = lookups.attribute(context, node, owners, member)
+            absent = context.live - guards.split(answer, context.live)[0]
+            return found | guards.literal(node.args[2], absent, telling=True)
+        elif member and name == "setattr" and isinstance(node.func, ast.Name):
+            self.expressions.store(node, owners, member, NOTHING)
+        elif member and name in ("getattr", "object", "setattr") and not _tolerates_absence(node):
+            values = lookups.attribute(context, node.args[1], owners, member)
+            return values if name == "getattr" else NOTHING
+        return NOTHING
+
+    def _result(self, node: ast.Call, callees: Values, arguments: list[Values], text: str) -> Values:
+        context = self.context
+        values: Values = {}
+        of_verl = {}
+        for release in context.live.intersection(callees):
+            callee = callees[release]
+            if isinstance(callee, Remote):
+                of_verl[release] = callee.of
+            elif isinstance(callee, Named):
+                of_verl[release] = callee
+                values[release] = self._product(node, callee, release)
+            elif isinstance(callee, OwnClass):
+                values[release] = Instance(callee)
+            elif isinstance(callee, OwnFunction):
+                is_fixed = not node.args and not node.keywords
+                is_test = "verl" in callee.node.name.lower() or any(map(guards.is_telling, arguments))
+                result = self._result_of(callee).get(release) if is_fixed or is_test else None
+                values[release] = result
+            elif isinstance(callee, Ours):
+                values[release] = self._call_ours(callee.name, text, release)
+            if origin := contracts.origin_of(callee):
+                values[release] = Reply(origin, node)
+        if of_verl:
+            contracts.check_use(context, node, of_verl)
+            signatures.check_call(context, node, of_verl)
+        return {release: thing for release, thing in values.items() if thing is not None}
+
+    def _product(self, node: ast.Call, callee: Named, release: str) -> Instance | None:
+        contracts.check_call(self.context, node, callee.symbol.path, release)
+        if callee.is_class:
+            subclasses.refuse_actor(self.context, node, {release: callee}, "starts only through .remote()")
+            return Instance(callee)
+        if not callee.symbol.spec.startswith("classmethod"):
+            return None
+        owner, _, name = callee.path.rpartition(".")
+        return Instance(made) if name.startswith(("create", "from_")) and (made := named(owner, release)) else None
+
+    def _call_ours(self, name: str, text: str, release: str) -> object:
+        if name == "aliases.install":
+            self.context.aliased = True
+        elif name in ("has", "require"):
+            answer = guards.has(text, frozenset([release]))
+            if name == "require" and text:
+                self.context.live -= guards.split(answer, frozenset([release]))[1]
+            return answer[release]
+        return Ours("detect()") if name == "detect" else None
+
+
+def _tolerates_absence(call: ast.Call) -> bool:
+    """``mock.patch(..., create=True)`` and ``monkeypatch.setattr(..., raising=False)``."""
+    return any(keyword.arg in ("create", "raising") for keyword in call.keywords)
