@@ -9,7 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from verl_compat import ConfigError, VerlCompatWarning
 from verl_compat.catalog import config_keys
-from verl_compat.config import translate
+from verl_compat.config import translate, translate_overrides
 from verl_compat.config.tree import flatten, nest
 
 pytestmark = pytest.mark.usefixtures("quiet")
@@ -402,3 +402,18 @@ def test_translating_a_dict_imports_neither_verl_nor_hydra():
         "assert not {'verl', 'hydra', 'omegaconf'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("target", ["0.6.0", "0.7.1", "0.9.1"])
+@pytest.mark.parametrize(
+    "section",
+    [
+        f"{ACTOR}.megatron.override_transformer_config",
+        "critic.megatron.override_transformer_config",
+        "actor_rollout_ref.model.override_config",
+        "actor_rollout_ref.rollout.engine_kwargs.vllm",
+    ],
+)
+def test_a_free_form_section_takes_any_key_even_where_the_yaml_lists_some(section, target):
+    result = translate_overrides([f"+{section}.anything=1"], target=target, config_name="ppo_megatron_trainer")
+    assert (result.overrides, result.changes) == ([f"+{section}.anything=1"], [])

@@ -106,7 +106,7 @@ def _remove(job: Job, key: str) -> None:
     if key == "model_engine":
         harmless = value == "dp" or f"{ACTOR}._target_" in job.given  # A whole config needs no group.
     field = target.field(key)
-    if key != "model_engine" and _is_other_backends(key, target):
+    if key != "model_engine" and is_other_backends(key, target):
         harmless = harmless or _backend_of(key) is not None
         text = f"is no part of the {target.backend} config of verl {target.release}."
     elif verdict or releases_with(key) or (field and target.releases_taking(*field)):
@@ -130,7 +130,7 @@ def _is_harmless(verdict: Gone, value: Any) -> bool:
     return ... in verdict.harmless or value in verdict.harmless
 
 
-def _is_other_backends(key: str, target: Schema) -> bool:
+def is_other_backends(key: str, target: Schema) -> bool:
     """Whether ``key`` is one that this backend has had in no release, and another has."""
     if _backend_of(key) not in (None, target.backend):
         return True

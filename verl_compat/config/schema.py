@@ -22,6 +22,14 @@ def version(release: str) -> tuple[int, ...]:
     return tuple(int(part) for part in release.split("."))
 
 
+@cache
+def _is_plain_dict(section: str) -> bool:
+    """Whether some release has it as `{}`. It takes any key also where the YAML has come to list a few."""
+    defaults = [default for _, _, default in config_keys.rows(section)]
+    shared = filter(None, (referent(default, section) for default in defaults))
+    return {} in defaults or any(map(_is_plain_dict, shared))
+
+
 @dataclass(frozen=True)
 class Schema:
     release: str
@@ -85,8 +93,10 @@ class Schema:
     def is_free_form(self, key: str) -> bool:
         """Whether ``key`` lies in a dict that takes anything, such as `engine_kwargs`."""
         section = self._innermost(key)
-        if section == key or section not in self.defaults:
+        if section == key:
             return False
+        if section not in self.defaults:
+            return _is_plain_dict(section)
         # A section that refers to another takes what that one takes, and has its keys once it is resolved.
         shared = referent(self.defaults[section], section)
         if shared not in self.sections:

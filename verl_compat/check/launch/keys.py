@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from verl_compat.catalog import KNOWN_RELEASES, config_keys
 from verl_compat.check.findings import Finding, Releases, Source
 from verl_compat.check.project import Job
-from verl_compat.config.removals import _is_other_backends
+from verl_compat.config.removals import is_other_backends
 from verl_compat.config.report import Change
 from verl_compat.config.schema import ASYNC_SECTIONS, Schema
 from verl_compat.config.translation import run_job, schema_for
@@ -96,7 +96,7 @@ def judge(source: Source, job: Job, launch: Launch) -> dict[Setting, Rewrite]:
     rewrites, left = {}, []
     for setting in launch.settings:
         # What is said of a setting must hold under each backend that has it.
-        views = [[o for o in some if not _is_other_backends(setting.key, o.schema)] or some for some in outcomes]
+        views = [[o for o in some if not is_other_backends(setting.key, o.schema)] or some for some in outcomes]
         findings = _report(source, job, launch, setting, views)
         offers = [_rewritten(job, launch, setting, findings, outcome) for outcome in views[0] if findings]
         new = offers[0] if offers and offers.count(offers[0]) == len(offers) else None
@@ -255,7 +255,7 @@ def _rewritten(
         return [("++", key, setting.value)]
     if job.target is None or any(finding.advice == _NEVER for finding in findings):
         return None
-    if _is_other_backends(key, outcome.schema):
+    if is_other_backends(key, outcome.schema):
         return None  # as likely, the backend is chosen in a way that we do not see
     changes, result = outcome.changes.get(key, []), outcome.results.get(key, {})
     if any(change.lost for change in changes) or (prefix == "~" and not changes):
