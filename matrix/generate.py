@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import subprocess
 import sys
 from importlib.metadata import distributions
 from pathlib import Path
 
+import yaml
 from packaging.requirements import Requirement
 
 import derive_moves
@@ -28,9 +30,14 @@ def generate() -> dict[str, str]:
         "bounds.txt": "".join(" ".join([release, *_bounds(folder)]) + "\n" for release, folder in folders.items()),
         "api.txt": stored.dump(trees),
         "moves.txt": derive_moves.dump(trees),
+        "verdicts.json": verdicts_as_json(),
         **read_config.read(folders),
         **read_usage.read(folders),
     }
+
+
+def verdicts_as_json() -> str:
+    return json.dumps(yaml.safe_load((DATA / "verdicts.yaml").read_bytes()), indent=1) + "\n"
 
 
 def _bounds(folder: Path) -> list[str]:

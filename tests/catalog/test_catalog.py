@@ -19,6 +19,12 @@ def test_the_data_is_what_the_wheels_give():
     assert not stale, "run `nox -s catalog`"
 
 
+def test_the_verdicts_that_are_read_are_the_curated_ones():
+    from generate import verdicts_as_json
+
+    assert (DATA / "verdicts.json").read_text("utf-8") == verdicts_as_json(), "run `nox -s catalog`"
+
+
 def test_everything_that_went_away_has_a_verdict():
     assert len(list(verdicts.departures())) > 500
     assert verdicts.without_verdict() == []

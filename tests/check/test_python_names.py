@@ -141,3 +141,12 @@ def test_with_aliases_only_what_has_no_stand_in_is_missing(project, before, sett
 def test_a_patch_of_a_file_that_is_gone(project):
     patch = "--- a/verl/workers/actor/dp_actor.py\n+++ b/verl/workers/actor/dp_actor.py\n@@ -1 +1 @@\n-a\n+b\n"
     assert project.check("actor.patch", patch) == [(1, "missing-module", GONE)]
+
+
+def test_findings_at_one_place_come_oldest_release_first(project):
+    code = """
+        from verl.utils.megatron.optimizer import init_megatron_optim_config
+        init_megatron_optim_config(config, use_distributed_optimizer=True, fp16=True)
+    """
+    found = project.check("a.py", code, "--verl", "0.6.0,0.6.1")
+    assert found == [(2, "call-arguments", "0.6.0"), (2, "call-arguments", "0.6.1")]

@@ -27,11 +27,13 @@ def constructed(class_path: str, release: str) -> frozenset[str]:
     return _items(f"constructs {class_path}", release)
 
 
+@cache
 def attributes(class_path: str, release: str) -> frozenset[str]:
     """The attributes that any method of this class itself sets."""
     return constructed(class_path, release) | _items(f"sets {class_path}", release)
 
 
+@cache
 def rpcs(release: str) -> frozenset[str]:
     """The methods that some worker offers to its worker group."""
     return _items("rpcs", release)

@@ -1,13 +1,15 @@
-"""What became of the names that went away: curated in ``data/verdicts.yaml``, derived in ``data/moves.txt``."""
+"""What became of the names that went away: curated in ``data/verdicts.yaml``, derived in ``data/moves.txt``.
+
+The curated ones are read from the generated ``data/verdicts.json``, which spares each start the import of PyYAML.
+"""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator
 from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
-
-import yaml
 
 from verl_compat.catalog.releases import DATA, KNOWN_RELEASES
 from verl_compat.catalog.stored import StoredRelease, api
@@ -34,8 +36,7 @@ def rows() -> dict[tuple[str, str], Verdict]:
     """The verdicts as they are written down, by release and path."""
     moves = (line.split() for line in (DATA / "moves.txt").read_text("utf-8").splitlines())
     table = {(release, old): Verdict(release, old, "identical", new) for release, old, new in moves}
-    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    for release, entries in yaml.load((DATA / "verdicts.yaml").read_bytes(), loader).items():
+    for release, entries in json.loads((DATA / "verdicts.json").read_bytes()).items():
         if release not in KNOWN_RELEASES:
             continue
         for entry in entries:

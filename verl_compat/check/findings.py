@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import io
 import re
 from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -64,7 +66,8 @@ class Source:
 
     @cached_property
     def line_starts(self) -> list[int]:
-        return [0, *(match.end() for match in re.finditer(r"\r\n?|\n", self.text))]
+        starts = [0, *accumulate(map(len, io.StringIO(self.text, newline="")))]
+        return starts[:-1] if self.text[-1:] not in "\r\n" else starts
 
     @cached_property
     def newline(self) -> str:

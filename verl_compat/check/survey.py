@@ -65,7 +65,7 @@ class Survey:
     @property
     def findings(self) -> list[Finding]:
         found = [*self.unreadable, *(finding for source in self.sources for finding in source.findings)]
-        return sorted(found, key=lambda finding: (finding.path, finding.line, finding.column, finding.rule))
+        return sorted(found, key=lambda one: (one.path, one.line, one.column, one.rule, sorted(one.fails_on)))
 
 
 def survey(paths: Iterable[Path], request: Request) -> Survey:

@@ -1,5 +1,6 @@
 # What became of each public name that went away, or kept its path and changed its contract.
 # Model-labelled from the source of the wheels. Plain moves are derived, in moves.txt.
+# The code reads verdicts.json: run `nox -s catalog` after a change here.
 #
 # Under the release that made the change, a row has `paths` (separated by white space) and one of:
 #   identical: PATH   the same thing lives at PATH; for a module, each name keeps its name there

@@ -43,15 +43,11 @@ class Calls:
         self._result_of = result_of
 
     def read(self, node: ast.Call) -> Values:
-        context, function, name = self.context, node.func, last_name(node)
-        callees = (
-            self.expressions.chain(function, True)
-            if isinstance(function, ast.Attribute)
-            else self.expressions.read(function)
-        )
-        arguments = [self.expressions.read(argument) for argument in node.args]
+        context, function, name, read = self.context, node.func, last_name(node), self.expressions.read
+        callees = self.expressions.chain(function, True) if type(function) is ast.Attribute else read(function)
+        arguments = [read(argument) for argument in node.args]
         for keyword in node.keywords:
-            self.expressions.read(keyword.value)
+            read(keyword.value)
             if keyword.arg == "_target_":
                 lookups.import_string(context, keyword.value, text_of(keyword.value))
         text = text_of(node.args[0]) if node.args else ""
@@ -121,6 +117,7 @@ class Calls:
         context = self.context
         values: Values = {}
         of_verl = {}
+        results: dict[OwnFunction, Values] = {}
         for release in context.live.intersection(callees):
             callee = callees[release]
             if isinstance(callee, Remote):
@@ -131,10 +128,11 @@ class Calls:
             elif isinstance(callee, OwnClass):
                 values[release] = Instance(callee)
             elif isinstance(callee, OwnFunction):
-                is_fixed = not node.args and not node.keywords
-                is_test = "verl" in callee.node.name.lower() or any(map(guards.is_telling, arguments))
-                result = self._result_of(callee).get(release) if is_fixed or is_test else None
-                values[release] = result
+                if callee not in results:
+                    is_fixed = not node.args and not node.keywords
+                    is_test = "verl" in callee.node.name.lower() or any(map(guards.is_telling, arguments))
+                    results[callee] = self._result_of(callee) if is_fixed or is_test else NOTHING
+                values[release] = results[callee].get(release)
             elif isinstance(callee, Ours):
                 values[release] = self._call_ours(callee.name, text, release)
             if origin := contracts.origin_of(callee):

@@ -78,8 +78,10 @@ def _releases_with(key: str) -> Releases:
     found: set[str] = set()
     inside = f"{key}."
     for name in config_keys.all_keys() if key in config_keys.sections() else [key]:
-        if (name == key or name.startswith(inside)) and not found.issuperset(KNOWN_RELEASES):
+        if name == key or name.startswith(inside):
             found.update(*(releases for _, releases, _ in config_keys.rows(name)))
+            if found.issuperset(KNOWN_RELEASES):
+                break
     return frozenset(found)
 
 

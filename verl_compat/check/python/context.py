@@ -115,17 +115,18 @@ class Context:
         old = names.get(name)
         if self._rebound:
             self._rebound[-1].setdefault((self.scope, name), old)
-        if self.live != self.releases and (old or values):
+        if (old or values) and self.live != self.releases:
             kept = {release: thing for release, thing in (old or NOTHING).items() if release not in self.live}
             values = kept | {release: thing for release, thing in values.items() if release in self.live}
         names[name] = values
 
-    @contextmanager
-    def branch(self, live: Releases, doubtful: Releases) -> Iterator[None]:
-        """Code that ``live`` releases may run, and that the ``doubtful`` ones among them may also pass by."""
+    def enter_branch(self, live: Releases) -> None:
+        """Begins code that ``live`` releases may run."""
         self.live = live
         self._rebound.append({})
-        yield
+
+    def leave_branch(self, doubtful: Releases) -> None:
+        """Ends it. The ``doubtful`` releases may also have passed it by."""
         for (scope, name), old in self._rebound.pop().items():
             if self._rebound:
                 self._rebound[-1].setdefault((scope, name), old)
@@ -139,12 +140,13 @@ class Context:
     @contextmanager
     def inside(self, scope: Scope, live: Releases, owner: str) -> Iterator[None]:
         """For a function's body, which no ``try`` around its definition guards."""
-        fresh = {"scope": scope, "live": live, "entered": live, "owner": owner, "is_muted": False}
-        fresh |= {"catchers": [], "_rebound": [], "statement_line": 1}
-        saved = {name: getattr(self, name) for name in fresh}
-        vars(self).update(fresh)
+        place = self.scope, self.live, self.entered, self.owner, self.statement_line
+        guards = self.is_muted, self.catchers, self._rebound
+        self.scope, self.live, self.entered, self.owner, self.statement_line = scope, live, live, owner, 1
+        self.is_muted, self.catchers, self._rebound = False, [], []
         yield
-        vars(self).update(saved)
+        self.scope, self.live, self.entered, self.owner, self.statement_line = place
+        self.is_muted, self.catchers, self._rebound = guards
 
     @contextmanager
     def muted(self) -> Iterator[None]:

@@ -16,6 +16,7 @@ from verl_compat.check.python.values import Instance, Named, Ours, Reply, Values
 _SEPARATION = "verl.experimental.separation.utils"
 _FREE_PORT = ("verl.utils.net_utils:get_free_port", "get_free_port")
 _ROLE_MAPPING = (f"{_SEPARATION}:create_role_worker_mapping", "create_role_worker_mapping")
+_FOLLOWED = {*_FREE_PORT, *_ROLE_MAPPING}
 _TAKE_CONFIG = ("verl.trainer.ppo.utils:need_reference_policy", "verl.trainer.ppo.utils:need_reward_model")
 
 WORKER_GROUP = re.compile(r"(^|_)(wg|worker_group)$")
@@ -100,7 +101,7 @@ def check_call(context: Context, call: ast.Call, origin: str, release: str) -> N
 def origin_of(thing: object) -> str | None:
     """The name under which the result of calling ``thing`` is followed."""
     origin = thing.symbol.path if isinstance(thing, Named) else thing.name if isinstance(thing, Ours) else None
-    return origin if origin in (*_FREE_PORT, *_ROLE_MAPPING) else None
+    return origin if origin in _FOLLOWED else None
 
 
 def unpack(context: Context, targets: list[ast.expr], replies: Values) -> Values:

@@ -37,12 +37,11 @@ class Expressions:
             ast.BoolOp: self._boolean,
             ast.Call: Calls(self, result_of).read,
             ast.Compare: self._comparison,
-            ast.Constant: lambda node: NOTHING,
             ast.Dict: self._dictionary,
+            ast.FormattedValue: self._formatted,
             ast.IfExp: self._conditional,
             ast.Lambda: self._lambda,
             ast.List: self._sequence,
-            ast.Name: self._name,
             ast.NamedExpr: self._walrus,
             ast.Subscript: self._subscript,
             ast.Tuple: self._sequence,
@@ -51,13 +50,21 @@ class Expressions:
         }
 
     def read(self, node: ast.expr) -> Values:
+        # Over half of all nodes are these two leaves, so they are read without a further call.
+        if type(node) is ast.Name:
+            values = self.context.scope.get(node.id)
+            if values and isinstance(one_of(values), (OwnFunction, OwnClass)):
+                self.context.mention(node.id)
+            return values
+        if type(node) is ast.Constant:
+            return NOTHING
         reader = self._readers.get(type(node))
         return reader(node) if reader else self._parts(node)
 
     def assign(self, target: ast.expr, values: Values) -> None:
         if isinstance(target, ast.Name):
             self.context.bind(target.id, values)
-        elif isinstance(target, ast.Tuple | ast.List):
+        elif isinstance(target, (ast.Tuple, ast.List)):
             first = contracts.unpack(self.context, target.elts, values)
             opaque = self.context.everywhere(OPAQUE) if guards.is_telling(values) else NOTHING
             for place, item in enumerate(target.elts):
@@ -71,10 +78,12 @@ class Expressions:
 
     def instances(self, annotation: ast.expr | None, is_parameter: bool = False) -> Values:
         """What a name with this annotation holds."""
-        if not isinstance(annotation, ast.Name | ast.Attribute):
+        if not isinstance(annotation, (ast.Name, ast.Attribute)):
             return NOTHING
         # A base class stands for subclasses that have more, and a config class as often for a DictConfig.
         if "Base" in last_name(annotation) or (is_parameter and last_name(annotation).endswith("Config")):
+            return NOTHING
+        if type(annotation) is ast.Name and not self.context.scope.get(annotation.id):
             return NOTHING
         with self.context.muted():
             classes = self.read(annotation)
@@ -90,17 +99,11 @@ class Expressions:
         known = {part: values for part in parts if (values := self.read(part))}
         return guards.fold(node, known, self.context.live) if known else NOTHING
 
-    def _name(self, node: ast.Name) -> Values:
-        values = self.context.scope.get(node.id)
-        if values and isinstance(one_of(values), OwnFunction | OwnClass):
-            self.context.mention(node.id)
-        return values
-
     def chain(self, node: ast.Attribute | ast.Subscript, is_called: bool = False) -> Values:
         """Takes a whole chain at once, so that a config key is reported in full."""
         steps: list[tuple[ast.Attribute | ast.Subscript, str]] = []
         root: ast.expr = node
-        while isinstance(root, ast.Attribute | ast.Subscript):
+        while type(root) is ast.Attribute or type(root) is ast.Subscript:
             if not (name := root.attr if isinstance(root, ast.Attribute) else text_of(root.slice)):
                 break
             steps.append((root, name))
@@ -108,25 +111,20 @@ class Expressions:
         values = self.read(root)
         steps.reverse()
         for place, (step, name) in enumerate(steps):
-            section = self._section(step.value, values, name) if values or name in config_reads.SECTIONS else None
-            if section is not None:
+            if not values and name not in config_reads.SECTIONS:
+                continue
+            first = one_of(values)
+            if (section := _section(step.value, first, name)) is not None:
                 chain = ".".join([section, *(name for _, name in steps[place:])]).lstrip(".")
                 return config_reads.check_read(self.context, node, chain)
             if values:
-                values = self._step(step, values, name, is_called and step is node)
+                values = self._step(step, values, first, name, is_called and step is node)
         return values
 
-    def _section(self, owner: ast.expr, values: Values, name: str) -> str | None:
-        """The config section that ``owner`` is, if it is one."""
-        thing = one_of(values)
-        if isinstance(thing, Key):
-            return thing.name
-        is_root = name in config_reads.SECTIONS and config_reads.CONFIG_NAME.search(last_name(owner))
-        return "" if is_root and not isinstance(thing, Instance) else None
-
-    def _step(self, node: ast.Attribute | ast.Subscript, owners: Values, name: str, is_called: bool) -> Values:
+    def _step(
+        self, node: ast.Attribute | ast.Subscript, owners: Values, first: object, name: str, is_called: bool
+    ) -> Values:
         context = self.context
-        first = one_of(owners)
         if isinstance(node, ast.Subscript) or (isinstance(first, Known) and first.value is not None):
             # A method of a plain value is worked out with its arguments.
             return owners if is_called else guards.fold(node, {node.value: owners}, context.live)
@@ -179,12 +177,12 @@ class Expressions:
         if not isinstance(root, ast.Name):  # to read more than a chain twice would double the work at each level
             return NOTHING
         with self.context.muted():
-            section = self._section(owner, self.read(owner), name)
+            section = _section(owner, one_of(self.read(owner)), name)
         return NOTHING if section is None else config_reads.having(section, name, self.context.live)
 
     def _comparison(self, node: ast.Compare) -> Values:
         folded = self._fold(node, [node.left, *node.comparators])
-        if not folded and isinstance(node.ops[0], ast.In | ast.NotIn) and (name := text_of(node.left)):
+        if not folded and isinstance(node.ops[0], (ast.In, ast.NotIn)) and (name := text_of(node.left)):
             live = self.context.live
             true, false = guards.split(self.has_key(node.comparators[0], name), live)
             return guards.answer(*((true, false) if isinstance(node.ops[0], ast.In) else (false, true)), live)
@@ -235,6 +233,10 @@ class Expressions:
                 lookups.import_string(self.context, value, text_of(value))
         return self._parts(node)
 
+    def _formatted(self, node: ast.FormattedValue) -> Values:
+        self.read(node.value)
+        return self.read(node.format_spec) if node.format_spec else NOTHING
+
     def _walrus(self, node: ast.NamedExpr) -> Values:
         values = self.read(node.value)
         self.assign(node.target, values)
@@ -261,3 +263,11 @@ class Expressions:
         self._parts(node)
         context.scope, context.live = outer, entered
         return context.everywhere(OPAQUE) if is_telling else NOTHING
+
+
+def _section(owner: ast.expr, thing: object, name: str) -> str | None:
+    """The config section that ``owner``, which stands for ``thing``, is, if it is one."""
+    if isinstance(thing, Key):
+        return thing.name
+    is_root = name in config_reads.SECTIONS and config_reads.CONFIG_NAME.search(last_name(owner))
+    return "" if is_root and not isinstance(thing, Instance) else None

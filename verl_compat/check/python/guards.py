@@ -51,7 +51,7 @@ def split(test: Values, live: Releases) -> tuple[Releases, Releases]:
         thing = test.get(release)
         if thing is OPAQUE or (isinstance(thing, Known) and not thing.value):
             true.discard(release)
-        if isinstance(thing, Named | Ours) or (isinstance(thing, Known) and thing.value):
+        if isinstance(thing, (Named, Ours)) or (isinstance(thing, Known) and thing.value):
             false.discard(release)
     return frozenset(true), frozenset(false)
 
@@ -84,7 +84,7 @@ def asks_for_version(call: ast.Call) -> bool:
 
 def literal(node: ast.expr, live: Releases, telling: bool) -> Values:
     """A constant that a test may compare with, or a flag."""
-    if not isinstance(node, ast.Constant | ast.Tuple) and last_name(node) not in _FUNCTIONS:
+    if not isinstance(node, (ast.Constant, ast.Tuple)) and last_name(node) not in _FUNCTIONS:
         return NOTHING
     try:
         return dict.fromkeys(live, Known(_Evaluation({}, RELEASES[0]).of(node), telling))
@@ -125,7 +125,7 @@ class _Evaluation:
         thing = self.parts.get(node, NOTHING).get(self.release)
         if isinstance(thing, Known) and thing is not OPAQUE:
             return thing.value
-        if isinstance(thing, Named | Ours):
+        if isinstance(thing, (Named, Ours)):
             return _SOMETHING
         match node:
             case ast.Constant(value):

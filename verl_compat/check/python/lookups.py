@@ -36,10 +36,11 @@ _ACTOR_MEMBERS = ("remote", "options")
 
 def import_path(context: Context, node: Located, path: str) -> tuple[Values, Finding | None]:
     """What importing ``path`` gives. Where it has only moved, the rest of the file is read as if mended."""
-    values = {release: thing for release in context.live if (thing := named(path, release))}
+    values = _named_on(path, context.live)
     missing = context.live.difference(values)
     if not missing:
         return values, None
+    values = dict(values)
     if context.aliased:
         from verl_compat.aliases.resolve import resolves_on
 
@@ -142,9 +143,9 @@ def member(owner: object, name: str, release: str, is_called: bool = False) -> t
         if isinstance(base, OwnClass) and (name in base.members.names or name in base.attributes):
             return base.attributes.get(name, NOTHING).get(release), None
         if isinstance(base, Named):
-            if thing := named(child(base, name), release):
+            if thing := _class_member(base.path, name, release, instance is not None):
                 # A class from elsewhere that comes first may have its own.
-                return None if None in lineage[:place] else thing._replace(bound=instance is not None), None
+                return None if place and None in lineage[:place] else thing, None
             paths.append(child(base, name))
     if name == "__init__" or (name in _ACTOR_MEMBERS and not instance):
         return None, None
@@ -191,6 +192,17 @@ def _actor_member(context: Context, node: ast.expr, owner: Named, name: str, rel
         advice = "Wrap it with ray.remote first."
         context.report("ray-actor", node, dotted(owner.path), [release], problem, advice, raises="AttributeError")
     return None
+
+
+@cache
+def _named_on(path: str, releases: Releases) -> Values:
+    return {release: thing for release in releases if (thing := named(path, release))}
+
+
+@cache
+def _class_member(class_path: str, name: str, release: str, is_bound: bool) -> Named | None:
+    thing = named(f"{class_path}.{name}", release)
+    return thing._replace(bound=True) if thing and is_bound else thing
 
 
 @cache

@@ -83,6 +83,7 @@ def mismatch(signature: Signature, count: int, keywords: tuple[str, ...], is_com
     return f"needs {_listed(name for name in names if name in needed)}" if needed else None
 
 
+@cache
 def signature_of(callee: Named, release: str) -> Signature | None:
     """The parameters that a caller fills."""
     if callee.is_class:
@@ -97,7 +98,6 @@ def signature_of(callee: Named, release: str) -> Signature | None:
     return parse_spec(spec, callee.bound)
 
 
-@cache
 def _constructor(callee: Named, release: str) -> Signature | None:
     written = named(f"{callee.symbol.path}.__init__", release)
     classes = ancestry(callee.symbol, release)

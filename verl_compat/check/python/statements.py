@@ -42,11 +42,12 @@ class Statements:
         self._class: OwnClass | None = None
         self._call_depth = 0
         self._functions: list[Function] = []
-        self._readers: dict[type, Callable[[Any], None]] = {
+        self._readers: dict[type, Callable[[Any], object]] = {
             ast.AnnAssign: self._assignment,
             ast.Assert: self._assertion,
             ast.Assign: self._assignment,
             ast.ClassDef: self._class_definition,
+            ast.Expr: lambda node: self.expressions.read(node.value),
             ast.If: self._if,
             ast.Import: self._import,
             ast.ImportFrom: self._import_from,
@@ -83,7 +84,7 @@ class Statements:
             if not context.live:
                 break
             context.statement_line = statement.lineno
-            self._readers.get(type(statement), self._plain)(statement)
+            (self._readers.get(type(statement)) or self._plain)(statement)
 
     def _plain(self, node: ast.AST) -> None:
         for part in ast.iter_child_nodes(node):
@@ -172,8 +173,9 @@ class Statements:
         """Reads ``block``, and gives the releases that come out at its end."""
         if not block:
             return live
-        with self.context.branch(live, doubtful):
-            self._block(block)
+        self.context.enter_branch(live)
+        self._block(block)
+        self.context.leave_branch(doubtful)
         return self.context.live
 
     def _loop(self, node: ast.For | ast.AsyncFor | ast.While) -> None:
@@ -328,7 +330,7 @@ class Statements:
 
 
 def _is_plain(values: Values) -> bool:
-    return all(isinstance(thing, Known) and not thing.telling for thing in values.values())
+    return not values or all(isinstance(thing, Known) and not thing.telling for thing in values.values())
 
 
 def _exception_names(node: ast.expr | None) -> set[str]:

@@ -142,21 +142,21 @@ def named(path: str, release: str) -> Named | None:
     """What ``path`` gives, counting the attributes that a class sets on its instances."""
     owner, _, name = path.rpartition(".")
     if ":" in owner and (holder := named(owner, release)) and holder.is_class:
-        symbol = _members(holder.symbol, release).get(name)
+        symbol = _member(holder.symbol, name, release)
     else:
         symbol = api(release).find(path)
     return symbol and Named(path, symbol, symbol.is_class, symbol.spec == "module")
 
 
-@cache
-def _members(owner: Symbol, release: str) -> dict[str, Symbol]:
-    members = {}
-    classes = [ancestor.path for ancestor in reversed(ancestry(owner, release)) if ancestor.spec != "foreign"]
+def _member(owner: Symbol, name: str, release: str) -> Symbol | None:
+    classes = [ancestor.path for ancestor in ancestry(owner, release) if ancestor.spec != "foreign"]
     for path in classes:
-        members.update({name: Symbol(f"{path}.{name}", "value") for name in usage.attributes(path, release)})
-    for path in classes:
-        members.update({name: Symbol(f"{path}.{name}", spec) for name, spec in own_members(path, release)})
-    return members
+        module, _, class_name = path.partition(":")
+        if spec := api(release).modules.names(module).get(f"{class_name}.{name}"):
+            return Symbol(f"{path}.{name}", spec)
+    return next(
+        (Symbol(f"{path}.{name}", "value") for path in classes if name in usage.attributes(path, release)), None
+    )
 
 
 def own_members(class_path: str, release: str) -> Iterator[tuple[str, str]]:
@@ -183,10 +183,10 @@ def child(parent: Named, name: str) -> str:
 
 def last_name(node: ast.expr) -> str:
     """``c`` of ``a.b.c`` or of ``a.b.c()``."""
-    if isinstance(node, ast.Call):
+    if type(node) is ast.Call:
         node = node.func
-    return node.attr if isinstance(node, ast.Attribute) else node.id if isinstance(node, ast.Name) else ""
+    return node.attr if type(node) is ast.Attribute else node.id if type(node) is ast.Name else ""
 
 
 def text_of(node: ast.expr | None) -> str:
-    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
+    return node.value if type(node) is ast.Constant and type(node.value) is str else ""
