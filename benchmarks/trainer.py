@@ -4,12 +4,11 @@ Steps vary by more than the hooks cost, so this also times the hooks' machinery 
 """
 
 import argparse
-import json
 import os
+import re
 import statistics
 import tempfile
 import timeit
-from pathlib import Path
 
 import verl_compat
 from verl_compat.testing import cpu_cluster, tiny_job
@@ -26,11 +25,13 @@ class Hooked(verl_compat.Trainer):
         pass
 
 
-def logged_steps(train, folder, name, steps):
-    settings = [f"trainer.project_name='{folder}'", f"trainer.experiment_name={name}", "trainer.logger=[file]"]
-    train(tiny_job(folder, f"trainer.total_training_steps={steps}", *settings))
-    lines = Path(folder, f"{name}.jsonl").read_text().splitlines()
-    return [json.loads(line)["data"] for line in lines][WARM_UP_STEPS:]
+def step_seconds(train, config, cluster):
+    """As verl's console logger printed them."""
+    earlier = set(cluster.logs.glob("worker*.out"))
+    train(config)
+    cluster.reset()
+    text = "".join(log.read_text() for log in set(cluster.logs.glob("worker*.out")) - earlier)
+    return [float(value) for value in re.findall(r" - timing_s/step:([-+.e\d]+)", text)][WARM_UP_STEPS:]
 
 
 def hook_seconds(metrics):
@@ -60,19 +61,20 @@ def main():
     with tempfile.TemporaryDirectory() as folder, cpu_cluster() as cluster:
         from verl.trainer import main_ppo
 
-        sides = {"stock": main_ppo.main, "hooked": lambda config: verl_compat.run(config, Hooked)}
+        metrics = {}
+        sides = {"stock": main_ppo.main, "hooked": lambda config: metrics.update(verl_compat.run(config, Hooked))}
         steps = {name: [] for name in sides}
         for turn in range(args.rounds):
             # Alternate who goes first, so that a machine that drifts favours neither.
             for name in sorted(sides, reverse=turn % 2 == 0):
-                steps[name] += logged_steps(sides[name], folder, f"{name}{turn}", args.steps)
-                cluster.reset()
+                config = tiny_job(folder, f"trainer.total_training_steps={args.steps}")
+                steps[name] += step_seconds(sides[name], config, cluster)
 
-    median = {name: statistics.median(step["timing_s/step"] for step in steps[name]) for name in sides}
+    median = {name: statistics.median(steps[name]) for name in sides}
     print(f"verl {verl_compat.detect().version}, median of {len(steps['stock'])} steps")
     for name, seconds in median.items():
         print(f"{name:12} {seconds * 1e3:8.1f} ms  {seconds / median['stock'] - 1:+.1%}")
-    alone = hook_seconds(steps["hooked"][-1])
+    alone = hook_seconds(metrics)
     print(f"{'hooks alone':12} {alone * 1e3:8.2f} ms  {alone / median['stock']:.2%} of a stock step")
 
 

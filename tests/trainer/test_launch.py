@@ -1,7 +1,6 @@
 """`run` from the outside: beside verl's own entry point, and when things go wrong."""
 
 import _thread
-import json
 import re
 import signal
 import subprocess
@@ -34,28 +33,29 @@ def skip_without(mode):
         pytest.skip("this wheel has no fully async trainer")
 
 
-@pytest.mark.sampled("0.6.0", "0.9.1")
-def test_losses_equal_those_of_the_stock_entry_point(cpu_cluster, tiny_job, tmp_path):
+@pytest.mark.sampled("0.9.1")
+def test_losses_equal_those_of_the_stock_entry_point(cpu_cluster, tiny_job):
     from verl.trainer import main_ppo
 
-    def losses(train, name):
-        logging = [f"trainer.project_name='{tmp_path}'", f"trainer.experiment_name={name}", "trainer.logger=[file]"]
-        train(tiny_job(*REPEATABLE, *logging))
+    def losses(train):
+        """From the console logger, since the file logger of 0.6.0 fails on NumPy's integers."""
+        earlier = set(cpu_cluster.logs.glob("worker*.out"))
+        train(tiny_job(*REPEATABLE))
         cpu_cluster.reset()
-        steps = [json.loads(line)["data"] for line in (tmp_path / f"{name}.jsonl").read_text().splitlines()]
-        return [step[key] for step in steps for key in LOSSES]
+        text = "".join(log.read_text() for log in set(cpu_cluster.logs.glob("worker*.out")) - earlier)
+        return [float(value) for key in LOSSES for value in re.findall(rf" - {key}:(?:np\.\w+\()?([-+.e\d]+)", text)]
 
-    stock = losses(main_ppo.main, "stock")
+    stock = losses(main_ppo.main)
 
     assert len(stock) == 2 * len(LOSSES)
-    assert losses(verl_compat.run, "ours") == pytest.approx(stock, rel=1e-4, abs=1e-6)
+    assert losses(verl_compat.run) == pytest.approx(stock, rel=1e-4, abs=1e-6)
 
 
 @pytest.mark.parametrize(
     "mode",
     [
         pytest.param("colocated", marks=pytest.mark.sampled("0.9.0")),
-        pytest.param("separate", marks=pytest.mark.sampled()),
+        pytest.param("separate", marks=pytest.mark.full),
         pytest.param("fully_async", marks=pytest.mark.sampled("0.8.0")),
     ],
 )
@@ -80,7 +80,7 @@ def test_a_failing_reward_reaches_the_caller(mode, cpu_cluster, tiny_job, record
     ("mode", "interrupt", "raised"),
     [
         pytest.param("colocated", signal.SIGINT, KeyboardInterrupt, marks=pytest.mark.sampled("0.7.0")),
-        pytest.param("fully_async", signal.SIGTERM, SystemExit, marks=pytest.mark.sampled()),
+        pytest.param("fully_async", signal.SIGTERM, SystemExit, marks=pytest.mark.full),
     ],
 )
 def test_an_interrupt_gives_back_the_lock(mode, interrupt, raised, cpu_cluster, tiny_job, recorder, events):

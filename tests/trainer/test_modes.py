@@ -115,7 +115,7 @@ def test_ppo_resumes_at_the_end_of_an_epoch(mode, cpu_cluster, tiny_job, recorde
     assert second["critic/grad_norm"] > 0
 
 
-@pytest.mark.sampled()
+@pytest.mark.full
 @pytest.mark.parametrize("mode", ["colocated", "separate", "fully_async"])
 def test_a_finished_run_trains_no_further(mode, cpu_cluster, tiny_job, recorder, events):
     skip_without(mode)
@@ -126,7 +126,7 @@ def test_a_finished_run_trains_no_further(mode, cpu_cluster, tiny_job, recorder,
     assert events.take()[0] == documented_order(mode, [])
 
 
-@pytest.mark.sampled()
+@pytest.mark.full
 def test_fully_async_ends_and_resumes_in_mid_cycle(cpu_cluster, tiny_job, recorder, events, changed):
     skip_without("fully_async")
     config = tiny_job("async_training.trigger_parameter_sync_step=2", "trainer.save_freq=5")
@@ -157,7 +157,7 @@ def test_one_separate_subclass_trains_on_two_ranks_and_two_replicas(cpu_cluster,
     assert metrics[GAP] < 1e-3
 
 
-@pytest.mark.sampled()
+@pytest.mark.full
 def test_weights_follow_without_a_cache_to_free(cpu_cluster, tiny_job):
     config = tiny_job("trainer.total_training_steps=2", "actor_rollout_ref.rollout.free_cache_engine=false")
 

@@ -86,8 +86,8 @@ def test_fractions_that_just_fit_are_accepted():
     "mode",
     [
         pytest.param("separate", marks=pytest.mark.sampled("0.6.1")),
-        pytest.param("fully_async", marks=pytest.mark.sampled("0.9.0")),
-        pytest.param("colocated", marks=pytest.mark.sampled()),
+        pytest.param("fully_async", marks=pytest.mark.full),
+        pytest.param("colocated", marks=pytest.mark.full),
     ],
 )
 def test_actors_land_on_their_nodes(mode, cpu_cluster, tiny_job, tmp_path, monkeypatch):
