@@ -66,6 +66,9 @@ def test_a_hybrid_server_needs_weights_and_to_be_awake(new_server):
     assert hybrid.status()["checksum"] != standalone.status()["checksum"]
     hybrid.load_weights({name: weight.bfloat16() for name, weight in standalone.weights().items()}, 3)
     assert (hybrid.status()["checksum"], hybrid.status()["version"]) == (standalone.status()["checksum"], 3)
+    hybrid.configure(drop_updates=True)
+    hybrid.load_weights(new_server("hybrid").weights(), 4)
+    assert (hybrid.status()["checksum"], hybrid.status()["version"]) == (standalone.status()["checksum"], 4)
     asyncio.run(hybrid.sleep())
     with pytest.raises(RuntimeError, match="asleep"):
         replies(hybrid, [[1]])

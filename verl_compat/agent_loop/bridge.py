@@ -39,10 +39,12 @@ class Bridge:
         output = await loop.run(dict(sampling_params), **row)
         if not isinstance(output, AgentOutput):
             raise TypeError(f"{type(loop).__name__}.run returned {type(output).__name__}, not an AgentOutput.")
+        # The v1 trainer fails on a row with no weight version, as when a loop never generated.
+        versions = {f"{end}_global_steps": row["global_steps"] for end in ("min", "max") if "global_steps" in row}
         output = replace(
             output,
             metrics={**loop._trajectory.metrics, **dict(output.metrics)},
-            extra_fields={**loop._trajectory.extra_fields, **output.extra_fields},
+            extra_fields={**versions, **loop._trajectory.extra_fields, **output.extra_fields},
         )
         rollout = loop.config.actor_rollout_ref.rollout
         return to_native(output, rollout.prompt_length, rollout.response_length, loop.tokenizer.pad_token_id)

@@ -49,7 +49,7 @@ def check(config: DictConfig, *, has_pool: bool) -> int:
     if _is_worker(config):
         if config.custom_reward_function.path:
             raise ConfigError(
-                f"With a reward model, verl {detect().version} never calls custom_reward_function. "
+                f"With a reward model, verl {detect().version} scores rollouts without custom_reward_function. "
                 "Unset one of the two, or move to verl 0.8.0 or later, where the function can ask the model."
             )
     elif not probes.exists("verl.experimental.reward_loop.router.naive_router"):

@@ -27,7 +27,7 @@ class Controls:
 
     # Seconds for each token, so that an abort finds requests in flight.
     token_delay: float = 0.0
-    # Accept weight updates and keep the old weights.
+    # Accept weight updates, report their version, and keep the old weights.
     drop_updates: bool = False
     # If the prompt's last message holds a key, the reply is its value.
     replies: Mapping[str, str] = field(default_factory=dict)
@@ -80,12 +80,12 @@ class CpuServer:
 
     def load_weights(self, weights: Mapping[str, torch.Tensor], version: int | None) -> None:
         self.counts["updates"] += 1
+        self.version = version
         if self.controls.drop_updates:
             return
         unknown = self.model.load_state_dict(weights, strict=False).unexpected_keys
         if unknown:
             raise KeyError(f"The model has no weights named {unknown}.")
-        self.version = version
 
     def set_asleep(self, asleep: bool) -> None:
         self.asleep = asleep
