@@ -53,7 +53,7 @@ def test_an_import_registers():
 
 
 @pytest.mark.verl
-@pytest.mark.sampled("0.7.1")
+@pytest.mark.full
 def test_external_modules_variable():
     needs_registry()
     variables = {"VERL_USE_EXTERNAL_MODULES": MODULE, "VERL_USE_EXTERNAL_PLUGINS": "none"}
