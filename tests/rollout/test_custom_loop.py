@@ -22,7 +22,7 @@ def test_the_example_trains(cpu_cluster, tiny_job):
     assert all(step["gap"] < 1e-3 and step["actor/grad_norm"] > 0 for step in steps)
 
 
-@pytest.mark.sampled("0.6.1")
+@pytest.mark.full
 def test_the_example_runs_as_a_script_and_its_reward_rises():
     run = subprocess.run([sys.executable, EXAMPLE], capture_output=True, text=True, timeout=280)
     assert run.returncode == 0, run.stderr[-3000:]
