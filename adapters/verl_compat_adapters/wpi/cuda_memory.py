@@ -15,7 +15,7 @@ try:
     from cuda.bindings import driver as cuda
 except ImportError as error:
     raise WeightSyncError(
-        "WPI buffers in GPU memory need NVIDIA's cuda-bindings: pip install 'verl-compat[wpi]'"
+        "WPI buffers in GPU memory need NVIDIA's cuda-bindings. Install verl-compat's `wpi` extra."
     ) from error
 
 logger = logging.getLogger(__name__)

@@ -81,7 +81,7 @@ def require_grpc() -> None:
     try:
         import_module("verl_compat._grpc_schema")
     except ImportError as error:
-        raise UnavailableError(f"WPI needs grpcio and protobuf ({error}): pip install 'verl-compat[wpi]'") from None
+        raise UnavailableError(f"WPI needs grpcio and protobuf ({error}). Install verl-compat's `wpi` extra.") from None
 
 
 def is_on(variable: str) -> bool:

@@ -62,5 +62,5 @@ def test_a_containers_gpus_are_mapped_to_the_hosts(monkeypatch):
 def test_a_missing_grpcio_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "grpc", None)
     monkeypatch.delitem(sys.modules, "verl_compat._grpc_schema")
-    with pytest.raises(UnavailableError, match=r"verl-compat\[wpi\]"):
+    with pytest.raises(UnavailableError, match="`wpi` extra"):
         WPICheckpointEngine(bucket_size=1 << 30)
