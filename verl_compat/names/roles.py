@@ -28,7 +28,13 @@ def need_reference_policy(config: DictConfig) -> bool:
 def need_reward_model(config: DictConfig) -> bool:
     """Whether the job scores with a reward model."""
     _refuse_role_mapping(config, "need_reward_model")
-    return bool(OmegaConf.select(config, f"{_reward_model_key(config)}.enable"))
+    return bool(reward_model_section(config)[1].get("enable"))
+
+
+def reward_model_section(config: DictConfig) -> tuple[str, DictConfig]:
+    """The key and the settings of the reward model. From 0.7.1 the old section holds only null stubs."""
+    key = "reward_model" if OmegaConf.select(config, "reward.reward_model") is None else "reward.reward_model"
+    return key, OmegaConf.select(config, key, default=OmegaConf.create())
 
 
 def create_resource_pool_manager(config: DictConfig, roles: Iterable[Any]) -> Any:
@@ -89,8 +95,9 @@ def _pool_of(role: Any, config: DictConfig) -> tuple[str, str]:
         return "rollout_pool", "rollout"
     if name == "TeacherModel":
         return "teacher_pool", "distillation"
-    if name == "RewardModel" and OmegaConf.select(config, f"{_reward_model_key(config)}.enable_resource_pool"):
-        return "reward_pool", _reward_model_key(config)
+    section, reward_model = reward_model_section(config)
+    if name == "RewardModel" and reward_model.get("enable_resource_pool"):
+        return "reward_pool", section
     if name == "RewardModel" or name in _TRAINER_ROLES:
         return "trainer_pool", "trainer"
     known = ", ".join(f"Role.{other}" for other in (*_TRAINER_ROLES, "Rollout", "RewardModel", "TeacherModel"))
@@ -103,11 +110,6 @@ def _count(config: DictConfig, key: str, role: Any) -> int:
         found = "is not set" if value is None else f"is {value!r}"
         raise ConfigError(f"Role.{role.name} needs a pool, but {key} {found}. Set it to a whole number above 0.")
     return value
-
-
-def _reward_model_key(config: DictConfig) -> str:
-    # From 0.7.1 the old section remains, as null stubs.
-    return "reward_model" if OmegaConf.select(config, "reward.reward_model") is None else "reward.reward_model"
 
 
 def _refuse_role_mapping(config: Any, function: str) -> None:

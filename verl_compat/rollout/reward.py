@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from verl_compat import probes
 from verl_compat.detection import detect
 from verl_compat.errors import ConfigError, UnavailableError
+from verl_compat.names.roles import reward_model_section
 from verl_compat.rollout.parts import own_replicas
 from verl_compat.workers import batches, legacy, placement
 
@@ -36,7 +37,7 @@ class Reward:
 
 def check(config: DictConfig, *, has_pool: bool) -> int:
     """Refuse what cannot work. Returns the number of GPUs that the reward model takes for itself."""
-    name, model = _model_section(config)
+    name, model = reward_model_section(config)
     own_gpus = sum(placement.pool_shape(model, name)) if model.enable_resource_pool else 0
     if not model.enable:
         _check_manager(config)
@@ -62,7 +63,7 @@ def check(config: DictConfig, *, has_pool: bool) -> int:
 
 
 def start(config: DictConfig, trainer_pool: Any, cleanup: ExitStack) -> Reward:
-    name, model = _model_section(config)
+    name, model = reward_model_section(config)
     shares_gpus = model.enable and not model.enable_resource_pool
     pool = None
     if shares_gpus:
@@ -93,12 +94,6 @@ def start(config: DictConfig, trainer_pool: Any, cleanup: ExitStack) -> Reward:
     if model.rollout.free_cache_engine:
         manager.reward_model_manager.wake_up()
     return Reward(streaming_workers=scorers)
-
-
-def _model_section(config: DictConfig) -> tuple[str, DictConfig]:
-    if "reward" in config:
-        return "reward.reward_model", config.reward.reward_model
-    return "reward_model", config.reward_model
 
 
 def _check_manager(config: DictConfig) -> None:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from verl_compat import probes
 from verl_compat.detection import detect
 from verl_compat.errors import ConfigError
+from verl_compat.names.roles import need_reference_policy
 from verl_compat.workers import metrics, settings
 from verl_compat.workers.placement import start_group
 
@@ -37,7 +38,7 @@ def start(config: DictConfig, pool: Any, cleanup: ExitStack) -> dict[str, Any]:
 
     refuse_wrong_log_probs(config)
     shared, policy = config.actor_rollout_ref, ray.remote(ActorRolloutRefWorker)
-    has_ref = settings.needs_reference(config)
+    has_ref = need_reference_policy(config)
     ref_model = has_ref and not _ref_is_base_model(config)
     if shared.hybrid_engine:
         policies = ["actor_rollout_ref" if ref_model else "actor_rollout"]

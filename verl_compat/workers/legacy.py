@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from verl_compat.detection import detect
 from verl_compat.errors import ConfigError
+from verl_compat.names.roles import need_reference_policy
 from verl_compat.workers import metrics, settings
 from verl_compat.workers.placement import start_group
 
@@ -44,7 +45,7 @@ def start(config: DictConfig, pool: Any, cleanup: ExitStack) -> dict[str, Any]:
         critic = worker_class("CriticWorker", config.critic.strategy)
         roles["critic"] = RayClassWithInitArgs(critic, config=omega_conf_to_dataclass(config.critic))
     # With LoRA the reference policy is the actor without its adapter.
-    if settings.needs_reference(config) and not settings.uses_lora(config):
+    if need_reference_policy(config) and not settings.uses_lora(config):
         roles["ref"] = RayClassWithInitArgs(policy, config=shared, role="ref")
 
     groups = start_group(config, pool, roles, cleanup)
@@ -52,7 +53,7 @@ def start(config: DictConfig, pool: Any, cleanup: ExitStack) -> dict[str, Any]:
     for role in reversed(roles):
         groups[role].init_model()
     actor = groups[actor_role]
-    ref = groups.get("ref", actor) if settings.needs_reference(config) else None
+    ref = groups.get("ref", actor) if need_reference_policy(config) else None
     return {"actor": actor, "ref": ref, "critic": groups.get("critic")}
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from verl_compat import probes
 from verl_compat.detection import detect
 from verl_compat.errors import ConfigError
+from verl_compat.names.roles import need_reference_policy
 from verl_compat.workers.placement import pool_shape
 
 if TYPE_CHECKING:
@@ -57,10 +58,6 @@ def uses_engine(config: DictConfig) -> bool:
     return probes.exists("verl.workers.engine_workers") and config.trainer.use_legacy_worker_impl == "disable"
 
 
-def needs_reference(config: DictConfig) -> bool:
-    return bool(config.algorithm.use_kl_in_reward or config.actor_rollout_ref.actor.use_kl_loss)
-
-
 def needs_critic(config: DictConfig) -> bool:
     return config.algorithm.adv_estimator == "gae" if config.critic.enable is None else bool(config.critic.enable)
 
@@ -87,7 +84,7 @@ def prepare_training(config: DictConfig) -> None:
     trial = copy.deepcopy(config)
     trial.data.train_batch_size = max(role.ppo_mini_batch_size for role in trained.values())
     try:
-        validate_config(trial, use_reference_policy=needs_reference(config), use_critic=needs_critic(config))
+        validate_config(trial, use_reference_policy=need_reference_policy(config), use_critic=needs_critic(config))
     except (AssertionError, ValueError, InstantiationException) as error:
         raise ConfigError(f"verl {detect().version} refuses this config: {error}") from error
 
