@@ -47,8 +47,9 @@ def main():
     parser.add_argument("--steps", type=int, default=15)
     parser.add_argument("overrides", nargs="*", help="Hydra overrides, in any release's spelling")
     args = parser.parse_args()
-    # Set it to 1 to see verl's own output.
+    # Set RAY_LOG_TO_DRIVER=1 to see verl's own output. On import it also lists each GPU engine that it lacks.
     os.environ.setdefault("RAY_LOG_TO_DRIVER", "0")
+    os.environ.setdefault("PYTHONWARNINGS", "ignore::UserWarning")
 
     print(f"Starting verl {verl_compat.detect().version} in {args.mode} mode", flush=True)
     with tempfile.TemporaryDirectory() as folder, cpu_cluster(gpus=2):
