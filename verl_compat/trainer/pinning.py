@@ -10,8 +10,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from verl_compat import probes
 from verl_compat.errors import ConfigError
+from verl_compat.names.roles import reward_model_section
 from verl_compat.rollout.layout import replica_size
-from verl_compat.trainer import settings
 from verl_compat.trainer.base import Mode
 
 KEY = "ray_pg_extra_resources"
@@ -56,7 +56,7 @@ def job_pools(config: DictConfig, mode: Mode) -> list[Pool]:
         per_node = min(size, config.rollout.n_gpus_per_node)
         replicas = config.rollout.nnodes * config.rollout.n_gpus_per_node // size
         pools += [Pool(f"rollout_pool_{rank}", size // per_node, per_node) for rank in range(replicas)]
-    reward = settings.reward_model(config)
+    _, reward = reward_model_section(config)
     if reward.enable and reward.enable_resource_pool:
         name = "rollout_pool_reward_0" if mode == "fully_async" else "reward_pool"
         pools.append(Pool(name, reward.nnodes, reward.n_gpus_per_node))

@@ -66,10 +66,6 @@ def engine_module(config: DictConfig) -> str | None:
     return shipped and shipped.partition(":")[0]
 
 
-def reward_model(config: DictConfig) -> DictConfig:
-    return OmegaConf.select(config, "reward.reward_model") or config.reward_model
-
-
 def _colocated(config: DictConfig) -> None:
     if not config.actor_rollout_ref.hybrid_engine:
         _warn("actor_rollout_ref.hybrid_engine=false is not used in colocated mode. Pass another mode to run.")
@@ -93,7 +89,7 @@ def _colocated(config: DictConfig) -> None:
 def _separate(config: DictConfig) -> None:
     if OmegaConf.select(config, "distillation.enabled"):
         raise ConfigError("verl's separate trainer starts no teacher. Distil in colocated mode.")
-    if reward_model(config).enable and not engines.verl_has_engines():
+    if verl_compat.need_reward_model(config) and not engines.verl_has_engines():
         raise ConfigError(
             f"Separate mode cannot use a reward model on verl {verl_compat.detect().version}. "
             "Use colocated mode, or verl 0.7.1 or later."
