@@ -40,7 +40,8 @@ each_release = nox.parametrize("verl", RELEASES)
 
 def run_pytest(session: nox.Session, groups: list[str], *arguments: str) -> list[Path]:
     """Run a pytest for each marker expression, side by side, enter them in the table, and return their reports."""
-    reports = [Path(session.create_tmp(), f"{marks}.xml") for marks in groups]
+    # Not create_tmp(), which moves TMPDIR into the environment, where Ray refuses to start.
+    reports = [Path(session.virtualenv.location, f"{marks}.xml") for marks in groups]
 
     def finishes(marks: str, report: Path, output: IO[str]) -> bool:
         report.unlink(missing_ok=True)
