@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import os
 import pickle
+import re
 import runpy
 import subprocess
 import sys
@@ -33,7 +34,7 @@ def test_each_import_of_real_projects_gives_its_stand_in_or_says_where_it_is():
     for line in (TESTS / "data/imports.tsv").read_text().splitlines():
         module, name, releases = line.split("\t")
         path = f"{module}:{name}"
-        if not name or probes.exists(path) or "vllm" in module or "megatron" in module or "sglang" in module:
+        if not name or probes.exists(path) or re.search("vllm|sglang|megatron|veomni", module):
             continue  # verl's own, or in a module that needs an engine
         if resolves_on(path, verl_compat.detect().release):
             assert from_import(module, name) is not None
@@ -68,7 +69,7 @@ def test_the_example_resolves_both_spellings(capsys):
 )
 def test_another_contract_is_refused_with_what_to_use(module, name, last, advice):
     if RELEASES.index(verl_compat.detect().release) <= RELEASES.index(last):
-        assert from_import(module, name)
+        assert probes.exists(f"{module}:{name}")  # verl's own, which may need an optional package
     else:
         with pytest.raises(UnavailableError, match=f"It is in .* to {last}.*{advice}"):
             from_import(module, name)
