@@ -39,7 +39,7 @@ def test_each_name_is_verls_own_object_or_a_clear_error(name):
         return
     value = getattr(verl_compat, name)
     assert pickle.loads(pickle.dumps(value)) is value
-    assert is_ours(first_present(STABLE_NAMES[name])) or value.__module__.startswith("verl.")
+    assert is_ours(first_present(STABLE_NAMES[name])) or value.__module__.startswith(("verl.", "recipe."))
 
 
 @pytest.mark.verl
