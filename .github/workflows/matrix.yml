@@ -20,7 +20,7 @@ jobs:
           python-version: "3.11"
       - run: pip install "nox[uv]"
       - id: list
-        run: echo "names=$(nox --list --json | jq -c '[.[].session]')" >> "$GITHUB_OUTPUT"
+        run: echo "names=$(nox --list --json | jq -c '[.[] | select(.name != "trinity") | .session]')" >> "$GITHUB_OUTPUT"
 
   nox:
     needs: sessions
@@ -39,4 +39,6 @@ jobs:
         with:
           python-version: "3.11"
       - run: pip install "nox[uv]"
+      - if: matrix.session != 'lint'
+        run: nox -s trinity # the tests read what it saves
       - run: nox -s "$SESSION"
