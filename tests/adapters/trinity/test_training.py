@@ -17,6 +17,7 @@ actor_rollout_ref:
     optim: {lr: 3e-4, warmup_style: constant, total_training_steps: -1}
   ref:
     log_prob_use_dynamic_bsz: ${actor_rollout_ref.actor.use_dynamic_bsz}
+    log_prob_max_token_len_per_gpu: ${actor_rollout_ref.actor.ppo_max_token_len_per_gpu}
 trainer: {remove_previous_ckpt_in_save: False}
 """
 
