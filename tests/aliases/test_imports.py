@@ -17,6 +17,7 @@ import verl_compat
 from verl_compat import UnavailableError, aliases, probes
 from verl_compat.aliases.resolve import is_known, resolves_on
 from verl_compat.catalog import RELEASES
+from verl_compat.catalog.stored import api
 
 pytestmark = [pytest.mark.verl, pytest.mark.usefixtures("installed")]
 TESTS = Path(__file__).parents[1]
@@ -36,6 +37,8 @@ def test_each_import_of_real_projects_gives_its_stand_in_or_says_where_it_is():
         path = f"{module}:{name}"
         if not name or probes.exists(path) or re.search("vllm|sglang|megatron|veomni", module):
             continue  # verl's own, or in a module that needs an engine
+        if api(verl_compat.detect().release).find(path):
+            continue  # a checkout from just before the release that brought the name
         if resolves_on(path, verl_compat.detect().release):
             assert from_import(module, name) is not None
             supplied += 1
@@ -68,9 +71,9 @@ def test_the_example_resolves_both_spellings(capsys):
     ],
 )
 def test_another_contract_is_refused_with_what_to_use(module, name, last, advice):
-    if RELEASES.index(verl_compat.detect().release) <= RELEASES.index(last):
-        assert probes.exists(f"{module}:{name}")  # verl's own, which may need an optional package
-    else:
+    verl, is_there = verl_compat.detect(), probes.exists(f"{module}:{name}")
+    assert verl.version.is_devrelease or is_there == (RELEASES.index(verl.release) <= RELEASES.index(last))
+    if not is_there:
         with pytest.raises(UnavailableError, match=f"It is in .* to {last}.*{advice}"):
             from_import(module, name)
 

@@ -44,7 +44,7 @@ def test_only_verls_overrides_change(project):
     project.write("jobs/helper.py", SHOW)
     project.write("jobs/train.py", "import helper\n" + SHOW)
     own = ["--help", "-m", "--from", "a b;$(c)", "mine.lr=[", "--"]
-    is_new = verl_compat.has("llm_server")
+    is_new = not verl_compat.has("legacy_workers")
     result = run("jobs/train.py", *own, OLD if is_new else NEW)
     assert json.loads(result.stdout.splitlines()[-1]) == ["__main__", *own, NEW if is_new else OLD]
     assert f"verl-compat: + {NEW if is_new else OLD}\n" in result.stderr

@@ -77,6 +77,8 @@ def test_verls_loader_returns_the_users_reward_function(tmp_path, section):
 def test_a_whole_copy_of_another_releases_config_instantiates(source, variant, instantiate_sections):
     config = build(nest(config_keys.defaults(source, variant)), NEEDED, source=source).config
     declared = config_keys.defaults(verl_compat.detect().release, variant)
+    if verl_compat.detect().version.is_devrelease:  # a checkout has its own keys, not the nearest release's
+        declared = flatten(build(config_name="ppo_trainer" if variant == "fsdp" else "ppo_megatron_trainer").config)
     filled = flatten(config).keys()
     assert [key for key in declared.keys() - config_keys.sections() if filled.isdisjoint(lineage(key))] == []
     assert instantiate_sections(config)["actor"].strategy == variant

@@ -105,6 +105,8 @@ def test_the_engine_of_0_7_is_not_left_to_compute_wrong_log_probs(job):
 
     if not probes.exists("verl.workers.engine_workers"):
         pytest.skip("no engine workers")
+    if verl_compat.detect().version.is_devrelease:
+        pytest.skip("a checkout may lie on either side of verl's fix")
     config = job({"actor_rollout_ref.model.use_remove_padding": False})
     if verl_compat.detect().release not in ("0.7.0", "0.7.1"):
         assert refuse_wrong_log_probs(config) is None

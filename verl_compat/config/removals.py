@@ -12,6 +12,7 @@ from verl_compat.config.moves import home
 from verl_compat.config.schema import ASYNC_SECTIONS, Schema
 from verl_compat.config.tree import lineage
 from verl_compat.config.verdicts import ACTOR, ALWAYS_READ, CONVERTED, GONE, Gone
+from verl_compat.detection import detect
 
 _GONE = {verdict.key: verdict for verdict in GONE}
 
@@ -80,6 +81,8 @@ def _dataclass_takes(job: Job, section: str, name: str) -> bool:
     class_path = job.given.get(f"{section}._target_", "")
     if not is_class_name(f"{section}._target_", class_path):
         return True
+    if target.composed is not None and str(detect().version) != target.release:
+        return _installed_dataclass_takes(target, section, name)  # A checkout is only like the catalogued release.
     releases = target.releases_taking(section, name)
     if target.release in releases:
         return True
@@ -88,6 +91,10 @@ def _dataclass_takes(job: Job, section: str, name: str) -> bool:
         return target.composed is None and target.backend not in ("fsdp", "megatron")
     if target.composed is None:
         return True  # The project's own key, which only `build` must keep from verl's dataclass.
+    return _installed_dataclass_takes(target, section, name)
+
+
+def _installed_dataclass_takes(target: Schema, section: str, name: str) -> bool:
     module, _, dataclass = target.defaults[f"{section}._target_"].rpartition(".")
     return probes.exists(f"{module}:{dataclass}.{name}")
 
