@@ -22,6 +22,8 @@ class Feature(NamedTuple):
     #: The start of the dotted names of the tests that prove it. Empty if there are none.
     tests: str
     device: str = "CPU"
+    #: The wheels that lack what it needs. A test that passes there has shown only the refusal.
+    refused_on: tuple[str, ...] = ()
 
 
 FEATURES = (
@@ -31,13 +33,15 @@ FEATURES = (
     Feature("`doctor`", "doctor."),
     Feature("`build`, and translated settings taking effect", "config."),
     Feature("Trinity's configs", "config.test_trinity_releases"),
-    Feature("rllm's `sync_config`", "adapters.rllm"),
+    Feature("rllm's `sync_config`", "adapters.test_rllm"),
     Feature("`Rollout`, `Workers`, `AgentLoop`", "rollout.test_hybrid"),
     Feature("Standalone replicas", "rollout.test_construction.test_standalone"),
-    Feature("Reward model in a `Rollout`", "rollout.test_construction.test_a_reward_model_scores"),
+    Feature(
+        "Reward model in a `Rollout`", "rollout.test_construction.test_a_reward_model_scores", refused_on=("0.7.1",)
+    ),
     Feature("`colocated`", "trainer.test_modes.test_colocated"),
     Feature("`separate`", "trainer.test_modes.test_separate"),
-    Feature("`fully_async`", "trainer.test_modes.test_fully_async"),
+    Feature("`fully_async`", "trainer.test_modes.test_fully_async", refused_on=("0.6.0", "0.6.1", "0.7.0", "0.7.1")),
     Feature("Pinning", "trainer.test_pinning.test_actors_land"),
     Feature("Time-slicing, local orchestrator", "adapters.timeslice.test_two_jobs"),
     Feature("WPI, embedded driver", "adapters.wpi.test_training"),
@@ -57,7 +61,7 @@ def record(release: str, reports: Iterable[Path]) -> None:
     ran = set(runs.get(release, ()))
     for feature in FEATURES:
         own = [tags for test, tags in outcomes.items() if feature.tests and test.startswith(feature.tests)]
-        if any(tags & {"failure", "error"} for tags in own):
+        if release in feature.refused_on or any(tags & {"failure", "error"} for tags in own):
             ran.discard(feature.name)
         elif any("skipped" not in tags for tags in own):
             ran.add(feature.name)
@@ -69,6 +73,7 @@ def record(release: str, reports: Iterable[Path]) -> None:
 def with_table(page: str) -> str:
     runs = json.loads(RUNS.read_text("utf-8"))
     rows = [["Feature", *RELEASES], ["---"] * (len(RELEASES) + 1)]
-    for name, _, device in FEATURES:
-        rows.append([name, *(device if name in runs.get(release, ()) else "not run" for release in RELEASES)])
+    for name, _, device, refused_on in FEATURES:
+        cells = {release: device for release, ran in runs.items() if name in ran} | dict.fromkeys(refused_on, "refused")
+        rows.append([name, *(cells.get(release, "not run") for release in RELEASES)])
     return _TABLE.sub("".join(f"| {' | '.join(row)} |\n" for row in rows), page)
