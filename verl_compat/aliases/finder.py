@@ -16,10 +16,10 @@ from typing import Any
 from verl_compat import probes
 from verl_compat.aliases.refusal import refusal
 from verl_compat.aliases.resolve import Resolver, is_known
-from verl_compat.aliases.table import RECIPE
 from verl_compat.catalog.stored import all_modules
 from verl_compat.detection import detect
 from verl_compat.names.lookup import load
+from verl_compat.names.table import RECIPE
 
 
 class AliasFinder(MetaPathFinder):

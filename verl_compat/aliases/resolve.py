@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from verl_compat.aliases.table import FULLY_ASYNC, RECIPE, STAND_INS
+from verl_compat.aliases.table import STAND_INS
 from verl_compat.catalog import history
 from verl_compat.catalog.api import Api
 from verl_compat.catalog.releases import KNOWN_RELEASES
 from verl_compat.catalog.stored import all_modules, api
 from verl_compat.catalog.verdicts import public_definitions
 from verl_compat.names.lookup import is_ours
+from verl_compat.names.table import FULLY_ASYNC, RECIPE
 
 
 class Resolver:

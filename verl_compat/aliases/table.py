@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from verl_compat.names.table import FULLY_ASYNC, RECIPE, SAME_CONTRACT, STABLE_NAMES
 
-__all__ = ["FULLY_ASYNC", "RECIPE", "STAND_INS"]
-
 _SEPARATION = "verl.experimental.separation"
 
 #: The places to look, in order, as in the table of stable names.
