@@ -43,3 +43,10 @@ def pins_file(release: str) -> Path:
     if not _STACKS[parse_release(release)]:
         raise ConfigError(f"verl {release} is a release to migrate from. Programs run on {span(RELEASES)}.")
     return DATA / "pins" / f"{_STACKS[parse_release(release)]}.txt"
+
+
+def engine_pins_file(release: str) -> Path:
+    """What vLLM and Megatron add to those pins. A file serves from the release that it is named after."""
+    pins_file(release)
+    earlier = KNOWN_RELEASES[KNOWN_RELEASES.index(parse_release(release)) :: -1]
+    return next(file for name in earlier if (file := DATA / "pins" / "engines" / f"{name}.txt").exists())

@@ -12,11 +12,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import verl_compat
 from verl_compat.errors import ConfigError, VerlCompatError
+from verl_compat.testing.backend import vllm_plugin
 
 PLUGIN = "verl_compat.testing.backend.plugin"
+PLUGINS = "plugins"
 RESET_SECONDS = 60
 
 ENVIRONMENT = {
@@ -39,6 +42,11 @@ ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     # Compiling needs a C++ compiler, and takes longer than a whole tiny job.
     "TORCHDYNAMO_DISABLE": "1",
+    # Without this vLLM opens a socket toward an outside address, to learn its own.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    # verl 0.6.0 needs it, and leaves it to the user.
+    "VLLM_USE_V1": "1",
 }
 
 
@@ -106,6 +114,8 @@ def cpu_cluster(
         with _explained():
             # A short name: Ray's socket paths, which lie below it, are limited to 107 bytes.
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="vc", ignore_cleanup_errors=True)))
+            vllm_plugin.declare(folder / PLUGINS)
+            stack.enter_context(mock.patch.object(sys, "path", [*sys.path, str(folder / PLUGINS)]))
             variables = _variables(folder)
             if fork:
                 with _exported(variables):
@@ -149,6 +159,9 @@ def _variables(folder: Path) -> dict[str, str | None]:
         "VERL_USE_EXTERNAL_MODULES": ",".join(dict.fromkeys(filter(None, modules))),
         # The fork server imports those modules, so it must find whatever this process can.
         "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
+        "VLLM_CACHE_ROOT": str(folder / "vllm"),
+        # It could hide our platform plugin.
+        "VLLM_PLUGINS": None,
         # Ray would join that cluster, or refuse to claim more GPUs than are visible.
         **dict.fromkeys(("RAY_ADDRESS", "RAY_REDIS_ADDRESS", "CUDA_VISIBLE_DEVICES")),
     }

@@ -18,6 +18,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from verl_compat import probes
+from verl_compat.testing import engines
 from verl_compat.testing.launcher import SOCKET_NAME
 
 PRELOADED = (
@@ -62,6 +63,10 @@ def _preload() -> None:
             # A worker that needs a module with a missing dependency reports that itself.
             with suppress(ImportError):
                 importlib.import_module(name)
+    if engines.is_installed("vllm"):
+        from verl_compat.testing.backend.vllm_plugin import forking
+
+        forking.prepare()
 
 
 def _accept_in_fork(listener: socket.socket) -> socket.socket:

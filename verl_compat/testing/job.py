@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 from verl_compat import probes
 from verl_compat.config import build
 from verl_compat.config.tree import leaves
+from verl_compat.errors import ConfigError
+from verl_compat.testing import engines
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -29,7 +31,6 @@ SETTINGS: dict[str, Any] = {
     "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu": 4,
     "actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu": 4,
     "actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu": 4,
-    "actor_rollout_ref.rollout.name": "cpu",
     "actor_rollout_ref.rollout.mode": "async",
     "actor_rollout_ref.rollout.n": 4,
     "actor_rollout_ref.rollout.tensor_model_parallel_size": 1,
@@ -41,37 +42,58 @@ SETTINGS: dict[str, Any] = {
     "trainer.logger": ["console"],
     "trainer.total_training_steps": 3,
     "trainer.val_before_train": False,
-    # FSDP1 does not run on the CPU.
-    "actor_rollout_ref.actor.strategy": "fsdp2",
-    "actor_rollout_ref.ref.strategy": "fsdp2",
-    "critic.strategy": "fsdp2",
     "actor_rollout_ref.actor.use_torch_compile": False,
 }
 
-# Set where the release has the key.
-SETTINGS_IF_PRESENT: dict[str, Any] = {
-    "actor_rollout_ref.actor.fsdp_config.strategy": "fsdp2",
-    "actor_rollout_ref.ref.fsdp_config.strategy": "fsdp2",
-    "critic.model.fsdp_config.strategy": "fsdp2",
-    "critic.fsdp.strategy": "fsdp2",
-    "transfer_queue.backend.SimpleStorage.num_data_storage_units": 1,
+ROLLOUTS: dict[str, dict[str, Any]] = {
+    "cpu": {},
+    "vllm": {
+        "actor_rollout_ref.rollout.max_num_seqs": 16,
+        "actor_rollout_ref.rollout.max_num_batched_tokens": 2048,
+        "actor_rollout_ref.rollout.enforce_eager": True,
+    },
 }
+STRATEGIES = ("fsdp2", "fsdp", "megatron")
+_FSDP_SECTIONS = (
+    "actor_rollout_ref.actor.fsdp_config",
+    "actor_rollout_ref.ref.fsdp_config",
+    "critic.model.fsdp_config",
+    "critic.fsdp",
+)
+_ROLES = ("actor_rollout_ref.actor", "actor_rollout_ref.ref", "critic")
+_MODELS = ("actor_rollout_ref.model", "critic.model")
+_MODEL_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
 
 
-def tiny_job(folder: str | os.PathLike[str], *overrides: str) -> DictConfig:
+def tiny_job(
+    folder: str | os.PathLike[str],
+    *overrides: str,
+    rollout: str = "cpu",
+    strategy: str = "fsdp2",
+    model: str | os.PathLike[str] | None = None,
+) -> DictConfig:
     """Write a tiny model and its data into `folder`, and return the installed verl's config for it.
 
-    The overrides may be in any release's spelling.
+    The overrides may be in any release's spelling. `rollout` is "cpu" or "vllm", and `strategy` is "fsdp2", "fsdp"
+    or "megatron". `model` is a folder or a name on the Hugging Face Hub, to use in place of the tiny model.
     """
-    return build(_settings(folder), overrides).config
+    settings = _settings(folder, rollout, strategy, model)
+    return build(settings, overrides, config_name=_config_name(strategy)).config
 
 
-def tiny_overrides(folder: str | os.PathLike[str]) -> list[str]:
+def tiny_overrides(
+    folder: str | os.PathLike[str],
+    *,
+    rollout: str = "cpu",
+    strategy: str = "fsdp2",
+    model: str | os.PathLike[str] | None = None,
+) -> list[str]:
     """The same job as Hydra overrides in the installed verl's spelling, for a command line."""
-    return [
+    overrides = [
         f"{'+' if '.override_config.' in key else ''}{key}={json.dumps(value, ensure_ascii=False)}"
-        for key, value in _settings(folder).items()
+        for key, value in _settings(folder, rollout, strategy, model).items()
     ]
+    return [f"--config-name={name}", *overrides] if (name := _config_name(strategy)) else overrides
 
 
 def tiny_prompts(config: DictConfig, count: int) -> Any:
@@ -90,44 +112,86 @@ def tiny_prompts(config: DictConfig, count: int) -> Any:
     return DataProto(non_tensor_batch=columns)
 
 
-def _settings(folder: str | os.PathLike[str]) -> dict[str, Any]:
+def _config_name(strategy: str) -> str | None:
+    return "ppo_megatron_trainer" if strategy == "megatron" else None
+
+
+def _settings(
+    folder: str | os.PathLike[str], rollout: str, strategy: str, model: str | os.PathLike[str] | None
+) -> dict[str, Any]:
     from omegaconf import OmegaConf
 
+    for name, choice, choices in (("rollout", rollout, ROLLOUTS), ("strategy", strategy, STRATEGIES)):
+        if choice not in choices:
+            raise ConfigError(f"tiny_job has no {name}={choice!r}. Choose one of {', '.join(choices)}.")
+        engines.require(choice)
+
     root = Path(folder).expanduser().resolve()
-    tree: Any = OmegaConf.to_container(build().config)
+    tree: Any = OmegaConf.to_container(build(config_name=_config_name(strategy)).config)
     defaults = dict(leaves(tree))
-    _write_files(root)
+    model_folder = _tiny_model(root) if model is None else _given_model(model)
+    _write_data(root)
     reward = "reward." if "reward.num_workers" in defaults else ""
-    optional = {**SETTINGS_IF_PRESENT, f"{reward or 'reward_model.'}num_workers": 1}
+    where_present = {
+        **{f"{role}.strategy": strategy for role in (*_ROLES, *_FSDP_SECTIONS)},
+        # The other bridge needs Transformer Engine.
+        **{f"{role}.megatron.{key}": True for role in _ROLES for key in ("use_mbridge", "vanilla_mbridge")},
+        **{f"{model}.use_remove_padding": True for model in _MODELS},
+        **{f"{model}.enable_gradient_checkpointing": False for model in _MODELS},
+        f"{reward or 'reward_model.'}num_workers": 1,
+        "transfer_queue.backend.SimpleStorage.num_data_storage_units": 1,
+    }
     settings = {
         **SETTINGS,
-        **{key: value for key, value in optional.items() if key in defaults},
+        "actor_rollout_ref.rollout.name": rollout,
+        **ROLLOUTS[rollout],
+        **{key: value for key, value in where_present.items() if key in defaults},
         "data.train_files": str(root / "train.parquet"),
         "data.val_files": str(root / "val.parquet"),
         "trainer.default_local_dir": str(root / "checkpoints"),
         f"{reward}custom_reward_function.path": str(Path(__file__).with_name("reward.py")),
         f"{reward}custom_reward_function.name": "compute_score",
     }
-    for model in ("actor_rollout_ref.model", "critic.model"):
-        settings[f"{model}.path"] = str(root / "model")
-        settings[f"{model}.use_remove_padding"] = True
-        settings[f"{model}.enable_gradient_checkpointing"] = False
-        settings[f"{model}.override_config.attn_implementation"] = "sdpa"
-        # The spelling that 0.6.0 reads.
-        settings[f"{model}.override_config._attn_implementation"] = "sdpa"
+    for section in _MODELS:
+        settings[f"{section}.path"] = str(model_folder)
+        if strategy != "megatron":
+            settings[f"{section}.override_config.attn_implementation"] = "sdpa"
+            # The spelling that 0.6.0 reads.
+            settings[f"{section}.override_config._attn_implementation"] = "sdpa"
     if probes.exists("verl.plugin.platform"):
         settings["trainer.device"] = "cpu"
     return settings
 
 
-def _write_files(folder: Path) -> None:
-    import pyarrow.parquet
-
+def _tiny_model(root: Path) -> Path:
     from verl_compat.testing.model import write_model
 
     # A job that is running on this folder may be reading the files.
-    if not (folder / "model" / "model.safetensors").exists():
-        write_model(folder / "model")
+    if not (root / "model" / "model.safetensors").exists():
+        write_model(root / "model")
+    return root / "model"
+
+
+def _given_model(model: str | os.PathLike[str]) -> Path:
+    """A local folder, since the cluster's workers stay offline."""
+    from huggingface_hub import snapshot_download
+
+    if (folder := Path(model).expanduser()).is_dir():
+        if not (folder / "config.json").is_file():
+            raise ConfigError(f"The model folder {folder} has no config.json. Give the folder of save_pretrained.")
+        return folder.resolve()
+    try:
+        return Path(snapshot_download(str(model), allow_patterns=_MODEL_FILES, ignore_patterns="*/*"))
+    except (OSError, ValueError) as error:
+        raise ConfigError(
+            f"The model {model} is no folder, and the Hugging Face Hub did not give it: {error}"
+        ) from error
+
+
+def _write_data(folder: Path) -> None:
+    import pyarrow.parquet
+
+    folder.mkdir(parents=True, exist_ok=True)
     for split, count in ROWS.items():
         if not (path := folder / f"{split}.parquet").exists():
             pyarrow.parquet.write_table(pyarrow.Table.from_pylist([_row(split, i) for i in range(count)]), path)

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from verl_compat.catalog.releases import RELEASES, parse_release, pins_file
+from verl_compat.catalog.releases import RELEASES, engine_pins_file, parse_release, pins_file
 from verl_compat.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -15,8 +15,11 @@ if TYPE_CHECKING:
 __all__ = ["RELEASES", "install_verl"]
 
 
-def install_verl(session: Session, release: str) -> None:
-    """Install ``release`` and its pins. If VERL_CHECKOUT names a checkout, that verl runs on those pins."""
+def install_verl(session: Session, release: str, engines: bool = False) -> None:
+    """Install ``release`` and its pins, and with ``engines`` also vLLM and Megatron, for ``cpu_cluster``.
+
+    If VERL_CHECKOUT names a checkout, that verl runs on those pins.
+    """
     try:
         pins = pins_file(release)
     except ConfigError as error:
@@ -26,6 +29,9 @@ def install_verl(session: Session, release: str) -> None:
         session.error(f"VERL_CHECKOUT is {checkout}, which has no verl/__init__.py. Give the checkout's top folder.")
     prepare_session(session)
     session.install(f"verl=={parse_release(release)}", "-r", str(pins))
+    if engines:
+        # Their own requirements would replace torch, and add gigabytes of CUDA libraries.
+        session.install("--no-deps", "-r", str(engine_pins_file(release)))
     if checkout:
         # Ahead of the wheel and not in its place, so that the environment stays good for the next run.
         folders = [str(Path(checkout).resolve()), session.env.get("PYTHONPATH") or os.environ.get("PYTHONPATH")]

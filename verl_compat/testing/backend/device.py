@@ -23,8 +23,20 @@ def _zero(*_: Any, **__: Any) -> int:
     return 0
 
 
+class _DeviceId(str):
+    """verl uses a GPU's number both as a device and as the index in f"{name}:{number}"."""
+
+    def __format__(self, _: str) -> str:
+        return "0"
+
+
+def current_device() -> str:
+    return _DeviceId("cpu")
+
+
 # What torch.cuda has and torch.cpu lacks.
 MISSING_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "current_device": current_device,
     "empty_cache": _nothing,
     "ipc_collect": _nothing,
     "reset_peak_memory_stats": _nothing,
@@ -73,12 +85,15 @@ def platform() -> Any:
         set_device = synchronize = set_allocator_settings = empty_cache = _nothing
         profiler_start = profiler_stop = cudart = _nothing
         manual_seed = manual_seed_all = staticmethod(torch.default_generator.manual_seed)
-        current_device = staticmethod(torch.cpu.current_device)
+        current_device = staticmethod(current_device)
         device_count = staticmethod(torch.cpu.device_count)
         is_available = staticmethod(torch.cpu.is_available)
 
         def communication_backend_name(self) -> str:
             return "gloo"
+
+        def is_ipc_supported(self) -> bool:
+            return False
 
         def nvtx_range(self, msg: str) -> nullcontext[None]:
             return nullcontext()

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
 from verl_compat import probes
+from verl_compat.testing import engines
+from verl_compat.testing.backend import megatron_plugin
 
 ROLLOUT_NAME = "cpu"
 Change = AbstractContextManager[Any]
@@ -32,7 +34,10 @@ def _torch_cpu() -> Change:
 
 
 def _device() -> Change:
-    return mock.patch.multiple("verl.utils.device", is_cuda_available=False, get_nccl_backend=lambda: "gloo")
+    answers = {"is_cuda_available": False, "get_nccl_backend": lambda: "gloo"}
+    if probes.exists("verl.utils.device:get_resource_name"):
+        answers["get_resource_name"] = lambda: "GPU"
+    return mock.patch.multiple("verl.utils.device", **answers)
 
 
 def _platform() -> Change:
@@ -89,6 +94,18 @@ def _unpinned_offload() -> Change:
     return mock.patch.object(CPUOffloadPolicy, "__init__", unpinned)
 
 
+def _pinned_copy() -> Change:
+    return mock.patch("torch.Tensor.pin_memory", lambda tensor, device=None: tensor.clone())
+
+
+def _fsdp1() -> Change:
+    return mock.patch("torch.distributed.fsdp._init_utils._check_module_states_for_sync_module_states", lambda _: None)
+
+
+def _megatron() -> Change:
+    return megatron_plugin.when_initialized() if engines.is_installed("megatron") else nullcontext()
+
+
 def _value_head() -> Change:
     from transformers import AutoModelForTokenClassification
 
@@ -100,28 +117,15 @@ def _value_head() -> Change:
     return mock.patch.object(AutoModelForTokenClassification, "from_pretrained", with_sdpa)
 
 
-def _snapshots() -> Change:
-    from verl.utils.fsdp_utils import fsdp2_sharded_save_to_cpu
-
-    def save_copy(model: Any) -> Any:
-        state, spec = fsdp2_sharded_save_to_cpu(model)
-        return {name: (tensor.clone(), layout) for name, (tensor, layout) in state.items()}, spec
-
-    return mock.patch("verl.utils.fsdp_utils.fsdp2_sharded_save_to_cpu", save_copy)
-
-
 @contextmanager
 def _engines() -> Iterator[None]:
     from verl.workers.engine import EngineRegistry
-    from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithLMHead, FSDPEngineWithValueHead
 
     with ExitStack() as stack:
-        for kind, engine in (
-            ("language_model", FSDPEngineWithLMHead),
-            ("value_model", FSDPEngineWithValueHead),
-        ):
-            for strategy in ("fsdp", "fsdp2"):
-                stack.enter_context(mock.patch.dict(EngineRegistry._engines[kind][strategy], cpu=engine))
+        for strategies in EngineRegistry._engines.values():
+            for devices in strategies.values():
+                if "cuda" in devices:
+                    stack.enter_context(mock.patch.dict(devices, cpu=devices["cuda"]))
         yield
 
 
@@ -142,13 +146,10 @@ PATCHES = (
     ),
     Patch(_unpinned_offload, "The reference policy asks for pinned memory, which needs CUDA.", training=True),
     Patch(_value_head, "The critic's loader insists on flash attention.", training=True),
-    Patch(
-        _snapshots,
-        "A snapshot made with .cpu() would share its memory with the live weights.",
-        "verl.utils.fsdp_utils:fsdp2_sharded_save_to_cpu",
-        training=True,
-    ),
-    Patch(_engines, "The FSDP engines are listed for CUDA and NPUs only.", "verl.workers.engine_workers", True),
+    Patch(_pinned_copy, "Offloading copies into pinned memory, which needs CUDA.", training=True),
+    Patch(_fsdp1, "FSDP1 refuses to broadcast weights that are not on a GPU.", training=True),
+    Patch(_megatron, "Megatron names CUDA, and its layers are Transformer Engine's.", training=True),
+    Patch(_engines, "The engines are listed for CUDA and NPUs only.", "verl.workers.engine_workers", True),
 )
 
 _active: set[Patch] = set()

@@ -1,0 +1,59 @@
+"""Megatron names CUDA in hundreds of places. Here that name means the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from typing import Any
+from unittest import mock
+
+import torch
+
+from verl_compat.testing.backend.device import MISSING_FUNCTIONS
+
+_FACTORIES = ("tensor", "as_tensor", "empty", "zeros", "ones", "full", "arange", "empty_like", "zeros_like")
+
+
+def _on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
+    def swapped(value: Any) -> Any:
+        return "cpu" if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
+
+    @wraps(function)
+    def call(*args: Any, pin_memory: bool = False, **options: Any) -> Any:
+        return function(*map(swapped, args), **{name: swapped(value) for name, value in options.items()})
+
+    return call
+
+
+def _same(self: Any, *_: Any, **__: Any) -> Any:
+    return self
+
+
+def _type_name(tensor: torch.Tensor, *args: Any, **options: Any) -> Any:
+    """The optimizer sorts parameters by names such as torch.cuda.BFloat16Tensor."""
+    result = torch._C.TensorBase.type(tensor, *args, **options)
+    return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
+
+
+@contextmanager
+def sent_to_cpu() -> Iterator[None]:
+    random_state = {
+        "get_rng_state": lambda device=None: torch.get_rng_state(),
+        "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
+    }
+    shared = {name: getattr(torch.cpu, name) for name in ("synchronize", "Stream", "stream", "current_stream")}
+    changes = (
+        mock.patch.dict(vars(torch.cuda), {**MISSING_FUNCTIONS, **shared, **random_state}),
+        mock.patch.multiple(torch.cuda.random, **random_state),
+        mock.patch(
+            "megatron.core.tensor_parallel.random._set_cuda_rng_state", lambda state, **_: torch.set_rng_state(state)
+        ),
+        mock.patch.multiple(torch, **{name: _on_cpu(getattr(torch, name)) for name in _FACTORIES}),
+        mock.patch.multiple(torch.Tensor, cuda=_same, to=_on_cpu(torch.Tensor.to), type=_type_name),
+        mock.patch.object(torch.nn.Module, "cuda", _same),
+    )
+    with ExitStack() as stack:
+        for change in changes:
+            stack.enter_context(change)
+        yield
