@@ -23,5 +23,7 @@ def pytest_collection_modifyitems(config, items):
         (left_out if slow and not config.getoption("--full") else kept).append(item)
         if not has_verl and (item.get_closest_marker("verl") or item.get_closest_marker("cluster")):
             item.add_marker(pytest.mark.skip(reason="needs verl; the nox matrix installs it"))
+        elif item.get_closest_marker("engines") and importlib.util.find_spec("vllm") is None:
+            item.add_marker(pytest.mark.skip(reason="needs vLLM and Megatron; `nox -s engines` installs them"))
     config.hook.pytest_deselected(items=left_out)
     items[:] = kept

@@ -34,7 +34,7 @@ def needs(feature):
         ("colocated", "+ray_pg_extra_resources.trainer_pool.a=1", "pools are global_pool"),
         ("separate", "+rollout.nnodes=0", "rollout.nnodes is 0"),
         ("separate", "+rollout.n_gpus_per_node=3", "3 GPUs .* no multiple of the 2"),
-        ("separate", "actor_rollout_ref.model.lora_rank=8", "LoRA"),
+        ("separate", "+actor_rollout_ref.model.lora={rank:8,dropout:0.1}", "Only Megatron reads"),
     ],
 )
 def test_refusals(mode, override, message):

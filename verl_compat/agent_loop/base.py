@@ -10,9 +10,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from verl_compat import probes
 from verl_compat.agent_loop import chat
 from verl_compat.agent_loop.output import AgentOutput
+from verl_compat.native import patches, traits
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -31,7 +31,7 @@ class Trajectory:
     """One row's link to the servers, and what verl wants to know about its requests."""
 
     def __init__(self, client: Any) -> None:
-        self.client = client
+        self.client = patches.separate_requests(client)
         # verl sends the requests of one id to one server, which has the earlier turns in its cache.
         self.request_id = uuid.uuid4().hex
         self.metrics: dict[str, float] = {"generate_sequences": 0.0}
@@ -103,13 +103,9 @@ class AgentLoop(ABC):
         if limit < 1:
             return Reply([], [] if wants_log_probs else None, None)
         # The servers of 0.6 choose the limit themselves, and fail if given one.
-        if _servers_take_a_limit():
+        if traits.SEPARATE_REQUESTS:
             params["max_tokens"] = limit
         output = await self._trajectory.request(prompt_ids=list(prompt_ids), sampling_params=params, **media)
         # verl's clients mix up None and the empty list.
         log_probs = (output.log_probs or [])[:limit] if wants_log_probs else None
         return Reply(output.token_ids[:limit], log_probs, output)
-
-
-def _servers_take_a_limit() -> bool:
-    return probes.exists("verl.workers.rollout.replica:TokenOutput.stop_reason")

@@ -331,7 +331,7 @@ UNREAD = (
         Unread(f"{ROLLOUT}.{name}", "async -0.7.0", "Agent loops sample without it before 0.7.1.")
         for name in ("top_k", "val_kwargs.top_k")
     ),
-    Unread(f"{ROLLOUT}.ignore_eos", "0.7.0-0.8.0", "Generation stops at the end-of-sequence token."),
+    Unread(f"{ROLLOUT}.ignore_eos", "async -0.8.0", "Generation stops at the end-of-sequence token."),
     Unread(f"{ROLLOUT}.over_sample_rate", "0.7.0-", "Only the synchronous SGLang rollout had it."),
     Unread(f"{ROLLOUT}.multi_stage_wake_up", "0.7.0-", "The servers always wake in stages.", False),
     *(

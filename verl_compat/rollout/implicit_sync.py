@@ -6,6 +6,8 @@ import copy
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
+from verl_compat.native import patches
+from verl_compat.rollout import resident
 from verl_compat.rollout.parts import Parts, configured_class, own_replicas
 from verl_compat.workers import placement
 
@@ -24,8 +26,13 @@ def start(config: DictConfig, group: Any, pool: Any, reward: Reward, cleanup: Ex
     manager_class = configured_class(
         config.actor_rollout_ref.rollout.agent, "agent_loop_manager_class", AgentLoopManager
     )
-    manager = manager_class(config, group)
-    own_replicas(manager.rollout_replicas, cleanup)
+    if group is None or not resident.stays_in_workers(config):
+        manager = manager_class(config, group)
+        own_replicas(manager.rollout_replicas, cleanup)
+    elif (earlier := resident.earlier_servers(group)) and earlier.replicas:
+        manager = _over_sleeping_servers(manager_class, earlier.replicas, config, group)
+    else:
+        manager = manager_class(config, group)
     cleanup.callback(placement.kill, manager.agent_loop_workers)
 
     # As from 0.7.1, generating must neither sync the weights nor put the servers to sleep.
@@ -33,5 +40,16 @@ def start(config: DictConfig, group: Any, pool: Any, reward: Reward, cleanup: Ex
     steady.wake_up = steady.sleep = lambda: None
     manager.generate_sequences = steady.generate_sequences
     # The client shuffles the list that it is given.
-    client = AsyncLLMServerManager(config, list(manager.server_handles))
+    client = patches.separate_requests(AsyncLLMServerManager(config, list(manager.server_handles)))
     return Parts(manager, client, manager.rollout_replicas, lambda step: manager.wake_up(), manager.sleep)
+
+
+def _over_sleeping_servers(manager_class: Any, replicas: list[Any], config: DictConfig, group: Any) -> Any:
+    manager = manager_class.__new__(manager_class)
+    manager.rollout_replicas = replicas
+    manager.server_handles = [replica.server_handle for replica in replicas]
+    manager.server_addresses = [replica.server_address for replica in replicas]
+    manager._initialize_llm_servers = manager.sleep = lambda: None
+    manager.__init__(config, group)
+    del manager._initialize_llm_servers, manager.sleep
+    return manager

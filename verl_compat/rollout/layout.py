@@ -44,6 +44,17 @@ def place_standalone(config: DictConfig) -> int:
     return sum(shape)
 
 
+def refuse_second_servers(config: DictConfig) -> None:
+    """verl gives its servers fixed names, by which the workers find them."""
+    import ray
+
+    if (name := f"{config.actor_rollout_ref.rollout.name}_server_0_0") in ray.util.list_named_actors():
+        raise ConfigError(
+            f"verl can run one set of servers in a Ray namespace, and {name} is still there. Close the Rollout "
+            "that started it, and up to verl 0.7.0 its Workers too. Or start this one from another process."
+        )
+
+
 def _check_replicas(section: DictConfig, gpus: int) -> None:
     # verl rounds the number of replicas down, even to none.
     if gpus % (size := replica_size(section)):

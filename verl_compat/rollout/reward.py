@@ -13,6 +13,7 @@ from verl_compat import probes
 from verl_compat.detection import detect
 from verl_compat.errors import ConfigError, UnavailableError
 from verl_compat.names.roles import reward_model_section
+from verl_compat.native import patches
 from verl_compat.rollout.parts import own_replicas
 from verl_compat.workers import batches, legacy, placement
 
@@ -87,12 +88,9 @@ def start(config: DictConfig, trainer_pool: Any, cleanup: ExitStack) -> Reward:
     cleanup.callback(placement.kill, scorers)
     if not model.enable:
         return Reward(streaming_workers=scorers)
-    # A model's bare score cannot be streamed: verl's agent loop wants extra fields that only a function gives.
-    if shares_gpus or name == "reward_model" or not config.reward.custom_reward_function.path:
+    if shares_gpus or name == "reward_model":
         return Reward(score=partial(batches.evenly, manager.compute_rm_score, len(scorers)), shares_gpus=shares_gpus)
-    # verl puts the model to sleep when it has built it, and nothing wakes one that streams.
-    if model.rollout.free_cache_engine:
-        manager.reward_model_manager.wake_up()
+    patches.stream_from_reward_model(manager)
     return Reward(streaming_workers=scorers)
 
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
-from verl_compat import probes
 from verl_compat.agent_loop import with_agent_loops
 from verl_compat.errors import VerlCompatError, WeightSyncError
-from verl_compat.rollout import explicit_sync, implicit_sync, layout, reward
+from verl_compat.native import patches, settings as mends, traits
+from verl_compat.rollout import explicit_sync, implicit_sync, layout, resident, reward
 from verl_compat.rollout.gate import Gate
-from verl_compat.rollout.parts import Parts, owning_strays
+from verl_compat.rollout.parts import Parts, own_replicas, owning_strays
 from verl_compat.rollout.threads import blocking, in_new_thread
 from verl_compat.workers import Workers, batches, placement, settings
 
@@ -31,6 +31,7 @@ def init_agent_loop_manager(config: DictConfig) -> Rollout:
     settings.prepare_training(checked)
     placement.connect(checked)
     placement.require_free(gpus)
+    layout.refuse_second_servers(checked)
 
     with ExitStack() as cleanup:
         workers = cleanup.enter_context(Workers.create(config))
@@ -77,19 +78,37 @@ class Rollout:
         config = settings.checked_copy(config)
         group, pool = (None, None) if workers is None else (workers._group("actor"), workers.pool)
         gpus = reward.check(config, has_pool=pool is not None)
+        earlier = None if group is None else resident.earlier_servers(group)
         if group is None:
             gpus += layout.place_standalone(config)
+            mends.mend_for_no_trainer(config)
         else:
             layout.check_hybrid(config, group.world_size)
+        if earlier:
+            resident.check_takeover(earlier, config)
         placement.connect(config)
         placement.require_free(gpus)
+        if not (earlier and earlier.replicas):
+            layout.refuse_second_servers(config)
         config = with_agent_loops(config)
 
-        pushes = probes.exists("verl.checkpoint_engine.base:CheckpointEngineManager")
+        if earlier and not earlier.replicas:
+            patches.forget_servers(group)
+        if group is not None:
+            patches.send_merged_lora(group, config, own_gpus=False)
         with ExitStack() as cleanup:
             with owning_strays(cleanup):
                 scoring = reward.start(config, pool, cleanup)
-                parts = (explicit_sync if pushes else implicit_sync).start(config, group, pool, scoring, cleanup)
+                generation = explicit_sync if traits.PUSHES_WEIGHTS else implicit_sync
+                parts = generation.start(config, group, pool, scoring, cleanup)
+            patches.allow_greedy_rows(parts.manager.agent_loop_workers)
+            if workers is not None:
+                stays = resident.stays_in_workers(config)
+                servers = resident.Servers(config.actor_rollout_ref.rollout, parts.replicas if stays else None)
+                resident.remember(group, servers)
+                cleanup.callback(servers.release)
+                if stays and not earlier:
+                    own_replicas(parts.replicas, workers._cleanup)
             return cls(config, workers, parts, scoring, cleanup.pop_all())
 
     @blocking

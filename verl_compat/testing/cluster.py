@@ -45,6 +45,8 @@ ENVIRONMENT = {
     # Without this vLLM opens a socket toward an outside address, to learn its own.
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_NO_USAGE_STATS": "1",
+    # Each spawned process would import vLLM anew.
+    "VLLM_WORKER_MULTIPROC_METHOD": "fork",
     # verl 0.6.0 needs it, and leaves it to the user.
     "VLLM_USE_V1": "1",
 }

@@ -5,8 +5,8 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from verl_compat import probes
 from verl_compat.errors import ConfigError
+from verl_compat.native import traits
 
 T = TypeVar("T", bound=type)
 
@@ -20,7 +20,7 @@ _registered: dict[str, type] = {}
 
 
 def verl_has_engines() -> bool:
-    return probes.exists("verl.checkpoint_engine.base:CheckpointEngineManager")
+    return bool(traits.PUSHES_WEIGHTS)
 
 
 def register_checkpoint_engine(name: str) -> Callable[[T], T]:

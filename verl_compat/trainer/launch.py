@@ -14,6 +14,7 @@ from verl_compat import probes
 from verl_compat.agent_loop import with_agent_loops
 from verl_compat.agent_loop.shipping import pickled
 from verl_compat.errors import ConfigError, VerlCompatError
+from verl_compat.rollout import layout
 from verl_compat.trainer import engines, pinning, resuming, settings, shipping
 from verl_compat.trainer.base import Metrics, Mode, Trainer
 from verl_compat.trainer.registry import find_trainer
@@ -137,6 +138,7 @@ class _Launch:
         pools = pinning.job_pools(config, self._job.mode)
         pinning.check_cluster(pinning.read_pins(config), pools, nodes)
         placement.require_free(sum(pool.nodes * pool.gpus_per_node for pool in pools))
+        layout.refuse_second_servers(config)
         config = with_agent_loops(config)
         if self._job.reward_key and self._reward:
             shipping.write(self._job.reward_key, self._reward)

@@ -8,13 +8,14 @@ from typing import Any, get_args
 from omegaconf import DictConfig, OmegaConf
 
 import verl_compat
-from verl_compat import probes
+from verl_compat.agent_loop.registry import LOOPS
 from verl_compat.config import build, refuse_losses
 from verl_compat.errors import ConfigError, UnavailableError, VerlCompatWarning
+from verl_compat.native import settings as mends, traits
+from verl_compat.native.settings import put as put
 from verl_compat.rollout.layout import replica_size
 from verl_compat.trainer import engines
 from verl_compat.trainer.base import Mode
-from verl_compat.workers.settings import uses_lora
 
 ROLLOUT = "actor_rollout_ref.rollout"
 _ASYNC_DEFAULTS = {
@@ -43,13 +44,17 @@ def for_mode(config: DictConfig, mode: Mode) -> DictConfig:
     if (steps := config.trainer.total_training_steps) is not None:
         _count("trainer.total_training_steps", steps)
     {"colocated": _colocated, "separate": _separate, "fully_async": _fully_async}[mode](config)
+    _check_remax(config)
     refuse_losses(config)
     OmegaConf.resolve(config)
+    mends.mend(config, verls_loop=mode != "fully_async")
     return config
 
 
-def put(config: DictConfig, key: str, value: Any) -> None:
-    OmegaConf.update(config, key, value, force_add=True)
+def use_servers(config: DictConfig) -> None:
+    """Sample through agent loops, which read each row's messages. From 0.7.0 there is no other way."""
+    put(config, f"{ROLLOUT}.mode", "async")
+    put(config, "data.return_raw_chat", True)
 
 
 def engine_key() -> str:
@@ -75,6 +80,11 @@ def _colocated(config: DictConfig) -> None:
             f"trainer.v1.trainer_mode={v1_mode} has no counterpart on other releases, and hooks cannot "
             "follow it. Leave it at sync, and choose mode='separate' or mode='fully_async' in run."
         )
+    if config.trainer.get("use_v1") and config.algorithm.adv_estimator == "remax":
+        # Only the earlier trainer generates the baseline.
+        put(config, "trainer.use_v1", False)
+    if config.actor_rollout_ref.rollout.mode == "async" or _needs_servers(config):
+        use_servers(config)
     if config.trainer.get("use_v1") and importlib.util.find_spec("transfer_queue") is None:
         raise UnavailableError(
             f"The default trainer of verl {verl_compat.detect().version} needs TransferQueue. "
@@ -84,6 +94,18 @@ def _colocated(config: DictConfig) -> None:
     if OmegaConf.select(config, key := f"{engine_key()}.backend", default="naive") != "naive":
         _warn(f"{key} is not used in colocated mode. Choose mode='separate' to use it.")
         put(config, key, "naive")
+
+
+def _needs_servers(config: DictConfig) -> bool:
+    """The default rollout of 0.6 has no servers. It ignores agent loops, and only two engines have it."""
+    rollout = config.actor_rollout_ref.rollout
+    return bool(
+        LOOPS
+        or rollout.name not in ("vllm", "sglang", "hf")
+        or rollout.agent.agent_loop_config_path
+        or rollout.agent.get("default_agent_loop", "single_turn_agent") != "single_turn_agent"
+        or (rollout.multi_turn.enable and rollout.name != "sglang")
+    )
 
 
 def _separate(config: DictConfig) -> None:
@@ -99,6 +121,15 @@ def _separate(config: DictConfig) -> None:
     _own_rollout_gpus(config)
 
 
+def _check_remax(config: DictConfig) -> None:
+    remax = config.algorithm.adv_estimator == "remax"
+    if remax and traits.PUSHES_WEIGHTS and not traits.GREEDY_ROWS and verl_compat.need_reward_model(config):
+        raise ConfigError(
+            f"With a reward model, ReMax on verl {verl_compat.detect().version} would take the baseline's score "
+            "for every reply's. Score with a function, or move to verl 0.8.0 or later."
+        )
+
+
 def _require_fully_async() -> None:
     if not verl_compat.has("fully_async"):
         raise UnavailableError(
@@ -109,6 +140,8 @@ def _require_fully_async() -> None:
 
 
 def _fully_async(config: DictConfig) -> None:
+    if config.algorithm.adv_estimator == "remax":
+        raise ConfigError("verl's fully async trainer generates no greedy baseline for ReMax. Use mode='separate'.")
     put(config, "actor_rollout_ref.hybrid_engine", False)
     for key, value in _ASYNC_DEFAULTS.items():
         put(config, key, OmegaConf.select(config, key, default=value))
@@ -140,24 +173,14 @@ def _fully_async(config: DictConfig) -> None:
 
 
 def _own_rollout_gpus(config: DictConfig) -> None:
-    model, rollout = config.actor_rollout_ref.model, config.actor_rollout_ref.rollout
-    if uses_lora(config) and not (OmegaConf.select(model, "lora.merge") and engines.verl_has_engines()):
-        raise ConfigError(
-            "A checkpoint engine carries no LoRA adapter, so a rollout on its own GPUs would never learn. "
-            "Use colocated mode, or set actor_rollout_ref.model.lora.merge=true (verl 0.7.1 or later)."
-        )
-
+    rollout = config.actor_rollout_ref.rollout
     _rollout_layout(config)
-    put(config, f"{ROLLOUT}.mode", "async")
-    put(config, "data.return_raw_chat", True)
-    put(config, f"{ROLLOUT}.free_cache_engine", False)
+    use_servers(config)
     if OmegaConf.select(config, key := f"{engine_key()}.backend") in (None, "naive"):
         put(config, key, engines.DEFAULT_BACKEND)
     if "custom_backend_module" in (rollout.get("checkpoint_engine") or {}):
         put(config, f"{engine_key()}.custom_backend_module", engine_module(config))
-    if not probes.exists("verl.workers.rollout.replica:RolloutReplica.clear_kv_cache"):
-        # Nothing empties a standalone server's cache here, and it would outlive the weights that filled it.
-        put(config, f"{ROLLOUT}.enable_prefix_caching", False)
+    mends.mend_for_syncs_across_gpus(config)
 
 
 def _rollout_layout(config: DictConfig) -> None:

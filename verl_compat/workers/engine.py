@@ -10,6 +10,7 @@ from verl_compat import probes
 from verl_compat.detection import detect
 from verl_compat.errors import ConfigError
 from verl_compat.names.roles import need_reference_policy
+from verl_compat.native import choices
 from verl_compat.workers import metrics, settings
 from verl_compat.workers.placement import start_group
 
@@ -39,7 +40,7 @@ def start(config: DictConfig, pool: Any, cleanup: ExitStack) -> dict[str, Any]:
     refuse_wrong_log_probs(config)
     shared, policy = config.actor_rollout_ref, ray.remote(ActorRolloutRefWorker)
     has_ref = need_reference_policy(config)
-    ref_model = has_ref and not _ref_is_base_model(config)
+    ref_model = has_ref and not choices.ref_is_base_model(config)
     if shared.hybrid_engine:
         policies = ["actor_rollout_ref" if ref_model else "actor_rollout"]
     else:
@@ -58,10 +59,6 @@ def start(config: DictConfig, pool: Any, cleanup: ExitStack) -> dict[str, Any]:
     return {"actor": groups[policies[-1]], "ref": groups[policies[0]] if has_ref else None, "critic": critic}
 
 
-def _ref_is_base_model(config: DictConfig) -> bool:
-    return settings.uses_lora(config) and probes.exists("verl.workers.engine.base:BaseEngine.disable_adapter")
-
-
 def value_worker(critic: Any) -> Any:
     from verl.workers.engine_workers import TrainingWorkerConfig
 
@@ -71,7 +68,8 @@ def value_worker(critic: Any) -> Any:
         names = [name.replace("ForCausalLM", "ForTokenClassification") for name in model.hf_config.architectures]
         model.hf_config.update({"architectures": names, "num_labels": 1, "classifier_dropout": 0.0})
     else:
-        model, engine = getattr(critic, "model_config", None) or critic.model, critic.engine
+        # On 0.7 Megatron's `engine` is left empty.
+        model, engine = getattr(critic, "model_config", None) or critic.model, critic.engine or critic.megatron
     engine.infer_max_token_len_per_gpu = critic.ppo_infer_max_token_len_per_gpu
     engine.max_token_len_per_gpu = critic.ppo_max_token_len_per_gpu
     return TrainingWorkerConfig(
@@ -97,7 +95,7 @@ class Calls:
             actor_rollout_wg=actor,
             ref_policy_wg=ref,
             critic_wg=critic,
-            ref_in_actor=ref is actor and _ref_is_base_model(config),
+            ref_in_actor=ref is actor and choices.ref_is_base_model(config),
             use_legacy_worker_impl="disable",
         )
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
+import math
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from verl_compat.detection import detect
 from verl_compat.errors import ConfigError
 from verl_compat.names.roles import need_reference_policy
+from verl_compat.native import choices, traits
 from verl_compat.workers import metrics, settings
 from verl_compat.workers.placement import start_group
 
@@ -30,12 +33,11 @@ def worker_class(name: str, strategy: str) -> Any:
 
 def start(config: DictConfig, pool: Any, cleanup: ExitStack) -> dict[str, Any]:
     from verl.single_controller.ray import RayClassWithInitArgs
-    from verl.utils.config import omega_conf_to_dataclass
 
     shared = config.actor_rollout_ref
     policy = worker_class("AsyncActorRolloutRefWorker", shared.actor.strategy)
     actor_role = "actor_rollout" if shared.hybrid_engine else "actor"
-    roles = {actor_role: RayClassWithInitArgs(policy, config=shared, role=actor_role)}
+    roles = {actor_role: RayClassWithInitArgs(policy, config=_actor_section(config), role=actor_role)}
     if settings.needs_critic(config):
         if config.trainer.use_legacy_worker_impl == "disable":
             raise ConfigError(
@@ -43,9 +45,8 @@ def start(config: DictConfig, pool: Any, cleanup: ExitStack) -> dict[str, Any]:
                 "critic that Workers does not drive. Set it to auto."
             )
         critic = worker_class("CriticWorker", config.critic.strategy)
-        roles["critic"] = RayClassWithInitArgs(critic, config=omega_conf_to_dataclass(config.critic))
-    # With LoRA the reference policy is the actor without its adapter.
-    if need_reference_policy(config) and not settings.uses_lora(config):
+        roles["critic"] = RayClassWithInitArgs(critic, config=critic_section(config))
+    if need_reference_policy(config) and not choices.ref_is_base_model(config):
         roles["ref"] = RayClassWithInitArgs(policy, config=shared, role="ref")
 
     groups = start_group(config, pool, roles, cleanup)
@@ -55,6 +56,28 @@ def start(config: DictConfig, pool: Any, cleanup: ExitStack) -> dict[str, Any]:
     actor = groups[actor_role]
     ref = groups.get("ref", actor) if need_reference_policy(config) else None
     return {"actor": actor, "ref": ref, "critic": groups.get("critic")}
+
+
+def critic_section(config: DictConfig) -> Any:
+    from verl.utils.config import omega_conf_to_dataclass
+
+    return omega_conf_to_dataclass(config.critic)
+
+
+def _actor_section(config: DictConfig) -> DictConfig:
+    """On 0.6 a Megatron actor turns its mini-batch from prompts into one rank's replies only if it has a rollout."""
+    shared = config.actor_rollout_ref
+    if shared.hybrid_engine or shared.actor.strategy != "megatron" or traits.ENGINE_WORKERS:
+        return shared
+    shared = copy.deepcopy(shared)
+    sizes = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size")
+    ranks = config.trainer.nnodes * config.trainer.n_gpus_per_node // math.prod(shared.actor.megatron[s] for s in sizes)
+    actor, rollout = shared.actor, shared.rollout
+    actor.ppo_mini_batch_size = actor.ppo_mini_batch_size * rollout.n // ranks
+    if actor.ppo_micro_batch_size:
+        actor.ppo_micro_batch_size_per_gpu = actor.ppo_micro_batch_size = actor.ppo_micro_batch_size // ranks
+        rollout.log_prob_micro_batch_size_per_gpu = rollout.log_prob_micro_batch_size // ranks
+    return shared
 
 
 class Calls:

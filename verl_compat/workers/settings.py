@@ -5,16 +5,23 @@ from __future__ import annotations
 import copy
 from typing import TYPE_CHECKING
 
-from verl_compat import probes
 from verl_compat.detection import detect
 from verl_compat.errors import ConfigError
 from verl_compat.names.roles import need_reference_policy
+from verl_compat.native import settings as mends
+from verl_compat.native.choices import (
+    FSDP as FSDP,
+    needs_critic as needs_critic,
+    uses_engine as uses_engine,
+    uses_lora as uses_lora,
+)
 from verl_compat.workers.placement import pool_shape
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
 
-FSDP = ("fsdp", "fsdp2")
+# Megatron's scheduler insists on a length, even when the rate is constant.
+ENDLESS = 2**31
 
 
 def checked_copy(config: DictConfig, *, rollout: bool = True) -> DictConfig:
@@ -34,7 +41,9 @@ def checked_copy(config: DictConfig, *, rollout: bool = True) -> DictConfig:
         if OmegaConf.select(config, key):
             raise ConfigError(f"Workers and Rollout would ignore {key}. Unset it, or train with verl_compat.run.")
     config = copy.deepcopy(config)
+    OmegaConf.set_readonly(config, False)
     OmegaConf.resolve(config)
+    mends.mend(config)
     return config
 
 
@@ -51,23 +60,6 @@ def check_servers(config: DictConfig) -> None:
         raise ConfigError("Set actor_rollout_ref.rollout.name to the inference engine: vllm or sglang, say.")
 
 
-def uses_engine(config: DictConfig) -> bool:
-    """Whether verl would choose its engine workers: opt-in on 0.7, the only kind from 0.8.0."""
-    if not probes.exists("verl.workers.fsdp_workers"):
-        return True
-    return probes.exists("verl.workers.engine_workers") and config.trainer.use_legacy_worker_impl == "disable"
-
-
-def needs_critic(config: DictConfig) -> bool:
-    return config.algorithm.adv_estimator == "gae" if config.critic.enable is None else bool(config.critic.enable)
-
-
-def uses_lora(config: DictConfig) -> bool:
-    model = config.actor_rollout_ref.model
-    ranks = (model.get("lora_rank", 0), model.get("lora", {}).get("rank", 0))
-    return max(ranks) > 0 or model.get("lora_adapter_path") is not None
-
-
 def prepare_training(config: DictConfig) -> None:
     """Check the training settings, and give the optimizers the length of the run as verl's trainer does."""
     from hydra.errors import InstantiationException
@@ -79,6 +71,8 @@ def prepare_training(config: DictConfig) -> None:
         trained["critic"] = config.critic
     for name, role in trained.items():
         _set_schedule_length(role.optim, name, config.trainer.total_training_steps)
+        if role.strategy == "megatron" and role.optim.total_training_steps <= 0:
+            role.optim.total_training_steps = ENDLESS
 
     # The caller's loop makes the batches, so data.train_batch_size says nothing about them.
     trial = copy.deepcopy(config)

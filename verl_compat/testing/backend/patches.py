@@ -10,6 +10,7 @@ from typing import Any
 from unittest import mock
 
 from verl_compat import probes
+from verl_compat.names.roles import reward_model_section
 from verl_compat.testing import engines
 from verl_compat.testing.backend import megatron_plugin
 
@@ -65,9 +66,17 @@ def _adapter() -> Change:
 
 
 def _reward_model() -> Change:
+    from verl.experimental.reward_loop.reward_loop import RewardLoopWorker
+
     from verl_compat.testing.backend.classifier import ask
 
-    return mock.patch("verl.experimental.reward_loop.reward_loop.RewardLoopWorker.compute_score_disrm", ask)
+    ask_real_engine = RewardLoopWorker.compute_score_disrm
+
+    async def score(worker: Any, data: Any) -> dict[str, float]:
+        ours = reward_model_section(worker.config)[1].rollout.name == ROLLOUT_NAME
+        return await (ask if ours else ask_real_engine)(worker, data)
+
+    return mock.patch.object(RewardLoopWorker, "compute_score_disrm", score)
 
 
 def _gloo() -> Change:

@@ -13,12 +13,12 @@ from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.replica import RolloutReplica
 
-from verl_compat import probes
+from verl_compat.native import traits
 from verl_compat.rollout.layout import replica_size
 from verl_compat.testing.backend.server import NAME_PREFIX, CpuServer
 
 Weight = tuple[str, torch.Tensor]
-PUSHES_WEIGHTS = probes.exists("verl.checkpoint_engine.base:CheckpointEngineManager")
+PUSHES_WEIGHTS = bool(traits.PUSHES_WEIGHTS)
 
 
 class CpuReplica(RolloutReplica):
@@ -58,11 +58,12 @@ class CpuAdapter(BaseRollout):
         self.server_name = NAME_PREFIX + ray.get_runtime_context().get_actor_id()
 
     async def resume(self, tags: list[str]) -> None:
-        if "kv_cache" in tags:
-            await self._call("set_asleep", False)
+        if self.config.free_cache_engine:
+            await self._call("resume", tags)
 
     async def release(self) -> None:
-        await self._call("set_asleep", True)
+        if self.config.free_cache_engine:
+            await self._call("release")
 
     async def update_weights(
         self, weights: Iterable[Weight] | AsyncIterable[Weight], global_steps: int | None = None, **_: Any
@@ -73,6 +74,8 @@ class CpuAdapter(BaseRollout):
         else:
             copies = {name: tensor.detach().clone() for name, tensor in weights}
         await self._call("load_weights", copies, global_steps)
+        if PUSHES_WEIGHTS:
+            await self._call("clear_kv_cache")
 
     async def _call(self, method: str, *args: Any) -> None:
         if self.is_leader_rank:

@@ -10,7 +10,12 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 
 def decode(
-    model: Any, prompt: Sequence[int], params: Mapping[str, Any], seed: int, forced: Sequence[int] = ()
+    model: Any,
+    prompt: Sequence[int],
+    params: Mapping[str, Any],
+    seed: int,
+    forced: Sequence[int] = (),
+    cache: Any = None,
 ) -> Iterator[tuple[int, float]]:
     """Yield tokens with their log-probs, without end. The first are `forced`, at their true log-probs."""
     generator = torch.Generator().manual_seed(seed)
@@ -21,7 +26,7 @@ def decode(
     if params.get("top_p", 1.0) < 1:
         filters.append(TopPLogitsWarper(params["top_p"]))
 
-    script, fresh, cache = iter(forced), list(prompt), None
+    script, fresh = iter(forced), list(prompt[0 if cache is None else cache.get_seq_length() :])
     while True:
         with torch.no_grad():
             output = model(torch.tensor([fresh]), past_key_values=cache, use_cache=True)

@@ -12,13 +12,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 from verl.workers.rollout.replica import TokenOutput
 
+from verl_compat import probes
 from verl_compat.testing.backend import classifier
-from verl_compat.testing.backend.sampling import decode
+from verl_compat.testing.backend.engine import StrictEngine
+from verl_compat.testing.backend.memory import EVERYTHING, KV_CACHE
 
 NAME_PREFIX = "verl_compat_cpu_server_"
+# As verl's vLLM server, which reads `rollout.ignore_eos` from 0.9.0.
+READS_IGNORE_EOS = probes.exists("verl.trainer.ppo.v1")
 
 
 @dataclass(frozen=True)
@@ -42,20 +46,19 @@ class CpuServer:
         self.waking_workers = waking_workers
         self.controls = Controls(**config.engine_kwargs.get("cpu", {}))
         self.tokenizer = AutoTokenizer.from_pretrained(path)
-        # As with vLLM, a hybrid server knows nothing until the trainer's weights arrive.
-        if mode == "hybrid" and "dummy" in config.load_format:
-            self.model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(path))
-        else:
-            self.model = AutoModelForCausalLM.from_pretrained(path)
-        self.model.float().eval()
+        self.engine = StrictEngine(path, config.load_format, prefix_caching=config.enable_prefix_caching)
+        self.model = self.engine.model
         self.version: int | None = None
-        self.asleep = False
         self.counts: Counter[str] = Counter(requests=0, aborted=0, updates=0)
         self.times_asked: Counter[tuple[int, ...]] = Counter()
         self.aborts = 0
         self.rejecting = False
         self.admitting = asyncio.Event()
         self.admitting.set()
+
+    @property
+    def asleep(self) -> bool:
+        return bool(self.engine.memory.released)
 
     # For tests.
 
@@ -80,15 +83,16 @@ class CpuServer:
 
     def load_weights(self, weights: Mapping[str, torch.Tensor], version: int | None) -> None:
         self.counts["updates"] += 1
-        self.version = version
-        if self.controls.drop_updates:
-            return
-        unknown = self.model.load_state_dict(weights, strict=False).unexpected_keys
-        if unknown:
-            raise KeyError(f"The model has no weights named {unknown}.")
+        # As with vLLM, an update that names no version leaves the last one in place.
+        self.version = self.version if version is None else version
+        self.engine.load_weights({} if self.controls.drop_updates else weights)
 
-    def set_asleep(self, asleep: bool) -> None:
-        self.asleep = asleep
+    def release(self) -> None:
+        # A reward model has no trainer to bring its weights back.
+        self.engine.release(keep_weights=self.mode == "colocated" or self.controls.drop_updates)
+
+    def resume(self, tags: Sequence[str]) -> None:
+        self.engine.memory.resume(tags)
 
     # For verl.
 
@@ -105,12 +109,10 @@ class CpuServer:
             if self.rejecting:
                 return self._reply([], sampling_params, aborted=True)
             await self.admitting.wait()
-        if self.asleep:
-            raise RuntimeError("The server was asked to generate while asleep. Sync its weights first.")
 
         aborts, sampled = self.aborts, []
-        stream = decode(self.model, prompt, sampling_params, seed, self._scripted(prompt))
-        ignore_eos = sampling_params.get("ignore_eos", self.config.ignore_eos)
+        stream = self.engine.sample(prompt, sampling_params, seed, self._scripted(prompt))
+        ignore_eos = sampling_params.get("ignore_eos", READS_IGNORE_EOS and self.config.ignore_eos)
         for token, log_prob in itertools.islice(stream, self._limit(prompt, sampling_params)):
             sampled.append((token, log_prob))
             if token == self.tokenizer.eos_token_id and not ignore_eos:
@@ -120,13 +122,31 @@ class CpuServer:
                 return self._reply(sampled, sampling_params, aborted=True)
         return self._reply(sampled, sampling_params, aborted=False)
 
-    async def wake_up(self, **_: Any) -> None:
-        await asyncio.gather(*(worker.wake_up.remote() for worker in self.waking_workers))
-        self.asleep = False
+    async def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        if self.waking_workers:
+            await asyncio.gather(*(worker.wake_up.remote() for worker in self.waking_workers))
+        elif self._sleeps:
+            self.resume(tags or EVERYTHING)
+            self.engine.cache.clear()
 
     async def sleep(self) -> None:
-        await asyncio.gather(*(worker.sleep.remote() for worker in self.waking_workers))
-        self.asleep = self.mode != "standalone" and self.config.free_cache_engine
+        if self.waking_workers:
+            self.engine.cache.clear()
+            await asyncio.gather(*(worker.sleep.remote() for worker in self.waking_workers))
+        elif self._sleeps:
+            self.release()
+
+    async def clear_kv_cache(self) -> None:
+        self.engine.cache.clear()
+
+    async def release_kv_cache(self) -> None:
+        if self.config.free_cache_engine:
+            self.engine.release([KV_CACHE])
+
+    async def resume_kv_cache(self) -> None:
+        if self.config.free_cache_engine:
+            self.resume([KV_CACHE])
+            self.engine.cache.clear()
 
     async def abort_all_requests(self, reject_request: bool = False, **_: Any) -> None:
         self.aborts += 1
@@ -137,9 +157,13 @@ class CpuServer:
         self.admitting.set()
 
     async def _nothing(self, **_: Any) -> None:
-        """No cache outlives a request, and there is no device to profile."""
+        """There is no device to profile."""
 
-    clear_kv_cache = release_kv_cache = resume_kv_cache = start_profile = stop_profile = _nothing
+    start_profile = stop_profile = _nothing
+
+    @property
+    def _sleeps(self) -> bool:
+        return self.mode != "standalone" and self.config.free_cache_engine
 
     def _limit(self, prompt: Sequence[int], params: Mapping[str, Any]) -> int:
         length = self.config.response_length

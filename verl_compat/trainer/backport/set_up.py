@@ -12,9 +12,11 @@ from verl.utils.config import omega_conf_to_dataclass
 
 import verl_compat
 from verl_compat.errors import ConfigError
+from verl_compat.native import lora, patches
 from verl_compat.rollout.parts import configured_class
 from verl_compat.trainer.backport.algorithms import BaseTrainer
 from verl_compat.trainer.backport.weight_sync import CheckpointEngineManager
+from verl_compat.workers import legacy
 from verl_compat.workers.engine import value_worker
 from verl_compat.workers.placement import group_options
 
@@ -54,7 +56,8 @@ class SetUp(BaseTrainer):
         if not self.use_critic:
             return
         self.orig_critic_cfg = critic = omega_conf_to_dataclass(self.config.critic)
-        self._add_worker(Role.Critic, config=value_worker(critic) if self._has_engine_workers else critic)
+        section = value_worker(critic) if self._has_engine_workers else legacy.critic_section(self.config)
+        self._add_worker(Role.Critic, config=section)
 
     @property
     def _has_engine_workers(self) -> bool:
@@ -95,6 +98,7 @@ class SetUp(BaseTrainer):
             self.ref_policy_wg.init_model()
         self.actor_rollout_wg = self.all_wg[str(Role.ActorRollout)]
         self.actor_rollout_wg.init_model()
+        patches.send_merged_lora(self.actor_rollout_wg, self.config, own_gpus=True)
 
     def _init_reward_loop(self) -> None:
         """These releases' agent loop workers start their own."""
@@ -108,5 +112,6 @@ class SetUp(BaseTrainer):
         config = deepcopy(self.config)
         for key in ("nnodes", "n_gpus_per_node"):
             config.trainer[key] = OmegaConf.select(config, f"rollout.{key}", default=config.trainer[key])
+        lora.hide_from_servers(config)
         self.async_rollout_mode = True
         self.async_rollout_manager = manager(config=config)

@@ -15,6 +15,7 @@ from verl_compat.trainer.backport import receiver
 class CheckpointEngineManager:
     def __init__(self, config: DictConfig, trainer: Any, replicas: Sequence[Any]) -> None:
         self.trainer, self.replicas = trainer, replicas
+        self._rollout_name = config.actor_rollout_ref.rollout.name
         node = config.get("checkpoint_engine") or {}
         backend = node.get("backend") or engines.DEFAULT_BACKEND
         self.backend_cls = engines.find_engine(backend, settings.engine_module(config))
@@ -44,7 +45,9 @@ class CheckpointEngineManager:
             + self._on_readers("receive_weights", {"global_steps": [global_steps] * len(self._readers)})
         )
         self._everywhere("finalize")
-        self._on_replicas("clear_kv_cache")
+        # SGLang's adapter has emptied the cache, and on 0.7.0 this call would take its memory away.
+        if self._rollout_name != "sglang":
+            self._on_replicas("clear_kv_cache")
         return {key: value for result in results[:senders] for key, value in (result or {}).items()}
 
     def sleep_replicas(self) -> None:

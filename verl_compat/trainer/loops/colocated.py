@@ -1,9 +1,13 @@
 """verl's RayPPOTrainer, with the rollout on the trainer's GPUs."""
 
+from typing import Any
+
 from omegaconf import DictConfig
 from verl.trainer.ppo.ray_trainer import RayPPOTrainer
 
 import verl_compat
+from verl_compat.native import settings as mends
+from verl_compat.trainer import settings
 from verl_compat.trainer.loops import parts
 from verl_compat.trainer.loops.lockstep import Lockstep
 from verl_compat.trainer.session import Session
@@ -17,6 +21,11 @@ class ColocatedTrainer(Lockstep, RayPPOTrainer):
 
 
 def train(config: DictConfig, session: Session) -> None:
+    arguments = parts.data_and_rewards(config)
+    if config.actor_rollout_ref.rollout.mode != "async" and _names_agent_loops(arguments):
+        settings.use_servers(config)
+        mends.mend(config, verls_loop=True)
+        arguments = parts.data_and_rewards(config)
     roles = verl_compat.TaskRunner()
     actor_class, group_class = roles.add_actor_rollout_worker(config)
     roles.add_critic_worker(config)
@@ -29,5 +38,9 @@ def train(config: DictConfig, session: Session) -> None:
         role_worker_mapping=roles.role_worker_mapping,
         resource_pool_manager=roles.init_resource_pool_mgr(config),
         ray_worker_group_cls=group_class,
-        **parts.data_and_rewards(config),
+        **arguments,
     ).train(session)
+
+
+def _names_agent_loops(arguments: dict[str, Any]) -> bool:
+    return any(len(rows) and "agent_name" in rows[0] for rows in (arguments["train_dataset"], arguments["val_dataset"]))

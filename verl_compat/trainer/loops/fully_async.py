@@ -17,6 +17,7 @@ from verl.utils.debug import marked_timer
 import verl_compat
 from verl_compat import probes
 from verl_compat.errors import ConfigError, VerlCompatWarning
+from verl_compat.native import patches
 from verl_compat.trainer import settings
 from verl_compat.trainer.loops import parts
 from verl_compat.trainer.loops.engine_roles import EngineRoles
@@ -42,9 +43,12 @@ class AsyncTrainer(EngineRoles, FullyAsyncTrainer.__ray_actor_class__):
         self._validates_here = self._samples_here or options.use_trainer_do_validate
 
         session.begin_init(self)
+        rollouter = self._count_steps(processor)
         await self.init_workers()
+        patches.send_merged_lora(self.actor_wg, self.config, own_gpus=True)
+        patches.copy_snapshots(self.actor_wg, self.config)
         with session.awaiting_rollout(on_own_gpus=not self._validates_here):
-            rollouter = self._start_rollouter(processor)
+            self._start_rollouter(rollouter)
         if inspect.isawaitable(connected := self.set_rollouter(rollouter)):
             await connected
         session.end_init()
@@ -66,20 +70,28 @@ class AsyncTrainer(EngineRoles, FullyAsyncTrainer.__ray_actor_class__):
             except Finished:
                 self.progress_bar.close()
 
-    def _start_rollouter(self, processor: Any) -> Any:
+    def _count_steps(self, processor: Any) -> Any:
+        """Returns the rollouter, which has read the data and holds no GPU yet."""
         arguments = {"tokenizer": self.tokenizer, "processor": processor, "device_name": self.device_name}
         if probes.takes(f"{_PACKAGE}.fully_async_rollouter:FullyAsyncRollouter", "role_worker_mapping"):
             pools = verl_compat.create_resource_pool_manager(self.config, [])
             arguments |= {"role_worker_mapping": None, "resource_pool_manager": pools}
         rollouter = ray.remote(num_cpus=1, max_concurrency=100)(Rollouter).remote(self.config, **arguments)
-        if self._validates_here:
-            ray.get(rollouter.set_hybrid_worker_group.remote(self.actor_wg))
         self.last_step = ray.get(rollouter.limit_steps.remote())
         if self.last_step == 0:
             raise ConfigError(
                 f"A step takes {self.required_samples} prompts, but the data, trainer.total_epochs and "
                 "rollout.total_rollout_steps allow fewer."
             )
+        # As in the other modes. verl sets it only after the schedulers are built.
+        for role in ("actor_rollout_ref.actor", "critic"):
+            steps = self.config.trainer.total_training_steps or self.last_step
+            settings.put(self.config, f"{role}.optim.total_training_steps", steps)
+        return rollouter
+
+    def _start_rollouter(self, rollouter: Any) -> None:
+        if self._validates_here:
+            ray.get(rollouter.set_hybrid_worker_group.remote(self.actor_wg))
         ray.get(rollouter.init_workers.remote())
         ray.get(rollouter.set_max_required_samples.remote())
         self.set_total_train_steps(-(-self.last_step // self.trigger_parameter_sync_step))
@@ -87,7 +99,6 @@ class AsyncTrainer(EngineRoles, FullyAsyncTrainer.__ray_actor_class__):
         queue = MessageQueueClient(MessageQueue.remote(self.config, size))
         ray.get(rollouter.set_message_queue_client.remote(queue))
         self.set_message_queue_client(queue)
-        return rollouter
 
     def _resumed_step(self) -> int:
         """verl's own count skips a step on resuming."""
@@ -147,7 +158,7 @@ class AsyncTrainer(EngineRoles, FullyAsyncTrainer.__ray_actor_class__):
 
     def _compute_old_log_prob(self, batch: Any) -> Any:
         if self.trigger_parameter_sync_step == 1:
-            # verl's snapshot of the weights would never be read, and FSDP1 cannot take one.
+            # verl's snapshot of the weights would never be read.
             return SeparateRayPPOTrainer._compute_old_log_prob(self, batch)
         return super()._compute_old_log_prob(batch)
 
@@ -196,10 +207,6 @@ class AsyncTrainer(EngineRoles, FullyAsyncTrainer.__ray_actor_class__):
 
 
 def train(config: DictConfig, session: Session) -> None:
-    if steps := config.trainer.total_training_steps:
-        # As in the other modes. verl sets it only after the schedulers are built.
-        for role in ("actor_rollout_ref.actor", "critic"):
-            settings.put(config, f"{role}.optim.total_training_steps", steps)
     tokenizer, processor = parts.tokenizer_and_processor(config)
     workers, group_class = verl_compat.create_role_worker_mapping(config)
     takes_processor = probes.takes(f"{_PACKAGE}.fully_async_trainer:FullyAsyncTrainer", "processor")

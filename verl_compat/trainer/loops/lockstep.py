@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from verl.utils.tracking import Tracking
 
-from verl_compat.trainer.loops import parts
+from verl_compat.native import patches, traits
+from verl_compat.trainer.loops import parts, remax
 from verl_compat.trainer.session import Finished, Session
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class Lockstep(Native):
         self.session = session
         session.begin_init(self)
         self.init_workers()
+        self._patch_workers()
         session.end_init()
         self._watch_sampling()
         self._watch_weight_sync()
@@ -36,6 +38,12 @@ class Lockstep(Native):
             except Finished:
                 return
             self._settle_weights()
+
+    def _patch_workers(self) -> None:
+        patches.send_merged_lora(self.actor_rollout_wg, self.config, own_gpus=self.rollout_on_own_gpus)
+        parts.wake_own_reward_model(self)
+        if self.config.algorithm.adv_estimator == "remax" and not traits.GREEDY_ROWS and self.async_rollout_mode:
+            remax.mend_baseline(self)
 
     def _watch_sampling(self) -> None:
         sampler = self.async_rollout_manager if self.async_rollout_mode else self.actor_rollout_wg

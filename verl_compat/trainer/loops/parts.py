@@ -10,6 +10,8 @@ from verl.utils.config import omega_conf_to_dataclass, validate_config
 
 import verl_compat
 from verl_compat import probes
+from verl_compat.names.roles import reward_model_section
+from verl_compat.native import patches
 
 
 def validate(config: DictConfig) -> None:
@@ -55,6 +57,13 @@ def data_and_rewards(config: DictConfig) -> dict[str, Any]:
         arguments["reward_fn"] = load_reward_manager(config, tokenizer, num_examine=0, **options)
         arguments["val_reward_fn"] = load_reward_manager(config, tokenizer, num_examine=1, **options)
     return arguments
+
+
+def wake_own_reward_model(native: Any) -> None:
+    """`native` is the trainer or the rollouter. Up to 0.7.0 the agent loop manager wakes the model by itself."""
+    name, model = reward_model_section(native.config)
+    if name != "reward_model" and model.enable and model.enable_resource_pool:
+        patches.stream_from_reward_model(native.reward_loop_manager)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from omegaconf import DictConfig
 from verl.experimental.fully_async_policy.fully_async_rollouter import FullyAsyncRollouter
 
 from verl_compat.trainer import pinning
+from verl_compat.trainer.loops import parts
 
 
 class Rollouter(FullyAsyncRollouter.__ray_actor_class__):
@@ -19,6 +20,11 @@ class Rollouter(FullyAsyncRollouter.__ray_actor_class__):
         super().__init__(config=config, **arguments)
         self._ended = asyncio.Event()
         self._failure: BaseException | None = None
+
+    async def init_workers(self) -> None:
+        await super().init_workers()
+        # On a thread, since waking starts an event loop.
+        await asyncio.to_thread(parts.wake_own_reward_model, self)
 
     def limit_steps(self) -> int:
         """Stop at whole training batches, within every limit of the config. Returns how many."""

@@ -1,6 +1,7 @@
 """The seams that verl's SeparateRayPPOTrainer leaves to a subclass, from 0.7.1."""
 
 from typing import Any
+from unittest import mock
 
 from verl.experimental.agent_loop import AgentLoopManager
 from verl.experimental.separation.ray_trainer import SeparateRayPPOTrainer
@@ -18,6 +19,11 @@ class WiredSeparateTrainer(EngineRoles, SeparateRayPPOTrainer):
         self.resource_pool_to_cls[pool][str(Role.ActorRollout)] = RayClassWithInitArgs(
             cls=self.role_worker_mapping[Role.ActorRollout], config=self.config.actor_rollout_ref, role="actor"
         )
+
+    def _fit_generate(self, *args: Any, **kwargs: Any) -> Any:
+        # verl would put the servers to sleep here and again in the sync, though the trainer needs none of their memory.
+        with mock.patch.object(self.checkpoint_manager, "sleep_replicas", lambda: None):
+            return super()._fit_generate(*args, **kwargs)
 
     def _init_async_rollout_manager(self) -> None:
         agent = self.config.actor_rollout_ref.rollout.agent

@@ -23,10 +23,11 @@ def when_initialized() -> Iterator[None]:
     initialize = parallel_state.initialize_model_parallel
 
     def initialize_on_cpu(*args: Any, **options: Any) -> None:
-        from verl_compat.testing.backend.megatron_plugin import cuda, layers
+        from verl_compat.testing.backend.megatron_plugin import checkpoints, cuda, layers
 
         stack.enter_context(cuda.sent_to_cpu())
         stack.enter_context(layers.in_place_of_transformer_engine())
+        stack.enter_context(checkpoints.with_plain_adam())
         initialize(*args, **options)
 
     with ExitStack() as stack:

@@ -20,9 +20,9 @@ def prepare() -> None:
         # A job that needs a module with a missing dependency reports that itself.
         with suppress(ImportError):
             importlib.import_module(name)
-    for name in ("vllm.utils", "vllm.utils.system_utils"):
+    for name, module in list(sys.modules.items()):
         # vLLM spawns when it is in a Ray actor, because a fork could not use Ray. Its own processes do not.
-        if hasattr(module := sys.modules.get(name), "_maybe_force_spawn"):
+        if name.startswith("vllm.") and "_maybe_force_spawn" in vars(module):
             vars(module)["_maybe_force_spawn"] = lambda: None
     if registry := sys.modules.get("vllm.model_executor.models.registry"):
         # It inspects each model class in a new Python, to keep CUDA out of this one.

@@ -19,6 +19,8 @@ CACHED_TOKENS = 16_384
 
 
 class Worker(CPUWorker):
+    has_memory_pool = False
+
     def __init__(self, *args: Any, **options: Any) -> None:
         kernels.install()
         # The base class would refuse to start unless most of the machine's memory is free.
@@ -43,6 +45,10 @@ class Worker(CPUWorker):
         return nullcontext()
 
     def load_model(self, *args: Any, **options: Any) -> None:
+        if self.model_config.enable_sleep_mode:
+            if Worker.has_memory_pool:
+                raise RuntimeError("A process has one memory pool, so only one vLLM in it can have sleep mode.")
+            Worker.has_memory_pool = True
         super().load_model(*args, **options)
         model = self.model_runner.model
         model.load_weights = self._awake_only(model.load_weights, "load weights", WEIGHTS)

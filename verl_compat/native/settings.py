@@ -1,0 +1,98 @@
+"""Changes to a job's config that make the installed verl do what the config says. They change it in place."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from verl_compat.detection import detect
+from verl_compat.errors import VerlCompatWarning
+from verl_compat.native import choices, lora, traits
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+
+ROLLOUT = "actor_rollout_ref.rollout"
+
+
+def put(config: DictConfig, key: str, value: Any) -> None:
+    from omegaconf import OmegaConf
+
+    OmegaConf.update(config, key, value, force_add=True)
+
+
+def mend(config: DictConfig, *, verls_loop: bool = False) -> None:
+    """For every job. `verls_loop` says that verl's own colocated or separate trainer drives the workers."""
+    lora.mend_keys(config)
+    _finish_saves(config, verls_loop)
+    if choices.rollout_name(config) == "vllm":
+        _turn_prefix_cache_off(config)
+        _fit_largest_weight(config)
+
+
+def mend_for_syncs_across_gpus(config: DictConfig) -> None:
+    """For servers that have GPUs of their own and get the trainer's weights. It comes before `mend`."""
+    if choices.rollout_name(config) != "sglang":
+        if not traits.CLEARS_KV_CACHE:
+            # Nothing empties a standalone server's cache here, and it would outlive the weights that filled it.
+            put(config, f"{ROLLOUT}.enable_prefix_caching", False)
+    elif traits.PUSHES_WEIGHTS and not traits.RELEASES_KV_CACHE:
+        # Each sync ends by waking the servers, and SGLang fails unless they slept.
+        put(config, f"{ROLLOUT}.free_cache_engine", True)
+    if choices.uses_lora(config) and traits.PUSHES_WEIGHTS:
+        # A checkpoint engine carries no adapter.
+        put(config, "actor_rollout_ref.model.lora.merge", True)
+
+
+def mend_for_no_trainer(config: DictConfig) -> None:
+    """For servers that never get weights, where verl's default would leave them random."""
+    rollout = config.actor_rollout_ref.rollout
+    if "dummy" in rollout.load_format:
+        rollout.load_format = "auto"
+
+
+def _finish_saves(config: DictConfig, verls_loop: bool) -> None:
+    from omegaconf import OmegaConf
+
+    if verls_loop and traits.FINISHES_ASYNC_SAVES and not choices.uses_engine(config):
+        return
+    for role in ("actor_rollout_ref.actor", "critic"):
+        key = f"{role}.checkpoint.async_save"
+        if OmegaConf.select(config, key) and OmegaConf.select(config, f"{role}.strategy") == "megatron":
+            warnings.warn(
+                f"verl {detect().version} would never finish this job's background saves, so {key} is turned off.",
+                VerlCompatWarning,
+                stacklevel=1,
+            )
+            put(config, key, False)
+
+
+def _turn_prefix_cache_off(config: DictConfig) -> None:
+    """verl leaves a false flag off vLLM's command line, and vLLM's default for this one is true."""
+    from omegaconf import OmegaConf
+
+    flags = f"{ROLLOUT}.engine_kwargs.vllm"
+    asked = [OmegaConf.select(config, f"{section}.enable_prefix_caching") for section in (ROLLOUT, flags)]
+    # The synchronous rollout of 0.6 has no command line.
+    if False in asked and not traits.VLLM_GETS_FALSE_FLAGS and config.actor_rollout_ref.rollout.mode == "async":
+        put(config, f"{flags}.no_enable_prefix_caching", True)
+
+
+def _fit_largest_weight(config: DictConfig) -> None:
+    """The embedding must fit in one bucket."""
+    if not traits.PUSHES_WEIGHTS or traits.VLLM_GETS_LARGE_WEIGHTS:
+        return
+    from transformers import PretrainedConfig
+
+    shared = config.actor_rollout_ref
+    try:
+        sizes, _ = PretrainedConfig.get_config_dict(shared.model.path)
+    except OSError:
+        # The model is where only the workers can read it. verl's own error then names the setting.
+        return
+    sizes = sizes.get("text_config") or sizes
+    in_bfloat16 = not choices.uses_fsdp(config) or (shared.actor.strategy == "fsdp2" and choices.uses_engine(config))
+    megabytes = math.ceil(sizes.get("vocab_size", 0) * sizes.get("hidden_size", 0) * (2 if in_bfloat16 else 4) / 2**20)
+    engine = shared.rollout.checkpoint_engine
+    engine.update_weights_bucket_megabytes = max(engine.update_weights_bucket_megabytes, megabytes)
