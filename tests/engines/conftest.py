@@ -1,5 +1,6 @@
 """What the tests on real engines share: each compares the probabilities that were served with the trained ones."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -46,13 +47,13 @@ class Loop:
 
     def gap(self, workers, batch):
         trained = workers.log_probs(batch).batch["old_log_probs"]
-        return ((trained.exp() - batch.batch["rollout_log_probs"].exp()) * batch.batch["response_mask"]).abs().max()
+        return ((trained.exp() - batch.batch["rollout_log_probs"].exp()) * batch.batch["response_mask"]).abs().max().item()
 
     def matches(self, workers, batch):
         return self.gap(workers, batch) < GAP
 
     def ready_to_train(self, workers, batch):
-        batch = batch.select(deepcopy=True).union(workers.log_probs(batch))
+        batch = copy.deepcopy(batch).union(workers.log_probs(batch))
         scores = batch.batch["rm_scores"].sum(-1, keepdim=True)
         batch.batch["advantages"] = (scores - scores.mean()) / scores.std() * batch.batch["response_mask"]
         return batch.union(workers.ref_log_probs(batch)) if workers.ref else batch
@@ -62,7 +63,7 @@ class Loop:
         rollout.sync_weights()
         batch = self.sample(rollout)
         rollout.sleep()
-        assert self.matches(workers, batch)
+        assert self.gap(workers, batch) < GAP
         metrics = workers.update_actor(self.ready_to_train(workers, batch))
         assert not self.matches(workers, batch)
         return metrics

@@ -73,6 +73,7 @@ def test_megatrons_critic_and_a_save_in_the_background(loop, job, tmp_path, work
         batch = loop.ready_to_train(workers, loop.sample(rollout))
         assert loop.matches(workers, batch)
         batch = batch.union(workers.values(batch))
+        assert batch.batch["values"].shape == batch.batch["responses"].shape
         batch.batch["returns"] = batch.batch["advantages"]
         assert workers.update_critic(batch)["critic/grad_norm"] > 0
         workers.save(tmp_path / "saved")

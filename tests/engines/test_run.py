@@ -85,6 +85,14 @@ def test_save_and_resume(train, job, strategy):
     assert resumed["training/global_step"] == 3 and resumed["actor/kl_loss"] > 1e-2
 
 
+@pytest.mark.full
+def test_the_first_samples_after_resuming_lora_have_the_adapter(train, job):
+    settings = f"{MODEL}.lora_rank=8", f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.optim.lr=0.02", "trainer.save_freq=2"
+    train(job(TWO_STEPS, *settings))
+    (resumed,) = train(job(*settings))
+    assert resumed["actor/kl_loss"] > 1e-2
+
+
 @pytest.mark.parametrize("strategy", ["fsdp2", full("fsdp"), full("megatron")])
 def test_fully_async_keeps_the_steps_between_two_syncs(train, job, strategy):
     section = "megatron" if strategy == "megatron" else "fsdp_config"
@@ -126,9 +134,8 @@ def test_a_reward_model_on_its_own_pool(train, job, tmp_path, mode):
 
 
 def test_wpi(train, job):
-    from verl_compat_adapters.wpi.memory import HostMemory
-
     from verl_compat_adapters.wpi.driver import Driver
+    from verl_compat_adapters.wpi.driver_memory import HostMemory
 
     engine = f"{ROLLOUT}.checkpoint_engine"
     with tempfile.TemporaryDirectory() as sockets, Driver(Path(sockets), HostMemory(), {}):

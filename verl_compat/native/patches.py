@@ -1,10 +1,11 @@
-"""Changes to verl's living objects. Each acts on the actors that it is given, and leaves verl's classes alone."""
+"""Changes to verl's living objects. Each acts on the actors that it is given, and none lasts in the user's process."""
 
 from __future__ import annotations
 
 import importlib
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,34 @@ def send_merged_lora(group: Any, config: DictConfig, *, own_gpus: bool) -> None:
 def copy_snapshots(group: Any, config: DictConfig) -> None:
     if choices.uses_fsdp(config):
         _in_actor_workers(group, partial(_install, "snapshots"))
+
+
+def mend_critic(groups: Mapping[str, Any], config: DictConfig) -> None:
+    """For the groups that `spawn` returns, before they build their models."""
+    if "critic" in groups and config.critic.strategy == "megatron":
+        from verl_compat.native import megatron_critic
+
+        engine = config.critic.megatron
+        mbridge = engine.use_mbridge and engine.get("vanilla_mbridge", True)
+        _in_each(groups["critic"].workers, lambda _: megatron_critic.install(mbridge=mbridge))
+
+
+@contextmanager
+def mending_critic(config: DictConfig) -> Iterator[None]:
+    """For verl's trainers, which start their workers and build the models in one method."""
+    from unittest import mock
+
+    from verl.single_controller.ray import RayWorkerGroup
+
+    spawn = RayWorkerGroup.spawn
+
+    def spawn_and_mend(group: Any, prefix_set: Any) -> Any:
+        groups = spawn(group, prefix_set)
+        mend_critic(groups, config)
+        return groups
+
+    with mock.patch.object(RayWorkerGroup, "spawn", spawn_and_mend):
+        yield
 
 
 def forget_servers(group: Any) -> None:

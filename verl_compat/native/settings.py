@@ -27,6 +27,7 @@ def mend(config: DictConfig, *, verls_loop: bool = False) -> None:
     lora.mend_keys(config)
     _finish_saves(config, verls_loop)
     if choices.rollout_name(config) == "vllm":
+        lora.load_base_from_disk(config)
         _turn_prefix_cache_off(config)
         _fit_largest_weight(config)
 

@@ -47,6 +47,8 @@ ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     # Each spawned process would import vLLM anew.
     "VLLM_WORKER_MULTIPROC_METHOD": "fork",
+    # vLLM would want a NUMA node for each rank.
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     # verl 0.6.0 needs it, and leaves it to the user.
     "VLLM_USE_V1": "1",
 }

@@ -51,6 +51,11 @@ def write_model(folder: Path) -> None:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model = Qwen2ForCausalLM(config)
+        # Megatron splits the vocabulary evenly between its tensor-parallel ranks.
+        tokenizer.add_tokens(["<unused>"])
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+        # A row of zeros would get a huge gradient from the first norm whenever the model samples this token.
+        model.get_input_embeddings().weight.data[tokenizer.pad_token_id].normal_(std=config.initializer_range)
     # The letters start out alike, as in a trained model, so that the reward can be learned in a few steps.
     letters = tokenizer.convert_tokens_to_ids(list(string.ascii_letters))
     model.get_input_embeddings().weight.data[letters] += 0.035

@@ -65,11 +65,14 @@ def value_worker(critic: Any) -> Any:
     if hasattr(critic.model, "fsdp_config"):
         # On 0.7 the section has the legacy worker's shape, and the engine adds no value head by itself.
         model, engine = critic.model_config, critic.model.fsdp_config
-        names = [name.replace("ForCausalLM", "ForTokenClassification") for name in model.hf_config.architectures]
+        names = _with_value_head(model.hf_config.architectures)
         model.hf_config.update({"architectures": names, "num_labels": 1, "classifier_dropout": 0.0})
+    elif getattr(critic, "model_config", None):
+        # So has Megatron's, whose `engine` is left empty.
+        model, engine = critic.model_config, critic.megatron
+        model.architectures = _with_value_head(model.architectures)
     else:
-        # On 0.7 Megatron's `engine` is left empty.
-        model, engine = getattr(critic, "model_config", None) or critic.model, critic.engine or critic.megatron
+        model, engine = critic.model, critic.engine
     engine.infer_max_token_len_per_gpu = critic.ppo_infer_max_token_len_per_gpu
     engine.max_token_len_per_gpu = critic.ppo_max_token_len_per_gpu
     return TrainingWorkerConfig(
@@ -79,6 +82,10 @@ def value_worker(critic: Any) -> Any:
         optimizer_config=critic.optim,
         checkpoint_config=critic.checkpoint,
     )
+
+
+def _with_value_head(architectures: list[str]) -> list[str]:
+    return [name.replace("ForCausalLM", "ForTokenClassification") for name in architectures]
 
 
 class Calls:

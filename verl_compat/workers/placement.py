@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from verl_compat import probes
 from verl_compat.errors import ConfigError
+from verl_compat.native import patches
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -93,7 +94,9 @@ def start_group(config: DictConfig, pool: Any, roles: dict[str, Any], cleanup: E
 
     group = RayWorkerGroup(pool, create_colocated_worker_cls(roles), **group_options(config))
     cleanup.callback(kill, group.workers)
-    return group.spawn(prefix_set=roles.keys())
+    groups = group.spawn(prefix_set=roles.keys())
+    patches.mend_critic(groups, config)
+    return groups
 
 
 def kill(actors: Iterable[Any]) -> None:

@@ -44,7 +44,8 @@ class AsyncTrainer(EngineRoles, FullyAsyncTrainer.__ray_actor_class__):
 
         session.begin_init(self)
         rollouter = self._count_steps(processor)
-        await self.init_workers()
+        with patches.mending_critic(self.config):
+            await self.init_workers()
         patches.send_merged_lora(self.actor_wg, self.config, own_gpus=True)
         patches.copy_snapshots(self.actor_wg, self.config)
         with session.awaiting_rollout(on_own_gpus=not self._validates_here):

@@ -26,7 +26,8 @@ class Lockstep(Native):
     def train(self, session: Session) -> None:
         self.session = session
         session.begin_init(self)
-        self.init_workers()
+        with patches.mending_critic(self.config):
+            self.init_workers()
         self._patch_workers()
         session.end_init()
         self._watch_sampling()

@@ -29,7 +29,7 @@ def mend_baseline(trainer: Any) -> None:
         return baseline
 
     manager.generate_sequences = generate_sequences
-    if (syncer := getattr(trainer, "checkpoint_manager", None)) is not None:
+    if not trainer.rollout_on_own_gpus and (syncer := getattr(trainer, "checkpoint_manager", None)) is not None:
         # 0.7.1 puts the servers to sleep before the baseline, as well as after it.
         sleep = syncer.sleep_replicas
         syncer.sleep_replicas = lambda: None if baseline_is_next else sleep()

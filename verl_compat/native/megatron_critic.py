@@ -1,0 +1,42 @@
+"""What a Megatron critic needs before it loads its weights. This runs in the worker."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+
+
+def install(*, mbridge: bool) -> None:
+    if mbridge:
+        _load_tied_models()
+    _accept_enable_mtp()
+
+
+def _load_tied_models() -> None:
+    """mbridge reads the policy's head only to skip it, and fails if that head is the embedding."""
+    from mbridge.core.safetensor_io import SafeTensorIO
+
+    load = SafeTensorIO.load_some_hf_weight
+
+    def load_some_hf_weight(files: Any, names: list[str]) -> dict[str, Any]:
+        tied = _HEAD in names and _HEAD not in files.load_hf_weight_names()
+        stored = {name: _EMBEDDING if tied and name == _HEAD else name for name in names}
+        weights = load(files, list(dict.fromkeys(stored.values())))
+        return {name: weights[source] for name, source in stored.items()}
+
+    SafeTensorIO.load_some_hf_weight = load_some_hf_weight
+
+
+def _accept_enable_mtp() -> None:
+    """0.7.1's value engine passes this argument under a name that the function no longer has."""
+    from verl.models.mcore import registry
+
+    forward = getattr(registry, "gptmodel_forward_no_padding", None)
+    if forward and "mtp_enable_train" in inspect.signature(forward).parameters:
+
+        def renamed(*args: Any, enable_mtp: bool = False, **options: Any) -> Any:
+            return forward(*args, **{"mtp_enable_train": enable_mtp, **options})
+
+        registry.gptmodel_forward_no_padding = renamed
