@@ -27,12 +27,16 @@ from wheels import TORCH
 nox.needs_version = ">=2025.2.9"
 nox.options.default_venv_backend = "uv|venv"
 nox.options.reuse_venv = "yes"
-nox.options.sessions = ["lint", "trinity", "core", "tests"]
+nox.options.sessions = ["lint", "trinity", "core", "tests", "engines"]
 
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 TEST_TOOLS = nox.project.dependency_groups(PROJECT, "test")
 # Two processes, since the CPU backend patches the one that it runs in. Tests picked by hand may be of one kind.
 ON_VERL = ["cluster", "verl and not cluster"]
+# The newest release of each API generation.
+GENERATIONS = ["0.6.1", "0.7.1", RELEASES[-1]]
+# The oldest that verl allows, the two that its images pin, and the newest.
+RAYS = ["2.41.0", "2.46.0", "2.54.1", "newest"]
 QUICK = "not verl and not cluster and not wheels"
 TABLE = PassTable()
 each_release = nox.parametrize("verl", RELEASES)
@@ -61,11 +65,16 @@ def run_pytest(session: nox.Session, groups: list[str], *arguments: str) -> list
     return reports
 
 
-def run_on_verl(session: nox.Session, verl: str, *arguments: str) -> list[Path]:
+def install_for_tests(session: nox.Session, verl: str, *, engines: bool) -> None:
     TABLE.expect(session.name)
-    install_verl(session, verl)
+    install_verl(session, verl, engines=engines)
     session.install("-e", ".", *TEST_TOOLS)
-    return run_pytest(session, ["verl or cluster"] if session.posargs else ON_VERL, *arguments)
+
+
+def run_on_verl(session: nox.Session, verl: str, *arguments: str, engines: bool = False) -> list[Path]:
+    install_for_tests(session, verl, engines=engines)
+    groups = ["(verl or cluster)"] if session.posargs else ON_VERL
+    return run_pytest(session, groups if engines else [f"{marks} and not engines" for marks in groups], *arguments)
 
 
 @nox.session
@@ -104,10 +113,27 @@ def tests(session: nox.Session, verl: str) -> None:
 
 
 @nox.session
+@nox.parametrize("verl", GENERATIONS)
+def engines(session: nox.Session, verl: str) -> None:
+    """The tests on real vLLM and Megatron, once per API generation."""
+    install_for_tests(session, verl, engines=True)
+    run_pytest(session, ["engines"])
+
+
+@nox.session
+@nox.parametrize("ray", RAYS)
+def rays(session: nox.Session, ray: str) -> None:
+    """The CPU cluster, and training on it, with another Ray than the pinned one."""
+    install_for_tests(session, "0.7.1", engines=False)
+    session.install("--upgrade", "--no-deps", "ray" if ray == "newest" else f"ray=={ray}")
+    run_pytest(session, ["cluster"], "--full", "tests/testing/test_cluster.py")
+
+
+@nox.session
 @each_release
 def full(session: nox.Session, verl: str) -> None:
-    """Every test that needs verl, the slow ones too. It updates the table of what has run."""
-    reports = run_on_verl(session, verl, "--full")
+    """Every test that needs verl, the slow ones and the engines too. It updates the table of what has run."""
+    reports = run_on_verl(session, verl, "--full", engines=True)
     if not os.environ.get("VERL_CHECKOUT"):
         feature_table.record(verl, reports)
 
@@ -177,6 +203,17 @@ def example(session: nox.Session) -> None:
     session.install("-e", ".")
     session.run("python", "-W", "ignore", "examples/imports.py")
     session.run("python", "-W", "ignore", "examples/train.py", *arguments)
+
+
+@nox.session
+def real(session: nox.Session) -> None:
+    """Train a published model on real vLLM: nox -s real -- [RELEASE [ARGUMENT ...]]."""
+    release, *arguments = session.posargs or [RELEASES[-1]]
+    install_verl(session, release, engines=True)
+    session.install("-e", ".")
+    # The pinned vLLM was built for another torch, so its CUDA kernels would not load here.
+    with session.chdir(session.invoked_from):
+        session.run("python", "-W", "ignore", str(ROOT / "examples/real.py"), "--cpu", *arguments)
 
 
 @nox.session

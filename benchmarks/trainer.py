@@ -1,4 +1,4 @@
-"""Step time of `run` beside verl's own entry point, on the CPU backend.
+"""Step time and peak memory of `run` beside verl's own entry point, on the CPU backend.
 
 Steps vary by more than the hooks cost, so this also times the hooks' machinery alone.
 """
@@ -9,6 +9,8 @@ import re
 import statistics
 import tempfile
 import timeit
+
+import cluster_memory
 
 import verl_compat
 from verl_compat.testing import cpu_cluster, tiny_job
@@ -55,6 +57,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=14)
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rollout", choices=["cpu", "vllm"], default="cpu")
     args = parser.parse_args()
     os.environ.setdefault("RAY_LOG_TO_DRIVER", "0")
 
@@ -67,13 +70,19 @@ def main():
         for turn in range(args.rounds):
             # Alternate who goes first, so that a machine that drifts favours neither.
             for name in sorted(sides, reverse=turn % 2 == 0):
-                config = tiny_job(folder, f"trainer.total_training_steps={args.steps}")
+                config = tiny_job(folder, f"trainer.total_training_steps={args.steps}", rollout=args.rollout)
                 steps[name] += step_seconds(sides[name], config, cluster)
+        # In runs of their own, since measuring memory takes time from the steps.
+        peaks = {}
+        for name, train in sides.items():
+            with cluster_memory.sampled(0.3) as samples:
+                step_seconds(train, tiny_job(folder, rollout=args.rollout), cluster)
+            peaks[name] = max(samples)
 
     median = {name: statistics.median(steps[name]) for name in sides}
-    print(f"verl {verl_compat.detect().version}, median of {len(steps['stock'])} steps")
+    print(f"verl {verl_compat.detect().version}, {args.rollout}, median of {len(steps['stock'])} steps")
     for name, seconds in median.items():
-        print(f"{name:12} {seconds * 1e3:8.1f} ms  {seconds / median['stock'] - 1:+.1%}")
+        print(f"{name:12} {seconds * 1e3:8.1f} ms  {seconds / median['stock'] - 1:+.1%}  peak {peaks[name]:.2f} GiB")
     alone = hook_seconds(metrics)
     print(f"{'hooks alone':12} {alone * 1e3:8.2f} ms  {alone / median['stock']:.2%} of a stock step")
 

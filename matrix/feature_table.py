@@ -19,13 +19,14 @@ _TABLE = re.compile(r"^\| Feature \|.*\n(?:\|.*\n)*", re.MULTILINE)
 
 class Feature(NamedTuple):
     name: str
-    #: The start of the dotted names of the tests that prove it. Empty if there are none.
+    #: A pattern for the start of the dotted names of the tests that prove it.
     tests: str
     device: str = "CPU"
     #: The wheels that lack what it needs. A test that passes there has shown only the refusal.
     refused_on: tuple[str, ...] = ()
 
 
+_NO_ASYNC = ("0.6.0", "0.6.1", "0.7.0", "0.7.1")
 FEATURES = (
     Feature("Stable names", "names."),
     Feature("Aliases", "aliases.test_imports"),
@@ -41,12 +42,25 @@ FEATURES = (
     ),
     Feature("`colocated`", "trainer.test_modes.test_colocated"),
     Feature("`separate`", "trainer.test_modes.test_separate"),
-    Feature("`fully_async`", "trainer.test_modes.test_fully_async", refused_on=("0.6.0", "0.6.1", "0.7.0", "0.7.1")),
+    Feature("`fully_async`", "trainer.test_modes.test_fully_async", refused_on=_NO_ASYNC),
     Feature("Pinning", "trainer.test_pinning.test_actors_land"),
     Feature("Time-slicing, local orchestrator", "adapters.timeslice.test_two_jobs"),
     Feature("WPI, embedded driver", "adapters.wpi.test_training"),
     Feature("WPI, CUDA memory", "adapters.wpi.test_cuda", "GPU"),
-    Feature("vLLM, SGLang, Megatron", ""),
+    Feature("vLLM: `colocated`", r"engines.test_run.test_a_shared.*-colocated"),
+    Feature("vLLM: `separate`", r"engines.test_run.test_a_shared.*-separate"),
+    Feature("vLLM: `fully_async`", r"engines.test_run.(test_a_shared.*-|test_)fully_async", refused_on=_NO_ASYNC),
+    Feature("vLLM: `Workers` and `Rollout`", "engines.test_own_loop"),
+    Feature("vLLM: FSDP2", r"engines\..*\[.*fsdp2"),
+    Feature("vLLM: FSDP1", r"engines\..*\[.*fsdp\b"),
+    Feature("vLLM: Megatron", r"engines\..*(\[.*megatron|megatrons_critic)"),
+    Feature("vLLM: tensor parallel 2", "engines.test_run.test_tensor_parallel"),
+    Feature("vLLM: LoRA under FSDP", "engines.test_run.*_lora"),
+    Feature("vLLM: a critic", "engines.test_run.test_a_critic"),
+    Feature("vLLM: a reward model on its own pool", "engines.test_run.test_a_reward_model", refused_on=("0.7.1",)),
+    Feature("vLLM: WPI", "engines.test_run.test_wpi"),
+    Feature("vLLM: save and resume", "engines.test_run.test_save_and_resume"),
+    Feature("verl's SGLang servers, over a stand-in engine", "engines.test_sglang"),
 )
 
 
@@ -60,7 +74,7 @@ def record(release: str, reports: Iterable[Path]) -> None:
     runs = json.loads(RUNS.read_text("utf-8"))
     ran = set(runs.get(release, ()))
     for feature in FEATURES:
-        own = [tags for test, tags in outcomes.items() if feature.tests and test.startswith(feature.tests)]
+        own = [tags for test, tags in outcomes.items() if re.match(feature.tests, test)]
         if release in feature.refused_on or any(tags & {"failure", "error"} for tags in own):
             ran.discard(feature.name)
         elif any("skipped" not in tags for tags in own):

@@ -47,7 +47,9 @@ class Loop:
 
     def gap(self, workers, batch):
         trained = workers.log_probs(batch).batch["old_log_probs"]
-        return ((trained.exp() - batch.batch["rollout_log_probs"].exp()) * batch.batch["response_mask"]).abs().max().item()
+        return (
+            ((trained.exp() - batch.batch["rollout_log_probs"].exp()) * batch.batch["response_mask"]).abs().max().item()
+        )
 
     def matches(self, workers, batch):
         return self.gap(workers, batch) < GAP

@@ -48,6 +48,18 @@ def test_a_second_rollout_gets_the_base_model_under_its_adapter(loop, job):
                 loop.step(workers, rollout)
 
 
+@pytest.mark.sampled("0.6.1")
+def test_a_vllm_inside_the_workers_keeps_its_settings(loop, job):
+    if verl_compat.detect().release > "0.7.0":
+        pytest.skip("each Rollout starts a vLLM of its own")
+    with Workers.create(job()) as workers:
+        Rollout.create(job(), workers).close()
+        with pytest.raises(ConfigError, match=r"cannot change .*max_num_seqs\. Keep it at 16"):
+            Rollout.create(job(f"{ROLLOUT}.max_num_seqs=8"), workers)
+        with Rollout.create(job(f"{ROLLOUT}.n=2"), workers) as rollout:
+            assert loop.matches(workers, loop.sample(rollout))
+
+
 def test_the_strategies_agree_on_a_batch_from_a_rollout_without_workers(loop, job):
     with Rollout.create(job()) as rollout:
         batch = loop.sample(rollout)
@@ -77,9 +89,12 @@ def test_megatrons_critic_and_a_save_in_the_background(loop, job, tmp_path, work
         batch.batch["returns"] = batch.batch["advantages"]
         assert workers.update_critic(batch)["critic/grad_norm"] > 0
         workers.save(tmp_path / "saved")
+        saved = workers.values(batch).batch["values"]
         workers.update_actor(batch)
+        workers.update_critic(batch)
         workers.load(tmp_path / "saved")
         assert loop.matches(workers, batch)
+        assert workers.values(batch).batch["values"].equal(saved)
 
 
 def test_requests_of_one_conversation_run_side_by_side_and_the_prefix_cache_can_be_off(cpu_cluster, job):

@@ -64,6 +64,21 @@ def test_two_nodes_stay_on_loopback_and_leave_nothing(shared_cluster, tiny_job, 
 
 @pytest.mark.cluster
 @pytest.mark.sampled("0.9.0")
+def test_forked_workers_belong_to_the_job_that_asked_for_them(cpu_cluster, tiny_job):
+    import ray
+
+    import verl_compat
+
+    for mode in ("colocated", "separate"):
+        job_id = ray.remote(lambda: ray.get_runtime_context().get_job_id())
+        assert ray.get(job_id.remote()) == ray.get_runtime_context().get_job_id()
+        metrics = verl_compat.run(tiny_job("trainer.total_training_steps=2"), mode=mode)
+        assert metrics["training/rollout_probs_diff_max"] < 1e-3
+        cpu_cluster.reset()
+
+
+@pytest.mark.cluster
+@pytest.mark.sampled("0.9.0")
 @pytest.mark.parametrize("length", [60, 120])
 def test_a_cluster_that_cannot_start_says_why(shared_cluster, monkeypatch, length):
     shared_cluster.stop()

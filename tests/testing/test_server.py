@@ -15,8 +15,12 @@ def new_server(tiny_job):
     from verl_compat.testing.backend.server import CpuServer
 
     shared = tiny_job().actor_rollout_ref
-    config = omega_conf_to_dataclass(shared.rollout)
-    return lambda mode="standalone": CpuServer(shared.model.path, config, 0, mode, [])
+
+    def new(mode="standalone", load_format="auto"):
+        shared.rollout.load_format = load_format
+        return CpuServer(shared.model.path, omega_conf_to_dataclass(shared.rollout), 0, mode, [])
+
+    return new
 
 
 def replies(server, prompts, **params):
@@ -61,14 +65,46 @@ def test_an_abort_ends_running_requests_and_holds_new_ones(new_server):
     asyncio.run(scenario(new_server()))
 
 
-def test_a_hybrid_server_needs_weights_and_to_be_awake(new_server):
-    hybrid, standalone = new_server("hybrid"), new_server()
-    assert hybrid.status()["checksum"] != standalone.status()["checksum"]
-    hybrid.load_weights({name: weight.bfloat16() for name, weight in standalone.weights().items()}, 3)
-    assert (hybrid.status()["checksum"], hybrid.status()["version"]) == (standalone.status()["checksum"], 3)
-    hybrid.configure(drop_updates=True)
-    hybrid.load_weights(new_server("hybrid").weights(), 4)
-    assert (hybrid.status()["checksum"], hybrid.status()["version"]) == (standalone.status()["checksum"], 4)
-    asyncio.run(hybrid.sleep())
+def trained(tiny_job):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(tiny_job().actor_rollout_ref.model.path).state_dict()
+
+
+@pytest.mark.parametrize("mode", ["hybrid", "standalone"])
+def test_the_weights_are_random_until_the_first_sync(new_server, tiny_job, mode):
+    server, loaded = new_server(mode, load_format="dummy"), new_server()
+    assert server.status()["checksum"] != loaded.status()["checksum"]
+    server.load_weights({name: weight.bfloat16() for name, weight in trained(tiny_job).items()}, 3)
+    assert (server.status()["checksum"], server.status()["version"]) == (loaded.status()["checksum"], 3)
+    server.configure(drop_updates=True)
+    server.load_weights(new_server(load_format="dummy").weights(), 4)
+    assert (server.status()["checksum"], server.status()["version"]) == (loaded.status()["checksum"], 4)
+    server.load_weights({}, None)
+    assert server.status()["version"] == 4
+
+
+def test_sleep_loses_the_weights_and_forgives_no_misuse(new_server):
+    server = new_server("hybrid")
+    with pytest.raises(RuntimeError, match="already awake"):
+        asyncio.run(server.wake_up())
+    asyncio.run(server.sleep())
+    for misuse in (lambda: asyncio.run(server.sleep()), lambda: replies(server, [[1]])):
+        with pytest.raises(RuntimeError, match="asleep"):
+            misuse()
     with pytest.raises(RuntimeError, match="asleep"):
-        replies(hybrid, [[1]])
+        server.load_weights({}, 1)
+    asyncio.run(server.wake_up())
+    assert not any(weight.any() for weight in server.weights().values())
+
+
+def test_the_prefix_cache_outlives_a_sync_until_it_is_cleared(new_server):
+    def log_prob(server):
+        return asyncio.run(server.generate("id", list(range(100)), {**PARAMS, "temperature": 0})).log_probs[0]
+
+    server, other = new_server(), new_server(load_format="dummy")
+    log_prob(server)
+    server.load_weights(other.weights(), 1)
+    assert log_prob(server) != pytest.approx(log_prob(other), abs=1e-4)
+    asyncio.run(server.clear_kv_cache())
+    assert log_prob(server) == pytest.approx(log_prob(other), abs=1e-4)

@@ -42,6 +42,19 @@ def test_refusals(mode, override, message):
         verl_compat.run(job(override), mode=mode)
 
 
+def test_megatron_refuses_the_lora_key_of_fsdp():
+    config = build(overrides=["actor_rollout_ref.rollout.name=vllm"], config_name="ppo_megatron_trainer").config
+    settings.put(config, "actor_rollout_ref.model.lora_rank", 8)
+    with pytest.raises(ConfigError, match="would train all the weights"):
+        verl_compat.run(config)
+
+
+def test_remax_is_refused_where_it_would_have_no_baseline():
+    needs("fully_async")
+    with pytest.raises(ConfigError, match="no greedy baseline"):
+        verl_compat.run(job("algorithm.adv_estimator=remax"), mode="fully_async")
+
+
 @pytest.mark.parametrize("config", [{}, OmegaConf.create({"trainer": {}}), None])
 def test_a_config_must_be_complete(config):
     with pytest.raises(ConfigError, match="complete config"):

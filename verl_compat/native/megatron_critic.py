@@ -11,6 +11,7 @@ _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 def install(*, mbridge: bool) -> None:
     if mbridge:
         _load_tied_models()
+        _keep_value_head_apart()
     _accept_enable_mtp()
 
 
@@ -27,6 +28,22 @@ def _load_tied_models() -> None:
         return {name: weights[source] for name, source in stored.items()}
 
     SafeTensorIO.load_some_hf_weight = load_some_hf_weight
+
+
+def _keep_value_head_apart() -> None:
+    """For a tied model mbridge would save the value head under the embedding's name, and so lose the embedding."""
+    from mbridge.core.bridge import Bridge
+    from verl.utils.megatron_utils import unwrap_model
+
+    load = Bridge.load_weights
+
+    def load_weights(bridge: Any, models: list[Any], *args: Any, **options: Any) -> None:
+        if any(getattr(getattr(part, "output_layer", None), "out_features", 0) == 1 for part in unwrap_model(models)):
+            # A copy, since the actor's bridge has the same dictionary.
+            bridge._DIRECT_MAPPING = {**bridge._DIRECT_MAPPING, "output_layer.weight": _HEAD}
+        load(bridge, models, *args, **options)
+
+    Bridge.load_weights = load_weights
 
 
 def _accept_enable_mtp() -> None:

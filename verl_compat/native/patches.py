@@ -134,9 +134,9 @@ async def _generate_under_new_id(client: Any, request_id: str, **arguments: Any)
 
 def _add_extra_info(worker: Any) -> None:
     """Agent loops read these extra fields, and a model's bare score has none."""
-    score = worker.compute_score
+    score = worker.compute_score_disrm
 
-    async def compute_score(*args: Any, **options: Any) -> dict[str, Any]:
+    async def compute_score_disrm(*args: Any, **options: Any) -> dict[str, Any]:
         return {"reward_extra_info": {}, **await score(*args, **options)}
 
-    worker.compute_score = compute_score
+    worker.compute_score_disrm = compute_score_disrm

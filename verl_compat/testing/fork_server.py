@@ -43,6 +43,8 @@ def running(folder: Path) -> Iterator[None]:
         server = subprocess.Popen(
             [sys.executable, "-m", __name__, str(listener.fileno())],
             stdin=subprocess.PIPE,
+            # Older Rays read this when they are imported, and a worker stops if it was empty then.
+            env={**os.environ, "RAY_JOB_ID": "ffffff7f"},
             pass_fds=[listener.fileno()],
             start_new_session=True,
         )

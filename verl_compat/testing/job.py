@@ -129,7 +129,7 @@ def _settings(
     root = Path(folder).expanduser().resolve()
     tree: Any = OmegaConf.to_container(build(config_name=_config_name(strategy)).config)
     defaults = dict(leaves(tree))
-    model_folder = _tiny_model(root) if model is None else _given_model(model)
+    weights = _tiny_model(root) if model is None else model_folder(model)
     _write_data(root)
     reward = "reward." if "reward.num_workers" in defaults else ""
     where_present = {
@@ -153,7 +153,7 @@ def _settings(
         f"{reward}custom_reward_function.name": "compute_score",
     }
     for section in _MODELS:
-        settings[f"{section}.path"] = str(model_folder)
+        settings[f"{section}.path"] = str(weights)
         if strategy != "megatron":
             settings[f"{section}.override_config.attn_implementation"] = "sdpa"
             # The spelling that 0.6.0 reads.
@@ -172,8 +172,8 @@ def _tiny_model(root: Path) -> Path:
     return root / "model"
 
 
-def _given_model(model: str | os.PathLike[str]) -> Path:
-    """A local folder, since the cluster's workers stay offline."""
+def model_folder(model: str | os.PathLike[str]) -> Path:
+    """The folder of a model, downloaded if `model` is a name on the Hugging Face Hub. The cluster stays offline."""
     from huggingface_hub import snapshot_download
 
     if (folder := Path(model).expanduser()).is_dir():

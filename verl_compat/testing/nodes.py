@@ -17,6 +17,11 @@ LOOPBACK = "127.0.0.1"
 # verl reserves CPUs that it never uses: three for a rank, ten for each half of a fully async job.
 CLAIMED_CPUS = 64
 OBJECT_STORE_BYTES = 300 << 20
+# Older Rays ask the first, and newer ones the second.
+_NO_DASHBOARD_PACKAGES: dict[str, Any] = {
+    "check_dashboard_dependencies_installed": lambda: False,
+    "get_dashboard_dependency_error": ImportError,
+}
 
 
 class OfflineNode(Node):
@@ -66,7 +71,7 @@ def _node(resources: Mapping[str, float], folder: Path, fork: bool, address: str
     node = OfflineNode.__new__(OfflineNode)
     try:
         # The node's agent then runs as in a minimal install of Ray: without servers or metrics.
-        with mock.patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()):
+        with mock.patch.multiple("ray._private.utils", create=True, **_NO_DASHBOARD_PACKAGES):
             node.__init__(parameters, head=address is None, shutdown_at_exit=False)  # type: ignore[misc]
         yield node
     finally:

@@ -35,7 +35,7 @@ def _torch_cpu() -> Change:
 
 
 def _device() -> Change:
-    answers = {"is_cuda_available": False, "get_nccl_backend": lambda: "gloo"}
+    answers: dict[str, Any] = {"is_cuda_available": False, "get_nccl_backend": lambda: "gloo"}
     if probes.exists("verl.utils.device:get_resource_name"):
         answers["get_resource_name"] = lambda: "GPU"
     return mock.patch.multiple("verl.utils.device", **answers)

@@ -38,18 +38,19 @@ def _type_name(tensor: torch.Tensor, *args: Any, **options: Any) -> Any:
 
 @contextmanager
 def sent_to_cpu() -> Iterator[None]:
-    random_state = {
+    random_state: dict[str, Any] = {
         "get_rng_state": lambda device=None: torch.get_rng_state(),
         "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
     }
     shared = {name: getattr(torch.cpu, name) for name in ("synchronize", "Stream", "stream", "current_stream")}
+    factories: dict[str, Any] = {name: _on_cpu(getattr(torch, name)) for name in _FACTORIES}
     changes = (
         mock.patch.dict(vars(torch.cuda), {**MISSING_FUNCTIONS, **shared, **random_state}),
         mock.patch.multiple(torch.cuda.random, **random_state),
         mock.patch(
             "megatron.core.tensor_parallel.random._set_cuda_rng_state", lambda state, **_: torch.set_rng_state(state)
         ),
-        mock.patch.multiple(torch, **{name: _on_cpu(getattr(torch, name)) for name in _FACTORIES}),
+        mock.patch.multiple(torch, **factories),
         mock.patch.multiple(torch.Tensor, cuda=_same, to=_on_cpu(torch.Tensor.to), type=_type_name),
         mock.patch.object(torch.nn.Module, "cuda", _same),
     )
