@@ -123,7 +123,9 @@ def test_a_reward_model_on_its_own_pool(train, job, tmp_path, mode):
     model.save_pretrained(folder)
     AutoTokenizer.from_pretrained(policy).save_pretrained(folder)
     keys = {"enable": True, "enable_resource_pool": True, "nnodes": 1, "n_gpus_per_node": 1, "model.path": str(folder)}
-    if release >= "0.7.0":
+    if release == "0.7.0":
+        keys["use_reward_loop"] = False
+    if release > "0.7.0":
         keys |= {"rollout.name": "vllm", "rollout.tensor_model_parallel_size": 1, "rollout.max_num_seqs": 16}
     else:
         keys |= {"strategy": "fsdp2", "micro_batch_size_per_gpu": 4, "model.input_tokenizer": None}

@@ -1,10 +1,12 @@
 """What `run` sets, and what it refuses before Ray starts."""
 
+from importlib import metadata
+
 import pytest
 from omegaconf import OmegaConf
 
 import verl_compat
-from verl_compat import ConfigError, Trainer, UnavailableError, VerlCompatWarning
+from verl_compat import ConfigError, Trainer, UnavailableError, VerlCompatWarning, probes
 from verl_compat.config import build
 from verl_compat.trainer import launch, registry, settings
 
@@ -47,6 +49,22 @@ def test_megatron_refuses_the_lora_key_of_fsdp():
     settings.put(config, "actor_rollout_ref.model.lora_rank", 8)
     with pytest.raises(ConfigError, match="would train all the weights"):
         verl_compat.run(config)
+
+
+def test_a_reward_model_is_refused_where_the_wheel_has_no_router():
+    if verl_compat.detect().release not in ("0.7.0", "0.7.1") or probes.exists("verl.experimental.reward_loop.router"):
+        pytest.skip("this verl needs no router, or has it")
+    with pytest.raises(UnavailableError, match="router"):
+        verl_compat.run(job("reward_model.enable=true"))
+
+
+def test_sglang_is_refused_with_a_uvicorn_that_would_close_its_port(monkeypatch):
+    if verl_compat.detect().release > "0.7.0":
+        pytest.skip("this release works with any uvicorn")
+    version = metadata.version
+    monkeypatch.setattr(metadata, "version", lambda name: "0.41.0" if name == "uvicorn" else version(name))
+    with pytest.raises(ConfigError, match=r"pip install 'uvicorn<0\.41'"):
+        verl_compat.run(job("actor_rollout_ref.rollout.name=sglang", "actor_rollout_ref.rollout.mode=async"))
 
 
 def test_remax_is_refused_where_it_would_have_no_baseline():

@@ -16,7 +16,7 @@ def uses_engine(config: DictConfig) -> bool:
     """Whether verl would choose its engine workers: opt-in on 0.7, the only kind from 0.8.0."""
     if not traits.LEGACY_WORKERS:
         return True
-    return bool(traits.ENGINE_WORKERS) and config.trainer.use_legacy_worker_impl == "disable"
+    return bool(traits.ENGINE_WORKERS) and config.trainer.get("use_legacy_worker_impl") == "disable"
 
 
 def uses_fsdp(config: DictConfig) -> bool:

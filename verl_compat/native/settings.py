@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import math
 import warnings
+from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
+from packaging.version import Version
+
 from verl_compat.detection import detect
-from verl_compat.errors import VerlCompatWarning
+from verl_compat.errors import ConfigError, VerlCompatWarning
 from verl_compat.native import choices, lora, traits
 
 if TYPE_CHECKING:
@@ -30,6 +33,8 @@ def mend(config: DictConfig, *, verls_loop: bool = False) -> None:
         lora.load_base_from_disk(config)
         _turn_prefix_cache_off(config)
         _fit_largest_weight(config)
+    elif choices.rollout_name(config) == "sglang" and config.actor_rollout_ref.rollout.mode == "async":
+        _check_uvicorn()
 
 
 def mend_for_syncs_across_gpus(config: DictConfig) -> None:
@@ -67,6 +72,15 @@ def _finish_saves(config: DictConfig, verls_loop: bool) -> None:
                 stacklevel=1,
             )
             put(config, key, False)
+
+
+def _check_uvicorn() -> None:
+    """SGLang gets its weights over HTTP."""
+    if not traits.STARTS_ANY_UVICORN and Version(installed := metadata.version("uvicorn")) >= Version("0.41"):
+        raise ConfigError(
+            f"With uvicorn {installed}, the SGLang servers of verl {detect().version} close their port as they "
+            "start. Run `pip install 'uvicorn<0.41'`."
+        )
 
 
 def _turn_prefix_cache_off(config: DictConfig) -> None:

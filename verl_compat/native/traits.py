@@ -36,6 +36,8 @@ RELEASES_KV_CACHE = Trait("verl.workers.rollout.replica:RolloutReplica.release_k
 SEPARATE_REQUESTS = Trait("verl.workers.rollout.replica:TokenOutput.stop_reason")
 #: Agent loops sample greedily for the rows whose `__do_sample__` is false.
 GREEDY_ROWS = Trait("verl.workers.rollout.llm_server")
+#: HTTP servers start with any uvicorn. Without it, uvicorn 0.41 and later shut them down at once.
+STARTS_ANY_UVICORN = Trait("verl.workers.rollout.utils:run_uvicorn")
 VLLM_GETS_FALSE_FLAGS = Trait(f"{_VLLM}.utils:_optional_bool_vllm_args")
 VLLM_GETS_LARGE_WEIGHTS = Trait(f"{_VLLM}.bucketed_weight_transfer:BucketedWeightSender._direct_send_large_weight")
 VLLM_SERVES_ADAPTERS = Trait(f"{_VLLM}.vllm_async_server:VLLM_LORA_INT_ID")

@@ -20,6 +20,7 @@ from verl_compat.workers import batches, legacy, placement
 if TYPE_CHECKING:
     from omegaconf import DictConfig
 
+_ROUTER = "verl.experimental.reward_loop.router.naive_router"
 LOOP_MANAGER_LOOKUPS = (
     "verl.experimental.reward_loop.reward_manager:get_reward_manager_cls",
     "verl.experimental.reward.reward_loop:get_reward_loop_manager_cls",
@@ -48,19 +49,30 @@ def check(config: DictConfig, *, has_pool: bool) -> int:
             "The reward model is to share the trainer's GPUs, and this rollout was given no resource pool. "
             f"Pass Workers with a pool, or set {name}.enable_resource_pool=true with its nnodes and n_gpus_per_node."
         )
-    if _is_worker(config):
-        if config.custom_reward_function.path:
-            raise ConfigError(
-                f"With a reward model, verl {detect().version} scores rollouts without custom_reward_function. "
-                "Unset one of the two, or move to verl 0.8.0 or later, where the function can ask the model."
-            )
-    elif not probes.exists("verl.experimental.reward_loop.router.naive_router"):
+    if _is_worker(config) and config.custom_reward_function.path:
+        raise ConfigError(
+            f"With a reward model, verl {detect().version} scores rollouts without custom_reward_function. "
+            "Unset one of the two, or move to verl 0.8.0 or later, where the function can ask the model."
+        )
+    require_router(config)
+    return own_gpus
+
+
+def require_router(config: DictConfig) -> None:
+    name, model = reward_model_section(config)
+    if model.enable and not _is_worker(config) and not probes.exists(_ROUTER):
         on_workers = "set reward_model.use_reward_loop=false, " if name == "reward_model" else ""
         raise UnavailableError(
             f"A reward model needs verl.experimental.reward_loop.router, which the verl {detect().version} wheel "
             f"leaves out. To use one, {on_workers}install verl from its git tag, or move to 0.8.0 or later."
         )
-    return own_gpus
+
+
+def keep_from_agent_loops(config: DictConfig) -> None:
+    """Once a reward worker has its pool. From 0.6.1 the agent loop manager would start the model a second time."""
+    model = reward_model_section(config)[1]
+    if model.enable and _is_worker(config):
+        model.enable_resource_pool = False
 
 
 def start(config: DictConfig, trainer_pool: Any, cleanup: ExitStack) -> Reward:

@@ -43,8 +43,9 @@ def running(folder: Path) -> Iterator[None]:
         server = subprocess.Popen(
             [sys.executable, "-m", __name__, str(listener.fileno())],
             stdin=subprocess.PIPE,
-            # Older Rays read this when they are imported, and a worker stops if it was empty then.
-            env={**os.environ, "RAY_JOB_ID": "ffffff7f"},
+            # Older Rays read these once, at import, and a worker stops if they were empty then. This job id
+            # means "the job of my first task", and the process is one that a worker must not outlive.
+            env={**os.environ, "RAY_JOB_ID": "ffffffff", "RAY_RAYLET_PID": str(os.getpid())},
             pass_fds=[listener.fileno()],
             start_new_session=True,
         )

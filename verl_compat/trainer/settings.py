@@ -14,6 +14,7 @@ from verl_compat.errors import ConfigError, UnavailableError, VerlCompatWarning
 from verl_compat.native import settings as mends, traits
 from verl_compat.native.settings import put as put
 from verl_compat.rollout.layout import replica_size
+from verl_compat.rollout import reward
 from verl_compat.trainer import engines
 from verl_compat.trainer.base import Mode
 
@@ -45,6 +46,7 @@ def for_mode(config: DictConfig, mode: Mode) -> DictConfig:
         _count("trainer.total_training_steps", steps)
     {"colocated": _colocated, "separate": _separate, "fully_async": _fully_async}[mode](config)
     _check_remax(config)
+    reward.require_router(config)
     refuse_losses(config)
     OmegaConf.resolve(config)
     mends.mend(config, verls_loop=mode != "fully_async")

@@ -39,7 +39,7 @@ def start(config: DictConfig, pool: Any, cleanup: ExitStack) -> dict[str, Any]:
     actor_role = "actor_rollout" if shared.hybrid_engine else "actor"
     roles = {actor_role: RayClassWithInitArgs(policy, config=_actor_section(config), role=actor_role)}
     if settings.needs_critic(config):
-        if config.trainer.use_legacy_worker_impl == "disable":
+        if config.trainer.get("use_legacy_worker_impl") == "disable":
             raise ConfigError(
                 f"On verl {detect().version} trainer.use_legacy_worker_impl=disable chooses an experimental "
                 "critic that Workers does not drive. Set it to auto."

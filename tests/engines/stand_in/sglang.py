@@ -123,6 +123,9 @@ class Unused:
 
 REQUESTS = "ContinueGeneration Generate PauseGeneration ReleaseMemoryOccupation ResumeMemoryOccupation"
 MODULES = {
+    "distributed.parallel_state": dict.fromkeys(
+        ("get_pp_group", "get_world_group", "init_distributed_environment", "init_model_parallel_group"), Unused
+    ),
     "entrypoints.EngineBase": {"EngineBase": object},
     "entrypoints.engine": {"Engine": Unused},
     "entrypoints.http_server": {

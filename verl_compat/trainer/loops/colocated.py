@@ -7,6 +7,7 @@ from verl.trainer.ppo.ray_trainer import RayPPOTrainer
 
 import verl_compat
 from verl_compat.native import settings as mends
+from verl_compat.rollout import reward
 from verl_compat.trainer import settings
 from verl_compat.trainer.loops import parts
 from verl_compat.trainer.loops.lockstep import Lockstep
@@ -34,9 +35,11 @@ def train(config: DictConfig, session: Session) -> None:
             getattr(roles, name)(config)
     roles.add_ref_policy_worker(config, actor_class)
     parts.validate(config)
+    pools = roles.init_resource_pool_mgr(config)
+    reward.keep_from_agent_loops(config)
     ColocatedTrainer(
         role_worker_mapping=roles.role_worker_mapping,
-        resource_pool_manager=roles.init_resource_pool_mgr(config),
+        resource_pool_manager=pools,
         ray_worker_group_cls=group_class,
         **arguments,
     ).train(session)
