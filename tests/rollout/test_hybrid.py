@@ -31,7 +31,7 @@ class ToolUser(verl_compat.AgentLoop):
 
     async def run(self, sampling_params, **row):
         prompt = await self.apply_chat_template(row["raw_prompt"])
-        sampling_params["max_tokens"] = 1 + row["index"] % 4
+        sampling_params.update(max_tokens=1 + row["index"] % 4, ignore_eos=True)
         first = await self.generate(prompt, sampling_params)
         tool = await self.apply_chat_template([{"role": "tool", "content": "42"}], remove_system_prompt=True)
         second = await self.generate(prompt + first.token_ids + tool, sampling_params)

@@ -64,11 +64,13 @@ def test_two_nodes_stay_on_loopback_and_leave_nothing(shared_cluster, tiny_job, 
 
 @pytest.mark.cluster
 @pytest.mark.sampled("0.9.0")
-def test_forked_workers_belong_to_the_job_that_asked_for_them(cpu_cluster, tiny_job):
+def test_forked_workers_draw_their_own_ids_and_serve_the_job_that_asked(cpu_cluster, tiny_job):
     import ray
 
     import verl_compat
 
+    draw = ray.remote(max_calls=1)(lambda: ray.ObjectRef.from_random().hex())
+    assert ray.get(draw.remote()) != ray.get(draw.remote())
     for mode in ("colocated", "separate"):
         job_id = ray.remote(lambda: ray.get_runtime_context().get_job_id())
         assert ray.get(job_id.remote()) == ray.get_runtime_context().get_job_id()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -30,18 +30,18 @@ def copy_snapshots(group: Any, config: DictConfig) -> None:
         _in_actor_workers(group, partial(_install, "snapshots"))
 
 
-def mend_critic(groups: Mapping[str, Any], config: DictConfig) -> None:
-    """For the groups that `spawn` returns, before they build their models."""
-    if "critic" in groups and config.critic.strategy == "megatron":
-        from verl_compat.native import megatron_critic
+def mend_megatron(group: Any, config: DictConfig) -> None:
+    """For a new worker group, before its roles build their models."""
+    roles = [config.actor_rollout_ref.actor, *([config.critic] if choices.needs_critic(config) else [])]
+    if engines := [role.megatron for role in roles if role.strategy == "megatron"]:
+        from verl_compat.native import megatron_workers
 
-        engine = config.critic.megatron
-        mbridge = engine.use_mbridge and engine.get("vanilla_mbridge", True)
-        _in_each(groups["critic"].workers, lambda _: megatron_critic.install(mbridge=mbridge))
+        mbridge = any(engine.use_mbridge and engine.get("vanilla_mbridge", True) for engine in engines)
+        _in_each(group.workers, lambda _: megatron_workers.install(mbridge=mbridge))
 
 
 @contextmanager
-def mending_critic(config: DictConfig) -> Iterator[None]:
+def mending_megatron(config: DictConfig) -> Iterator[None]:
     """For verl's trainers, which start their workers and build the models in one method."""
     from unittest import mock
 
@@ -49,12 +49,11 @@ def mending_critic(config: DictConfig) -> Iterator[None]:
 
     spawn = RayWorkerGroup.spawn
 
-    def spawn_and_mend(group: Any, prefix_set: Any) -> Any:
-        groups = spawn(group, prefix_set)
-        mend_critic(groups, config)
-        return groups
+    def mend_and_spawn(group: Any, prefix_set: Any) -> Any:
+        mend_megatron(group, config)
+        return spawn(group, prefix_set)
 
-    with mock.patch.object(RayWorkerGroup, "spawn", spawn_and_mend):
+    with mock.patch.object(RayWorkerGroup, "spawn", mend_and_spawn):
         yield
 
 

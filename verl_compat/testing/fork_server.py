@@ -16,6 +16,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 from verl_compat import probes
 from verl_compat.testing import engines
@@ -72,6 +74,16 @@ def _preload() -> None:
         forking.prepare()
 
 
+@contextmanager
+def _rays_generator_unused() -> Iterator[None]:
+    """An actor class would seed it. On older Rays all forks would then draw the same ids, for workers too."""
+    from ray import ActorClassID
+
+    ids = SimpleNamespace(from_random=lambda: ActorClassID(os.urandom(ActorClassID.size())))
+    with mock.patch("ray.actor.ActorClassID", ids):
+        yield
+
+
 def _accept_in_fork(listener: socket.socket) -> socket.socket:
     """Serve until the owner closes our input. Returns only in a fork, with its launcher's connection."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -118,7 +130,8 @@ def _become_worker(launcher: socket.socket) -> None:
 
 if __name__ == "__main__":
     gc.disable()
-    _preload()
+    with _rays_generator_unused():
+        _preload()
     sys.stdout.flush()
     # The collector then leaves the imported objects alone: forks share their pages, and collect quickly.
     gc.freeze()

@@ -13,8 +13,8 @@ from verl_compat.config import build, refuse_losses
 from verl_compat.errors import ConfigError, UnavailableError, VerlCompatWarning
 from verl_compat.native import settings as mends, traits
 from verl_compat.native.settings import put as put
-from verl_compat.rollout.layout import replica_size
 from verl_compat.rollout import reward
+from verl_compat.rollout.layout import replica_size
 from verl_compat.trainer import engines
 from verl_compat.trainer.base import Mode
 

@@ -33,6 +33,7 @@ def worker_class(name: str, strategy: str) -> Any:
 
 def start(config: DictConfig, pool: Any, cleanup: ExitStack) -> dict[str, Any]:
     from verl.single_controller.ray import RayClassWithInitArgs
+    from verl.utils.config import omega_conf_to_dataclass
 
     shared = config.actor_rollout_ref
     policy = worker_class("AsyncActorRolloutRefWorker", shared.actor.strategy)
@@ -45,7 +46,7 @@ def start(config: DictConfig, pool: Any, cleanup: ExitStack) -> dict[str, Any]:
                 "critic that Workers does not drive. Set it to auto."
             )
         critic = worker_class("CriticWorker", config.critic.strategy)
-        roles["critic"] = RayClassWithInitArgs(critic, config=critic_section(config))
+        roles["critic"] = RayClassWithInitArgs(critic, config=omega_conf_to_dataclass(config.critic))
     if need_reference_policy(config) and not choices.ref_is_base_model(config):
         roles["ref"] = RayClassWithInitArgs(policy, config=shared, role="ref")
 
@@ -56,12 +57,6 @@ def start(config: DictConfig, pool: Any, cleanup: ExitStack) -> dict[str, Any]:
     actor = groups[actor_role]
     ref = groups.get("ref", actor) if need_reference_policy(config) else None
     return {"actor": actor, "ref": ref, "critic": groups.get("critic")}
-
-
-def critic_section(config: DictConfig) -> Any:
-    from verl.utils.config import omega_conf_to_dataclass
-
-    return omega_conf_to_dataclass(config.critic)
 
 
 def _actor_section(config: DictConfig) -> DictConfig:

@@ -94,9 +94,8 @@ def start_group(config: DictConfig, pool: Any, roles: dict[str, Any], cleanup: E
 
     group = RayWorkerGroup(pool, create_colocated_worker_cls(roles), **group_options(config))
     cleanup.callback(kill, group.workers)
-    groups = group.spawn(prefix_set=roles.keys())
-    patches.mend_critic(groups, config)
-    return groups
+    patches.mend_megatron(group, config)
+    return group.spawn(prefix_set=roles.keys())
 
 
 def kill(actors: Iterable[Any]) -> None:

@@ -12,11 +12,10 @@ from verl.utils.config import omega_conf_to_dataclass
 
 import verl_compat
 from verl_compat.errors import ConfigError
-from verl_compat.native import lora, patches
+from verl_compat.native import choices, lora, patches
 from verl_compat.rollout.parts import configured_class
 from verl_compat.trainer.backport.algorithms import BaseTrainer
 from verl_compat.trainer.backport.weight_sync import CheckpointEngineManager
-from verl_compat.workers import legacy
 from verl_compat.workers.engine import value_worker
 from verl_compat.workers.placement import group_options
 
@@ -56,15 +55,18 @@ class SetUp(BaseTrainer):
         if not self.use_critic:
             return
         self.orig_critic_cfg = critic = omega_conf_to_dataclass(self.config.critic)
-        section = value_worker(critic) if self._has_engine_workers else legacy.critic_section(self.config)
-        self._add_worker(Role.Critic, config=section)
+        self._add_worker(Role.Critic, config=value_worker(critic) if self._has_engine_workers else critic)
 
     @property
     def _has_engine_workers(self) -> bool:
         return getattr(self, "use_legacy_worker_impl", None) == "disable"
 
+    @property
+    def _has_reference_model(self) -> bool:
+        return self.use_reference_policy and not choices.ref_is_base_model(self.config)
+
     def _create_reference_policy_class(self) -> None:
-        if self.use_reference_policy:
+        if self._has_reference_model:
             self._add_worker(Role.RefPolicy, config=self.config.actor_rollout_ref, role="ref")
 
     def _create_reward_model_class(self) -> None:
@@ -93,10 +95,10 @@ class SetUp(BaseTrainer):
                 self.critic_wg.set_loss_fn(partial(value_loss, config=self.orig_critic_cfg))
             else:
                 self.critic_wg.init_model()
-        if self.use_reference_policy:
+        self.ref_policy_wg = self.actor_rollout_wg = self.all_wg[str(Role.ActorRollout)]
+        if self._has_reference_model:
             self.ref_policy_wg = self.all_wg[str(Role.RefPolicy)]
             self.ref_policy_wg.init_model()
-        self.actor_rollout_wg = self.all_wg[str(Role.ActorRollout)]
         self.actor_rollout_wg.init_model()
         patches.send_merged_lora(self.actor_rollout_wg, self.config, own_gpus=True)
 

@@ -44,7 +44,7 @@ class AsyncTrainer(EngineRoles, FullyAsyncTrainer.__ray_actor_class__):
 
         session.begin_init(self)
         rollouter = self._count_steps(processor)
-        with patches.mending_critic(self.config):
+        with patches.mending_megatron(self.config):
             await self.init_workers()
         patches.send_merged_lora(self.actor_wg, self.config, own_gpus=True)
         patches.copy_snapshots(self.actor_wg, self.config)

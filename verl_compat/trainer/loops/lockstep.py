@@ -26,7 +26,7 @@ class Lockstep(Native):
     def train(self, session: Session) -> None:
         self.session = session
         session.begin_init(self)
-        with patches.mending_critic(self.config):
+        with patches.mending_megatron(self.config):
             self.init_workers()
         self._patch_workers()
         session.end_init()

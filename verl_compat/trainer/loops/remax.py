@@ -11,15 +11,19 @@ def mend_baseline(trainer: Any) -> None:
     manager = trainer.async_rollout_manager
     patches.allow_greedy_rows(manager.agent_loop_workers)
     generate = manager.generate_sequences
-    baseline_is_next = False
+    baseline_is_next, sampled_rows = False, 0
 
     def generate_sequences(prompts: Any) -> Any:
-        nonlocal baseline_is_next
+        nonlocal baseline_is_next, sampled_rows
         if prompts.meta_info.get("validate"):
             return generate(prompts)
         baseline_is_next = prompts.meta_info.get("do_sample", True)
         if baseline_is_next:
+            sampled_rows = len(prompts)
             return generate(prompts)
+        if len(prompts) == sampled_rows:
+            # 0.6.0 repeats the baseline's prompts too, and then fails to join them with the batch.
+            prompts = prompts[:: trainer.config.actor_rollout_ref.rollout.n]
         columns = set(prompts.non_tensor_batch)
         prompts.non_tensor_batch[patches.SAMPLE_COLUMN] = np.zeros(len(prompts), dtype=bool)
         baseline = generate(prompts)
