@@ -1,4 +1,6 @@
 import shlex
+import subprocess
+import sys
 
 import pytest
 from click.testing import CliRunner
@@ -121,3 +123,35 @@ def test_a_bad_file_gets_its_name_and_the_cause(file, content, message):
 def test_a_wrong_call(arguments, message):
     result = config(*arguments)
     assert result.exit_code == 2 and message in result.stderr
+
+
+def test_comments_follow_their_keys(file):
+    content = "# @package _global_\n# About the job.\ncritic:\n  # Keeps it steady.\n  grad_clip: 2.0  # tuned\n"
+    assert config(file(content)).stdout == (
+        "# @package _global_\n# About the job.\ncritic:\n  optim:\n"
+        "    # Keeps it steady.\n    clip_grad: 2.0  # tuned\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("# @package critic\ngrad_clip: 2.0\n", "# @package critic\noptim:\n  clip_grad: 2.0\n"),
+        ("# @package reward_model\nnum_workers: 2\n", "# @package _global_\nreward:\n  num_workers: 2\n"),
+    ],
+)
+def test_a_file_is_translated_where_its_header_puts_it(file, old, new):
+    assert config(file(old)).stdout == new
+
+
+def test_an_override_changes_one_item_of_a_list(file):
+    result = config(
+        file("trainer:\n  logger: [console, wandb, file]\n"), "trainer.logger.1=mlflow", "~trainer.logger.0"
+    )
+    assert OmegaConf.create(result.stdout) == {"trainer": {"logger": ["mlflow", "file"]}}
+
+
+def test_pyyaml_without_libyaml(file):
+    code = "import sys; sys.modules['yaml._yaml'] = None; from verl_compat.cli import main; main()"
+    printed = subprocess.check_output([sys.executable, "-c", code, "config", file(CLEAN), "--to", "0.9.1"], text=True)
+    assert OmegaConf.create(printed) == EXPECTED

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import os
+import re
 import shlex
 import sys
 import warnings
@@ -10,12 +12,14 @@ from typing import Any
 
 import click
 
-from verl_compat.config import Change, read_yaml, translate_overrides
+from verl_compat.catalog import config_keys
+from verl_compat.config import Change, translate_overrides
+from verl_compat.config.comments import package_of, with_comments
 from verl_compat.config.job import Opaque
 from verl_compat.config.overrides import apply_overrides
 from verl_compat.config.translation import read_settings, run_job, schema_for
 from verl_compat.config.tree import nest
-from verl_compat.config.yaml_file import dump_yaml, read_stream
+from verl_compat.config.yaml_file import MAX_BYTES, dump_yaml, parse_yaml
 from verl_compat.errors import ConfigError, VerlCompatWarning
 
 
@@ -54,15 +58,28 @@ def _translate_file(
     config_name: str | None,
 ) -> tuple[str, list[Change]]:
     try:
-        settings = read_stream(sys.stdin.buffer, "stdin") if path == "-" else read_yaml(path)
+        with click.open_file(path, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
+    settings = parse_yaml(data, "stdin" if path == "-" else path)
+    text = data.decode(json.detect_encoding(data))
+    package = package_of(text) or ""
+    prefix = f"{package}." if package in config_keys.sections() else ""
     try:
-        values = read_settings(settings)
+        values = read_settings(nest({package: settings}) if prefix else settings)
         explicit = apply_overrides(values, overrides)
         schema = schema_for(values, target, config_name)
         job = run_job(values, source, schema, explicit=explicit, pin_defaults=pin_defaults)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from error
     kept = {key: value for key, value in job.values.items() if not isinstance(value, Opaque)}
-    return dump_yaml(nest(kept)), job.changes
+    outside = [key for key in kept if not key.startswith(prefix)]
+    if outside and "defaults" in settings:
+        raise ConfigError(f"{path}: {outside[0]} lies outside its package, {package}. Move that setting by hand.")
+    if outside:
+        text = re.sub(r"(@package[ \t]+)\S+", r"\1_global_", text, count=1)
+    cut = "" if outside else prefix
+    homes = {job.origin(key).removeprefix(prefix): key.removeprefix(cut) for key in reversed(kept)}
+    result = dump_yaml(nest({key.removeprefix(cut): value for key, value in kept.items()}))
+    return with_comments(result, text, homes) if "#" in text else result, job.changes

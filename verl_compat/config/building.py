@@ -14,12 +14,14 @@ from verl_compat.catalog import config_keys
 from verl_compat.config.conversions import EXTERNAL_MODULES, WPI_MODULE
 from verl_compat.config.interpolation import referent
 from verl_compat.config.job import Job, Opaque
+from verl_compat.config.model_files import misread_models
 from verl_compat.config.moves import home, homes, spellings
-from verl_compat.config.overrides import apply_overrides
+from verl_compat.config.overrides import apply_overrides, parse_overrides
 from verl_compat.config.report import Translation, announce_losses
 from verl_compat.config.schema import ASYNC_SECTIONS, Schema
 from verl_compat.config.translation import CONFIG_NAMES, read_settings, run_job, schema_for, to_omegaconf
-from verl_compat.config.tree import Flat, leaves, lineage, nest
+from verl_compat.config.tree import Flat, is_index, leaves, lineage, nest
+from verl_compat.config.typos import report_typos
 from verl_compat.config.verdicts import REF
 from verl_compat.detection import detect
 from verl_compat.errors import ConfigError
@@ -37,6 +39,7 @@ def build(
     """The installed verl's own config, with ``settings`` and then ``overrides`` translated onto it."""
     values = read_settings({} if settings is None else settings)
     extended = _take_hydra_keys(values)
+    overrides = overrides if isinstance(overrides, str) else list(overrides)
     explicit = apply_overrides(values, overrides)
     schema = schema_for(values, None, config_name or extended)
     values.pop("model_engine", None)
@@ -47,6 +50,8 @@ def build(
         nest({key: value for key, value in first.items() if key.startswith(ASYNC_SECTIONS)}, tree)
     schema = replace(schema, composed=dict(leaves(tree)))
     job = run_job(values, source, schema, explicit=explicit, pin_defaults=pin_defaults)
+    added = parse_overrides([text for text in overrides if text.lstrip().startswith("+")])
+    report_typos(job, {key for override in added for key in override.values})
     announce_losses(job.changes, strict)
     _serve_both_workers(job)
     if EXTERNAL_MODULES in job.origins and (inherited := os.environ.get("VERL_USE_EXTERNAL_MODULES")):
@@ -66,6 +71,7 @@ def refuse_losses(config: Any) -> None:
         for change in job.changes
         if change.lost or any(_was_missed(job, key) for key in change.to)
     ]
+    problems += misread_models(job)
     if problems:
         raise ConfigError("\n".join(problems))
 
@@ -155,3 +161,5 @@ def _delete(tree: Any, key: str) -> None:
         tree = tree.get(section) if isinstance(tree, dict) else None
     if isinstance(tree, dict):
         tree.pop(name, None)
+    elif isinstance(tree, list) and is_index(name):
+        del tree[int(name) : int(name) + 1 or None]

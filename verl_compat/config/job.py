@@ -11,19 +11,7 @@ from verl_compat.catalog import config_keys
 from verl_compat.config.interpolation import has_reference, resolve
 from verl_compat.config.report import Change, Kind
 from verl_compat.config.schema import Schema
-from verl_compat.config.tree import Flat
-
-
-@dataclass(frozen=True)
-class Opaque:
-    """An override that is no single value: a sweep, or the deletion of a key."""
-
-    text: str
-    deletes: bool = False
-    choices: tuple[Any, ...] = ()
-
-    def __repr__(self) -> str:
-        return "(deleted)" if self.deletes else self.text
+from verl_compat.config.tree import Flat, Opaque as Opaque
 
 
 @dataclass
@@ -73,7 +61,7 @@ class Job:
 
     def report(self, key: str, kind: Kind, text: str, *, lost: bool = False, to: tuple[str, ...] = ()) -> None:
         origin = self.origin(key)
-        lost = lost and not self._is_switched_off(origin)
+        lost = lost and not self.is_switched_off(origin)
         self.changes.append(Change(origin, kind, f"{origin} {text}", lost, to))
 
     def retract_move(self, key: str) -> None:
@@ -101,7 +89,7 @@ class Job:
             # A default that refers to another key, as it is in a config that has been resolved.
             yield resolve(key, ChainMap({key: table[key]}, self.given, table))  # type: ignore[arg-type]
 
-    def _is_switched_off(self, key: str) -> bool:
+    def is_switched_off(self, key: str) -> bool:
         """Whether ``key`` belongs to a model that the settings say is not used."""
         if key.startswith("critic."):
             enabled = self.given.get("critic.enable")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 from verl_compat.catalog import config_keys
@@ -13,7 +14,7 @@ from verl_compat.config.moves import spellings
 from verl_compat.config.report import TranslatedOverrides, announce_losses
 from verl_compat.config.schema import ASYNC_SECTIONS
 from verl_compat.config.translation import run_job, schema_for
-from verl_compat.config.tree import MAX_DEPTH, Flat, leaves, lineage
+from verl_compat.config.tree import MAX_DEPTH, Flat, is_index, leaves, lineage, nest
 from verl_compat.errors import ConfigError
 
 # Hydra reads these as text too, apart from the constants.
@@ -58,6 +59,9 @@ def apply_overrides(values: Flat, overrides: Iterable[str]) -> set[str]:
         for key, value in override.values.items():
             if isinstance(value, Opaque) and not value.deletes:
                 raise ConfigError(f"{override.text} is a sweep, and a config holds one value. Quote or bracket it.")
+            if changed := _set_item(values, key, value):
+                explicit.add(changed)
+                continue
             hidden = {name.key for name in spellings(key)} - explicit
             if isinstance(value, Opaque):
                 hidden |= {other for other in values if key in lineage(other)}
@@ -66,6 +70,28 @@ def apply_overrides(values: Flat, overrides: Iterable[str]) -> set[str]:
             values[key] = value
             explicit.add(key)
     return explicit
+
+
+def _set_item(values: Flat, key: str, value: Any) -> str | None:
+    """If ``key`` leads into a list that is set, under any of its names, changes that list and gives its key."""
+    for outer, inner in pairwise(reversed(list(lineage(key)))):
+        names = (outer, *(name.key for name in spellings(outer)))
+        holder = next((name for name in names if isinstance(values.get(name), list)), None)
+        if holder and is_index(inner.rpartition(".")[2]):
+            is_deleted = isinstance(value, Opaque)
+            try:
+                items = nest({f"list{key[len(outer) :]}": value}, nest({"list": values[holder]}))["list"]
+            except ConfigError as error:
+                raise ConfigError(outer + str(error).removeprefix("list")) from None
+            values[holder] = _without_deleted(items) if is_deleted else items
+            return holder
+    return None
+
+
+def _without_deleted(node: Any) -> Any:
+    if isinstance(node, dict):
+        return {name: _without_deleted(item) for name, item in node.items() if not isinstance(item, Opaque)}
+    return [_without_deleted(item) for item in node if not isinstance(item, Opaque)] if isinstance(node, list) else node
 
 
 def parse_overrides(overrides: Iterable[str]) -> list[Override]:
@@ -87,7 +113,7 @@ def _parse(text: str) -> Override:
         raise ConfigError(f"Cannot read the override {text!r:.200}: {cause}. The form is key=value.") from error
     key = override.key_or_group
     prefix = text[: text.index(key)].strip()
-    if override.package is not None or "/" in key or key.partition(".")[0] == "hydra":
+    if override.package is not None or "/" in key or key.partition(".")[0] == "hydra" or _names_option(text, key):
         return Override(text, prefix, key, {})
     if override.is_delete() or override.is_sweep_override():
         choices = tuple(override.sweep_iterator()) if override.is_choice_sweep() else ()
@@ -96,6 +122,12 @@ def _parse(text: str) -> Override:
     value: Any = override.value()
     is_section = isinstance(value, dict) and value and all(isinstance(n, str) and "." not in n for n in value)
     return Override(text, prefix, key, dict(leaves(value, f"{key}.")) if is_section else {key: value})
+
+
+def _names_option(text: str, key: str) -> bool:
+    """Whether a section gets a bare name, as in `data=gsm8k`, which Hydra can only take for a file of that group."""
+    is_section = "." not in key and key in config_keys.sections()
+    return is_section and bool(re.fullmatch(r"(?!null$)\[?[\w/.,-]+\]?", text.partition("=")[2]))
 
 
 def _depth(text: str) -> int:
@@ -119,8 +151,16 @@ def _write(parsed: list[Override], job: Job) -> list[str]:
         results.setdefault(origin if origin in last else None, {})[key] = value
     lines: list[str] = []
     deleted: set[str] = set()
+    added: dict[str, str] = {}
     for override in parsed:
         now = {k: v for key in override.values if last[key] is override for k, v in results.get(key, {}).items()}
+        # Only the last of a repeated key is written, so it has to do the adding of the earlier ones.
+        earlier = max((added.get(key, "") for key in override.values), default="")
+        added.update(dict.fromkeys(override.values, override.prefix) if "+" in override.prefix else {})
+        if earlier and override.prefix == "~":
+            now = {key: value for key, value in now.items() if job.target.declares(key)}
+        elif earlier and not override.prefix:
+            override = replace(override, text=earlier + override.text.strip(), prefix=earlier)
         if not override.values:
             lines.append(override.text)
         elif repr(now) == repr(override.values):
@@ -129,8 +169,8 @@ def _write(parsed: list[Override], job: Job) -> list[str]:
         else:
             lines += [_line(job, key, value, override, deleted) for key, value in now.items()]
         deleted |= set(now) if override.prefix == "~" else set()
-    added = Override("", "", "", {})
-    return lines + [_line(job, key, value, added, deleted) for key, value in results.get(None, {}).items()]
+    unasked = Override("", "", "", {})
+    return lines + [_line(job, key, value, unasked, deleted) for key, value in results.get(None, {}).items()]
 
 
 def _line(job: Job, key: str, value: Any, override: Override, deleted: set[str]) -> str:

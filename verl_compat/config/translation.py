@@ -9,13 +9,15 @@ from typing import Any
 from verl_compat.catalog import config_keys, parse_release
 from verl_compat.config.conversions import convert_settings, load_checkpoint_engine
 from verl_compat.config.defaults import compare_defaults
+from verl_compat.config.features import keep_features
 from verl_compat.config.interpolation import resolve
 from verl_compat.config.job import Job
 from verl_compat.config.moves import follow_references, move_settings
 from verl_compat.config.removals import remove_settings, restore_class_names, take_class_names
 from verl_compat.config.report import Translation, announce_losses
 from verl_compat.config.schema import Schema
-from verl_compat.config.tree import Flat, flatten, is_omegaconf, nest
+from verl_compat.config.sharing import close_sections, open_sections, sweep_once
+from verl_compat.config.tree import Flat, flatten, is_omegaconf, nest, without_empty_sections
 from verl_compat.config.values import check_types, check_values, drop_nulls
 from verl_compat.config.verdicts import ACTOR, ROLLOUT, A
 from verl_compat.detection import detect
@@ -66,7 +68,8 @@ def read_settings(settings: Any) -> Flat:
     values = flatten(settings)
     if str(values.get("actor._target_")).startswith("verl."):
         # What a worker is handed: the sections of actor_rollout_ref, at the top.
-        return {f"{A}.{key}" if key.startswith(_WORKER_SECTIONS) else key: v for key, v in values.items()}
+        nested = {f"{A}.{key}" if key.startswith(_WORKER_SECTIONS) else key: v for key, v in values.items()}
+        return without_empty_sections(nested)
     return values
 
 
@@ -116,12 +119,14 @@ def run_job(
     """Translates ``values`` in place."""
     if pin_defaults and source is None:
         raise ConfigError("Pinning defaults needs the source release, whose defaults they are.")
+    opened = open_sections(values)
     check_types(values)
     written_for = None if source is None else replace(target, release=parse_source(source), composed=None)
     job = Job(values, written_for, target, frozenset(explicit))
     class_names = take_class_names(job)
     drop_nulls(job)
     convert_settings(job)
+    keep_features(job)
     move_settings(job)
     remove_settings(job)
     load_checkpoint_engine(job)
@@ -129,6 +134,8 @@ def run_job(
     check_values(job)
     compare_defaults(job, pin_defaults)
     restore_class_names(job, class_names)
+    close_sections(job, opened)
+    sweep_once(job)
     place = {key: index for index, key in enumerate(job.given)}
     job.values = dict(sorted(job.values.items(), key=lambda item: place.get(job.origin(item[0]), len(place))))
     true = [c for c in job.changes if not any((c.key, key) in job.retracted for key in c.to)]

@@ -16,6 +16,19 @@ MAX_VALUES = 100_000
 
 Flat = dict[str, Any]
 
+
+@dataclasses.dataclass(frozen=True)
+class Opaque:
+    """An override that is no single value: a sweep, or the deletion of a key."""
+
+    text: str
+    deletes: bool = False
+    choices: tuple[Any, ...] = ()
+
+    def __repr__(self) -> str:
+        return "(deleted)" if self.deletes else self.text
+
+
 # Stands in for a dot that is part of a name, as in an environment variable or a metric.
 _DOT = "\N{ONE DOT LEADER}"
 
@@ -42,9 +55,13 @@ def flatten(settings: object) -> Flat:
     for key, value in leaves(tree):
         if key in flat and flat[key] != value:
             raise ConfigError(f"{key} is set twice, to {flat[key]!r} and to {value!r}.")
-        if not _is_empty_section(key, value):
-            flat[key] = value
-    return flat
+        flat[key] = value
+    return without_empty_sections(flat)
+
+
+def without_empty_sections(flat: Flat) -> Flat:
+    """A section that is null or `{}` says nothing, and must not wipe out verl's defaults."""
+    return {key: value for key, value in flat.items() if not _is_empty_section(key, value)}
 
 
 def leaves(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -66,14 +83,30 @@ def nest(flat: Mapping[str, Any], tree: dict[str, Any] | None = None) -> dict[st
     tree = {} if tree is None else tree
     for key, value in flat.items():
         *sections, name = (part.replace(_DOT, ".") for part in key.split("."))
-        node = tree
-        for section in sections:
-            if not isinstance(node.get(section), dict):
-                node[section] = {}
-            node = node[section]
-        if value != {} or not isinstance(node.get(name), dict):
-            node[name] = _Copier().copy(value, key, 0)
+        node: Any = tree
+        for section, inner in zip(sections, [*sections, name][1:], strict=True):
+            place = _place(node, section, key)
+            if not isinstance(node[place], dict) and not (isinstance(node[place], list) and is_index(inner)):
+                node[place] = {}
+            node = node[place]
+        place = _place(node, name, key)
+        if value != {} or not isinstance(node[place], dict):
+            node[place] = _Copier().copy(value, key, 0)
     return tree
+
+
+def is_index(name: str) -> bool:
+    return name.removeprefix("-").isdecimal()
+
+
+def _place(node: dict[str, Any] | list[Any], name: str, key: str) -> Any:
+    """Where ``node`` holds ``name``. A dict gets the key if it lacks it, and a list must have the item."""
+    if isinstance(node, dict):
+        node.setdefault(name, None)
+        return name
+    if not -len(node) <= int(name) < len(node):
+        raise ConfigError(f"{key} names item {name} of a list that has {len(node)}. The first is item 0.")
+    return int(name)
 
 
 def _is_empty_section(key: str, value: object) -> bool:
@@ -99,7 +132,7 @@ class _Copier:
             raise ConfigError(f"The config is nested more than {MAX_DEPTH} deep at {key.lstrip('.')}.")
         if is_omegaconf(value):
             value = sys.modules["omegaconf"].OmegaConf.to_container(value)
-        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type | Opaque):
             value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         elif isinstance(value, SimpleNamespace):
             value = vars(value)

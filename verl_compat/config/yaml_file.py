@@ -14,12 +14,16 @@ from verl_compat.errors import ConfigError
 
 MAX_BYTES = 4 << 20
 
+#: PyYAML may be built without libyaml.
+LOADER: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_DUMPER: Any = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
 
-class _Loader(yaml.CSafeLoader):
+
+class _Loader(LOADER):
     pass
 
 
-class _Dumper(yaml.CSafeDumper):
+class _Dumper(_DUMPER):
     pass
 
 
@@ -41,7 +45,10 @@ def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def read_stream(file: IO[bytes], name: str) -> dict[str, Any]:
-    text = file.read(MAX_BYTES + 1)
+    return parse_yaml(file.read(MAX_BYTES + 1), name)
+
+
+def parse_yaml(text: bytes, name: str) -> dict[str, Any]:
     if len(text) > MAX_BYTES:
         raise ConfigError(f"{name} is larger than the limit of {MAX_BYTES >> 20} MiB.")
     try:
@@ -86,7 +93,7 @@ def _check_shape(text: bytes) -> None:
     nodes = characters = 0
     sizes: dict[str | None, tuple[int, int]] = {}
     parents: list[_Collection] = []
-    for event in yaml.parse(text, yaml.CSafeLoader):
+    for event in yaml.parse(text, LOADER):
         if isinstance(event, yaml.CollectionEndEvent):
             done = parents.pop()
             sizes[done.anchor] = nodes - done.nodes_before, characters - done.characters_before

@@ -1,0 +1,42 @@
+"""Saved models that the installed transformers would misread with no error."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+
+from verl_compat.config.job import Job
+from verl_compat.config.verdicts import MODEL
+
+_MODELS = {
+    f"{MODEL}.path": f"{MODEL}.override_config",
+    "critic.model.path": "critic.model.override_config",
+    "reward_model.model.path": "",
+    "reward.reward_model.model_path": "",
+}
+
+
+def misread_models(job: Job) -> Iterator[str]:
+    """transformers 5 saves the rotary base only inside `rope_parameters`, which 4 does not look at."""
+    for key, overridden in _MODELS.items():
+        folder = job.value(key)
+        if not isinstance(folder, str) or job.is_switched_off(key) or job.value(f"{overridden}.rope_theta"):
+            continue
+        file = Path(folder, "config.json").expanduser()
+        if _has_only_new_rope(file) and (version := metadata.version("transformers")).startswith("4."):
+            yield (
+                f"{key}: transformers 5 saved {file}, and transformers {version} ignores its rope_parameters. "
+                "The model would run with the default rope_theta. Copy rope_theta, and any scaling as "
+                "rope_scaling, out of rope_parameters in that file."
+            )
+
+
+def _has_only_new_rope(file: Path) -> bool:
+    try:
+        saved = json.loads(file.read_bytes())
+        parts = (saved, saved.get("text_config") or {})
+        return any(part.get("rope_parameters") and "rope_theta" not in part for part in parts)
+    except (OSError, ValueError, AttributeError):
+        return False  # a hub name, or a fault that loading the model reports

@@ -1,0 +1,48 @@
+"""Keys that no release has, and that look like one of verl's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+from verl_compat.catalog import config_keys
+from verl_compat.config.job import Job
+from verl_compat.config.schema import ASYNC_SECTIONS
+from verl_compat.config.tree import lineage
+from verl_compat.config.verdicts import ALWAYS_READ
+
+_LIKENESS = 0.75  # save_frequency is 0.78 like save_freq
+_LONGEST_KEY = 200  # the search is quadratic in this
+_MOST_SEARCHES = 1000
+
+
+def near_key(key: str, known: Iterable[str]) -> str | None:
+    """The one of ``known`` that differs from ``key`` in a single part, and little there."""
+    parts = key.split(".")
+    others: dict[int, list[str]] = {}
+    for candidate in (name.split(".") for name in known if name.count(".") == len(parts) - 1):
+        places = [place for place, part in enumerate(parts) if part != candidate[place]]
+        if len(places) == 1:
+            others.setdefault(places[0], []).append(candidate[places[0]])
+    for place in sorted(others, reverse=True) if len(key) <= _LONGEST_KEY else ():
+        for near in get_close_matches(parts[place], others[place], 1, _LIKENESS):
+            return ".".join([*parts[:place], near, *parts[place + 1 :]])
+    return None
+
+
+def report_typos(job: Job, added: set[str]) -> None:
+    """`build` needs no plus, so Hydra's own refusal of a misspelt key never comes. ``added`` had a plus."""
+    target = job.target
+    unknown = [
+        key
+        for key in job.given
+        if key in job.values and key not in added and key not in config_keys.all_keys() and not target.declares(key)
+        if not (target.is_free_form(key) or target.field(key) or key.startswith(ASYNC_SECTIONS))
+        if not any(name in ALWAYS_READ for name in lineage(key))
+    ]
+    for key in unknown[:_MOST_SEARCHES]:
+        near = near_key(key, target.defaults)
+        # Beside the key that it is like, it is most likely the project's own.
+        if near and (near not in job.given or key in job.explicit):
+            text = f"is no key of verl {target.release}. Did you mean {near}? Add a key of your own with +{key}=..."
+            job.report(key, "invalid", text, lost=True)
