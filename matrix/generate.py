@@ -13,6 +13,7 @@ from packaging.requirements import Requirement
 
 import derive_moves
 import read_config
+import read_config_files
 import read_usage
 from verl_compat.catalog import stored
 from verl_compat.catalog.releases import DATA
@@ -32,6 +33,7 @@ def generate() -> dict[str, str]:
         "moves.txt": derive_moves.dump(trees),
         "verdicts.json": verdicts_as_json(),
         **read_config.read(folders),
+        **read_config_files.read(folders),
         **read_usage.read(folders),
     }
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import pairwise
 
-from verl_compat.catalog import KNOWN_RELEASES, config_keys, span
+from verl_compat.catalog import KNOWN_RELEASES, config_files, config_keys, span
 from verl_compat.config import features, verdicts
+from verl_compat.config.composition import VerlFolder, compose
 from verl_compat.config.moves import home, spellings
 from verl_compat.config.removals import gone_verdict
 from verl_compat.config.schema import Schema
@@ -23,8 +24,18 @@ def known_keys() -> list[str]:
 def history(key: str) -> list[str]:
     """The releases, defaults and verdicts of a key or a section. Empty if it is unknown."""
     if not (key in config_keys.sections() or key in config_keys.all_keys() or key in _CURATED):
-        return []
-    return [*_presence(key), *_verdicts(key)]
+        return other_configs_with(key)
+    return [*_presence(key), *_verdicts(key), *other_configs_with(key)]
+
+
+def other_configs_with(key: str) -> list[str]:
+    """Which of the configs beside the trainer's, such as those for SFT, have ``key``."""
+    having: dict[str, list[str]] = {}
+    for release in KNOWN_RELEASES:
+        for folder, name in sorted(set(config_files.entry_points(release).values())):
+            if not name.endswith("ppo_trainer") and compose((VerlFolder(release, folder),), name).declares(key):
+                having.setdefault(name, []).append(release)
+    return [f"{name}.yaml has it in {span(releases)}." for name, releases in having.items()]
 
 
 def keys_without_verdict() -> list[str]:

@@ -195,6 +195,11 @@ def _prefix(job: Job, key: str, override: Override, deleted: set[str]) -> str:
     return "+" if was_verls or (key in config_keys.all_keys() and job.target.is_free_form(key)) else override.prefix
 
 
+def spelled(value: Any) -> str:
+    """A value as it is written in an override."""
+    return _spell(value)
+
+
 def _spell(value: Any) -> str:
     from hydra.core.override_parser.types import Quote, QuotedString
 

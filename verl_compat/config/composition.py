@@ -1,0 +1,228 @@
+"""Which files make up a config, and where each lands. Hydra works that out, and no code of the user's runs.
+
+Hydra sees only the defaults lists. Merging the values as plain dicts is many times faster than in OmegaConf.
+"""
+
+from __future__ import annotations
+
+import ast
+import os
+import posixpath
+import re
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from verl_compat.catalog import config_files
+from verl_compat.catalog.source import parse
+from verl_compat.config.comments import package_of
+from verl_compat.config.tree import Flat, is_index, leaves, lineage, nest
+from verl_compat.config.yaml_file import read_yaml
+from verl_compat.errors import ConfigError
+
+_MOST_LOADS = 2000  # defaults lists that name each other twice over double at each level
+#: Hydra copies a defaults list before it changes it, so each is parsed once.
+_parsed_lists: dict[str, list[Any]] = {}
+
+
+class ConfigFile(NamedTuple):
+    #: A path on disk, or the catalog's name for one of verl's own.
+    place: Path | str
+    values: Mapping[str, Any]
+
+    @property
+    def search_path(self) -> list[str]:
+        listed = self.values.get("hydra.searchpath")
+        return [str(item) for item in listed] if isinstance(listed, list) else []
+
+
+class VerlFolder(NamedTuple):
+    release: str
+    path: str = config_files.TRAINER
+
+    def file(self, name: str) -> ConfigFile | None:
+        place = posixpath.normpath(f"{self.path}/{name.removesuffix('.yaml')}")
+        is_there = place in config_files.files(self.release)
+        return ConfigFile(place, config_files.values(place, self.release)) if is_there else None
+
+    def has_group(self, name: str) -> bool:
+        return f"{self.path}/{name}" in _groups(self.release)
+
+
+class OwnFolder:
+    """A folder of the project's. It reads each file once."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.file = cache(self._read)
+
+    def has_group(self, name: str) -> bool:
+        return os.path.isdir(self.path / name)
+
+    def _read(self, name: str) -> ConfigFile | None:
+        place = Path(os.path.normpath(self.path / (name if name.endswith((".yaml", ".yml")) else f"{name}.yaml")))
+        if not os.path.isfile(place):
+            return None
+        try:
+            values = dict(leaves(read_yaml(place)))
+            return ConfigFile(place, values | {config_files.PACKAGE: package_of(place.read_text("utf-8", "replace"))})
+        except OSError as error:
+            raise ConfigError(f"{place}: {error.strerror}") from error
+
+
+Folder = VerlFolder | OwnFolder
+
+
+class Part(NamedTuple):
+    file: ConfigFile
+    package: str
+    #: It was chosen among the files of a group, so the others there would land in the same place.
+    is_option: bool
+
+    def values(self) -> Flat:
+        prefix = f"{self.package}." if self.package else ""
+        unused = ("defaults", "hydra", config_files.PACKAGE)
+        return {prefix + key: value for key, value in self.file.values.items() if key.partition(".")[0] not in unused}
+
+
+@dataclass(eq=False)
+class Composition:
+    #: In the order in which they are merged.
+    parts: list[Part]
+
+    @cached_property
+    def values(self) -> Flat:
+        tree: dict[str, Any] = {}
+        for part in self.parts:
+            nest(part.values(), tree)
+        return dict(leaves(tree))
+
+    @cached_property
+    def own_values(self) -> Flat:
+        """The values that come from the project's files."""
+        merged: Flat = {}
+        for part in self.parts:
+            if isinstance(part.file.place, Path):
+                merged.update(part.values())
+            elif merged:
+                for key in part.values().keys() & merged.keys():
+                    del merged[key]
+        return merged
+
+    @cached_property
+    def verl_files(self) -> list[str]:
+        """The bare names of those of verl's own files that it takes in."""
+        return [posixpath.basename(part.file.place) for part in self.parts if isinstance(part.file.place, str)]
+
+    @property
+    def has_trainer(self) -> bool:
+        """Whether it has the shape of the PPO trainer's config, from verl or as a copy."""
+        return self.declares("actor_rollout_ref.actor") or self.declares("actor_rollout_ref.rollout")
+
+    @cached_property
+    def _sections(self) -> set[str]:
+        return {name for section in {key.rpartition(".")[0] for key in self.values} for name in lineage(section)}
+
+    def declares(self, key: str) -> bool:
+        """Whether Hydra takes an override of ``key`` with no plus."""
+        if key in self.values or key in self._sections:
+            return True
+        holder = next((name for name in lineage(key) if name in self.values), "")
+        return isinstance(self.values.get(holder), list) and is_index(key[len(holder) + 1 :].partition(".")[0])
+
+
+class MissingConfigError(ConfigError):
+    """No folder on the search path has this file."""
+
+    def __init__(self, name: str, holder: Path | None) -> None:
+        super().__init__(f"Hydra cannot find the config {name}")
+        self.name = name
+        #: The project's file whose defaults list names it.
+        self.holder = holder
+
+
+@lru_cache(512)
+def compose(folders: tuple[Folder, ...], name: str, choices: tuple[str, ...] = ()) -> Composition:
+    """The primary config ``name`` on this search path. ``choices`` are overrides that choose from groups."""
+    from hydra._internal.defaults_list import create_defaults_list
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+    from hydra.errors import HydraException, MissingConfigException
+    from omegaconf.errors import OmegaConfBaseException
+
+    repository = _repository(folders)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            overrides = OverridesParser.create().parse_overrides(list(choices))
+            found = create_defaults_list(repository, name, overrides, prepend_hydra=False, skip_missing=True)
+    except MissingConfigException as error:
+        named_in = re.match(r"In '(.*?)':", str(error))
+        holder = find(folders, named_in[1]) if named_in else None
+        place = holder.place if holder and isinstance(holder.place, Path) else None
+        raise MissingConfigError(posixpath.normpath(error.missing_cfg_file or name), place) from None
+    except (HydraException, OmegaConfBaseException, ValueError, AssertionError, RecursionError) as error:
+        raise ConfigError(str(error).strip().partition("\n")[0] or type(error).__name__) from None
+    files = ((find(folders, default.config_path or ""), default) for default in found.defaults)
+    return Composition([Part(file, d.package or "", "/" in (d.config_path or "")) for file, d in files if file])
+
+
+def find(folders: tuple[Folder, ...], name: str) -> ConfigFile | None:
+    return next(filter(None, (folder.file(name) for folder in folders)), None)
+
+
+def hydra_main(code: str) -> tuple[str, str] | None:
+    """The config path and name that a program gives to `hydra.main`, if both are written out."""
+    call = re.search(r"^[ \t]*@(hydra\.main\((?:[^()]|\([^()]*\))*\))", code, re.MULTILINE)
+    with suppress(SyntaxError, ValueError):
+        match parse(call[1] if call else "").body:
+            case [ast.Expr(ast.Call(_, arguments, keywords))]:
+                given = dict(zip(("config_path", "config_name"), arguments, strict=False))
+                given |= {keyword.arg: keyword.value for keyword in keywords if keyword.arg}
+                path, name = (ast.literal_eval(given.get(k, "None")) for k in ("config_path", "config_name"))
+                return str(path or ""), str(name or "")
+    return None
+
+
+@cache
+def _groups(release: str) -> set[str]:
+    return {posixpath.dirname(file) for file in config_files.files(release)}
+
+
+def _repository(folders: tuple[Folder, ...]) -> Any:
+    from hydra._internal.config_repository import ConfigRepository
+    from hydra.plugins.config_source import ConfigResult
+    from omegaconf import OmegaConf
+
+    class Repository(ConfigRepository):
+        def __init__(self) -> None:
+            self.sources = []
+            self.loads = 0
+
+        def config_exists(self, config_path: str) -> bool:
+            return find(folders, config_path) is not None
+
+        def group_exists(self, config_path: str) -> bool:
+            return any(folder.has_group(config_path) for folder in folders)
+
+        def load_config(self, config_path: str) -> ConfigResult | None:
+            self.loads += 1
+            if self.loads > _MOST_LOADS:
+                raise ConfigError(f"its defaults lists name more than {_MOST_LOADS} files")
+            if (file := find(folders, config_path)) is None:
+                return None
+            listed = file.values.get("defaults") or []
+            if not isinstance(listed, list):
+                raise ConfigError(f"the defaults of {config_path} are not a list")
+            # Hydra's own groups, such as its logging, are not on this search path.
+            kept = [item for item in listed if not re.match(r"\W*(\w+ )?/?hydra/", str(item))]
+            if (text := repr(kept)) not in _parsed_lists:
+                _parsed_lists[text] = self._create_defaults_list(config_path, OmegaConf.create(kept))
+            header = {"package": file.values.get(config_files.PACKAGE)}
+            return ConfigResult("", config_path, empty, header, _parsed_lists[text])
+
+    empty = OmegaConf.create()
+    return Repository()
