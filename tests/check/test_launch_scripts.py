@@ -1,6 +1,7 @@
 """Entry points and overrides in shell scripts: what is found, and what `fix` makes of it."""
 
 import os
+import re
 import subprocess
 
 import pytest
@@ -48,10 +49,8 @@ def test_an_entry_point_that_is_gone(project):
     "script",
     [
         f'{MAIN} data.train_batch_size=$((8 * 2)) trainer.logger=\'["console","wandb"]\' "$@"',
-        f"{MAIN} +trainer.mine=1 +mine.agent.name=a rllm.agent.name=a ++trainer.nnodes=1 hydra.run.dir=.",
-        f"{MAIN} --config-path=config --config-name=mine trainer.mine=1",
+        f"{MAIN} +trainer.mine=1 +mine.agent.name=a mine.agent.name=b ++trainer.nnodes=1 hydra.run.dir=.",
         f"{MAIN} --config-name ppo_megatron_trainer actor_rollout_ref.actor.megatron.param_offload=True",
-        "python -m mine.train actor_rollout_ref.rollout.n=4 trainer.mine=1 rollout.test_freq=1",
         f"{MAIN} actor_rollout_ref.rollout.multi_stage_wake_up=True",
         "python -m other.tool trainer.use_v1=true  # no verl",
         f"# {MAIN} {OLD}=True\n{MAIN} data.shuffle=False # {OLD}=True",
@@ -77,7 +76,17 @@ SHAPES = [
     f'srun bash -c "cd work && {MAIN} KEY=True"',
     f'A=(KEY=True)\npython prepare.py --out data\n{MAIN} "${{A[@]}}"',
     f"\ufeff{MAIN} KEY=True # caf\udce9\n",
-    '"$PYTHON" -m mine.train actor_rollout_ref.rollout.n=4 KEY=True',
+    '"$PYTHON" -um verl.trainer.main_ppo "KEY"=True',
+    f"A[0]=KEY=True; (( B = 1 << 2 )); C=$'it\\'s'\nsrun -c 8 -m block {MAIN} ${{A[@]}}",
+    f'python prepare.py\ntrain() {{\n  {MAIN} "$@"\n}}\ntrain KEY=True',
+    f'train() {{\n  {MAIN} KEY=True "$@"\n}}',
+    f"sbatch <<END\n#SBATCH -N 1\n{MAIN} \\\n KEY=True\nEND\n",
+    f'sbatch --wrap="{MAIN} KEY=True"',
+    f"read -r -d '' A <<END\nKEY=True\nEND\n{MAIN} $A",
+    f"for lr in 1 2; do for n in 3 4; do {MAIN} critic.optim.lr=$lr trainer.nnodes=$n KEY=True; done; done",
+    f"case $1 in\n a) A=();;\n b) if [ -f x ]; then :; elif [ -f y ]; then A=(KEY=True); fi;;\nesac\n{MAIN} ${{A[@]}}",
+    f"case $D in a) ;; *) exit 1;; esac\nif [ -z $M ]; then exit 1; fi\n[ -f x ] || exit 2\n{MAIN} KEY=True",
+    "python -m torch.distributed.run --nproc 2 verl/trainer/main_ppo.py KEY=True # größe",
 ]
 
 
@@ -92,8 +101,10 @@ def test_a_moved_key_is_found_and_nothing_else_is_rewritten(project, shape):
 
 def test_a_script_that_chooses_its_backend_keeps_the_keys_of_both(project):
     script = (
-        f"FSDP=({OLD}=True)\nMEGATRON=(critic.megatron.param_offload=True critic.optim.clip_grad=0.3)\n"
-        f"{MAIN} --config-name=$NAME actor_rollout_ref.rollout.n=2 $BACKEND_OPTIONS"
+        f'if [ "$BACKEND" = fsdp ]; then A=({OLD}=True); else A=(critic.megatron.param_offload=True); fi\n'
+        "case $BACKEND in fsdp) NAME=ppo_trainer;; *) NAME=ppo_megatron_trainer;; esac\n"
+        "[[ $BACKEND != fsdp ]] && A+=(critic.optim.clip_grad=0.3)\n"
+        f'{MAIN} --config-name=$NAME "${{A[@]}}"'
     )
     assert project.check("a.sh", script) == [(1, *MOVED)]
     assert project.fixed("a.sh", script, "--to", "0.6.1") == script
@@ -101,14 +112,67 @@ def test_a_script_that_chooses_its_backend_keeps_the_keys_of_both(project):
 
 
 def test_a_config_of_the_project_adds_its_keys_to_the_one_that_it_extends(project):
-    project.write("conf/mine.yaml", "defaults:\n  - ppo_trainer\n  - _self_\ndata:\n  seed: 1\n")
-    script = f"{MAIN} -cn mine data.seed=2 trainer.mine=1 \\\n +trainer.val_before_train=False"
+    project.write("conf/mine.yaml", "defaults:\n  - ppo_trainer\n  - _self_\ndata:\n  seed: 1\ntrainer:\n  mine: 0")
+    script = f"{MAIN} -cd conf -cn mine data.seed=2 trainer.mine=1 \\\n +trainer.val_before_train=False"
     assert project.check("a.sh", script) == [(2, "override-prefix", "0.6.0 to 0.9.1")]
 
 
-def test_the_overrides_of_another_job_in_the_script_stay(project):
-    script = f"SFT=(trainer.use_v1=True)\npython -m verl.trainer.sft_trainer ${{SFT[@]}} {OLD}=True\n{MAIN} {OLD}=True"
-    assert project.check("a.sh", script) == [(3, *MOVED)]
+def test_a_word_that_two_jobs_share_changes_only_if_both_want_it(project):
+    script = f"BOTH=(++{OLD}=True)\npython -m verl.trainer.main_eval ${{BOTH[@]}}\n{MAIN} ${{BOTH[@]}} {OLD}=True"
+    assert project.check("a.sh", script) == [(1, *MOVED), (3, *MOVED)]
+    assert project.fixed("a.sh", script, "--to", "0.9.1") == script.replace(f" {OLD}", f" {NEW}")
+
+
+def test_words_are_followed_into_the_scripts_that_one_takes_in_or_starts(project):
+    project.write("lib/common.sh", f"OFFLOAD=({OLD}=True)")
+    project.write("base.sh", f'{MAIN} data.seed=1 "$@"')
+    project.write("a.sh", f'source "$(dirname "$0")/lib/common.sh"\n{MAIN} "${{OFFLOAD[@]}}"')
+    project.write("b.sh", f"set -e\nbash base.sh {OLD}=True")
+    found = [(row["path"], row["line"], row["subject"]) for row in project.findings()]
+    assert found == [("a.sh", 1, OLD), ("b.sh", 2, OLD), ("base.sh", 1, "data.seed")]
+
+
+@pytest.mark.parametrize(
+    ("script", "reason"),
+    [
+        (f"{MAIN} $(cat arguments.txt)", "an argument is known only when it runs"),
+        (f"{MAIN} $FROM_OUTSIDE", "an argument is known only when it runs"),
+        (f"{MAIN} actor_rollout_ref.$ROLE.strategy=fsdp", "an argument is known only when it runs"),
+        (f"{MAIN} --config-name $NAME", "the name of its config is known only when it runs"),
+        (f"{MAIN} --config-name mine trainer.mine=1", "Hydra would not find mine"),
+        ("python -m $MODULE actor_rollout_ref.rollout.n=4", "is not in the project"),
+        ("python -m mine.train actor_rollout_ref.rollout.n=4 trainer.mine=1", "mine.train is not in the project"),
+        ("mine train actor_rollout_ref.rollout.n=4", "it starts no Python program"),
+        (f"A=(actor_rollout_ref.rollout.n=4); N=A; echo {MAIN} > /dev/null ${{!N}}", "reaches no job"),
+        (f"{MAIN} 'actor_rollout_ref.rollout.n=4", "could not be followed"),
+    ],
+)
+def test_what_cannot_be_followed_is_never_called_supported(project, script, reason):
+    project.write("a.sh", script)
+    result = project.run("check")
+    assert result.exit_code == 1
+    assert "warning[unchecked]" in result.stdout and reason in result.stdout
+    assert re.match(r"No errors on verl 0.6.0 to 0.9.1, but \d places? could not be", result.stdout.splitlines()[-1])
+
+
+def test_the_overrides_of_a_program_that_is_not_seen_are_judged_and_left(project):
+    script = f"PY=python3\n$PY train.py {OLD}=True"
+    assert project.check("a.sh", script) == [(2, "unchecked", ""), (2, *MOVED)]
+    assert project.fixed("a.sh", script, "--to", "0.9.1") == script
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "A=xx\n" + "A=$A$A\n" * 60 + f"{MAIN} data.train_files=$A",
+        "A=(1 2)\n" + 'A=("${A[@]}" "${A[@]}")\n' * 60 + f"{MAIN} data.shuffle=False",
+        "f() { f; f; f; f; f; f; f; f; }; f\n" + MAIN,
+        "for a in 1 2 3 4 5 6 7 8; do " * 12 + MAIN + "; done" * 12,
+    ],
+    ids=["text", "array", "calls", "loops"],
+)
+def test_a_script_that_swells_still_ends(project, script):
+    assert {rule for _, rule, _ in project.check("a.sh", script)} <= {"unchecked"}
 
 
 @pytest.mark.parametrize(

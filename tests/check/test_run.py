@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import sys
 import pytest
 
 import verl_compat
+from verl_compat.check.launch.command_line import translate_arguments
 from verl_compat.config import translate_overrides
 
 RUN = [sys.executable, "-m", "verl_compat", "run"]
@@ -90,6 +92,67 @@ class TestTheJob:
             job.stdout.readline()
             job.send_signal(number)
             assert job.wait(60) == status
+
+
+OWN_PROGRAM = """
+import hydra, json
+from omegaconf import OmegaConf
+
+@hydra.main(config_path="conf", config_name="job", version_base=None)
+def main(config):
+    config.reward_model.get("reward_manager")
+    print(json.dumps(OmegaConf.to_container(config)))
+
+main()
+"""
+
+
+@pytest.mark.verl
+@pytest.mark.sampled("0.9.1")
+class TestOwnConfig:
+    def composed(self, project, text, *arguments):
+        project.write("app/main.py", OWN_PROGRAM)
+        project.write("app/conf/job.yaml", text)
+        result = run("app/main.py", *arguments)
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout)
+
+    def test_its_keys_are_carried_over_and_those_that_it_reads_stay(self, project):
+        project.write("app/conf/extra/small.yaml", "size: 2")
+        text = f"hydra:\n  searchpath: ['file://{verl_compat.detect().path}/trainer/config']\n"
+        text += "defaults: [ppo_trainer, _self_]\ncritic: {model: {fsdp_config: {param_offload: true}}}"
+        config = self.composed(project, text, "reward_model.reward_manager=dapo", "+extra=small")
+        assert config["reward_model"]["reward_manager"] == config["reward"]["reward_manager"]["name"] == "dapo"
+        assert config["critic"]["fsdp"]["param_offload"] and "fsdp_config" not in config["critic"]["model"]
+        assert config["extra"] == {"size": 2}
+
+    def test_a_tree_of_its_own_loses_nothing(self, project):
+        project.write("app/conf/data/a.yaml", "size: 1")
+        project.write("app/conf/data/b.yaml", "size: 2")
+        text = "defaults: [data: a, _self_]\nreward_model: {}\nactor_rollout_ref: {actor: {grad_clip: 0.5}}"
+        config = self.composed(project, text, "data=b", "actor_rollout_ref.actor.grad_clip=0.2")
+        assert config["actor_rollout_ref"] == {"actor": {"grad_clip": 0.2, "optim": {"clip_grad": 0.2}}}
+        assert config["data"] == {"size": 2}
+
+
+@pytest.mark.verl
+@pytest.mark.sampled("0.9.1")
+class TestVerlsEntryPoints:
+    def test_one_that_needs_a_checkout_gets_a_search_path(self):
+        translated = translate_arguments("verl.experimental.one_step_off_policy.main_ppo", [OLD], None)
+        assert translated.arguments == [NEW, "hydra.searchpath=[pkg://verl.trainer.config]"]
+
+    def test_keys_that_only_we_read_have_our_trainer_started(self, monkeypatch):
+        module = "verl.experimental.fully_async_policy.fully_async_main"
+        translated = translate_arguments(module, ["+async_training.trainer_name=timeslice", OLD], None)
+        started = []
+        monkeypatch.setitem(vars(verl_compat), "run", lambda config, mode: started.append((config, mode)))
+        monkeypatch.setattr(sys, "argv", ["", *translated.arguments])
+        runpy.run_module(translated.module, run_name="__main__")
+        ((config, mode),) = started
+        assert (mode, config.async_training.trainer_name) == ("fully_async", "timeslice")
+        assert config.critic.fsdp.param_offload is True
+        assert translate_arguments(module, ["+ray_pg_extra_resources.a.b=1", "-cn", "mine"], None).losses
 
 
 @pytest.mark.cluster

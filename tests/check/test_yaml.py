@@ -26,6 +26,18 @@ HEAD = "actor_rollout_ref:\n  rollout:\n    n: 4\n"
         ),
         ("defaults: [ppo_trainer]\ndata:\n  sampler:\n    class_name: Mine", 4, "removed-key", "0.8.0 to 0.9.1"),
         ("a: 1\n---\n- _target_: verl.interactions.base.BaseInteraction", 3, "missing-module", "0.8.0 to 0.9.1"),
+        ("# @package reward\ncustom_reward_function:\n  path: r.py", 3, "moved-key", "0.6.0 to 0.7.0"),
+        ("tools:\n- class_name: verl.tools.search_tool.SearchTool", 2, "missing-module", "0.8.0 to 0.9.1"),
+        ("a: &a {mode: sync}\nactor_rollout_ref:\n  rollout: *a", 1, "invalid-value", "0.7.0 to 0.9.1"),
+        ("a: &a sync\nactor_rollout_ref:\n  rollout:\n    mode: *a", 4, "invalid-value", "0.7.0 to 0.9.1"),
+        (
+            "a: &a {n: many}\nb: &b {mode: sync, <<: *a}\nactor_rollout_ref:\n  rollout: {n: 2, <<: [*b]}",
+            2,
+            "invalid-value",
+            "0.7.0 to 0.9.1",
+        ),
+        ("command: [python, -m, verl.trainer.main_ppo]\nargs:\n- data.seed=1", 3, "override-prefix", "0.6.0"),
+        ("{{ if .on }}\nrun: python -m verl.trainer.main_ppo\n{{ end }}", 2, "unchecked", ""),
         ("run: |\n  cd x\n  python -m verl.trainer.main_generation\n", 3, "missing-entry-point", "0.7.1 to 0.9.1"),
         ("run: >\n  python -m verl.trainer.main_ppo\n  data.seed=1\n", 3, "override-prefix", "0.6.0"),
     ],
@@ -45,7 +57,6 @@ def test_reports(project, text, line, rule, releases):
         ("a.yaml", HEAD + "trainer:\n  mine: ${oc.select:trainer.use_legacy_worker_impl,auto}"),
         ("a.yaml", "# not for verl\ntrainer:\n  use_v1: true"),
         ("reward/mine.yaml", "custom_reward_function:\n  path: r.py"),
-        ("a.yaml", "# @package reward\ncustom_reward_function:\n  path: r.py"),
         ("chart.yaml", "{{- if .Values.verl }}\nimage: {{ .Values.image }}\n{{- end }}"),
     ],
 )
@@ -98,7 +109,7 @@ actor_rollout_ref:
 
 trainer:
     use_legacy_worker_impl: disable
-    mine: "${critic.fsdp.param_offload}"
+    mine: ${critic.fsdp.param_offload}
 reward:
     custom_reward_function:
         # Scores the answer.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import cache
 
 from verl_compat.catalog import KNOWN_RELEASES, RELEASES, history, span, verdicts
@@ -14,6 +15,12 @@ from verl_compat.names.table import SAME_CONTRACT, STABLE_NAMES
 
 def dotted(path: str) -> str:
     return path.replace(":", ".")
+
+
+def path_in(text: str) -> str | None:
+    """The path that a config's value names, if it is the dotted name of something in verl."""
+    match = re.fullmatch(r"(?:pkg://)?((verl\.\w+)(?:[./]\w+)+)", text)
+    return history.to_path(match[1].replace("/", ".")) if match and match[2] in all_modules() else None
 
 
 def rule_for(path: str, releases: Releases) -> str:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from verl_compat.catalog import span
-from verl_compat.check.rules import SEVERITIES
+from verl_compat.check.rules import SEVERITIES, UNCHECKED
 
 Releases = frozenset[str]
 
@@ -110,6 +110,19 @@ class Source:
         finding = Finding(*place, rule, subject, frozenset(fails_on), problem, advice, statement_line or line)
         self.findings.append(finding)
         return finding
+
+    def add_unchecked(self, offset: int, subject: str, problem: str, statement_line: int = 0) -> Finding:
+        """Notes a place that was not understood, so that the summary cannot pass it off as fine."""
+        advice = f"Look at it yourself, then mark it with `# verl-compat: ignore[{UNCHECKED}]`."
+        return self.add(offset, UNCHECKED, subject, (), problem, advice, statement_line)
+
+    def merge_findings(self, first: int = 0) -> None:
+        """Makes one of the findings that say the same of one place, from the ``first`` on."""
+        merged: dict[tuple[int, int, str, str], Finding] = {}
+        for finding in self.findings[first:]:
+            kept = merged.setdefault((finding.line, finding.column, finding.rule, finding.problem), finding)
+            kept.fails_on |= finding.fails_on
+        self.findings[first:] = merged.values()
 
 
 class UnreadableError(Exception):

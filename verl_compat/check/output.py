@@ -10,6 +10,7 @@ from pathlib import Path
 
 from verl_compat.catalog import KNOWN_RELEASES, RELEASES, span
 from verl_compat.check.findings import Finding
+from verl_compat.check.rules import UNCHECKED
 from verl_compat.check.survey import Survey
 
 
@@ -83,10 +84,14 @@ def summary(survey: Survey) -> Iterator[str]:
     yield total + (f" [*] {fixable} fixable with `verl-compat fix`." if fixable else "")
     if survey.declared:
         yield f"Declares verl {span(survey.declared)}."
-    unread = f", apart from {counted(len(survey.unreadable), 'file')} that could not be checked"
     limit = "" if survey.releases >= set(RELEASES) else f" (checked: {span(survey.releases)})"
     works_on = f"verl {span(supported)}" if supported else "no verl release"
-    yield f"Supports {works_on}{limit}{unread if survey.unreadable else ''}."
+    gaps = {"file": len(survey.unreadable), "place": sum(finding.rule == UNCHECKED for finding in findings)}
+    if supported and any(gaps.values()):
+        unknown = " and ".join(counted(count, noun) for noun, count in gaps.items() if count)
+        yield f"No errors on {works_on}{limit}, but {unknown} could not be checked."
+    else:
+        yield f"Supports {works_on}{limit}."
 
 
 def counted(count: int, noun: str) -> str:

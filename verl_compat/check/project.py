@@ -6,17 +6,22 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from verl_compat.check.findings import Finding, Releases, Source, UnreadableError
 
-_BASE_CONFIG = re.compile(rb"- /?(ppo_(?:megatron_)?trainer)\s")
+if TYPE_CHECKING:
+    from verl_compat.check.launch.configs import Configs
+    from verl_compat.check.launch.placements import Placements
+
+REFERENCE = r"\$\{\s*(?:oc\.select:\s*)?(\w+(?:\.\w+)+)"
 
 
 class File(NamedTuple):
     kind: str
     data: bytes
-    stem: str
+    path: Path
 
 
 class Project:
@@ -26,6 +31,7 @@ class Project:
         self._files = files
         self._search = cache(lambda pattern: re.search(pattern.encode(), self._python) is not None)
         self._yaml_keys = cache(_keys_in)
+        self._keys_read = cache(self._read_in)
         self.has_key = cache(self._has_key)
 
     def defines(self, member: str) -> bool:
@@ -47,20 +53,59 @@ class Project:
         if "." in key and self._fields.issuperset(key.encode(errors="replace").split(b".")):
             return True
         name = key.rpartition(".")[2].encode() + b":"
-        return any(name in data and key in self._yaml_keys(data) for found in self._yaml.values() for data in found)
+        return any(kind == "yaml" and name in data and key in self._yaml_keys(data) for kind, data, _ in self._files)
 
-    def base_config(self, name: str) -> str | None:
-        """The primary config of verl's that the project's config of this name extends, if there is no doubt."""
-        bases = {match and match[1].decode() for match in map(_BASE_CONFIG.search, self._yaml.get(name, ()))}
-        return bases.pop() if len(bases) == 1 else None
+    def is_sourced(self, name: str) -> bool:
+        """Whether a script of the project takes in a file of this name."""
+        return name.encode(errors="replace") in self._sourced
+
+    def reads(self, key: str, program: Path | None = None) -> bool:
+        """Whether the project's code reads this key of the config. The code beside ``program`` counts too."""
+        from verl_compat.check.launch.reads import is_read
+
+        return is_read(key, self._keys_read(None)) or bool(program and is_read(key, self._keys_read(program.parent)))
+
+    def refers_to(self, key: str) -> set[Path]:
+        """The YAML files and scripts that have a `${...}` for this key."""
+        return self._references.get(key.encode(errors="replace"), set())
 
     @cached_property
-    def _yaml(self) -> dict[str, list[bytes]]:
-        by_name: dict[str, list[bytes]] = {}
+    def configs(self) -> Configs:
+        from verl_compat.check.launch.configs import Configs
+
+        return Configs()
+
+    @cached_property
+    def has_hydra_configs(self) -> bool:
+        """A quick look, which spares other projects the import of Hydra."""
+        yaml = (data for kind, data, _ in self._files if kind == "yaml")
+        return b"hydra.main" in self._python or any(re.search(rb"(?m)^\W{0,3}defaults:", data) for data in yaml)
+
+    @cached_property
+    def placements(self) -> Placements:
+        from verl_compat.check.launch.placements import Placements
+
+        yaml = {file.path: file.data for file in self._files if file.kind == "yaml"}
+        programs = (file.path for file in self._files if file.kind == "python" and b"hydra.main" in file.data)
+        return Placements(self.configs, yaml, programs)
+
+    def _read_in(self, folder: Path | None) -> set[str]:
+        from verl_compat.check.launch.reads import keys_read, keys_read_under
+
+        return keys_read(self._python.decode(errors="replace")) if folder is None else keys_read_under(folder)
+
+    @cached_property
+    def _sourced(self) -> set[bytes]:
+        scripts = b"\n".join(file.data for file in self._files if file.kind == "shell")
+        return set(re.findall(rb"(?m)^[^#\n]*?(?<!\S)(?:source|\.) [^\n]*?([\w.-]+\.(?:ba)?sh)\b", scripts))
+
+    @cached_property
+    def _references(self) -> dict[bytes, set[Path]]:
+        found: dict[bytes, set[Path]] = {}
         for file in self._files:
-            if file.kind == "yaml":
-                by_name.setdefault(file.stem, []).append(file.data)
-        return by_name
+            for key in re.findall(REFERENCE.encode(), file.data) if file.kind != "python" else ():
+                found.setdefault(key, set()).add(file.path)
+        return found
 
     @cached_property
     def _python(self) -> bytes:

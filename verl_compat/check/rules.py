@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from verl_compat.errors import ConfigError
 
 UNREADABLE = "unreadable-file"
+UNCHECKED = "unchecked"
 
 SEVERITIES = {
     "missing-module": "error",
@@ -21,12 +22,15 @@ SEVERITIES = {
     "changed-contract": "warning",
     "config-read": "error",
     "missing-entry-point": "error",
+    "missing-config": "error",
+    "search-path": "warning",
     "moved-key": "error",
     "removed-key": "error",
     "inert-key": "error",
     "override-prefix": "error",
     "invalid-value": "error",
     "changed-meaning": "warning",
+    UNCHECKED: "warning",
     UNREADABLE: "error",
 }
 

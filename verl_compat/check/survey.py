@@ -39,6 +39,8 @@ _PYTHON_USES_VERL = re.compile(
     re.VERBOSE,
 )
 _OTHER_USES_VERL = re.compile(rb"verl\b|actor_rollout_ref|ppo_\w*trainer|custom_reward_function|fsdp_config")
+_HAS_OVERRIDES = re.compile(rb"\.\w+[\"']?=|--config-")
+_GENERATED = re.compile(rb"auto-?generated|automatically generated|@generated|do not (?:edit|modify)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -75,19 +77,21 @@ def survey(paths: Iterable[Path], request: Request) -> Survey:
     for path in _own_files(named, finder, result):
         with _reporting(path, result):
             data = files.read_bytes(path)
-            read[path] = File(files.kind_of(path, data), data, path.stem)
+            read[path] = File(files.kind_of(path, data), data, path)
     project = Project(list(read.values()))
     result.file_count = len(read)
     is_small = sum(len(file.data) for file in read.values()) <= _PARSED_WHOLE
     with _seldom_collecting():
         for path, (kind, data, _) in read.items():
             job = _job(path, finder.of(path.parent), project, request, result)
-            is_wanted = path in named or _may_use_verl(kind, data, project)
+            is_wanted = path in named or _may_use_verl(kind, data, project) or _is_placed(path, kind, project)
             if job.releases and (is_wanted or is_small):
                 with _reporting(path, result):
                     source = _decode(path, kind, data)
                     import_module(f"verl_compat.check.{_READERS[kind]}").check(source, job)
                     source.findings = [finding for finding in source.findings if job.wants(source, finding)]
+                    for finding in source.findings if source.findings and _is_generated(path, data) else ():
+                        finding.edits = ()
                     result.sources += [source] if source.findings and is_wanted else []
     return result
 
@@ -118,7 +122,18 @@ def _job(path: Path, settings: Settings, project: Project, request: Request, res
 def _may_use_verl(kind: str, data: bytes, project: Project) -> bool:
     if kind == "python":
         return bool(_PYTHON_USES_VERL.search(data)) or config_reads.may_break(data, project)
-    return bool(_OTHER_USES_VERL.search(data))
+    return bool(_OTHER_USES_VERL.search(data) or (kind == "shell" and _HAS_OVERRIDES.search(data)))
+
+
+def _is_placed(path: Path, kind: str, project: Project) -> bool:
+    """Whether Hydra puts the file into a config of verl's."""
+    placements = project.placements.of.get(path, ()) if kind == "yaml" and project.has_hydra_configs else ()
+    return any(found.composition.verl_files or found.composition.has_trainer for found in placements)
+
+
+def _is_generated(path: Path, data: bytes) -> bool:
+    top = re.match(rb"(?:\xef\xbb\xbf)?(?:\s*#[^\n]*)*", data[:2048])
+    return path.name.startswith("_generated") or bool(top and _GENERATED.search(top[0]))
 
 
 def _decode(path: Path, kind: str, data: bytes) -> Source:

@@ -41,13 +41,14 @@ def command(source: str | None, allow_loss: bool, is_module: bool, words: tuple[
     version = detect().version
     if is_module and program.startswith("verl.") and not probes.exists(program):
         raise UnavailableError(f"verl {version} has no {printable(program)}. {absence.advice(program)}")
-    translated = translate_arguments(program if is_module else None, arguments, source)
+    translated = translate_arguments(program if is_module else None, arguments, source, "" if is_module else program)
     for line in (*translated.changes, *(f"lost: {loss}" for loss in translated.losses)):
         click.echo(printable(f"verl-compat: {line}"), err=True)
     if translated.losses and not allow_loss:
         advice = f"The job would not mean the same on verl {version}. Mend what is lost, or pass --allow-loss."
         click.echo(f"verl-compat: Not started. {advice}", err=True)
         raise SystemExit(1)
+    program = translated.module or program
     job = [sys.executable, "-m", start.__name__, *(["-m"] if is_module else []), program, *translated.arguments]
     os.execv(sys.executable, job)
 

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from verl_compat.catalog import KNOWN_RELEASES, config_keys
 from verl_compat.check.findings import Finding, Releases, Source
-from verl_compat.check.project import Job
+from verl_compat.check.project import REFERENCE, Job
+from verl_compat.config.composition import Composition
+from verl_compat.config.interpolation import resolve
 from verl_compat.config.removals import is_other_backends
 from verl_compat.config.report import Change
 from verl_compat.config.schema import ASYNC_SECTIONS, Schema
-from verl_compat.config.translation import run_job, schema_for
+from verl_compat.config.translation import CONFIG_NAMES, run_job, schema_for
 from verl_compat.config.tree import Flat, lineage
-from verl_compat.config.verdicts import ALWAYS_READ, MEANINGS
+from verl_compat.config.verdicts import ACTOR, ALWAYS_READ, MEANINGS
 from verl_compat.errors import ConfigError
 
 #: Translation leaves a reference to the environment alone, so it stands for any value that is not written out.
@@ -32,8 +37,8 @@ _LEGACY_REWARD = ("custom_reward_function.", "reward_model.", "sandbox_fusion.")
 #: These are converted together, so ``fix`` rewrites all of them or none.
 _CORRECTION = "algorithm.rollout_"
 _MOST_REFUSALS = 20
-_BOTH = "`++` works on every release."
-_NEVER = "No release has it. Check the spelling, or add a key of your own with `+`."
+BOTH = "`++` works on every release."
+NEVER = "No release has it. Check the spelling, or add a key of your own with `+`."
 
 
 @dataclass(eq=False)
@@ -47,6 +52,8 @@ class Setting:
     is_literal: bool = True
     is_fixed: bool = True
     statement_line: int = 0
+    #: An earlier override of the same job has added the key.
+    is_added: bool = False
 
 
 @dataclass
@@ -57,12 +64,14 @@ class Launch:
     releases: Releases
     #: The primary config of verl's that is used or extended. None if the project's own may hold anything.
     config_name: str | None = None
-    is_stock: bool = False
     #: Whether the entry point carries the old reward keys over, on the releases that can.
     migrates_reward: bool = False
     fully_async: bool = False
-    #: More than one where a script chooses its backend as it runs. With None, the settings tell.
-    backends: tuple[str | None, ...] = (None,)
+    #: What Hydra lays the overrides over, on the releases where that is known.
+    compositions: Mapping[str, Composition] = field(default_factory=dict)
+    may_rewrite: bool = True
+    #: The project's own entry point.
+    program: Path | None = None
 
 
 class Rewrite(NamedTuple):
@@ -90,54 +99,98 @@ class _Outcome:
 
 def judge(source: Source, job: Job, launch: Launch) -> dict[Setting, Rewrite]:
     """Adds the findings to ``source``, and gives the rewrites that are certain."""
+    note_added(launch.settings)
     launch = replace(launch, settings=[setting for setting in launch.settings if not _is_own(launch, setting)])
-    releases = [release for release in reversed(KNOWN_RELEASES) if release in launch.releases]
-    outcomes = [[_translate(launch, release, backend) for backend in launch.backends] for release in releases]
+    outcomes = [_translate(launch, release) for release in reversed(KNOWN_RELEASES) if release in launch.releases]
     rewrites, left = {}, []
     for setting in launch.settings:
-        # What is said of a setting must hold under each backend that has it.
-        views = [[o for o in some if not is_other_backends(setting.key, o.schema)] or some for some in outcomes]
-        findings = _report(source, job, launch, setting, views)
-        offers = [_rewritten(job, launch, setting, findings, outcome) for outcome in views[0] if findings]
-        new = offers[0] if offers and offers.count(offers[0]) == len(offers) else None
+        findings = _report(source, job, launch, setting, outcomes) if setting.offset >= 0 else []
+        new = _rewritten(job, launch, setting, findings, outcomes[0]) if findings and launch.may_rewrite else None
         if new is not None and all(job.wants(source, finding) for finding in findings):
             rewrites[setting] = Rewrite(findings, new)
         if (findings and setting not in rewrites) or not setting.is_literal:
             left.append(setting)
     if job.target and any(setting.key.startswith(_CORRECTION) for setting in left):
-        return {setting: new for setting, new in rewrites.items() if not setting.key.startswith(_CORRECTION)}
-    return rewrites
+        rewrites = {setting: new for setting, new in rewrites.items() if not setting.key.startswith(_CORRECTION)}
+    return with_their_references(source, job, launch.settings, rewrites)
+
+
+def with_their_references(
+    source: Source, job: Job, settings: list[Setting], rewrites: dict[Setting, Rewrite]
+) -> dict[Setting, Rewrite]:
+    """Less the keys that would leave a `${...}` behind, and the references whose key stays where it is."""
+    written = Counter(re.findall(REFERENCE, source.text)) if rewrites else Counter()
+    while True:
+        refers = {setting: re.findall(REFERENCE, str(setting.value)) for setting in rewrites}
+        left_behind = written - Counter(key for keys in refers.values() for key in keys)
+        given = {setting.key for setting in settings}
+        stay = {setting.key for setting in settings if setting not in rewrites}
+        kept = {
+            setting: rewrite
+            for setting, rewrite in rewrites.items()
+            if any(key == setting.key for _, key, _ in rewrite.settings)
+            or not (setting.key in left_behind or job.project.refers_to(setting.key) - {source.path})
+            if not any(key in stay or (key not in given and job.project.has_key(key)) for key in refers[setting])
+        }
+        if len(kept) == len(rewrites):
+            return kept
+        rewrites = kept
+
+
+def note_added(settings: list[Setting]) -> None:
+    added: set[str] = set()
+    for setting in settings:
+        setting.is_added = not added.isdisjoint(lineage(setting.key))
+        if "+" in (setting.prefix or ""):
+            added.add(setting.key)
+
+
+def hydra_takes(setting: Setting, composition: Composition) -> bool:
+    if setting.prefix == "+":
+        is_unset = not composition.declares(setting.key) or (
+            setting.key in composition.values and resolve(setting.key, composition.values) in (None, "???")
+        )
+        return is_unset or isinstance(setting.value, list | dict)
+    return setting.prefix == "++" or setting.is_added or composition.declares(setting.key)
 
 
 def _is_own(launch: Launch, setting: Setting) -> bool:
     """Projects with an asynchronous trainer of their own copy its sections, and read them themselves."""
-    is_added = setting.key.startswith(ASYNC_SECTIONS) and not (launch.config_name or "").startswith("fully_async")
-    return is_added and (setting.prefix != "" or not launch.is_stock)
+    found = launch.compositions.values()
+    names = [launch.config_name or "", *(name for composition in found for name in composition.verl_files)]
+    if not setting.key.startswith(ASYNC_SECTIONS) or any(name.startswith("fully_async") for name in names):
+        return False
+    return all(hydra_takes(setting, composition) for composition in found)
 
 
-def _report(source: Source, job: Job, launch: Launch, setting: Setting, views: list[list[_Outcome]]) -> list[Finding]:
+def _report(source: Source, job: Job, launch: Launch, setting: Setting, outcomes: list[_Outcome]) -> list[Finding]:
     """One finding for each kind of fault, with the advice of the newest release that has it."""
     found: dict[tuple[str, str], Finding] = {}
-    for first, *others in views:
-        agreed = [{fault.rule for fault in _faults(job, launch, setting, other)} for other in others]
-        for rule, problem, advice in _faults(job, launch, setting, first):
-            if all(rule in rules for rules in agreed):
-                if (rule, problem) not in found:
-                    place = setting.offset, rule, setting.key, (), f"`{setting.key}` {problem}"
-                    found[rule, problem] = source.add(*place, advice, setting.statement_line)
-                found[rule, problem].fails_on |= {first.schema.release}
+    for outcome in outcomes:
+        for rule, problem, advice in _faults(job, launch, setting, outcome):
+            if (rule, problem) not in found:
+                place = setting.offset, rule, setting.key, (), f"`{setting.key}` {problem}"
+                found[rule, problem] = source.add(*place, advice, setting.statement_line)
+            found[rule, problem].fails_on |= {outcome.schema.release}
     return list(found.values())
 
 
-def _translate(launch: Launch, release: str, backend: str | None) -> _Outcome:
-    given: Flat = {}
-    for setting in launch.settings:
-        # Set twice, it is most likely set in the two branches of an `if`.
-        agrees = given.get(setting.key, setting.value) == setting.value
-        given[setting.key] = setting.value if agrees else UNKNOWN
-    name = launch.config_name or ("fully_async_ppo_trainer" if launch.fully_async else None)
-    schema = schema_for(given, release, name)
-    outcome = _Outcome(replace(schema, backend=backend or schema.backend), given)
+def schema_of(composition: Composition, given: Flat, release: str) -> Schema:
+    """The part of verl's config that the job stands on: its backend, its workers and whether it is fully async."""
+    name = next((name for name in reversed(composition.verl_files) if name in CONFIG_NAMES), None)
+    schema = schema_for({**composition.own_values, **given}, release, name)
+    strategy = composition.values.get(f"{ACTOR}.strategy")
+    is_verls = composition.verl_files and isinstance(strategy, str) and strategy.isidentifier()
+    return replace(schema, backend=str(strategy).removesuffix("2")) if is_verls else schema
+
+
+def _translate(launch: Launch, release: str) -> _Outcome:
+    given: Flat = {setting.key: setting.value for setting in launch.settings}
+    if composition := launch.compositions.get(release):
+        outcome = _Outcome(schema_of(composition, given, release), given)
+    else:
+        name = launch.config_name or ("fully_async_ppo_trainer" if launch.fully_async else None)
+        outcome = _Outcome(schema_for(given, release, name), given)
     usable = dict(given)
     explicit = [setting.key for setting in launch.settings if setting.prefix is not None]
     for _ in range(_MOST_REFUSALS):
@@ -169,15 +222,18 @@ def _faults(job: Job, launch: Launch, setting: Setting, outcome: _Outcome) -> It
     result = outcome.results.get(key, {})
     if not changes and "${" in str(setting.value) and result.get(key, outcome.given[key]) != outcome.given[key]:
         has_fallback = "oc.select" in str(setting.value) and "${" not in str(result[key])
-        if not has_fallback:
-            yield _Fault("moved-key", "refers to a key that is missing", f"Write {result[key]}.")
+        # One that verl no longer reads still has its value, until `fix` moves it.
+        named = re.findall(REFERENCE, str(setting.value))
+        is_kept = named and all(outcome.schema.default(name) is not None for name in named)
+        if not has_fallback and (not is_kept or (job.target and any(name in outcome.given for name in named))):
+            yield _Fault("moved-key", "refers to a key that has another name", f"Write {result[key]}.")
     if key in result and setting.prefix is not None and not _takes_prefix(job, launch, setting, outcome.schema):
         if setting.prefix == "+":
-            yield _Fault("override-prefix", "is already in the config, so Hydra refuses the `+`", _BOTH)
+            yield _Fault("override-prefix", "is already in the config, so Hydra refuses the `+`", BOTH)
         elif _is_verls(key, outcome.schema):
-            yield _Fault("override-prefix", "is not in the YAML, so Hydra needs a `+`", _BOTH)
+            yield _Fault("override-prefix", "is not in the YAML, so Hydra needs a `+`", BOTH)
         else:
-            yield _Fault("override-prefix", "is not in the config, so Hydra refuses it", _NEVER)
+            yield _Fault("override-prefix", "is not in the config, so Hydra refuses it", NEVER)
 
 
 def _fault(job: Job, launch: Launch, setting: Setting, outcome: _Outcome, change: Change) -> _Fault | None:
@@ -191,6 +247,11 @@ def _fault(job: Job, launch: Launch, setting: Setting, outcome: _Outcome, change
                 if schema.meets(f"{meaning.since}-") and (job.releases | job.written_for) & set(KNOWN_RELEASES[:since]):
                     return _Fault(rule, _PROBLEMS[rule], f"From {meaning.since}, {meaning.how}.")
                 return None
+    if change.kind in ("invalid", "meaning") and setting.value != outcome.given[key]:
+        return None  # a later override takes its place
+    is_beside_new = change.to and all(name in outcome.given for name in change.to)
+    if is_beside_new and _must_stay(job, launch, setting, schema):
+        return None
     if rule == "moved-key" and _is_legacy_reward(job, launch, setting, schema):
         if _is_migrated(launch, outcome, key) and job.target is None:
             return None
@@ -198,6 +259,12 @@ def _fault(job: Job, launch: Launch, setting: Setting, outcome: _Outcome, change
     if not change.lost and _is_idle(job, launch, setting, schema, change):
         return None
     return _Fault(rule, _PROBLEMS[rule], advice)
+
+
+def _must_stay(job: Job, launch: Launch, setting: Setting, schema: Schema) -> bool:
+    """Whether the project's own code reads the key, on a release that still lets it be set."""
+    is_taken = setting.prefix is None or _takes_prefix(job, launch, setting, schema, is_known=True)
+    return is_taken and not schema.field(setting.key) and job.project.reads(setting.key, launch.program)
 
 
 def _is_legacy_reward(job: Job, launch: Launch, setting: Setting, schema: Schema) -> bool:
@@ -230,15 +297,15 @@ def _is_idle(job: Job, launch: Launch, setting: Setting, schema: Schema, change:
 def _takes_prefix(job: Job, launch: Launch, setting: Setting, schema: Schema, is_known: bool = False) -> bool:
     """Whether Hydra applies the override."""
     key = setting.key
+    if composition := launch.compositions.get(schema.release):
+        return hydra_takes(setting, composition) or not (composition.verl_files or is_known)
     if setting.prefix == "+":
         is_unset = key not in schema.defaults or schema.default(key) in (None, "???")
         # The project's own config may be a copy of an older one.
         return is_unset or isinstance(setting.value, list | dict) or launch.config_name is None
-    if setting.prefix == "++" or schema.declares(key):
+    if setting.prefix == "++" or setting.is_added or schema.declares(key):
         return True
-    if not launch.is_stock:
-        return not (is_known or _is_verls(key, schema)) or job.project.has_key(key)
-    return key.partition(".")[0] not in config_keys.sections() or schema.backend not in ("fsdp", "megatron")
+    return not (is_known or _is_verls(key, schema)) or job.project.has_key(key)
 
 
 def _is_verls(key: str, schema: Schema) -> bool:
@@ -251,14 +318,17 @@ def _rewritten(
     job: Job, launch: Launch, setting: Setting, findings: list[Finding], outcome: _Outcome
 ) -> list[tuple[str, str, Any]] | None:
     key, prefix = setting.key, setting.prefix
-    if all(finding.advice == _BOTH for finding in findings) and job.target is None and prefix != "~":
+    if all(finding.advice == BOTH for finding in findings) and job.target is None and prefix != "~":
         return [("++", key, setting.value)]
-    if job.target is None or any(finding.advice == _NEVER for finding in findings):
+    if job.target is None or any(finding.advice == NEVER for finding in findings):
         return None
     if is_other_backends(key, outcome.schema):
         return None  # as likely, the backend is chosen in a way that we do not see
     changes, result = outcome.changes.get(key, []), outcome.results.get(key, {})
     if any(change.lost for change in changes) or (prefix == "~" and not changes):
+        return None
+    must_stay = key not in result and _must_stay(job, launch, setting, outcome.schema)
+    if must_stay and (not result or key.startswith(_CORRECTION) or prefix == "~"):
         return None
     if not result:
         # With another name of it set too, the two may be in different branches of the script.
@@ -267,7 +337,7 @@ def _rewritten(
     is_renamed_only = all(value == outcome.given[key] for value in result.values())
     if not is_renamed_only and not (setting.is_literal and outcome.given[key] == setting.value):
         return None
-    return [
+    return [(prefix or "", key, setting.value)] * must_stay + [
         (_prefix(launch, setting, name, outcome.schema), name, setting.value if is_renamed_only else value)
         for name, value in result.items()
     ]
@@ -276,6 +346,8 @@ def _rewritten(
 def _prefix(launch: Launch, setting: Setting, key: str, schema: Schema) -> str:
     if setting.prefix in ("++", "~"):
         return setting.prefix
-    if schema.declares(key):
+    composition = launch.compositions.get(schema.release)
+    if (composition or schema).declares(key):
         return ""
-    return "+" if launch.is_stock else "++"
+    # The project's own files may come to have the key, when they are fixed too.
+    return "+" if composition and not composition.own_values else "++"

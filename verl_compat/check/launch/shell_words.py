@@ -1,51 +1,49 @@
-"""Splits shell text into commands and words, by position, so that one word can be edited in place."""
+"""Follows a script without running it, to learn the words that each of its commands gets.
+
+No condition is worked out, since users switch them. Each reading takes one branch, and keeps to what that implies.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, NamedTuple
 
-_GAP = re.compile(r"(?:[ \t\ufeff]|\\\r?\n)+|#[^\r\n]*")
-_PLAIN = re.compile(r"""(?:[^\s"'`$\\;&|()<>]|\\[^\r\n]|\$(?![({]))+""")
-_HEREDOC = re.compile(r"""<<(?!<)-?[ \t]*["'\\]?([A-Za-z_]\w*)["']?""")
-_INSIDE = re.compile(r"""\\.|\$[({]|["'`(){}]""", re.DOTALL)
-_CLOSERS = {'"': '"', "`": "`", "$(": ")", "(": ")", "${": "}"}
+from verl_compat.check.launch.shell_branches import Branches
+from verl_compat.check.launch.shell_expansion import MOST_WORDS, Expander, Variables
+from verl_compat.check.launch.shell_text import PASSED, Piece, Text, Word, joined
+
+if TYPE_CHECKING:
+    from tree_sitter import Node
+
+_HOLDS_A_JOB = re.compile(r"(?:python|torchrun)\S*\s|\s-m\s+verl\.|\.(?:py|sh)\s")
+_TEST = re.compile(r"""\[\[?\s+"?\$\{?(\w+)\}?"?\s+(==?|!=)\s+["']?([\w.-]+)["']?\s+\]\]?""")
+_SHELLS = re.compile(r"(.*/)?((ba|z|da)?sh|sbatch)")
+_PASSED_ON = Word.of([Piece(PASSED, -1, is_fixed=False)])
+_DEEPEST = 8
+_STEPS_PER_LETTER = 4
 
 
-class Word(NamedTuple):
-    start: int
-    end: int
-    text: str
+class Reading(NamedTuple):
+    #: Each command once, as the words that it gets.
+    commands: list[list[Word]]
+    #: The stretches of the file that are only said: comments, and what is printed.
+    remarks: set[tuple[int, int]]
+    #: Where the file did not parse, or had more ways through it than were followed.
+    doubts: set[int]
+
+
+def read(text: Text, open_script: Callable[[str], str | None] = lambda path: None) -> Reading:
+    """``open_script`` gives the text of another script that this one names."""
+    shell = _Shell(cache(open_script), 10_000 + _STEPS_PER_LETTER * len(text.text))
+    shell.branches.read_all(lambda: shell.start(text))
+    return Reading([list(words) for words in shell.commands], shell.remarks, shell.doubts)
 
 
 def commands(text: str, start: int, end: int) -> Iterator[list[Word]]:
-    """The simple commands of a stretch of text. ``NAME=(a b)`` is one, and begins with the word ``NAME=``."""
-    words: list[Word] = []
-    heredocs: list[str] = []
-    in_array = False
-    at = start
-    while at < end:
-        if gap := _GAP.match(text, at, end):
-            at = gap.end()
-        elif text.startswith("<<<", at):
-            at += 3
-        elif heredoc := _HEREDOC.match(text, at, end):
-            heredocs.append(heredoc[1])
-            at = heredoc.end()
-        elif (stop := _word_end(text, at, end)) > at:
-            words.append(Word(at, stop, text[at:stop]))
-            at = stop
-        else:
-            mark = text[at]
-            if mark == "(" and words and words[-1].end == at and words[-1].text.endswith("="):
-                in_array = True
-            elif mark == ")" or (mark in "\n;&|(" and not in_array):
-                in_array = False
-                yield from [words] if words else []
-                words = []
-            at = _after_heredocs(text, at + 1, end, heredocs) if mark == "\n" else at + 1
-    yield from [words] if words else []
+    """The commands of a stretch of text."""
+    return iter(read(Text([Piece(text[start:end], start, is_in_place=True)])).commands)
 
 
 def option(words: Sequence[str], *names: str) -> str | None:
@@ -58,37 +56,330 @@ def option(words: Sequence[str], *names: str) -> str | None:
     return found
 
 
-def _word_end(text: str, at: int, end: int) -> int:
-    while at < end:
-        if plain := _PLAIN.match(text, at, end):
-            at = plain.end()
-        elif text[at] in "\"'`$":
-            at = _quoted_end(text, at, end)
+class _Shell:
+    def __init__(self, open_script: Callable[[str], str | None], steps: int) -> None:
+        from verl_compat.check.launch import shell_syntax
+
+        self.commands: dict[tuple[Word, ...], None] = {}
+        self.remarks: set[tuple[int, int]] = set()
+        self.doubts: set[int] = set()
+        self.branches = Branches()
+        self._open_script = open_script
+        self._parse = cache(shell_syntax.parse)
+        self._faults = shell_syntax.faults
+        self._steps = steps
+        self._depth = 0
+        self._variables: Variables = {}
+        self._functions: dict[str, tuple[Text, Node]] = {}
+        self._uncalled: set[str] = set()
+        #: What the branches so far say of a variable: the one value that it has, or those that it has not.
+        self._has: dict[str, str] = {}
+        self._has_not: dict[str, set[str]] = {}
+        #: Takes what is printed, inside `$(...)`. None where nothing does.
+        self._output: list[Word | None] | None = None
+        self._is_shown = True
+        self._has_ended = False
+        self._expander = Expander(Text([]), self._variables, self._output_of)
+
+    def start(self, text: Text) -> None:
+        for table in (self._variables, self._functions, self._has, self._has_not):
+            table.clear()
+        self._variables["@"], self._has_ended = [_PASSED_ON], False
+        self._script(text)
+        # Another script may source this one, and call these.
+        for name in sorted(self._uncalled):
+            if name in self._functions and name in self._uncalled:
+                self._call(*self._functions[name], [_PASSED_ON])
+
+    def _script(self, text: Text, arguments: list[Word] | None = None) -> None:
+        root = self._parse(text.text)
+        for fault in self._faults(root):
+            self._doubt(text, fault)
+        self._call(text, root, arguments)
+
+    def _doubt(self, text: Text, node: Node) -> None:
+        start = max(min(node.start_byte, len(text.text) - 1), 0)
+        self.doubts.update(piece.start for piece in text.cut(start, start + 1) if piece.start >= 0)
+
+    def _call(self, text: Text, body: Node, arguments: list[Word] | None) -> None:
+        if self._depth == _DEEPEST:
+            return self._doubt(text, body)
+        outer, own = self._expander, self._variables["@"]
+        self._expander, self._depth = Expander(text, self._variables, self._output_of), self._depth + 1
+        self._variables["@"] = own if arguments is None else arguments
+        self._run(body)
+        self._expander, self._depth = outer, self._depth - 1
+        self._variables["@"] = self._variables["@"] if arguments is None else own
+        return None
+
+    def _run(self, node: Node) -> None:
+        self._steps -= 1
+        if self._steps < 0:
+            return self._doubt(self._expander.text, node) if self._steps == -1 else None
+        if self._has_ended and node.type != "comment":
+            return None
+        if handler := _HANDLERS.get(node.type):
+            if node.type in _STATEMENTS:
+                first = self._expander.text.cut(node.start_byte, node.start_byte + 1)
+                self._expander.statement = first[0].start if first else -1
+            return handler(self, node)
+        return self._run_all(node.named_children)
+
+    def _run_all(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            self._run(node)
+
+    def _remark(self, node: Node) -> None:
+        pieces = self._expander.text.cut(node.start_byte, node.end_byte)
+        self.remarks.update((piece.start, piece.start + len(piece.text)) for piece in pieces if piece.is_in_place)
+
+    def _set(self, name: str, value: list[Word]) -> None:
+        self._variables[name] = value
+        self._has.pop(name, None)
+        self._has_not.pop(name, None)
+
+    def _assign(self, node: Node) -> None:
+        expander, target, value = self._expander, node.children[0], node.child_by_field_name("value")
+        name, _, index = expander.written(target).partition("[")
+        old, appends = self._variables.get(name, []), node.children[1].type == "+="
+        if value and value.type == "array":
+            self._run_all([item for item in value.named_children if item.type == "comment"])
+            items = old * appends + expander.words(value.named_children)
+            return self._set(name, items if len(items) <= MOST_WORDS else [expander.unseen(node)])
+        word = expander.value(value)
+        place = int(index[:-1]) if index[:-1].isdecimal() else len(old) if index else 0
+        if appends and place < len(old):
+            word = Word.of(old[place].pieces + word.pieces)
+        return self._set(name, [*old[:place], word, *old[place + 1 :]])
+
+    def _define(self, node: Node) -> None:
+        name, body = node.child_by_field_name("name"), node.child_by_field_name("body")
+        if name and body:
+            self._functions[self._expander.written(name)] = self._expander.text, body
+            self._uncalled.add(self._expander.written(name))
+
+    def _redirected(self, node: Node) -> None:
+        body, given, more, later = node.child_by_field_name("body"), None, [], []
+        redirects, was_shown = node.children_by_field_name("redirect"), self._is_shown
+        for redirect in redirects:
+            if redirect.type == "heredoc_redirect":
+                redirects += redirect.children_by_field_name("redirect")
+                more += redirect.children_by_field_name("argument")
+                later += [child for child in redirect.named_children if child.type in ("pipeline", "command", "list")]
+                given = redirect
+            elif redirect.type == "file_redirect":
+                # The grammar takes the arguments after a redirection for further files.
+                more += redirect.children_by_field_name("destination")[1:]
+                self._is_shown &= "&" in self._expander.written(redirect)
+        self._is_shown &= not any(child.type == "pipeline" for child in later)
+        while body and body.type in ("list", "pipeline"):
+            self._run_all(body.named_children[:-1])
+            body = body.named_children[-1]
+        if body and body.type == "command":
+            self._expander.statement = next((p.start for p in self._expander.text.cut(*body.byte_range)), -1)
+            self._command(body, more, given)
+        elif body:
+            self._run(body)
+        self._is_shown = was_shown
+        self._run_all(later)
+
+    def _pipeline(self, node: Node) -> None:
+        feeds_a_shell = _SHELLS.match(self._expander.written(node.named_children[-1]))
+        was_shown, self._is_shown = self._is_shown, self._is_shown and not feeds_a_shell
+        self._run_all(node.named_children)
+        self._is_shown = was_shown
+
+    def _command(self, node: Node, more: Sequence[Node] = (), heredoc: Node | None = None) -> None:
+        expander = self._expander
+        self._run_all([child for child in node.named_children if child.type == "variable_assignment"])
+        parts = [*node.children_by_field_name("name"), *node.children_by_field_name("argument"), *more]
+        words, given = expander.words(parts), self._input(node, heredoc)
+        name = words[0].text if words else ":"
+        if name in ("echo", "printf", "cat", ":"):
+            printed = given if name == "cat" else Word.of(joined(words[1:]))
+            if self._output is not None:
+                self._output.append(printed if name in ("cat", "echo") else None)
+            elif self._is_shown:
+                for said in filter(None, (node, heredoc)):
+                    self._remark(said)
+            elif printed:
+                self._maybe_script(printed)
+            return
+        if self._output is not None:
+            self._output.append(None)
+        if not self._builtin(name, words, given, node):
+            self._program(words, given)
+
+    def _input(self, node: Node, heredoc: Node | None) -> Word | None:
+        parts = {child.type: child for child in (heredoc or node).named_children}
+        if "heredoc_body" in parts:
+            is_raw = bool(re.search(r"""["'\\]""", self._expander.written(parts["heredoc_start"])))
+            return self._expander.heredoc(parts["heredoc_body"], is_raw)
+        string = parts.get("herestring_redirect")
+        return self._expander.value(string.named_children[-1]) if string and string.named_children else None
+
+    def _builtin(self, name: str, words: list[Word], given: Word | None, node: Node) -> bool:
+        texts = [word.text for word in words]
+        if name in ("read", "mapfile", "readarray"):
+            is_one = given and (name != "read" or option(texts, "-d", "-rd") == "" or "\n" not in given.text)
+            names = [text for text in texts[1:] if text.isidentifier()]
+            for variable in names:
+                self._set(variable, [given if given and is_one and len(names) == 1 else self._expander.unseen(node)])
+            if given and len(names) == 1 and (name != "read" or any(re.fullmatch(r"-\w*a", text) for text in texts)):
+                text, pattern = Text(given.pieces), r"\S+" if name == "read" else r"[^\r\n]+"
+                items = (item.span() for item in re.finditer(pattern, given.text))
+                self._set(names[0], [Word.of(text.cut(*span)) for span in items])
+        elif name == "shift":
+            count = int(texts[1]) if texts[1:] and texts[1].isdecimal() else 1
+            kept = self._variables["@"]
+            self._variables["@"] = kept[count:] or [word for word in kept if word.text == PASSED]
+        elif name == "set" and "--" in texts:
+            self._variables["@"] = words[texts.index("--") + 1 :]
+        elif name == "eval":
+            self._script(Text(joined(words[1:])))
+        elif name in ("source", ".") and words[1:] and (taken := self._open_script(texts[1])) is not None:
+            self._script(Text([Piece(taken, words[0].start, statement=self._expander.statement)]), words[2:] or None)
         else:
-            break
-    return at
+            return False
+        return True
+
+    def _program(self, words: list[Word], given: Word | None) -> None:
+        name = words[0].text
+        if name in self._functions and not name.startswith(("python", "torchrun")):
+            self._uncalled.discard(name)
+            return self._call(*self._functions[name], words[1:])
+        for place, word in enumerate(words):
+            is_started = place == 0 or any(_SHELLS.fullmatch(before.text) for before in words[:place][-8:])
+            is_script = word.text.endswith((".sh", ".bash", ".slurm", ".sbatch")) and is_started
+            if is_script and words[place + 1 :] and (text := self._open_script(word.text)) is not None:
+                return self._apart(Text([Piece(text, -1)]), words[place + 1 :])
+        if not sum(map(self._maybe_script, words[1:])):
+            self.commands[tuple(words)] = None
+        if given and "python" not in name:
+            self._maybe_script(given)
+        return None
+
+    def _maybe_script(self, word: Word) -> bool:
+        """Reads the text that `bash -c`, `ssh`, `sbatch` or the like is given."""
+        if is_script := bool(_HOLDS_A_JOB.search(word.text)) and not re.match(r"[+~]*\w+\.[\w.]+=", word.text):
+            flag = re.match(r"(--[\w-]+=)?", word.text)
+            self._apart(Text(Text(word.pieces).cut(flag.end() if flag else 0, len(word.text))), [_PASSED_ON])
+        return is_script
+
+    def _apart(self, text: Text, arguments: list[Word]) -> None:
+        """Reads a script that another process runs, so that what it sets does not stay."""
+        variables, was_shown, self._is_shown = dict(self._variables), self._is_shown, True
+        self._script(text, arguments)
+        self._variables.clear()
+        self._variables.update(variables)
+        self._is_shown = was_shown
+
+    def _output_of(self, node: Node) -> list[Piece] | None:
+        printed: list[Word | None] = []
+        outer, self._output, statement = self._output, printed, self._expander.statement
+        self._run_all(node.named_children)
+        self._output, self._expander.statement = outer, statement
+        if len(printed) != 1 or printed[0] is None:
+            return None
+        return Text(printed[0].pieces).cut(0, len(printed[0].text.rstrip("\r\n")))
+
+    def _for(self, node: Node) -> None:
+        variable, body = node.child_by_field_name("variable"), node.child_by_field_name("body")
+        items = node.children_by_field_name("value")
+        for word in self._expander.words(items) if items else self._variables["@"]:
+            if variable and body:
+                self._set(self._expander.written(variable), [_doubtful(word)])
+                self._run(body)
+
+    def _if(self, node: Node) -> None:
+        clauses = [node, *(child for child in node.named_children if child.type in ("elif_clause", "else_clause"))]
+        tests: list[tuple[str, bool, set[str]] | None] = []
+        bodies = []
+        for clause in clauses:
+            kinds = [child.type for child in clause.children]
+            then = kinds.index("then") if "then" in kinds else 0
+            bodies.append([child for child in clause.children[then:] if child.is_named and child not in clauses])
+            self._run_all(condition := [child for child in clause.children[:then] if child.is_named])
+            test = _TEST.fullmatch(self._expander.written(condition[0])) if len(condition) == 1 else None
+            tests.append(test and (test[1], test[2] != "!=", {test[3]}))
+        if clauses[-1].type != "else_clause":
+            tests, bodies = [*tests, None], [*bodies, []]
+        self._choose(node, tests, bodies)
+
+    def _case(self, node: Node) -> None:
+        subject = node.child_by_field_name("value")
+        variable = re.fullmatch(r'"?\$\{?([A-Za-z_]\w*)\}?"?', self._expander.written(subject) if subject else "")
+        self._run_all([child for child in node.named_children if child.type == "comment"])
+        tests: list[tuple[str, bool, set[str]] | None] = []
+        bodies = []
+        for item in (child for child in node.named_children if child.type == "case_item"):
+            patterns = item.children_by_field_name("value")
+            names = {self._expander.written(pattern).strip("\"'") for pattern in patterns}
+            is_plain = variable and all(re.fullmatch(r"[\w.-]+", name) for name in names)
+            tests.append((variable[1], True, names) if variable and is_plain else None)
+            bodies.append([child for child in item.named_children if child not in patterns])
+        if bodies:
+            self._choose(node, tests, bodies)
+
+    def _choose(self, node: Node, tests: list[tuple[str, bool, set[str]] | None], bodies: list[list[Node]]) -> None:
+        """Takes one of ``bodies``. A test says that a variable has, or has not, one of some values."""
+        possible = []
+        for branch, test in enumerate(tests):
+            outcome = test and self._outcome(*test)
+            possible += [branch] if outcome is not False else []
+            if outcome:
+                break
+
+        def enter(branch: int) -> bool:
+            for earlier, test in enumerate(tests[: branch + 1]):
+                if test:
+                    self._assume(test[0], test[1] == (earlier == branch), test[2])
+            self._run_all(bodies[branch])
+            # No job starts on this way, and one that we went on to would have a state that it never has.
+            ends = any(re.match(r"exit\b", self._expander.written(last)) for last in bodies[branch][-1:])
+            self._has_ended |= ends
+            return ends
+
+        if possible:
+            self.branches.take((self._expander.text.text, node.start_byte), len(bodies), possible, enter)
+
+    def _outcome(self, name: str, wanted: bool, values: set[str]) -> bool | None:
+        if name in self._has:
+            return (self._has[name] in values) == wanted
+        return not wanted if values <= self._has_not.get(name, set()) else None
+
+    def _assume(self, name: str, is_among: bool, values: set[str]) -> None:
+        now = self._variables.get(name, [_PASSED_ON])[:1] or [_PASSED_ON]
+        if is_among and len(values) == 1:
+            self._has[name] = min(values)
+        elif not is_among:
+            self._has_not.setdefault(name, set()).update(values)
+        if (now[0].text in values) != is_among and (is_among or name in self._variables):
+            self._variables[name] = [Word.of([Piece(min(values), -1, is_fixed=False)]) if is_among else _PASSED_ON]
+
+    def _list(self, node: Node) -> None:
+        first, *rest = node.named_children
+        self._run(first)
+        if first.type != "test_command":
+            return self._run_all(rest)
+        test, is_and = _TEST.fullmatch(self._expander.written(first)), node.children[1].type == "&&"
+        return self._choose(node, [test and (test[1], (test[2] != "!=") == is_and, {test[3]}), None], [rest, []])
 
 
-def _quoted_end(text: str, at: int, end: int) -> int:
-    """Where the quotation or substitution that begins at ``at`` ends."""
-    closers: list[str] = []
-    while match := _INSIDE.search(text, at, end):
-        mark, at = match[0], match.end()
-        in_string = closers[-1:] == ['"']
-        if closers and mark == closers[-1]:
-            closers.pop()
-        elif mark == "'" and not in_string and '"' not in closers[-2:]:
-            at = text.find("'", at, end) + 1 or end
-        elif mark in _CLOSERS and not (mark == "(" and closers[-1:] != [")"]):
-            closers.append(_CLOSERS[mark])
-        if not closers:
-            return at
-    return end
+def _doubtful(word: Word) -> Word:
+    return word._replace(pieces=tuple(piece._replace(is_fixed=False) for piece in word.pieces))
 
 
-def _after_heredocs(text: str, at: int, end: int, delimiters: list[str]) -> int:
-    for delimiter in delimiters:
-        closing = re.compile(rf"^[ \t]*{delimiter}\r?$", re.MULTILINE).search(text, at, end)
-        at = closing.end() if closing else end
-    delimiters.clear()
-    return at
+_STATEMENTS = ("command", "variable_assignment", "for_statement")
+_HANDLERS: dict[str, Callable[[_Shell, Node], None]] = {
+    "case_statement": _Shell._case,
+    "command": _Shell._command,
+    "comment": _Shell._remark,
+    "for_statement": _Shell._for,
+    "function_definition": _Shell._define,
+    "if_statement": _Shell._if,
+    "list": _Shell._list,
+    "pipeline": _Shell._pipeline,
+    "redirected_statement": _Shell._redirected,
+    "variable_assignment": _Shell._assign,
+}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 from verl_compat.check.findings import Edit, Source
@@ -14,23 +15,33 @@ from verl_compat.check.launch.yaml_tree import Entry
 _Tree = dict[str, Any]
 
 
-def add_edits(source: Source, root: Entry, rewrites: dict[Entry, tuple[Setting, Rewrite]]) -> None:
-    mover = _Mover(source, root)
-    planned = {entry: mover.plan(entry, setting, new) for entry, (setting, new) in rewrites.items()}
-    blocked = {rewrites[entry][0].key for entry, is_possible in planned.items() if not is_possible}
-    if any(key.startswith("algorithm.rollout_") for key in blocked):  # these convert only together
-        rest = {entry: new for entry, new in rewrites.items() if not new[0].key.startswith("algorithm.rollout_")}
-        return add_edits(source, root, rest)
+def add_edits(
+    source: Source,
+    root: Entry,
+    rewrites: dict[Entry, tuple[Setting, Rewrite]],
+    prefix: str = "",
+    consistent: Callable[[dict[Setting, Rewrite]], dict[Setting, Rewrite]] = lambda rewrites: rewrites,
+) -> None:
+    """``prefix`` is where Hydra puts the file. ``consistent`` drops the rewrites that need one that is missing."""
+    mover = _Mover(source, root, prefix)
+    possible = {setting: new for entry, (setting, new) in rewrites.items() if mover.plan(entry, setting, new)}
+    if len(possible) < len(rewrites):
+        together = "algorithm.rollout_"  # these convert only together
+        if any(setting.key.startswith(together) and setting not in possible for setting, _ in rewrites.values()):
+            possible = {setting: new for setting, new in possible.items() if not setting.key.startswith(together)}
+        possible = consistent(possible)
+        rest = {entry: new for entry, new in rewrites.items() if new[0] in possible}
+        return add_edits(source, root, rest, prefix, consistent)
     edits = tuple(mover.edits())
-    for entry, (_, rewrite) in rewrites.items():
-        for finding in rewrite.findings if planned[entry] else ():
-            finding.edits = edits
+    for finding in (finding for rewrite in possible.values() for finding in rewrite.findings):
+        finding.edits = edits
     return None
 
 
 class _Mover:
-    def __init__(self, source: Source, root: Entry) -> None:
+    def __init__(self, source: Source, root: Entry, prefix: str) -> None:
         self.source = source
+        self.prefix = prefix
         self.root = root
         self.in_place: list[Edit] = []
         self.removed: set[Entry] = set()
@@ -46,6 +57,10 @@ class _Mover:
             return False
         if any(re.match(r"(!\S+\s+)?&", text[section.value_start : section.value_start + 80]) for section in outer):
             return False  # other places share this section
+        if self.prefix + entry.key[len(self.root.key) :].lstrip(".") != old.key:
+            return False  # it is written elsewhere, and gets here by an alias
+        if not all(key.startswith(self.prefix) for _, key, _ in rewrite.settings):
+            return False
         new = [(key, value) for (_, key, _), value in zip(rewrite.settings, values, strict=True) if value is not None]
         homes = [self._home(key) for key, _ in new]
         if len(new) == 1 and (
@@ -82,7 +97,7 @@ class _Mover:
             indent = self._column(first)
             lines = self._rendered(tree, indent, self._step())
             at = self._line_span(section.end - 1, section.end)[1]
-            is_open = not source.text[:at].endswith(("\n", "\r")) and at == len(source.text)
+            is_open = at == len(source.text) and not source.text.endswith(("\n", "\r"))
             is_open = is_open and not any(edit.end == at and edit.start < at and not edit.text for edit in edits)
             joined = source.newline.join(lines)
             edits.append(Edit(at, at, source.newline + joined if is_open else joined + source.newline))
@@ -102,7 +117,7 @@ class _Mover:
 
     def _home(self, key: str) -> tuple[Entry, list[str]] | None:
         """The innermost section of ``key`` that the file has, and the names below that."""
-        section, names = self.root, key.split(".")
+        section, names = self.root, key.removeprefix(self.prefix).split(".")
         while True:
             if section not in self._children:
                 self._children[section] = {child.name: child for child in section.children}
@@ -128,7 +143,7 @@ class _Mover:
         if entry.is_rigid or not written or "\n" in written:
             return None
         is_plain = isinstance(new, str) and re.fullmatch(
-            r"(?!(y|n|yes|no|on|off|true|false|null)$)[a-z_]\w*", new, re.I
+            r"(?!(y|n|yes|no|on|off|true|false|null)$)[a-z_]\w*|\$\{[\w.]+\}", new, re.I
         )
         return new if is_plain else json.dumps(new)
 

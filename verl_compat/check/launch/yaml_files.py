@@ -1,44 +1,85 @@
-"""Checks a YAML file: verl configs, ``_target_`` paths, and the launch commands of job and CI files."""
+"""Checks a YAML file: verl configs, class paths, and the launch commands of job and CI files."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
-from verl_compat.catalog import config_keys, history
+from verl_compat.catalog import config_keys
 from verl_compat.check import absence
-from verl_compat.check.findings import Source, UnreadableError
-from verl_compat.check.launch import keys, shell_scripts, yaml_edits
+from verl_compat.check.findings import Edit, Source, UnreadableError
+from verl_compat.check.launch import jobs, keys, other_configs, shell_scripts, yaml_edits
+from verl_compat.check.launch.configs import CHECKOUT_PATH
 from verl_compat.check.launch.keys import UNKNOWN, Launch, Setting
+from verl_compat.check.launch.shell_text import Piece, Word
 from verl_compat.check.launch.yaml_tree import Entry, entries
-from verl_compat.check.project import Job
+from verl_compat.check.project import REFERENCE, Job
+from verl_compat.config.comments import package_of
+from verl_compat.config.composition import MissingConfigError
 from verl_compat.config.translation import CONFIG_NAMES
+from verl_compat.errors import ConfigError
 
 _OWN_SECTIONS = ("actor_rollout_ref", "custom_reward_function")
+_COMMAND = re.compile(r"-m\s+verl\.|\s[+\"']*actor_rollout_ref\.[\w.]+=")
 
 
 def check(source: Source, job: Job) -> None:
     try:
         found = entries(source.text)
     except UnreadableError:
-        if re.search(r"\{\{|\{%", source.text):
-            return  # a Helm or Jinja template, which is YAML only once it is rendered
-        raise
+        if not re.search(r"\{\{|\{%", source.text):
+            raise
+        if meant := re.search(r"actor_rollout_ref|\bverl\.\w+\.", source.text):
+            problem = "This file was not checked: it is a template, which is YAML only once it is rendered"
+            source.add_unchecked(meant.start(), source.path.name, problem)
+        return
     for entry in found:
-        text = entry.scalar.value if entry.scalar else ""
-        if entry.name == "_target_" and re.fullmatch(r"verl(\.\w+)+", text):
-            # Some of verl's own defaults name a class that is missing, in a section that it never instantiates.
-            shipped = {release for release in job.releases if text in _shipped_targets(release)}
-            absence.report(
-                source, replace(job, releases=job.releases - shipped), entry.value_start, history.to_path(text)
-            )
-        elif entry.scalar and re.search(r"-m\s+verl\.", text):
-            is_quoted = entry.scalar.style in ("'", '"')
-            shell_scripts.check_text(source, job, entry.value_start + is_quoted, entry.end - is_quoted)
-        elif entry.is_mapping and _is_config(entry) and (entry.parent or not _is_group(source)):
-            _check_config(source, job, entry)
+        if entry.scalar:
+            _check_text(source, job, entry, entry.scalar.value)
+        elif not entry.is_mapping:
+            _check_list(source, job, entry)
+        elif entry.parent is None:
+            _check_document(source, job, entry)
+        elif _is_config(entry) and entry.name != "reward":
+            _check_config(source, job, entry, "", _base_config(entry), _is_verls_tree(source, job))
+    source.merge_findings()
+
+
+def _check_text(source: Source, job: Job, entry: Entry, text: str) -> None:
+    style = entry.scalar.style if entry.scalar else None
+    start, end = entry.value_start + (style in ("'", '"')), entry.end - (style in ("'", '"'))
+    if entry.key.startswith("hydra.searchpath"):
+        path = CHECKOUT_PATH.fullmatch(text)
+        if path and not job.project.configs.locate(path[1], source.path.parent):
+            new = f"pkg://{path[1].replace('/', '.')}"
+            problem = f"`{text}` is found only from the top of a verl checkout"
+            finding = source.add(start, "search-path", text, job.releases, problem, f"Write {new}.")
+            finding.edits = (Edit(start, end, new),) if source.text[start:end] == text else ()
+    elif path_in_verl := absence.path_in(text):
+        # Some of verl's own defaults name a class that is missing, in a section that it never instantiates.
+        shipped = {release for release in job.releases if text in _shipped_targets(release)}
+        absence.report(source, replace(job, releases=job.releases - shipped), entry.value_start, path_in_verl)
+    elif _COMMAND.search(text):
+        start = source.text.find("\n", start) + 1 if style in ("|", ">") else start
+        shell_scripts.check_text(source, job, start, end, is_folded=style != "|")
+
+
+def _check_list(source: Source, job: Job, entry: Entry) -> None:
+    """A command as a list of words, as Kubernetes and Docker take it."""
+    siblings = entry.parent.children if entry.parent and entry.name in ("command", "args") else [entry]
+    lists = [e for e in siblings if e is entry or (e.name in ("command", "args") and not e.is_mapping and e.children)]
+    items = [item for found in sorted(lists, key=lambda e: e.name == "args") for item in found.children if item.scalar]
+    texts = [item.scalar.value for item in items if item.scalar]
+    is_meant = any(text.startswith("verl.") or jobs.is_only_verls(text.lstrip("+~")) for text in texts)
+    if entry is lists[0] and is_meant and (entry.name in ("command", "args") or "-m" in texts):
+        shell_scripts.check_commands(source, job, [[_word(source, *pair) for pair in zip(items, texts, strict=True)]])
+
+
+def _word(source: Source, item: Entry, text: str) -> Word:
+    start = source.text.find(text, item.value_start, item.end)
+    return Word.of([Piece(text, max(start, item.value_start), start >= 0, is_fixed="$" not in text)])
 
 
 @cache
@@ -47,21 +88,68 @@ def _shipped_targets(release: str) -> set[str]:
     return {value for defaults in variants for key, value in defaults.items() if key.endswith("._target_")}
 
 
-def _is_group(source: Source) -> bool:
-    """Whether Hydra puts the file's keys under a section, so that they are not what they seem."""
-    if package := re.search(r"^\W*#\s*@package\s+(\S+)", source.text[:4096], re.MULTILINE):
-        return package[1] != "_global_"
-    return source.path.parent.name == "reward"
+def _check_document(source: Source, job: Job, root: Entry) -> None:
+    placed = job.project.placements.of.get(source.path, []) if job.project.has_hydra_configs else []
+    header = package_of(source.text)
+    unplaced = (header or "").removeprefix("_global_").lstrip(".")
+    packages = {unplaced if found.package is None else found.package for found in placed} or {unplaced}
+    compositions = [found.composition for found in placed]
+    names = {name for composition in compositions for name in composition.verl_files}
+    bases = [name for name in CONFIG_NAMES if name in names]
+    if job.project.has_hydra_configs:
+        _check_defaults(source, job, root)
+    if any(composition.has_trainer for composition in compositions):
+        is_config = True
+    elif names or (not placed and not header and source.path.parent.name == "reward"):
+        is_config = False  # one for SFT or the like, or most likely one that lands under `reward`
+    else:
+        is_config = _is_config(root, f"{unplaced}." if unplaced else "") and packages == {unplaced}
+    base = _base_config(root) or (
+        bases[-1] if len({frozenset(c.verl_files) for c in compositions}) == 1 and bases else ""
+    )
+    for package in sorted(packages) if is_config else ():
+        may_rewrite = len(packages) == 1 and _is_verls_tree(source, job)
+        _check_config(source, job, root, f"{package}." if package else "", base, may_rewrite)
 
 
-def _is_config(root: Entry) -> bool:
+def _is_verls_tree(source: Source, job: Job) -> bool:
+    """False if the file is a part of a config that the project composes from its own files alone."""
+    placed = job.project.placements.of.get(source.path, []) if job.project.has_hydra_configs else []
+    return all(found.composition.verl_files for found in placed)
+
+
+def _check_defaults(source: Source, job: Job, root: Entry) -> None:
+    listed = next((child for child in root.children if child.name == "defaults" and not child.is_mapping), None)
+    placements = job.project.placements
+    for primary in dict.fromkeys(placements.primaries.get(source.path, ())) if listed else ():
+        for release in job.releases:
+            try:
+                placements.compose(primary, release)
+            except ConfigError as error:
+                missing = error if isinstance(error, MissingConfigError) else None
+                holder = missing.holder if missing and missing.holder in placements.primaries else primary
+                if listed is None or holder != source.path:
+                    continue
+                if missing and other_configs.was_verls(missing.name):
+                    other_configs.report_missing(source, _item(source, listed, missing.name), missing.name, release)
+                elif _is_config(root) or "verl" in source.text:
+                    problem = f"The files that this config takes in were not checked: {str(error).rstrip('.')}"
+                    source.add_unchecked(listed.start, source.path.name, problem)
+
+
+def _item(source: Source, listed: Entry, name: str) -> int:
+    stem = name.rpartition("/")[2]
+    return next((item.start for item in listed.children if stem in source.text[item.start : item.end]), listed.start)
+
+
+def _is_config(root: Entry, prefix: str = "") -> bool:
     """Other tools have a ``trainer`` and a ``data`` section too, so it takes a key that only verl has."""
-    if any(child.name.partition(".")[0] in _OWN_SECTIONS for child in root.children):
-        return root.parent is None or root.name != "reward"
+    if any(f"{prefix}{child.name}".partition(".")[0] in _OWN_SECTIONS for child in root.children):
+        return True
     if root.parent is not None:
         return False
-    is_deep = (key.count(".") >= 3 and key in config_keys.all_keys() for key, _ in _leaves(root))
-    return bool(_base_config(root)) or any(is_deep)
+    is_deep = (key.count(".") >= 3 and key in config_keys.all_keys() for key, _ in _leaves(root, prefix))
+    return bool(_base_config(root)) or prefix[:-1] in config_keys.sections() or any(is_deep)
 
 
 def _base_config(root: Entry) -> str:
@@ -72,22 +160,42 @@ def _base_config(root: Entry) -> str:
 
 
 def _leaves(entry: Entry, prefix: str = "") -> Iterator[tuple[str, Entry]]:
-    for child in entry.children:
+    """Aliases are followed only for verl's sections, which are few and shallow, so that no file can swell."""
+    follows = not prefix or prefix[:-1] in config_keys.sections()
+    for name, child in _members(entry, follows).items():
+        if child.target and child.target.is_mapping and prefix + name in config_keys.sections():
+            child = child.target
         if child.is_mapping and child.children:
-            yield from _leaves(child, f"{prefix}{child.name}." if child.name != "<<" else prefix)
-        elif child.name and child.name != "<<":
-            yield prefix + child.name, child
+            yield from _leaves(child, f"{prefix}{name}.")
+        else:
+            yield prefix + name, child
 
 
-def _check_config(source: Source, job: Job, root: Entry) -> None:
+def _members(entry: Entry, follows: bool) -> dict[str, Entry]:
+    """The keys of a mapping. Its own beat those that `<<` merges in, and of those the first wins."""
+    members: dict[str, Entry] = {}
+    stack, seen = [entry], {entry}
+    while stack:
+        mapping = stack.pop()
+        members |= {c.name: c for c in mapping.children if c.name not in ("", "<<") and c.name not in members}
+        merges = (child for child in mapping.children if child.name == "<<" and follows)
+        listed = [item for m in merges for item in (m.children if m.children and not m.is_mapping else [m])]
+        new = [found for found in dict.fromkeys(item.target or item for item in listed) if found not in seen]
+        seen.update(new)
+        stack += reversed(new)
+    return members
+
+
+def _check_config(source: Source, job: Job, root: Entry, prefix: str, base: str, may_rewrite: bool) -> None:
     places = {}
-    for key, entry in _leaves(root):
-        value = entry.value(UNKNOWN)
-        is_empty_section = value in (None, {}) and key in config_keys.sections()
-        if not is_empty_section and key.partition(".")[0] in config_keys.sections():
+    for key, entry in _leaves(root, prefix):
+        value = (entry.target or entry).value(UNKNOWN)
+        if key in (f"{prefix}defaults", "hydra") or (value in (None, {}) and key in config_keys.sections()):
+            continue
+        refers = entry.scalar is not None and re.search(REFERENCE, entry.scalar.value) and not key.startswith("hydra.")
+        if refers or key.partition(".")[0] in config_keys.sections():
             is_written = entry.scalar is not None
             places[Setting(key, value, entry.start, is_literal=is_written, is_fixed=is_written)] = entry
-    base = _base_config(root)
     launch = Launch(
         list(places),
         job.releases,
@@ -95,6 +203,7 @@ def _check_config(source: Source, job: Job, root: Entry) -> None:
         # Which entry point reads the file is not written in it, and verl's own is the likeliest.
         migrates_reward=True,
         fully_async=any(setting.key.startswith("async_training.") for setting in places),
+        may_rewrite=may_rewrite,
     )
-    rewrites = keys.judge(source, job, launch)
-    yaml_edits.add_edits(source, root, {places[setting]: (setting, new) for setting, new in rewrites.items()})
+    rewrites = {places[setting]: (setting, new) for setting, new in keys.judge(source, job, launch).items()}
+    yaml_edits.add_edits(source, root, rewrites, prefix, partial(keys.with_their_references, source, job, list(places)))

@@ -1,4 +1,4 @@
-"""The keys of a YAML file, with their places. Aliases are not followed, so no file can swell."""
+"""The keys of a YAML file, with their places. Aliases are not expanded, so no file can swell."""
 
 from __future__ import annotations
 
@@ -32,6 +32,8 @@ class Entry:
     is_mapping: bool = False
     #: It is written in braces or brackets, has an anchor, or is an alias. Lines cannot move in or out of it.
     is_rigid: bool = False
+    #: What it stands for, if it is an alias.
+    target: Entry | None = None
 
     @property
     def key(self) -> str:
@@ -44,6 +46,9 @@ class Entry:
             entry = entry.parent
 
     def value(self, unknown: object) -> Any:
+        if self.scalar is None and not self.is_mapping and not self.target:
+            items = [child.value(unknown) if child.scalar else unknown for child in self.children]
+            return unknown if any("${" in str(item) for item in items) else items
         if self.scalar is None:
             return {} if self.is_mapping and not self.children else unknown
         return self.scalar.value if self.scalar.style else _plain_value(self.scalar.value)
@@ -60,6 +65,7 @@ def entries(text: str) -> list[Entry]:
     found: list[Entry] = []
     open_entries: list[Entry] = []
     keyed: Entry | None = None
+    anchors: dict[str | None, Entry] = {}
     for event in _events(text[bom:]):
         parent = open_entries[-1] if open_entries else None
         if isinstance(event, yaml.CollectionEndEvent):
@@ -74,6 +80,10 @@ def entries(text: str) -> list[Entry]:
             entry, keyed = keyed or Entry("", parent, start), None
             entry.value_start, entry.end = start, offset(event.end_mark)
             entry.is_rigid = bool(event.anchor or getattr(event, "flow_style", False))
+            if isinstance(event, yaml.AliasEvent):
+                entry.target = anchors.get(event.anchor)
+            elif event.anchor:
+                anchors[event.anchor] = entry
             found.append(entry)
             if parent:
                 parent.children.append(entry)

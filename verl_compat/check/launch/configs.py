@@ -1,0 +1,155 @@
+"""Finds the config that a command composes, by the rules of Hydra's command line and search path."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+from collections.abc import Iterable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from verl_compat.catalog import config_files
+from verl_compat.check.files import read_bytes
+from verl_compat.check.findings import UnreadableError
+from verl_compat.check.launch.shell_text import PASSED, UNSEEN, is_known
+from verl_compat.check.launch.shell_words import option
+from verl_compat.config.composition import Composition, Folder, OwnFolder, VerlFolder, compose, find, hydra_main
+from verl_compat.errors import ConfigError
+
+#: Hydra reads it from the current folder, so it works only at the top of a checkout of verl.
+CHECKOUT_PATH = re.compile(r"file://(?:\./)?(verl(?:/\w+)+)/?")
+_CHOICE = re.compile(r"\s*[+~]?([\w/-]+)(@[\w.]*)?(=(?!\{)|$)")
+
+
+class Program(NamedTuple):
+    """A module, or else the path of a script."""
+
+    name: str
+    is_module: bool
+
+    @property
+    def is_verls(self) -> bool:
+        return self.is_module and self.name.startswith("verl.")
+
+
+class Composed(NamedTuple):
+    composition: Composition
+    #: The arguments that chose from a group.
+    choices: tuple[str, ...]
+    #: verl's own primary config has a search path that only a checkout can follow.
+    needs_checkout: bool
+
+
+class Configs:
+    """It remembers what it has read, so it serves one look at a project."""
+
+    def __init__(self, import_path: Iterable[Path] = ()) -> None:
+        self._import_path = list(import_path)
+        self.folder = cache(OwnFolder)
+        self.roots = cache(self._roots)
+        self.locate = cache(self._locate)
+        self.text_of = cache(_text_of)
+
+    def file_of(self, program: Program, near: Path) -> Path | None:
+        stem = program.name.replace(".", "/")
+        names = [f"{stem}.py", f"{stem}/__main__.py"] if program.is_module else [program.name]
+        return next(filter(None, (self.locate(name, near) for name in names)), None)
+
+    def compose(self, program: Program, arguments: Sequence[str], near: Path, release: str) -> Composed:
+        """Raises ConfigError, with the reason, if it cannot be told."""
+        home, path, name = self._entry(program, near, release)
+        path = option(arguments, "--config-path", "-cp") or path
+        name = option(arguments, "--config-name", "-cn") or name
+        if not name or not is_known(name):
+            raise ConfigError("the name of its config is known only when it runs")
+        folders = [self._folder(path, home, near, release)]
+        if more := option(arguments, "--config-dir", "-cd"):
+            folders.append(self._folder(more, None, near, release))
+        elif folders == [None]:
+            raise ConfigError(f"the folder {_shown(path)} of its config is not in the project")
+        given = option([text.lstrip("+") for text in arguments], "hydra.searchpath")
+        listed = re.findall(r"""(?:pkg|file)://[^]\s,'"]+""", given) if given else None
+        search, needs_checkout = self.search_path(tuple(filter(None, folders)), name, near, release, listed)
+        matches = ((text, _CHOICE.match(text)) for text in arguments)
+        choices = tuple(text for text, m in matches if m and any(folder.has_group(m[1]) for folder in search))
+        if unknown := next((text for text in choices if not is_known(text) or re.search(r"=[^[]*,", text)), None):
+            raise ConfigError(f"{_shown(unknown)} chooses among configs as it runs")
+        return Composed(compose(search, name.removesuffix(".yaml"), choices), choices, needs_checkout)
+
+    def search_path(
+        self, folders: tuple[Folder, ...], name: str, near: Path, release: str, listed: list[str] | None = None
+    ) -> tuple[tuple[Folder, ...], bool]:
+        """``folders`` and those that the primary config adds, and whether verl's own needs a checkout for that."""
+        primary = find(folders, name)
+        is_verls = listed is None and primary is not None and isinstance(primary.place, str)
+        paths = listed or (primary.search_path if primary else [])
+        added = (self._folder(re.sub(r"\$\{.*\}", UNSEEN, path), None, near, release) for path in paths)
+        return (*folders, *filter(None, added)), is_verls and any(map(CHECKOUT_PATH.fullmatch, paths))
+
+    def primary_of(self, file: Path, release: str) -> Path | None:
+        """The config that a program of the project names by itself."""
+        path, name = hydra_main(self.text_of(file)) or ("", "")
+        folder = self._folder(path, file.parent, file.parent, release) if name else None
+        return folder.path / f"{name.removesuffix('.yaml')}.yaml" if isinstance(folder, OwnFolder) else None
+
+    def _entry(self, program: Program, near: Path, release: str) -> tuple[Path | str, str, str]:
+        """The folder of the program, on disk or below `verl/`, and the path and name of its config."""
+        if program.is_verls:
+            entry = config_files.entry_points(release).get(program.name)
+            if entry is None:
+                raise ConfigError(f"{program.name} is not one of verl's Hydra programs")
+            home = "/".join(program.name.split(".")[1:-1])
+            return home, posixpath.relpath(entry.folder, home), entry.config_name
+        if not program.name:
+            raise ConfigError("it starts no Python program by name")
+        file = self.file_of(program, near)
+        if file is None:
+            raise ConfigError(f"{_shown(program.name)} is not in the project")
+        if (found := hydra_main(self.text_of(file))) is None:
+            raise ConfigError(f"{file.name} has no `@hydra.main` whose path and name are written out")
+        return file.parent, *found
+
+    def _folder(self, path: str, home: Path | str | None, near: Path, release: str) -> Folder | None:
+        """A relative ``path`` starts from ``home``, or with None from the folder in which the job starts."""
+        if path.startswith("pkg://"):
+            path, home = path.removeprefix("pkg://").replace(".", "/"), None
+        path = path.removeprefix("file://")
+        is_relative = home is not None and is_known(path[:1]) and not path.startswith(("/", "~"))
+        if is_relative and isinstance(home, Path):
+            found = Path(os.path.normpath(home / path)) if is_known(path) else None
+            return self.folder(found) if found and os.path.isdir(found) else None
+        path = posixpath.normpath(f"verl/{home}/{path}") if is_relative else path
+        if inside := re.search(r"(?:^|.*/)verl/((?:trainer|experimental)(?:/\w+)*/config)/?$", path):
+            own = self.locate(path, near) if inside.start(1) > len("./verl/") and is_known(path) else None
+            if own is None or os.path.exists(own.parents[inside[1].count("/")] / "protocol.py"):
+                return VerlFolder(release, inside[1])
+        found = self.locate(path, near)
+        return self.folder(found) if found and os.path.isdir(found) else None
+
+    def _locate(self, path: str, near: Path) -> Path | None:
+        """Scripts reach their project through `$PWD` and the like, so what is not known is tried as each root."""
+        known = re.split(f"[{UNSEEN}{PASSED}]", path)[-1]
+        if known != path and known[:1] not in ("/", ""):
+            return None
+        places = (root / (known if known == path else known.lstrip("/")) for root in self.roots(near))
+        return next((Path(os.path.normpath(place)) for place in places if os.path.exists(place)), None)
+
+    def _roots(self, near: Path) -> list[Path]:
+        around = [near, *near.parents]
+        top = next((folder for folder in around if os.path.exists(folder / ".git")), None)
+        top = top or (Path.cwd() if near.is_relative_to(Path.cwd()) else around[:4][-1])
+        roots = [*around[: around.index(top) + 1], top / "src"]
+        return list(dict.fromkeys([*self._import_path, *roots]))
+
+
+def _text_of(file: Path) -> str:
+    try:
+        return read_bytes(file).decode("utf-8-sig", "replace")
+    except UnreadableError:
+        return ""
+
+
+def _shown(text: str) -> str:
+    return re.sub(f"[{UNSEEN}{PASSED}]+", "$...", text)

@@ -1,0 +1,210 @@
+"""Judges one command that starts a job: its entry point, its config and its overrides."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from functools import cache
+from typing import Any, NamedTuple
+
+from verl_compat.catalog import KNOWN_RELEASES, config_files, config_keys, history
+from verl_compat.check import absence
+from verl_compat.check.findings import Releases, Source
+from verl_compat.check.launch import keys, other_configs
+from verl_compat.check.launch.configs import Program
+from verl_compat.check.launch.keys import UNKNOWN, Launch, Rewrite, Setting
+from verl_compat.check.launch.shell_text import Text, Word, is_known
+from verl_compat.check.project import Job
+from verl_compat.config.composition import Composition, MissingConfigError
+from verl_compat.config.job import Opaque
+from verl_compat.config.overrides import parse_overrides
+from verl_compat.errors import ConfigError
+
+OVERRIDE = re.compile(r"(\+\+|\+|(~)|)([A-Za-z_]\w*(?:\.[\w-]+)*)(?(2)(?:=|$)|=)")
+#: Only `verl_compat.run` reads these.
+OUR_KEYS = ("async_training.trainer_name", "ray_pg_extra_resources")
+SEARCH_PATH = "hydra.searchpath=[pkg://verl.trainer.config]"
+
+_INTERPRETER = re.compile(r"(.*/)?(python[\d.]*|torchrun|deepspeed|accelerate|uv)|.*[\0\1]")
+_MODULE_FLAG = re.compile(r"(?:-[uBOEsIqd]*m|--module=?)(.*)")
+_RUNNERS = re.compile(r"torch\.distributed\.\w+|debugpy|pdb|cProfile|accelerate\..*|coverage")
+_ONLY_VERLS = ("actor_rollout_ref.", "async_training.", "custom_reward_function.", "ray_kwargs.")
+
+
+class Start(NamedTuple):
+    program: Program
+    #: The word that names the program, and those after it.
+    word: Word
+    arguments: list[Word]
+
+
+def is_only_verls(key: str) -> bool:
+    """Other tools have a ``trainer`` and a ``data`` section too."""
+    return key.startswith(_ONLY_VERLS) or (key.count(".") >= 2 and key in config_keys.all_keys())
+
+
+def find_start(words: list[Word]) -> Start | None:
+    """The Python program of a command, behind any launcher. A command with verl's overrides has one, seen or not."""
+    in_python = False
+    for place, word in enumerate(words):
+        if flag := _MODULE_FLAG.fullmatch(word.text):
+            at = place if flag[1] else place + 1
+            name = flag[1] or "".join(following.text for following in words[at : at + 1])
+            is_name = re.fullmatch(r"[\w.\0\1]+", name) and not _RUNNERS.fullmatch(name)
+            if is_name and (in_python or name.startswith("verl.")):
+                return Start(Program(name, is_module=True), words[at], words[at + 1 :])
+        elif word.text.endswith(".py") and "=" not in word.text and (in_python or not place):
+            of_verl = re.fullmatch(r"(?:.*/)?(verl(?:/\w+)+)\.py", word.text)
+            is_verls = of_verl and history.releases_with(of_verl[1].replace("/", "."))
+            program = Program(of_verl[1].replace("/", "."), True) if of_verl and is_verls else Program(word.text, False)
+            return Start(program, word, words[place + 1 :])
+        in_python |= bool(_INTERPRETER.fullmatch(word.text))
+    return Start(Program("", is_module=False), words[0], words[1:]) if _has_verls_keys(words[1:]) else None
+
+
+def judge(source: Source, job: Job, start: Start, is_translated: bool) -> dict[Word, tuple[Setting, Rewrite]]:
+    """Adds the findings to ``source``, and gives the rewrites that are certain. `run` mends a translated job."""
+    program, word, arguments = start
+    releases = job.releases
+    if program.is_verls and is_known(program.name):
+        releases = frozenset(history.releases_with(program.name)) & releases
+        if word.start >= 0:
+            absence.report(source, job, word.start, program.name, "missing-entry-point", _line(source, word))
+    if is_translated or not releases:
+        return {}
+    compositions, doubt = _compose(source, job, start, releases)
+    uses_verl = any(composition.verl_files or composition.has_trainer for composition in compositions.values())
+    if not (uses_verl or _has_verls_keys(arguments)):
+        takes_config = any(program.name in config_files.entry_points(release) for release in releases)
+        if doubt and program.is_verls and (takes_config or not is_known(program.name)):
+            _unchecked(source, start, word, doubt)
+        return {}
+    unseen = next((w for w in arguments if re.match(r"[^=]*\0", w.text) and _is_argument(w, arguments)), None)
+    if doubt or unseen:
+        _unchecked(source, start, word if doubt else unseen or word, doubt or "an argument is known only when it runs")
+    settings = {setting: argument for argument in arguments for setting in _settings(source, job, argument)}
+    if program.is_verls:
+        _report_our_keys(source, list(settings), releases)
+    if compositions and uses_verl and not any(composition.has_trainer for composition in compositions.values()):
+        other_configs.judge(source, list(settings), compositions)
+        return {}
+    file = None if program.is_verls else job.project.configs.file_of(program, source.path.parent)
+    launch = Launch(
+        [setting for setting in settings if not setting.key.startswith(OUR_KEYS)],
+        releases if doubt else frozenset(compositions),
+        compositions=_as_meant(compositions, arguments),
+        migrates_reward=_migrates(job, program),
+        fully_async=any(setting.key.startswith("async_training.") for setting in settings),
+        # What we cannot see, or what is the project's own, may well work as it is.
+        may_rewrite=not doubt and all(composition.verl_files for composition in compositions.values()),
+        program=file,
+    )
+    return {settings[setting]: (setting, new) for setting, new in keys.judge(source, job, launch).items()}
+
+
+def _compose(source: Source, job: Job, start: Start, releases: Releases) -> tuple[dict[str, Composition], str]:
+    """The config on each release that has it, and why it could not be told, if so."""
+    configs, near = job.project.configs, source.path.parent
+    texts = [argument.text for argument in start.arguments]
+    compositions, doubt = {}, ""
+    for release in (release for release in KNOWN_RELEASES if release in releases):
+        try:
+            compositions[release], _, needs_checkout = configs.compose(start.program, texts, near, release)
+        except MissingConfigError as error:
+            if not other_configs.was_verls(error.name):
+                doubt = f"Hydra would not find {error.name} in the project"
+            elif error.holder is None:
+                stem = error.name.rpartition("/")[2].removesuffix(".yaml")
+                named = next((word for word in start.arguments if word.text.endswith((stem, f"{stem}.yaml"))), None)
+                if (named or start.word).start >= 0:
+                    other_configs.report_missing(source, (named or start.word).start, error.name, release)
+        except ConfigError as error:
+            doubt = str(error).rstrip(".")
+        else:
+            if needs_checkout and start.word.start >= 0 and not configs.locate("verl/trainer/config", near):
+                problem = f"`{start.program.name}` finds its config only from the top of a verl checkout"
+                advice = f"Add '{SEARCH_PATH}', or start it with `verl-compat run`."
+                place = start.word.start, "search-path", start.program.name
+                source.add(*place, [release], problem, advice, _line(source, start.word))
+    return compositions, doubt
+
+
+def _as_meant(compositions: dict[str, Composition], arguments: list[Word]) -> dict[str, Composition]:
+    """Leaves out the releases that lack `model_engine`, whose FSDP config would refuse each key of another engine."""
+    chooses = any(argument.text.startswith("model_engine=") for argument in arguments)
+    return {release: found for release, found in compositions.items() if not chooses or found.declares("model_engine")}
+
+
+def _migrates(job: Job, program: Program) -> bool:
+    if program.is_verls:
+        return any(history.releases_with(f"{program.name}:migrate_legacy_reward_impl"))
+    return job.project.mentions("migrate_legacy_reward_impl")
+
+
+def _unchecked(source: Source, start: Start, word: Word, reason: str) -> None:
+    visible = next((one for one in (word, start.word, *start.arguments) if one.start >= 0), word)
+    name = start.program.name if start.program.name and is_known(start.program.name) else "this job"
+    source.add_unchecked(visible.start, name, f"Not all of {name} was checked: {reason}", _line(source, visible))
+
+
+def _report_our_keys(source: Source, settings: list[Setting], releases: Releases) -> None:
+    for setting in settings:
+        if (key := next((key for key in OUR_KEYS if setting.key.startswith(key)), None)) and setting.offset >= 0:
+            advice = "Only verl_compat reads it. Start the job with `verl-compat run` in place of `python`."
+            place = setting.offset, "inert-key", key
+            source.add(*place, releases, f"`{key}` is accepted and not read", advice, setting.statement_line)
+
+
+def _has_verls_keys(words: list[Word]) -> bool:
+    return any((match := _override(word)) and is_only_verls(match[3]) for word in words)
+
+
+def _override(word: Word) -> re.Match[str] | None:
+    match = OVERRIDE.match(word.text)
+    return match if match and not match[3].startswith("hydra.") else None
+
+
+def _is_argument(word: Word, arguments: list[Word]) -> bool:
+    """False for the value of a flag, such as the folder of the config."""
+    before = arguments[arguments.index(word) - 1].text if word != arguments[0] else ""
+    return before not in ("--config-path", "-cp", "--config-dir", "-cd")
+
+
+def _line(source: Source, word: Word) -> int:
+    statement = next((piece.statement for piece in word.pieces if piece.text), -1)
+    return source.line_at(statement if statement >= 0 else word.start)
+
+
+def _settings(source: Source, job: Job, word: Word) -> Iterator[Setting]:
+    match = _override(word)
+    if match is None or ("." not in match[3] and match[3] != "model_engine" and "={" not in word.text):
+        return
+    text, (prefix, _, key) = Text(word.pieces), match.groups()
+    written, pieces = word.text[match.end() :], text.cut(match.end(), len(word.text))
+    offset, line = text.cut(0, 1)[0].start, _line(source, word)
+    is_fixed = all(piece.is_fixed for piece in word.pieces)
+    if prefix == "~":
+        values: dict[str, Any] = {"": Opaque("", deletes=True)}
+    else:
+        # A variable that is empty by default is there to be set.
+        values = _values(written) if is_known(written) and (written or is_fixed) else {"": UNKNOWN}
+    if offset >= 0 and (path := absence.path_in(str(values.get("")))):
+        absence.report(source, job, offset, path, statement_line=line)
+    for inside, value in values.items():
+        is_literal = not inside and is_fixed and all(p.is_in_place and word.start <= p.start < word.end for p in pieces)
+        # Hydra merges a dict into the section, with or without a plus.
+        yield Setting(key + inside, value, offset, "++" if inside and prefix else prefix, is_literal, is_fixed, line)
+
+
+@cache
+def _values(text: str) -> dict[str, Any]:
+    """The value under the empty key, or else what each key of a dict holds."""
+    try:
+        (override,) = parse_overrides([f"value={text}"])
+    except ConfigError:
+        return {"": UNKNOWN}  # how Hydra reads a value does not depend on verl's release
+    return {key.removeprefix("value"): value for key, value in override.values.items()}
+
+
+def value_of(text: str) -> Any:
+    return _values(text).get("", UNKNOWN)
