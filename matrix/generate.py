@@ -20,6 +20,8 @@ from verl_compat.catalog.releases import DATA
 from verl_compat.catalog.source import SourceTree
 from wheels import MATRIX, listed_releases, unpacked
 
+NEIGHBOURS = ("megatron-bridge", "megatron-core", "peft", "sglang", "trl", "vllm")
+
 
 def generate() -> dict[str, str]:
     """The text of each generated file, by its name in the catalog's data folder."""
@@ -29,6 +31,7 @@ def generate() -> dict[str, str]:
     return {
         "releases.txt": "".join(f"{release} {stack}".strip() + "\n" for release, stack in stacks.items()),
         "bounds.txt": "".join(" ".join([release, *_bounds(folder)]) + "\n" for release, folder in folders.items()),
+        "extra_bounds.txt": "".join(" ".join([r, *_extra_bounds(folder)]) + "\n" for r, folder in folders.items()),
         "api.txt": stored.dump(trees),
         "moves.txt": derive_moves.dump(trees),
         "verdicts.json": verdicts_as_json(),
@@ -47,6 +50,13 @@ def _bounds(folder: Path) -> list[str]:
     (wheel,) = distributions(path=[str(folder)])
     declared = map(Requirement, wheel.requires or ())
     return [f"{needed.name}{needed.specifier}" for needed in declared if needed.specifier and not needed.marker]
+
+
+def _extra_bounds(folder: Path) -> list[str]:
+    """The limits that its extras declare for the engines and their kin."""
+    (wheel,) = distributions(path=[str(folder)])
+    declared = (needed for needed in map(Requirement, wheel.requires or ()) if needed.marker and needed.specifier)
+    return sorted({f"{needed.name}{needed.specifier}" for needed in declared if needed.name in NEIGHBOURS})
 
 
 if __name__ == "__main__":

@@ -12,13 +12,16 @@ from verl_compat.catalog.stored import write_ranges
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Fact = tuple[str, str]
+#: The function that hands out what each decorator registers.
+REGISTRIES = {"get_policy_loss_fn": "register_policy_loss", "get_adv_estimator_fn": "register_adv_est"}
 
 
 def read(trees: dict[str, Path]) -> dict[str, str]:
     """The catalog's usage file, from each release's folder that holds the unpacked `verl/`."""
     seen: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for release, folder in trees.items():
-        for subject, item in set(_facts(SourceTree(folder))):
+        facts = set(_facts(SourceTree(folder)))
+        for subject, item in {fact for fact in facts if not fact[0].startswith("takes")} | set(_sent(facts)):
             seen[subject][item].append(release)
     methods = seen.pop("methods")
     lines = []
@@ -28,7 +31,7 @@ def read(trees: dict[str, Path]) -> dict[str, str]:
             rows[write_ranges(releases, list(trees))].append(item)
         kind, _, name = subject.partition(" ")
         never_changes = all(len(releases) == len(trees) for releases in items.values())
-        if kind != "calls" or (name in methods and not never_changes):
+        if kind not in ("calls", "sends") or (name in methods and not never_changes):
             lines.append("\t".join([subject, *(" ".join([ranges, *row]) for ranges, row in rows.items())]))
     return {"usage.txt": "\n".join(lines) + "\n"}
 
@@ -37,6 +40,7 @@ def _facts(tree: SourceTree) -> Iterator[Fact]:
     for module in tree.modules():
         file = tree.file(module)
         for node in parse(file.read_bytes()).body if file else []:
+            yield from _registry_facts(module, node)
             if not isinstance(node, ast.ClassDef):
                 yield from _calls(node, "")
                 continue
@@ -50,10 +54,44 @@ def _method_facts(owner: str, method: Function) -> Iterator[Fact]:
         yield "methods", method.name
     if any(ast.unparse(decorator).startswith("register") for decorator in method.decorator_list):
         yield "rpcs", method.name
+        yield f"takes {method.name}", " ".join(parameter.arg for parameter in method.args.args[1:])
     for node in ast.walk(method):
         if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and _is_self(node.value):
             yield f"{'constructs' if method.name == '__init__' else 'sets'} {owner}", node.attr
+        match node:
+            case ast.Subscript(ast.Name("row_dict"), ast.Constant(key), ast.Store()) if owner.endswith(":RLHFDataset"):
+                yield "rows", str(key)
     yield from _calls(method, f"{owner.partition(':')[2]}.{method.name}")
+
+
+def _sent(facts: set[Fact]) -> Iterator[Fact]:
+    """The calls with keywords that fit a worker's method by their names."""
+    for subject, parameters in (fact for fact in facts if fact[0].startswith("takes ")):
+        name = subject.removeprefix("takes ")
+        for call in (item for other, item in facts if other == f"calls {name}" and item.startswith("(")):
+            count, *keywords = call[1:-1].split(",")
+            if keywords and set(keywords) <= set(parameters.split()[int(count) :]):
+                yield f"sends {name}", call
+
+
+def _registry_facts(module: str, scope: ast.stmt) -> Iterator[Fact]:
+    looked_up = {}
+    assignments = []
+    for node in ast.walk(scope):
+        if isinstance(node, ast.ImportFrom) and any(alias.name == "get_reward_manager_cls" for alias in node.names):
+            if not node.level and not module.startswith(str(node.module)):
+                yield "consults", str(node.module)
+        elif isinstance(node, ast.Assign) and isinstance(node.value, ast.Call):
+            assignments.append((node.targets[0], node.value))
+            if registry := REGISTRIES.get(getattr(node.value.func, "attr", getattr(node.value.func, "id", ""))):
+                looked_up[ast.unparse(node.targets[0])] = registry
+    for target, call in assignments if looked_up else ():
+        if registry := looked_up.get(ast.unparse(call.func)):
+            if isinstance(target, ast.Tuple):
+                yield f"unpacks {registry}", str(len(target.elts))
+            if all(word.arg for word in call.keywords):
+                words = [str(len(call.args)), *sorted(str(word.arg) for word in call.keywords)]
+                yield f"passes {registry}", f"({','.join(words)})"
 
 
 def _calls(scope: ast.AST, caller: str) -> Iterator[Fact]:

@@ -239,3 +239,22 @@ def test_the_pre_commit_hooks_run(project):
 @pytest.mark.parametrize("link", [".get('a')['b']", ".strip()"])
 def test_a_long_chain_is_read_once(project, link):
     assert project.check("a.py", f"{OLD}verl.__version__{link * 60}") == [(1, "missing-module", "0.8.0 to 0.9.1")]
+
+
+def test_from_shows_what_is_new_by_its_cause(project):
+    project.write("requirements.txt", "verl==0.7.1")
+    project.write("a.py", f"{ALWAYS}from verl.workers.fsdp_workers import CriticWorker, ActorRolloutRefWorker\n{OLD}")
+    offload = "critic.model.fsdp_config.param_offload=True critic.model.fsdp_config.optimizer_offload=True"
+    project.write("a.sh", f"python -m verl.trainer.main_ppo {offload}")
+    lines = project.run("check", "--from", "0.7.1").stdout.splitlines()
+    assert lines[:3] == [
+        "1. error[missing-module] verl.workers.fsdp_workers: 3 places, on 0.8.0 to 0.9.1",
+        "2. error[moved-key] critic.model.fsdp_config: 2 places, on 0.8.0 to 0.9.1",
+        "",
+    ]
+    assert "    a.py:3:8" in lines and "Left out 1 problem that verl 0.7.1 has too." in lines
+    assert len(project.findings("--from", "0.7.1")) == 5
+    quiet = project.run("check", "--from", "0.8.0")
+    assert quiet.exit_code == 0
+    assert quiet.stdout.splitlines()[-1] == "No new errors on verl 0.9.0 to 0.9.1 (checked: 0.9.0 to 0.9.1)."
+    assert project.run("check", "--from", "0.9.1").exit_code == 2

@@ -74,12 +74,12 @@ def test_the_guard_leaves_only_the_older_releases(project, code):
         f"if TYPE_CHECKING:\n    {OLD}\ndef f(worker: CriticWorker): ...",
         f"with contextlib.suppress(ImportError):\n    {OLD}",
         f"with pytest.raises(ImportError):\n    {NOWHERE}",
-        f"if newer_than(verl.__version__, 'eight'):\n    {NEW}\nelse:\n    {OLD}",
-        f"major, minor = verl.__version__.split('.')[:2]\nif int(minor) > 7:\n    {NEW}",
-        f"if tuple(int(part) for part in verl.__version__.split('.')) > (0, 8):\n    {NEW}",
+        f"if config.trainer.get('use_legacy_worker_impl', 'disable') != 'disable':\n    {OLD}",
+        f"if config.trainer.get('use_v1', False):\n    {NEW}",
+        "if newer_than(verl.__version__, 'eight'):\n    print('new')",
+        "'''Start it with python -m verl.trainer.main_ppo.'''",
+        "importlib.import_module(name)",
         "from verl.trainer.main_ppo import run_ppo\ntry:\n    run_ppo(c, runner)\nexcept TypeError:\n    run_ppo(c)",
-        "from verl.trainer.main_ppo import run_ppo\n"
-        "if 'task_runner_class' in inspect.signature(run_ppo).parameters:\n    run_ppo(c, runner)",
         "if hasattr(config.critic, 'fsdp'):\n    config.critic.fsdp.param_offload",
         "if 'reward' in config:\n    config.reward.num_workers",
         "if config.critic.model.get('fsdp_config'):\n    config.critic.model.fsdp_config.fsdp_size",
@@ -97,6 +97,11 @@ def test_nothing_breaks(project, code):
         f"try:\n    {OLD}\nexcept KeyError:\n    pass",
         f"try:\n    def f():\n        {OLD}\nexcept ImportError:\n    pass",
         f"try:\n    import flash_attn\nexcept ImportError:\n    {OLD}",
+        f"impl = config.trainer.get('use_legacy_worker_impl', 'auto')\nif impl in ['auto', 'enable']:\n    {OLD}",
+        f"if config.trainer.get('use_legacy_worker_impl', 'Auto').lower() != 'disable':\n    {OLD}",
+        f"if config.trainer.get('use_legacy_worker_impl', default=FALLBACK):\n    {OLD}",
+        f"if is_old(getattr(config.trainer, 'use_legacy_worker_impl', 'auto')):\n    {OLD}",
+        "NAME = 'verl.workers.fsdp_workers'\nimportlib.import_module(NAME)",
         f"if config.use_old:\n    {OLD}",
         f"DEBUG = False\nif DEBUG:\n    {OLD}",
         f"if verl_compat.has('llm_server') or other:\n    {OLD}",
@@ -122,3 +127,23 @@ def test_a_name_means_on_each_release_what_its_import_gave_there(project):
         class Mine(TaskRunner): ...
     """
     assert sorted(project.check("a.py", code)) == [(5, "ray-actor", "0.6.0"), (5, "ray-actor", "0.9.0 to 0.9.1")]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        f"if newer_than(verl.__version__, 'eight'):\n    {NEW}\nelse:\n    {OLD}",
+        f"major, minor = verl.__version__.split('.')[:2]\nif int(minor) > 7:\n    {NEW}",
+        f"if tuple(int(part) for part in verl.__version__.split('.')) > (0, 8):\n    {NEW}",
+        "from verl.trainer.main_ppo import run_ppo\n"
+        "if 'task_runner_class' in inspect.signature(run_ppo).parameters:\n    run_ppo(c, runner)",
+        "importlib.import_module(f'verl.workers.{kind}_workers')",
+        "__import__('verl.' + name)",
+        "for name in ['verl.a', 'verl.b']:\n    importlib.import_module(name)",
+        "subprocess.run([sys.executable, '-m', 'verl.trainer.main_ppo', 'data.seed=1'])",
+        "command = f'python -m verl.trainer.main_ppo {overrides}'",
+    ],
+)
+def test_what_is_not_understood_is_listed(project, code):
+    assert [found[1:] for found in project.check("a.py", HEAD + code)] == [("unchecked", "")]
+    assert "Supports" not in project.run("check").stdout

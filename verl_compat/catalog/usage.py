@@ -46,8 +46,37 @@ def is_called_differently(method: str) -> bool:
 @cache
 def calls(method: str, release: str) -> list[Call]:
     """The calls of any method of this name. None are listed if all releases make the same ones."""
+    return _calls(f"calls {method}", release)
+
+
+def sent_to_workers(method: str, release: str) -> list[Call]:
+    """Those of the calls that fit a method that one of verl's workers offers to its group."""
+    return _calls(f"sends {method}", release)
+
+
+def passed_to(registry: str, release: str) -> list[Call]:
+    """How verl calls the functions that the decorator of this name registers, where it writes the arguments out."""
+    return _calls(f"passes {registry}", release)
+
+
+def unpacked(registry: str, release: str) -> int | None:
+    """How many values verl takes from those functions."""
+    return next(map(int, _items(f"unpacks {registry}", release)), None)
+
+
+def is_consulted(package: str, release: str) -> bool:
+    """Whether verl looks anything up in the registry of this package."""
+    return package in _items("consults", release)
+
+
+def row_fields(release: str) -> frozenset[str]:
+    """What `RLHFDataset` puts into a row."""
+    return _items("rows", release)
+
+
+def _calls(subject: str, release: str) -> list[Call]:
     found = []
-    for item in sorted(_items(f"calls {method}", release)):
+    for item in sorted(_items(subject, release)):
         caller, _, arguments = item[:-1].partition("(")
         count, *keywords = arguments.split(",")
         found.append(Call(caller, int(count), tuple(keywords)))

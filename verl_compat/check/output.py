@@ -82,16 +82,24 @@ def summary(survey: Survey) -> Iterator[str]:
     fixable = sum(bool(finding.edits) for finding in findings)
     total = f"Found {counted(len(findings), 'problem')} in {counted(survey.file_count, 'file')}."
     yield total + (f" [*] {fixable} fixable with `verl-compat fix`." if fixable else "")
+    if survey.since:
+        yield f"Left out {counted(survey.old_count, 'problem')} that verl {survey.since} has too."
     if survey.declared:
         yield f"Declares verl {span(survey.declared)}."
+    yield _verdict(survey, supported)
+
+
+def _verdict(survey: Survey, clean: list[str]) -> str:
+    """It says "Supports" only of a project that was understood and judged in full."""
+    gaps = {"file": len(survey.unreadable), "place": sum(finding.rule == UNCHECKED for finding in survey.findings)}
+    unknown = " and ".join(counted(count, noun) for noun, count in gaps.items() if count)
     limit = "" if survey.releases >= set(RELEASES) else f" (checked: {span(survey.releases)})"
-    works_on = f"verl {span(supported)}" if supported else "no verl release"
-    gaps = {"file": len(survey.unreadable), "place": sum(finding.rule == UNCHECKED for finding in findings)}
-    if supported and any(gaps.values()):
-        unknown = " and ".join(counted(count, noun) for noun, count in gaps.items() if count)
-        yield f"No errors on {works_on}{limit}, but {unknown} could not be checked."
-    else:
-        yield f"Supports {works_on}{limit}."
+    if not unknown and not survey.since:
+        return f"Supports {f'verl {span(clean)}' if clean else 'no verl release'}{limit}."
+    errors = "new errors" if survey.since else "errors"
+    if not clean:
+        return f"Each release has {errors}{limit}{f', and {unknown} could not be checked' * bool(unknown)}."
+    return f"No {errors} on verl {span(clean)}{limit}{f', but {unknown} could not be checked' * bool(unknown)}."
 
 
 def counted(count: int, noun: str) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from verl_compat.check.findings import Finding, Releases, Source, UnreadableError
+from verl_compat.check.python.modules import Modules
 
 if TYPE_CHECKING:
     from verl_compat.check.launch.configs import Configs
@@ -31,6 +32,7 @@ class Project:
         self._files = files
         self._search = cache(lambda pattern: re.search(pattern.encode(), self._python) is not None)
         self._yaml_keys = cache(_keys_in)
+        self.modules = Modules({file.path: file.data for file in files if file.kind == "python"})
         self._keys_read = cache(self._read_in)
         self.has_key = cache(self._has_key)
 

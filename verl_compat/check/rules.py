@@ -20,6 +20,8 @@ SEVERITIES = {
     "uncalled-override": "warning",
     "skipped-constructor": "warning",
     "changed-contract": "warning",
+    "broken-contract": "error",
+    "transformers": "warning",
     "config-read": "error",
     "missing-entry-point": "error",
     "missing-config": "error",

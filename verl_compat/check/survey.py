@@ -13,11 +13,11 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 
-from verl_compat.catalog import RELEASES
+from verl_compat.catalog import KNOWN_RELEASES, RELEASES
 from verl_compat.check import files
 from verl_compat.check.findings import Finding, Releases, Source, UnreadableError
 from verl_compat.check.project import File, Job, Project
-from verl_compat.check.python import config_reads
+from verl_compat.check.python import config_reads, transformers_calls
 from verl_compat.check.rules import SEVERITIES, UNREADABLE
 from verl_compat.check.settings import Settings, SettingsFinder
 
@@ -34,7 +34,7 @@ _PYTHON_USES_VERL = re.compile(
     rb"""verl(?:
         [\w.]*[\s\\]+(?:import|as)\b          # from verl.a import b
         | (?<=import\sverl) | (?<=[,\s]\sverl)\b(?![ ]\w) | (?<=,verl)
-        | (?<=["']verl)[.:] | (?<=\(["']verl)  # a dotted path, or import_module("verl")
+        | (?<=-m\sverl)\. | (?<=["']verl)[.:] | (?<=\(["']verl)  # a dotted path, or import_module("verl")
     )""",
     re.VERBOSE,
 )
@@ -52,6 +52,8 @@ class Request:
     #: For ``fix``: the release to write for, and what to assume of a project that declares nothing.
     target: str | None = None
     written_for: Releases = frozenset()
+    #: The release in use. What is wrong there too is left out.
+    since: str | None = None
 
 
 @dataclass
@@ -63,6 +65,9 @@ class Survey:
     declared: set[str] = field(default_factory=set)
     vendored: list[Path] = field(default_factory=list)
     file_count: int = 0
+    since: str | None = None
+    #: How many findings were left out, because they are not new since then.
+    old_count: int = 0
 
     @property
     def findings(self) -> list[Finding]:
@@ -71,7 +76,7 @@ class Survey:
 
 
 def survey(paths: Iterable[Path], request: Request) -> Survey:
-    result, finder = Survey(), SettingsFinder()
+    result, finder = Survey(since=request.since), SettingsFinder()
     named = dict.fromkeys(Path(os.path.abspath(path)) for path in paths)
     read: dict[Path, File] = {}
     for path in _own_files(named, finder, result):
@@ -81,19 +86,44 @@ def survey(paths: Iterable[Path], request: Request) -> Survey:
     project = Project(list(read.values()))
     result.file_count = len(read)
     is_small = sum(len(file.data) for file in read.values()) <= _PARSED_WHOLE
+    jobs = {path: _job(path, finder.of(path.parent), project, request, result) for path in read}
+    checked: dict[Path, Source] = {}
+
+    def check(path: Path) -> None:
+        if jobs[path].releases:
+            with _reporting(path, result):
+                checked[path] = _check(read[path], jobs[path])
+
     with _seldom_collecting():
-        for path, (kind, data, _) in read.items():
-            job = _job(path, finder.of(path.parent), project, request, result)
-            is_wanted = path in named or _may_use_verl(kind, data, project) or _is_placed(path, kind, project)
-            if job.releases and (is_wanted or is_small):
-                with _reporting(path, result):
-                    source = _decode(path, kind, data)
-                    import_module(f"verl_compat.check.{_READERS[kind]}").check(source, job)
-                    source.findings = [finding for finding in source.findings if job.wants(source, finding)]
-                    for finding in source.findings if source.findings and _is_generated(path, data) else ():
-                        finding.edits = ()
-                    result.sources += [source] if source.findings and is_wanted else []
+        wanted = {path for path, file in read.items() if path in named or _may_use_verl(file, project)}
+        project.modules.read, project.modules.wanted = check, {path for path in wanted if read[path].kind == "python"}
+        project.modules.read_all()
+        wanted |= project.modules.wanted
+        for path in read:
+            if path not in project.modules.wanted and (path in wanted or is_small):
+                check(path)
+    sources = [checked[path] for path in read if path in wanted and path in checked]
+    if request.since:
+        result.old_count = sum(_drop_old(source, request.since) for source in sources)
+    result.sources = [source for source in sources if source.findings]
     return result
+
+
+def _drop_old(source: Source, since: str) -> int:
+    old = {(one.line, one.column, one.rule, one.subject) for one in source.findings if since in one.fails_on}
+    count = len(source.findings)
+    source.findings = [one for one in source.findings if (one.line, one.column, one.rule, one.subject) not in old]
+    return count - len(source.findings)
+
+
+def _check(file: File, job: Job) -> Source:
+    source = _decode(file.path, file.kind, file.data)
+    import_module(f"verl_compat.check.{_READERS[file.kind]}").check(source, job)
+    source.findings = [finding for finding in source.findings if job.wants(source, finding)]
+    if source.findings and _is_generated(file.path, file.data):
+        for finding in source.findings:
+            finding.edits = ()
+    return source
 
 
 def _own_files(named: Iterable[Path], finder: SettingsFinder, result: Survey) -> Iterator[Path]:
@@ -111,7 +141,10 @@ def _own_files(named: Iterable[Path], finder: SettingsFinder, result: Survey) ->
 
 def _job(path: Path, settings: Settings, project: Project, request: Request, result: Survey) -> Job:
     releases = request.releases or settings.declared.intersection(RELEASES) or frozenset(RELEASES)
+    if request.since and not request.releases:
+        releases = frozenset(KNOWN_RELEASES[KNOWN_RELEASES.index(request.since) + 1 :]).intersection(RELEASES)
     result.releases |= releases
+    releases |= {request.since} if request.since else set()
     result.declared |= settings.declared
     loaded_on = settings.range_of(path)
     rules = (request.select or (settings.select or frozenset(SEVERITIES)) - settings.ignore) - request.ignore
@@ -119,10 +152,13 @@ def _job(path: Path, settings: Settings, project: Project, request: Request, res
     return Job(project, releases & loaded_on, written_for, rules, settings.aliases, request.target)
 
 
-def _may_use_verl(kind: str, data: bytes, project: Project) -> bool:
+def _may_use_verl(file: File, project: Project) -> bool:
+    kind, data, path = file
     if kind == "python":
-        return bool(_PYTHON_USES_VERL.search(data)) or config_reads.may_break(data, project)
-    return bool(_OTHER_USES_VERL.search(data) or (kind == "shell" and _HAS_OVERRIDES.search(data)))
+        uses_it = _PYTHON_USES_VERL.search(data)
+        return bool(uses_it) or config_reads.may_break(data, project) or transformers_calls.may_break(data)
+    is_launch = kind == "shell" and _HAS_OVERRIDES.search(data)
+    return bool(is_launch or _OTHER_USES_VERL.search(data)) or _is_placed(path, kind, project)
 
 
 def _is_placed(path: Path, kind: str, project: Project) -> bool:

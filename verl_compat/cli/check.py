@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from verl_compat.catalog import RELEASES, parse_release
 from verl_compat.check import output
 from verl_compat.check.rules import parse_rules
 from verl_compat.check.settings import parse_range
@@ -24,19 +25,36 @@ ignore_option = click.option("--ignore", multiple=True, metavar="RULES", help="L
     help="The releases to check: '>=0.7.1,<0.9', '0.6.1,0.9.1' or 'all'. "
     "Default: those that the project declares, else all.",
 )
+@click.option(
+    "--from",
+    "since",
+    metavar="RELEASE",
+    help="The release that you use now. Shows only what is new after it, grouped by cause.",
+)
 @click.option("--format", "form", type=click.Choice(list(output.FORMATS)), default="text", show_default=True)
 @select_option
 @ignore_option
 def command(
-    paths: tuple[Path, ...], verl: str | None, form: str, select: tuple[str, ...], ignore: tuple[str, ...]
+    paths: tuple[Path, ...],
+    verl: str | None,
+    form: str,
+    select: tuple[str, ...],
+    ignore: tuple[str, ...],
+    since: str | None = None,
 ) -> None:
     """Say what breaks on which verl release.
 
     Reads Python, launch scripts and YAML under each PATH (default: this folder). Runs nothing, and needs no verl.
     """
     releases = None if verl is None else parse_range(verl)
-    result = survey(paths or [Path()], Request(releases, parse_rules(select), parse_rules(ignore)))
-    if lines := list(output.FORMATS[form](result.findings)):
+    since = None if since is None else parse_release(since)
+    if since == RELEASES[-1] and releases is None:
+        raise click.UsageError(f"No release after {since} is known. Name the ones to check with --verl.")
+    result = survey(paths or [Path()], Request(releases, parse_rules(select), parse_rules(ignore), since=since))
+    write = output.FORMATS[form]
+    if since and form == "text":
+        from verl_compat.check.causes import as_text as write
+    if lines := list(write(result.findings)):
         click.echo("\n".join(lines) + "\n" * (form == "text"))
     if form != "json":
         click.echo("\n".join(output.summary(result)), err=form != "text")

@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from verl_compat.catalog import history
-from verl_compat.check.python import contracts, guards, lookups, signatures, subclasses
+from verl_compat.check.python import (
+    config_reads,
+    contracts,
+    guards,
+    lookups,
+    signatures,
+    subclasses,
+    transformers_calls,
+)
 from verl_compat.check.python.values import (
     NOTHING,
     OPAQUE,
     Instance,
+    Key,
     Known,
     Named,
     Ours,
@@ -22,6 +32,7 @@ from verl_compat.check.python.values import (
     Values,
     last_name,
     named,
+    one_of,
     text_of,
 )
 
@@ -30,9 +41,10 @@ if TYPE_CHECKING:
 
 #: Functions whose first argument is a dotted path that they import.
 _IMPORTERS = {
-    *("import_module", "run_module", "resolve_name", "locate", "patch", "setattr", "delattr"),
+    *("import_module", "__import__", "run_module", "resolve_name", "locate", "patch", "setattr", "delattr"),
     *("get_class", "get_method", "get_object", "load_class_from_fqn"),
 }
+_LISTED_PATH = re.compile(r"""(?:[\[(,:]\s*|= *f?)["']verl\.(?!py\b)[\w{]""")
 _PROBES = {"hasattr", "getattr", "object", "setattr", "signature", "super", "remote"}
 
 
@@ -51,6 +63,8 @@ class Calls:
             if keyword.arg == "_target_":
                 lookups.import_string(context, keyword.value, text_of(keyword.value))
         text = text_of(node.args[0]) if node.args else ""
+        if name in ("import_module", "__import__") and node.args and not text:
+            text = self._computed_path(node, arguments[0])
         if text.startswith("verl") and (values := self._call_with_path(node, name, text)):
             return values
         if name in _PROBES and (values := self._probe(node, name, arguments)):
@@ -59,9 +73,14 @@ class Calls:
             if contracts.WORKER_GROUP.search(last_name(function.value)):
                 return contracts.check_rpc(context, node, name, arguments)
             if name == "get" and text:
-                return self.expressions.has_key(function.value, text)
+                section = self.expressions.section_of(function.value, text)
+                return NOTHING if section is None else config_reads.get(context, node, section, text)
+            if name == "apply_chat_template":
+                transformers_calls.check_template(context, node)
             if name == "__init__" and self.expressions.function and self.expressions.function.method_of:
                 self.expressions.function.method_of.super_calls.add(name)
+        if not callees and name == "remote" and isinstance(function, ast.Attribute):
+            self._start_own_actor(node, function.value)
         if callees and not guards.is_telling(callees):
             return self._result(node, callees, arguments, text)
         if not callees and not any(arguments):
@@ -70,6 +89,17 @@ class Calls:
         if callees and isinstance(function, ast.Attribute):
             parts[function.value] = callees
         return guards.fold(node, parts, context.live)
+
+    def _computed_path(self, node: ast.Call, argument: Values) -> str:
+        """The path, if a constant holds it. Otherwise an import that may be of verl is listed as unchecked."""
+        known = {thing.value if isinstance(thing, Known) else None for thing in argument.values()}
+        if len(known) == 1 and isinstance(path := known.pop(), str):
+            return path
+        written = ast.unparse(node.args[0])
+        is_listed = isinstance(node.args[0], ast.Name) and _LISTED_PATH.search(self.context.source.text)
+        if is_listed or re.search(r"""["']verl[."']""", written):
+            self.context.unchecked(node, written[:80], "This import was not checked: its name is computed")
+        return ""
 
     def _call_with_path(self, node: ast.Call, name: str, text: str) -> Values:
         context = self.context
@@ -82,8 +112,14 @@ class Calls:
             return {release: thing or Known(None, telling=True) for release, thing in found.items()}
         if name in _IMPORTERS and not _tolerates_absence(node):
             values = lookups.import_string(context, node.args[0], text)
-            return NOTHING if name in ("patch", "setattr", "delattr") else values
+            return NOTHING if name in ("patch", "setattr", "delattr", "__import__") else values
         return NOTHING
+
+    def _start_own_actor(self, node: ast.Call, actor: ast.expr) -> None:
+        if isinstance(actor, ast.Name):
+            for release, own in self.context.scope.get(actor.id).items():
+                if isinstance(own, OwnClass):
+                    subclasses.check_construction(self.context, node, own, release)
 
     def _probe(self, node: ast.Call, name: str, arguments: list[Values]) -> Values:
         """The functions that ask about an object, or reach into it by a string."""
@@ -105,7 +141,9 @@ class Calls:
             with context.muted():
                 found = lookups.attribute(context, node, owners, member)
             absent = context.live - guards.split(answer, context.live)[0]
-            return found | guards.literal(node.args[2], absent, telling=True)
+            default = guards.literal(node.args[2], absent, telling=True)
+            is_key = not owners or isinstance(one_of(owners), Key)
+            return found | {release: known._replace(is_default=is_key) for release, known in default.items()}
         elif member and name == "setattr" and isinstance(node.func, ast.Name):
             self.expressions.store(node, owners, member, NOTHING)
         elif member and name in ("getattr", "object", "setattr") and not _tolerates_absence(node):
@@ -127,6 +165,7 @@ class Calls:
                 values[release] = self._product(node, callee, release)
             elif isinstance(callee, OwnClass):
                 values[release] = Instance(callee)
+                subclasses.check_construction(context, node, callee, release)
             elif isinstance(callee, OwnFunction):
                 if callee not in results:
                     is_fixed = not node.args and not node.keywords

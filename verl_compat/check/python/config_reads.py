@@ -6,7 +6,7 @@ import ast
 import re
 from functools import cache
 
-from verl_compat.catalog import KNOWN_RELEASES, RELEASES, config_keys, span
+from verl_compat.catalog import KNOWN_RELEASES, RELEASES, config_files, config_keys, span
 from verl_compat.check.findings import Releases
 from verl_compat.check.project import Project
 from verl_compat.check.python import guards
@@ -30,6 +30,8 @@ SECTIONS = frozenset(
         "trainer",
     ]
 )
+_OLD_REWARD = ("custom_reward_function.", "reward_model.")
+_STUBS = f"{config_files.TRAINER}/legacy_reward_impl"
 _CHAIN = re.compile(rf"\.(?:(?<=config\.)|(?<=cfg\.)|(?<=conf\.))((?:{'|'.join(SECTIONS)})(?:\.\w+){{2,}})".encode())
 
 
@@ -58,13 +60,48 @@ def check_read(context: Context, node: ast.expr, chain: str) -> Values:
             raises="AttributeError",
             unless=lambda: key.rpartition(".")[2] in context.patched,
         )
+    _check_stub(context, node, key)
     return context.everywhere(Key(key)) if key == chain and key in config_keys.sections() else NOTHING
 
 
-def having(section: str, name: str, live: Releases) -> Values:
+def get(context: Context, call: ast.Call, section: str, name: str) -> Values:
+    """What ``section.get(name, default)`` gives on the releases that lack the key."""
+    key = f"{section}.{name}".lstrip(".")
+    _check_stub(context, call, key)
+    if key in config_keys.sections() and context.live <= _releases_with(key):
+        return context.everywhere(Key(key))
+    absent = frozenset(having(context, section, name))
+    default = next(iter([*call.args[1:], *(keyword.value for keyword in call.keywords)]), ast.Constant(None))
+    return {r: known._replace(is_default=True) for r, known in guards.literal(default, absent, telling=True).items()}
+
+
+def _check_stub(context: Context, node: ast.expr, key: str) -> None:
+    """From 0.7.1 the old reward keys are there and hold None, so that a read neither fails nor gets the value."""
+    empty = context.live & _stub_releases(key) if key.startswith(_OLD_REWARD) else ()
+    if empty and not context.is_muted and not context.project.has_key(key):
+        # Code that reads the new name too is written for both.
+        context.report(
+            "config-read",
+            node,
+            key,
+            empty,
+            f"`{key}` is always None",
+            _advice(key, _stub_releases(key)).partition(". ")[2],
+            unless=lambda: bool(re.search(r"""(?:config|cfg)(?:\.|\W+(?:get\W+)?["'])reward\b""", context.source.text)),
+        )
+
+
+@cache
+def _stub_releases(key: str) -> Releases:
+    return frozenset(release for release in KNOWN_RELEASES if key in config_files.values(_STUBS, release))
+
+
+def having(context: Context, section: str, name: str) -> Values:
     """Whether the config may have this key. The user may add it or leave it null, so only the no is certain."""
     key = f"{section}.{name}".lstrip(".")
-    return guards.answer(live & _releases_with(key), live, live) if _known_part(key) == key else NOTHING
+    if _known_part(key) != key or context.live <= _releases_with(key) or context.project.has_key(key):
+        return NOTHING
+    return guards.answer(context.live & _releases_with(key), context.live, context.live)
 
 
 def _known_part(chain: str) -> str:

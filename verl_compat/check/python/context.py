@@ -6,10 +6,11 @@ import ast
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from verl_compat.check.findings import Finding, Releases, Source
 from verl_compat.check.project import Project
-from verl_compat.check.python.values import NOTHING, Known, Scope, Values
+from verl_compat.check.python.values import NOTHING, Known, OwnModule, Scope, Values
 
 Located = ast.expr | ast.stmt | ast.alias
 #: Each name that a branch has bound, with what it meant before.
@@ -44,6 +45,7 @@ class Context:
     def __init__(self, source: Source, project: Project, releases: Releases, aliased: bool) -> None:
         self.source = source
         self.project = project
+        self._is_ascii = source.text.isascii()
         self.releases = releases
         #: The releases that entered the function being read, and those that have got this far in it.
         self.entered = self.live = releases
@@ -66,6 +68,7 @@ class Context:
         #: Attributes that were found on every release, with the owner whose id is in the key.
         self.found: dict[tuple[int, str, bool, Releases], tuple[Values, Values]] = {}
         self._rebound: list[Rebound] = []
+        self._unchecked: set[int] = set()
 
     def everywhere(self, thing: object) -> Values:
         return dict.fromkeys(self.live, thing)
@@ -100,9 +103,20 @@ class Context:
             self.faults[key] = Fault(finding, self.owner, unless)
         return self.faults[key].finding
 
+    def unchecked(self, node: Located, subject: str, problem: str) -> None:
+        offset = self.offset(node.lineno, node.col_offset)
+        if not self.is_muted and offset not in self._unchecked:
+            self._unchecked.add(offset)
+            self.source.add_unchecked(offset, subject, problem, self.statement_line if self.statement_line > 1 else 0)
+
+    def own(self, module: Path, name: str) -> Values:
+        """What a name of another file of the project stands for."""
+        found = self.project.modules.member(self.source.path, module, name)
+        return self.everywhere(found) if isinstance(found, OwnModule) else found
+
     def offset(self, line: int, utf8_column: int) -> int:
         start = self.source.line_starts[line - 1]
-        if self.source.text.isascii():
+        if self._is_ascii:
             return start + utf8_column
         return start + len(self.source.text[start : start + utf8_column].encode()[:utf8_column].decode())
 

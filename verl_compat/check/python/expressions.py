@@ -6,7 +6,7 @@ import ast
 from collections.abc import Callable
 from typing import Any
 
-from verl_compat.check.python import config_reads, contracts, guards, lookups
+from verl_compat.check.python import config_reads, contracts, guards, lookups, transformers_calls
 from verl_compat.check.python.calls import Calls
 from verl_compat.check.python.context import Context
 from verl_compat.check.python.values import (
@@ -18,6 +18,7 @@ from verl_compat.check.python.values import (
     Named,
     OwnClass,
     OwnFunction,
+    OwnModule,
     Scope,
     Values,
     last_name,
@@ -109,6 +110,8 @@ class Expressions:
             steps.append((root, name))
             root = root.value
         values = self.read(root)
+        if steps and steps[0][1] in transformers_calls.WATCHED and isinstance(node, ast.Attribute):
+            transformers_calls.check_attribute(self.context, node)
         steps.reverse()
         for place, (step, name) in enumerate(steps):
             if not values and name not in config_reads.SECTIONS:
@@ -128,6 +131,8 @@ class Expressions:
         if isinstance(node, ast.Subscript) or (isinstance(first, Known) and first.value is not None):
             # A method of a plain value is worked out with its arguments.
             return owners if is_called else guards.fold(node, {node.value: owners}, context.live)
+        if isinstance(first, OwnModule):
+            return context.own(first.path, name)
         if isinstance(first, Instance) and isinstance(own := first.of, OwnClass):
             if first.bases_only:
                 own.super_calls.add(name)
@@ -171,14 +176,18 @@ class Expressions:
         return guards.fold(node, {node.value: owners}, self.context.live)
 
     def has_key(self, owner: ast.expr, name: str) -> Values:
+        section = self.section_of(owner, name)
+        return NOTHING if section is None else config_reads.having(self.context, section, name)
+
+    def section_of(self, owner: ast.expr, name: str) -> str | None:
+        """The section of verl's config that ``owner`` is, when it is asked for ``name``."""
         root = owner
         while isinstance(root, ast.Attribute) or (isinstance(root, ast.Subscript) and text_of(root.slice)):
             root = root.value
         if not isinstance(root, ast.Name):  # to read more than a chain twice would double the work at each level
-            return NOTHING
+            return None
         with self.context.muted():
-            section = _section(owner, one_of(self.read(owner)), name)
-        return NOTHING if section is None else config_reads.having(section, name, self.context.live)
+            return _section(owner, one_of(self.read(owner)), name)
 
     def _comparison(self, node: ast.Compare) -> Values:
         folded = self._fold(node, [node.left, *node.comparators])

@@ -98,17 +98,18 @@ def fold(node: ast.expr, parts: dict[ast.expr, Values], live: Releases) -> Value
         return NOTHING
     values = {}
     for release in live:
+        things = [part.get(release) for part in parts.values()]
         try:
-            values[release] = Known(_Evaluation(parts, release).of(node), telling=True)
+            is_default = any(isinstance(thing, Known) and thing.is_default for thing in things)
+            values[release] = Known(_Evaluation(parts, release).of(node), True, is_default)
         except _FAILURES:
-            things = [part.get(release) for part in parts.values()]
             if any(thing is OPAQUE or (isinstance(thing, Known) and _is_version(thing)) for thing in things):
                 values[release] = OPAQUE
     return values
 
 
 def _is_version(thing: Known) -> bool:
-    return thing.telling and not isinstance(thing.value, bool | None)
+    return thing.telling and not thing.is_default and not isinstance(thing.value, bool | None)
 
 
 _FAILURES = (ValueError, TypeError, LookupError, AttributeError, OverflowError)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
+from pathlib import Path
 
 from verl_compat.catalog import KNOWN_RELEASES, history, span
+from verl_compat.catalog.stored import api
 from verl_compat.check import absence
 from verl_compat.check.absence import dotted
 from verl_compat.check.findings import Finding, Releases
@@ -67,6 +69,19 @@ def import_string(context: Context, node: ast.expr, text: str) -> Values:
     for member in members:
         values = attribute(context, node, values, member)
     return values
+
+
+def everything(context: Context, modules: Values, file: Path | None) -> Iterator[tuple[str, Values]]:
+    """The names that a star import brings, from a module of verl or from a ``file`` of the project."""
+    if file:
+        yield from context.project.modules.exports(file).items()
+    found: dict[str, Values] = {}
+    for release, module in modules.items():
+        names = api(release).modules.names(module.symbol.path) if isinstance(module, Named) else {}
+        for name in (name for name, spec in names.items() if "." not in name and spec != "foreign"):
+            if name[0] != "_" and (thing := named(child(module, name), release)):
+                found.setdefault(name, {})[release] = thing
+    yield from found.items()
 
 
 def stable(context: Context, node: Located, name: str) -> Values:
@@ -225,8 +240,10 @@ def _is_supplied(context: Context, owner: object, name: str, release: str, is_ow
     """Tells, once the whole file is read, whether the project supplies the member itself."""
     holder = owner.of if isinstance(owner, Instance) else owner
     has_stranger = isinstance(holder, OwnClass) and None in holder.lineage(release)
+    own_bases = list(holder.own_bases(release)) if isinstance(holder, OwnClass) else []
     return lambda: (
         name in context.patched
+        or (is_own and any(name in base.file_members for base in own_bases))
         or (is_own and name in context.own_members)
         or (has_stranger and context.project.defines(name))
     )

@@ -7,16 +7,20 @@ import ast
 from verl_compat.catalog.source import parse
 from verl_compat.check.findings import Releases, Source, UnreadableError
 from verl_compat.check.project import Job
+from verl_compat.check.python import launches
 from verl_compat.check.python.context import Context
 from verl_compat.check.python.import_edits import add_edits
 from verl_compat.check.python.statements import Statements
+from verl_compat.check.rules import UNCHECKED
 
 
 def check(source: Source, job: Job) -> None:
     context = Context(source, job.project, job.releases | job.written_for, job.aliased)
     statements = Statements(context)
     try:
-        statements.read_module(_parse(source))
+        module = _parse(source)
+        launches.check(context, module)
+        statements.read_module(module)
     except (RecursionError, MemoryError):
         raise UnreadableError("it is nested too deeply") from None
     reach = _reach(context)
@@ -24,7 +28,8 @@ def check(source: Source, job: Job) -> None:
         fault.finding.fails_on &= job.releases & reach.get(fault.owner, job.releases)
         if fault.finding.fails_on and fault.unless and fault.unless():
             fault.finding.fails_on = frozenset()
-    source.findings = [finding for finding in source.findings if finding.fails_on]
+    source.findings = [finding for finding in source.findings if finding.fails_on or finding.rule == UNCHECKED]
+    job.project.modules.publish(source.path, context.scope.names)
     for statement, failed in statements.failed_imports.items():
         wanted = {alias: found for alias, found in failed.items() if found.fails_on and job.wants(source, found)}
         add_edits(context, statement, wanted, job)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from verl_compat.check.findings import Finding, Releases
-from verl_compat.check.python import guards, lookups, subclasses
+from verl_compat.check.python import guards, lookups, registered, subclasses, transformers_calls
 from verl_compat.check.python.context import Catcher, Context
 from verl_compat.check.python.expressions import Expressions
 from verl_compat.check.python.values import (
@@ -20,6 +20,7 @@ from verl_compat.check.python.values import (
     Ours,
     OwnClass,
     OwnFunction,
+    OwnModule,
     Scope,
     Values,
     last_name,
@@ -104,11 +105,14 @@ class Statements:
             elif package == "verl_compat":
                 values = context.everywhere(Ours(rest if alias.asname else ""))
                 context.aliased |= rest == "aliases.autoload"
+            elif file := context.project.modules.find(context.source.path, alias.name if alias.asname else package):
+                values = context.everywhere(OwnModule(file))
             context.bind(alias.asname or package, values)
 
     def _import_from(self, node: ast.ImportFrom) -> None:
         context = self.context
         package, _, rest = ("" if node.level else node.module or "").partition(".")
+        file = context.project.modules.find(context.source.path, node.module or "", node.level)
         for alias in node.names:
             values = NOTHING
             if package == "verl":
@@ -124,6 +128,13 @@ class Statements:
                     if rest
                     else lookups.stable(context, alias, alias.name)
                 )
+            elif package == "transformers":
+                transformers_calls.check_name(context, alias, alias.name)
+            elif file:
+                values = context.own(file, alias.name)
+            if alias.name == "*":
+                for name, meaning in lookups.everything(context, values, file if package != "verl" else None):
+                    context.bind(name, meaning)
             context.bind(alias.asname or alias.name, values)
 
     def _assignment(self, node: ast.Assign | ast.AnnAssign) -> None:
@@ -164,6 +175,8 @@ class Statements:
         test, entered = self.expressions.read(node.test), context.live
         true, false = guards.split(test, entered)
         left = entered - true - false
+        if left:
+            self._not_judged(node, node.test, [*node.body, *node.orelse])
         for block, live in ((node.body, true), (node.orelse, false)):
             left |= self._branch(block, live, true & false)
         context.live = left
@@ -186,7 +199,17 @@ class Statements:
 
     def _match(self, node: ast.Match) -> None:
         if not guards.is_telling(self.expressions.read(node.subject)):
-            self._any_of([case.body for case in node.cases])
+            return self._any_of([case.body for case in node.cases])
+        return self._not_judged(node, node.subject, [statement for case in node.cases for statement in case.body])
+
+    def _not_judged(self, node: ast.stmt, test: ast.expr, skipped: list[ast.stmt]) -> None:
+        """Code that depends on the release in a way that we do not follow is listed, if it uses verl."""
+        for part in (part for statement in skipped for part in ast.walk(statement)):
+            is_import = isinstance(part, ast.Import | ast.ImportFrom) and "verl" in ast.unparse(part)
+            if is_import or (isinstance(part, ast.Name) and not _is_plain(self.context.scope.get(part.id))):
+                problem = "The code behind this test was not checked: its outcome on each release is not clear"
+                self.context.unchecked(node, ast.unparse(test)[:80], problem)
+                break
 
     def _any_of(self, blocks: list[list[ast.stmt]]) -> None:
         entered = self.context.live
@@ -242,6 +265,8 @@ class Statements:
         owner = context.owner or node.name
         if own:
             context.own_members.add(node.name)
+            if node.name == "__init__" and own.bases:
+                own.keeps = subclasses.kept_arguments(node)
             if node.name.startswith("_") and not node.name.endswith("__") and not own.bases:
                 owner = f"{own.node.name}.{node.name}"
                 context.mentions.setdefault(owner, set())
@@ -265,6 +290,7 @@ class Statements:
         defined = entered - (live - context.live)
         context.scope = Scope(context.scope, is_class=True)
         own = self._class = OwnClass(node, bases, context.scope, context.live)
+        own.file_members, own.file_lookups = context.own_members, context.looked_up
         if not context.is_muted:
             self.classes.append((own, context.owner))
         self._block(node.body)
@@ -278,6 +304,10 @@ class Statements:
         live = self.context.live
         for decorator in node.decorator_list:
             self.expressions.read(decorator)
+            if isinstance(decorator, ast.Call) and not self.context.scope.is_class:
+                with self.context.muted():
+                    registries = self.expressions.read(decorator.func)
+                registered.check(self.context, decorator, registries, node)
             if (
                 isinstance(decorator, ast.Call)
                 and decorator.args

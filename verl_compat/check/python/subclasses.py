@@ -5,11 +5,12 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import takewhile
 
 from verl_compat.catalog import KNOWN_RELEASES, history, span, usage
 from verl_compat.catalog.source import function_spec
 from verl_compat.check.absence import dotted, stable_name
-from verl_compat.check.python import contracts
+from verl_compat.check.python import contracts, loops
 from verl_compat.check.python.context import Context
 from verl_compat.check.python.signatures import Signature, mismatch, parse_spec, signature_of
 from verl_compat.check.python.values import Function, Named, OwnClass, Values, ancestry, child, last_name, named
@@ -33,6 +34,40 @@ def refuse_actor(context: Context, node: ast.expr, classes: Values, consequence:
             context.report("ray-actor", node, dotted(thing.path), [release], problem, advice, raises="TypeError")
 
 
+def check_construction(context: Context, call: ast.Call, own: OwnClass, release: str) -> None:
+    """A call of the project's class, whose arguments go on to a constructor of verl's."""
+    keywords = tuple(keyword.arg for keyword in call.keywords if keyword.arg)
+    is_complete = len(keywords) == len(call.keywords) and not any(isinstance(a, ast.Starred) for a in call.args)
+    count = sum(1 for _ in takewhile(lambda argument: not isinstance(argument, ast.Starred), call.args))
+    for base in own.lineage(release):
+        if base is None:
+            return
+        if isinstance(base, Named):
+            signature = signature_of(base, release)
+            if signature and (fault := mismatch(signature, count, keywords, is_complete)):
+                subject, advice = dotted(base.path), contracts.note_on_member(base.path, "__init__")
+                problem = f"`{subject}`, to which `{own.node.name}` hands the arguments, {fault}"
+                context.report("call-arguments", call, subject, [release], problem, advice, raises="TypeError")
+            return
+        if any(last_name(decorator) not in ("remote", "register") for decorator in base.node.decorator_list):
+            return  # such as dataclass, which writes a constructor
+        if "__init__" in base.members.names:
+            if base.keeps is None:
+                return
+            keywords, count, is_complete = tuple(word for word in keywords if word not in base.keeps), 0, False
+
+
+def kept_arguments(constructor: Function) -> set[str] | None:
+    """The parameters that a constructor takes for itself, if it hands all other keywords on as they are."""
+    rest = constructor.args.kwarg
+    nodes = list(ast.walk(constructor)) if rest else []
+    uses = [node for node in nodes if isinstance(node, ast.Name) and rest and node.id == rest.arg]
+    calls = (node for node in nodes if isinstance(node, ast.Call) and last_name(node) == "__init__")
+    if len(uses) == 1 and any(keyword.value is uses[0] for call in calls for keyword in call.keywords):
+        return {parameter.arg for parameter in (*constructor.args.args, *constructor.args.kwonlyargs)}
+    return None
+
+
 def check_class(context: Context, own: OwnClass) -> None:
     """Runs when the whole file has been read."""
     bases = {release: list(own.verl_bases(release)) for release in own.live}
@@ -45,6 +80,7 @@ def check_class(context: Context, own: OwnClass) -> None:
         if method.name == "__init__":
             _check_constructor(context, own, method, bases)
         elif not method.name.startswith("__"):
+            loops.check(context, own, method)
             for release in own.live if _is_verls(method.name, bases) else ():
                 _check_override(context, own, method, bases[release], release)
 
@@ -62,9 +98,30 @@ def _check_override(context: Context, own: OwnClass, method: Function, bases: li
     calls = list(_calls_reaching(own, name, bases, release))
     if inherited and calls:
         _check_arguments(context, method, inherited, calls, release)
-    elif not any(call.caller for call in calls):
+    elif any(last_name(decorator) == "register" for decorator in method.decorator_list) and not inherited:
+        _check_offered(context, method, release)
+    if not (inherited and calls) and not any(call.caller for call in calls):
         for path in paths:
             _check_still_called(context, own, method, path, release, is_inherited=inherited is not None)
+
+
+def _check_offered(context: Context, method: Function, release: str) -> None:
+    """A worker's own method, which verl calls by name on the whole group."""
+    name, offered = method.name, _signature(method)
+
+    def faults(release: str) -> list[str | None]:
+        calls = usage.sent_to_workers(name, release)
+        return [mismatch(offered, call.positional, call.keywords, False) for call in calls] if offered else []
+
+    # The side that receives weights has a method of the same name, which gets fewer keywords.
+    is_for_verl = any(found and not any(found) for found in map(faults, KNOWN_RELEASES))
+    is_for_verl &= "receive_weights" not in "".join(
+        map(context.source.line, range(method.lineno, method.end_lineno or 0))
+    )
+    if is_for_verl and (fault := next(filter(None, faults(release)), None)):
+        keywords = max((call.keywords for call in usage.sent_to_workers(name, release)), key=len)
+        problem = f"This worker's `{name}` {fault}, so verl's call fails"
+        context.report("override-arguments", method, name, [release], problem, f"verl passes {', '.join(keywords)}.")
 
 
 def _calls_reaching(own: OwnClass, name: str, bases: list[Named], release: str) -> Iterator[usage.Call]:
@@ -121,7 +178,7 @@ def _check_still_called(
         if any(_calls_reaching(own, name, [base], other))
     ]
     note = contracts.note_on_member(owner, name) if not is_inherited else ""
-    if (calling or note) and name not in context.looked_up:
+    if (calling or note) and not any(name in base.file_lookups for base in own.own_bases(release)):
         words = [f"It does on {span(calling)}."] * bool(calling) + [*map(str, history.fate(path)), note]
         problem = f"verl does not call this override of `{dotted(path)}`"
         advice = " ".join(words).strip()
@@ -144,7 +201,7 @@ def _check_constructor(context: Context, own: OwnClass, method: Function, bases:
             name
             for ancestor in ancestry(bases[release][0].symbol, release)
             for name in usage.constructed(ancestor.path, release)
-            if name not in context.own_members and not name.startswith("__")
+            if not name.startswith("__") and not any(name in base.file_members for base in own.own_bases(release))
         }
         for release in KNOWN_RELEASES
         if bases.get(release)

@@ -6,6 +6,7 @@ import ast
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from verl_compat.catalog import usage
@@ -54,6 +55,8 @@ class Known(NamedTuple):
 
     value: Any
     telling: bool = False
+    #: It is the default of a config key that the release lacks, which says nothing of the code that it goes into.
+    is_default: bool = False
 
 
 #: The release decides it, in a way that the checker does not follow. Code that depends on it is not judged.
@@ -65,6 +68,12 @@ class Reply(NamedTuple):
 
     origin: str
     call: ast.Call
+
+
+class OwnModule(NamedTuple):
+    """Another file of the project."""
+
+    path: Path
 
 
 class Key(NamedTuple):
@@ -104,7 +113,7 @@ class OwnFunction:
 
 @dataclass(eq=False)
 class OwnClass:
-    """A class of the checked file."""
+    """A class of the project."""
 
     node: ast.ClassDef
     bases: list[Values]
@@ -117,6 +126,11 @@ class OwnClass:
     early_readers: dict[str, set[OwnFunction]] = field(default_factory=dict)
     #: The methods whose inherited version it calls.
     super_calls: set[str] = field(default_factory=set)
+    #: What its file gives to its own classes, and looks up on them.
+    file_members: set[str] = field(default_factory=set)
+    file_lookups: set[str] = field(default_factory=set)
+    #: The parameters of its constructor, if that hands all other keywords on to the base's.
+    keeps: set[str] | None = None
     _lineages: dict[str, list[OwnClass | Named | None]] = field(default_factory=dict)
 
     def lineage(self, release: str) -> list[OwnClass | Named | None]:
@@ -132,6 +146,10 @@ class OwnClass:
                 stack += [base.get(release) for base in reversed(thing.bases)]
             found[thing if is_class else None] = None
         return self._lineages.setdefault(release, [*found, None] if stack else list(found))
+
+    def own_bases(self, release: str) -> Iterator[OwnClass]:
+        """Itself and those of its bases that the project defines."""
+        return (base for base in self.lineage(release) if isinstance(base, OwnClass))
 
     def verl_bases(self, release: str) -> Iterator[Named]:
         return (base for base in self.lineage(release) if isinstance(base, Named))
