@@ -15,12 +15,11 @@ import derive_moves
 import read_config
 import read_config_files
 import read_usage
-from verl_compat.catalog import stored
+from verl_compat.catalog import neighbours, stored
 from verl_compat.catalog.releases import DATA
 from verl_compat.catalog.source import SourceTree
+from verl_compat.doctor.needs import needs_of
 from wheels import MATRIX, listed_releases, unpacked
-
-NEIGHBOURS = ("megatron-bridge", "megatron-core", "peft", "sglang", "trl", "vllm")
 
 
 def generate() -> dict[str, str]:
@@ -32,6 +31,8 @@ def generate() -> dict[str, str]:
         "releases.txt": "".join(f"{release} {stack}".strip() + "\n" for release, stack in stacks.items()),
         "bounds.txt": "".join(" ".join([release, *_bounds(folder)]) + "\n" for release, folder in folders.items()),
         "extra_bounds.txt": "".join(" ".join([r, *_extra_bounds(folder)]) + "\n" for r, folder in folders.items()),
+        "python.txt": "".join(f"{release} python{_python(folder)}\n" for release, folder in folders.items()),
+        "needs.txt": neighbours.dump({release: needs_of(trees[release]) for release in stacks if stacks[release]}),
         "api.txt": stored.dump(trees),
         "moves.txt": derive_moves.dump(trees),
         "verdicts.json": verdicts_as_json(),
@@ -56,7 +57,13 @@ def _extra_bounds(folder: Path) -> list[str]:
     """The limits that its extras declare for the engines and their kin."""
     (wheel,) = distributions(path=[str(folder)])
     declared = (needed for needed in map(Requirement, wheel.requires or ()) if needed.marker and needed.specifier)
-    return sorted({f"{needed.name}{needed.specifier}" for needed in declared if needed.name in NEIGHBOURS})
+    wanted = neighbours.NEIGHBOURS.keys() - {Requirement(bound).name for bound in _bounds(folder)}
+    return sorted({f"{needed.name}{needed.specifier}" for needed in declared if needed.name in wanted})
+
+
+def _python(folder: Path) -> str:
+    (wheel,) = distributions(path=[str(folder)])
+    return wheel.metadata["Requires-Python"]
 
 
 if __name__ == "__main__":

@@ -61,7 +61,8 @@ def test_a_good_install_has_no_faults_and_notes_the_missing_engine():
     report = json.loads(result.stdout)
     assert (result.returncode, report["faults"], report["verl"]["release"]) == (0, [], verl_compat.detect().release)
     assert len(report["modules"]) >= 5 and not any(report["modules"].values())
-    assert any("inference engine" in note for note in report["notes"])
+    has_engine = bool({"vllm", "sglang"} & report["neighbours"].keys())
+    assert any("inference engine" in note for note in report["notes"]) != has_engine
 
 
 @pytest.mark.verl
@@ -87,3 +88,15 @@ def test_every_fault_is_named_at_once(tmp_path):
     expected |= {"fastapi", "uvicorn"} if release >= "0.8" else set()
     result = doctor("--json", path=path)
     assert (result.returncode, mended_by(json.loads(result.stdout))) == (1, expected)
+
+
+@pytest.mark.verl
+@pytest.mark.sampled("0.6.1")
+def test_an_engine_that_lacks_what_verl_imports_is_a_fault(tmp_path):
+    path = packages_without(tmp_path, {"vllm", "numpy", "pyarrow", "torch"})  # so that the trial imports end at once
+    (tmp_path / "vllm").mkdir()
+    (tmp_path / "vllm/__init__.py").touch()
+    (tmp_path / "vllm-0.30.0.dist-info").mkdir()
+    (tmp_path / "vllm-0.30.0.dist-info/METADATA").write_text("Name: vllm\nVersion: 0.30.0\n")
+    result = doctor(path=path)
+    assert result.returncode == 1 and "fault  vllm 0.30.0 has no vllm." in result.stdout

@@ -21,6 +21,10 @@ def of_extras(release: str) -> dict[str, Requirement]:
     return _read("extra_bounds.txt", release)
 
 
+def python(release: str) -> Requirement | None:
+    return _read("python.txt", release).get("python")
+
+
 def allows(release: str, package: str, version: str) -> bool:
     bound = required(release).get(package)
     return bound is None or bound.specifier.contains(version)

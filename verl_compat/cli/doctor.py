@@ -8,20 +8,22 @@ from typing import Any
 
 import click
 
-from verl_compat.doctor.examination import Report, examine, pip_line
+from verl_compat.catalog import parse_release
+from verl_compat.doctor.examination import Report, examine, examine_move, pip_line
 from verl_compat.errors import VerlCompatWarning
 
 
 @click.command()
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
-def command(as_json: bool) -> None:
+@click.option("--to", metavar="RELEASE", help="Say what else must move for this release to work here.")
+def command(as_json: bool, to: str | None = None) -> None:
     """Say which verl is here, what works, and what mends the rest.
 
-    Exits 1 on a fault, or if there is no verl.
+    Exits 1 on a fault, or if there is no verl. With --to, it exits 1 if more than verl must move.
     """
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", VerlCompatWarning)
-        report = examine()
+        report = examine() if to is None else examine_move(parse_release(to))
     report.notes += [str(warning.message) for warning in caught if warning.category is VerlCompatWarning]
     if as_json:
         click.echo(json.dumps(_as_data(report), indent=2))
@@ -34,10 +36,14 @@ def _as_data(report: Report) -> dict[str, Any]:
     verl = report.verl
     return {
         "verl": verl and {"version": str(verl.version), "release": verl.release, "path": str(verl.path)},
+        "to": report.target,
+        "neighbours": report.neighbours,
         "modules": report.modules,
         "features": report.features,
-        "faults": [{"problem": fault.problem, "fix": pip_line(fault)} for fault in report.faults],
-        "fix": pip_line(*report.faults) if report.faults else None,
+        "faults": [
+            {"problem": fault.problem, "fix": pip_line(fault) if fault.install else None} for fault in report.faults
+        ],
+        "fix": report.fix,
         "notes": report.notes,
     }
 
@@ -48,6 +54,10 @@ def _show(report: Report) -> None:
 
     if report.verl:
         click.secho(f"verl {report.verl.version} at {report.verl.path}", bold=True)
+    if report.target:
+        click.secho(f"For verl {report.target}:", bold=True)
+    if report.neighbours:
+        line("beside", "blue", ", ".join(f"{name} {version}" for name, version in report.neighbours.items()))
     for module, error in report.modules.items():
         line(*(("fails", "red", f"{module}: {error}") if error else ("ok", "green", module)))
     for label, wanted in (("has", True), ("lacks", False)):
@@ -57,4 +67,5 @@ def _show(report: Report) -> None:
         line("note", "yellow", note)
     for fault in report.faults:
         line("fault", "red", fault.problem)
-    click.secho(f"\nTo mend:\n  {pip_line(*report.faults)}" if report.faults else "\nNo faults.", bold=True)
+    heading = "To mend" if not report.target else "To move" if report.faults else "Nothing else must move"
+    click.secho(f"\n{heading}:\n  {report.fix}" if report.fix else "\nNo faults.", bold=True)

@@ -1,54 +1,25 @@
-"""Turns the trial import and verl's needs into faults, each with the pip line that mends it."""
+"""The report on the installed verl, or on a move to another release, with the pip line that mends each fault."""
 
 from __future__ import annotations
 
+import platform
 import shlex
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
-from importlib import metadata
 from importlib.util import find_spec
 
-from packaging.requirements import Requirement
-
-from verl_compat.catalog.releases import DATA, RELEASES, pins_file, span
+from verl_compat.catalog import bounds, neighbours
+from verl_compat.catalog.releases import RELEASES, pins_file, span
 from verl_compat.catalog.source import SourceTree
 from verl_compat.detection import Installation, detect
-from verl_compat.doctor.needs import foreign_imports
+from verl_compat.doctor.fit import Fault as Fault, Fit
+from verl_compat.doctor.installed import version_of
+from verl_compat.doctor.needs import KEY_MODULES as KEY_MODULES, needs_of
 from verl_compat.doctor.trial import Trial, try_imports
 from verl_compat.errors import UnavailableError
 from verl_compat.features import FEATURES, has
-
-KEY_MODULES = (
-    "verl",
-    "verl.trainer.main_ppo",
-    "verl.trainer.ppo.ray_trainer",
-    "verl.trainer.ppo.v1",
-    "verl.experimental.agent_loop",
-    "verl.experimental.separation.ray_trainer",
-    "verl.experimental.fully_async_policy.fully_async_main",
-    "verl.checkpoint_engine",
-    "verl.workers.fsdp_workers",
-    "verl.workers.engine_workers",
-)
-_PIP_NAMES = {
-    "PIL": "pillow",
-    "hydra": "hydra-core",
-    "ray": "ray[default]",
-    "transfer_queue": "TransferQueue",
-    "yaml": "PyYAML",
-    "zmq": "pyzmq",
-}
-_OLD_PYARROW = "pyarrow<23"
-# These cannot stay as they are when numpy, pyarrow or transformers go back, and pip re-resolves only what is named.
-_FOLLOWERS = ["datasets", "peft"]
-
-
-@dataclass
-class Fault:
-    problem: str
-    #: What to give to ``pip install``.
-    install: list[str]
 
 
 @dataclass
@@ -58,6 +29,16 @@ class Report:
     features: dict[str, bool] = field(default_factory=dict)
     faults: list[Fault] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    #: The installed version of each of verl's neighbours.
+    neighbours: dict[str, str] = field(default_factory=lambda: _neighbours())
+    #: The release that the faults are about, if that is not the installed one.
+    target: str | None = None
+
+    @property
+    def fix(self) -> str | None:
+        """The one pip line that mends all the faults, and installs the target if there is one."""
+        faults = [Fault("", [f"verl=={self.target}"])] * bool(self.target) + self.faults
+        return pip_line(*faults) if faults else None
 
 
 def pip_line(*faults: Fault) -> str:
@@ -77,62 +58,35 @@ def examine() -> Report:
     tree = SourceTree(verl.path.parent)
     modules = [module for module in KEY_MODULES if tree.has_module(module)]
     trial = try_imports(["pyarrow", *modules])
-    needs = foreign_imports(tree, modules)
-    bounds = _declared_bounds(verl)
-    faults = list(_missing_packages(needs, bounds))
-    for conflict in _version_conflicts(verl, needs, bounds, trial):
-        faults.append(Fault(conflict.problem, conflict.install + _FOLLOWERS))
-    # Left to itself, pip would take these past verl's limits to suit what it installs.
-    caps = [str(bound) for bound in bounds.values() if "<" in str(bound.specifier)]
-    faults = [Fault(fault.problem, fault.install + caps) for fault in faults]
+    engines = [name for name in neighbours.NEIGHBOURS if version_of(name)]
+    fit = Fit(str(verl.version), verl.release, needs_of(tree, engines), pyarrow_imports=not trial.errors["pyarrow"])
+    faults = fit.faults()
     errors = {module: trial.errors[module] for module in modules}
     if not faults and (broken := next((module for module in modules if errors[module]), None)):
         faults.append(Fault(f"{broken} does not import: {errors[broken]}", _known_good(verl.release)))
     features = {feature: has(feature) for feature in FEATURES}
-    return Report(verl, errors, features, faults, list(_notes(verl, trial)))
+    return Report(verl, errors, features, faults, [*fit.notes(), *_notes(verl, trial)])
 
 
-def _missing_packages(needs: dict[str, str], bounds: dict[str, Requirement]) -> Iterator[Fault]:
-    packages = {name.partition(".")[0]: module for name, module in reversed(needs.items())}
-    for package, module in sorted(packages.items()):
-        if find_spec(package) is None:
-            name = _PIP_NAMES.get(package, package)
-            yield Fault(f"{name} is not installed, and {module} imports it.", [str(bounds.get(name, name))])
+def examine_move(target: str) -> Report:
+    """What else must change for ``target`` to work here. It imports nothing, and needs no verl."""
+    pins_file(target)  # refuses a release that one can only migrate from
+    fit = Fit(target, target, neighbours.needs(target), is_planned=True)
+    report = Report(faults=fit.faults(), notes=list(fit.notes()), target=target)
+    python, wanted = platform.python_version().rstrip("+"), bounds.python(target)
+    if wanted and not wanted.specifier.contains(python, prereleases=True):
+        problem = f"Python is {python}, and verl {target} requires {wanted}. Make a new environment first."
+        report.faults.insert(0, Fault(problem, []))
+    with suppress(UnavailableError):
+        report.verl = detect()
+    if report.verl and report.verl.release != target:
+        command = f"verl-compat check --from {report.verl.release} --verl {target}"
+        report.notes.append(f"`{command}` tells what must change in your own code.")
+    return report
 
 
-def _version_conflicts(
-    verl: Installation, needs: dict[str, str], bounds: dict[str, Requirement], trial: Trial
-) -> Iterator[Fault]:
-    for name, bound in bounds.items():
-        if _breaks(bound):
-            problem = f"{name} is {metadata.version(name)}, and verl {verl.version} requires {bound}."
-            # Going back to numpy 1 would otherwise bring the next fault.
-            yield Fault(problem, [str(bound), *[_OLD_PYARROW] * (name == "numpy" and "1.26" in bound.specifier)])
-    if trial.errors["pyarrow"] and _breaks(Requirement("numpy>=2")) and _breaks(Requirement(_OLD_PYARROW)):
-        problem = f"pyarrow {metadata.version('pyarrow')} does not import beside numpy {metadata.version('numpy')}."
-        if "numpy" not in bounds or not _breaks(bounds["numpy"]):
-            yield Fault(problem, [_OLD_PYARROW])
-    dropped = "transformers.AutoModelForVision2Seq"
-    if dropped in needs and _breaks(Requirement("transformers<5")):
-        problem = f"transformers {metadata.version('transformers')} has no {dropped}, and {needs[dropped]} imports it."
-        yield Fault(problem, ["transformers<5"])
-
-
-def _breaks(bound: Requirement) -> bool:
-    """Whether the package is installed at a version outside ``bound``."""
-    try:
-        return not bound.specifier.contains(metadata.version(bound.name), prereleases=True)
-    except metadata.PackageNotFoundError:
-        return False
-
-
-def _declared_bounds(verl: Installation) -> dict[str, Requirement]:
-    """The limits of this very release. Those of a nearby one say nothing sure about a checkout or a fork."""
-    for line in (DATA / "bounds.txt").read_text("utf-8").splitlines():
-        release, *bounds = line.split()
-        if release == str(verl.version):
-            return {bound.name: bound for bound in map(Requirement, bounds)}
-    return {}
+def _neighbours() -> dict[str, str]:
+    return {name: str(version) for name in neighbours.NEIGHBOURS if (version := version_of(name))}
 
 
 def _known_good(release: str) -> list[str]:

@@ -1,0 +1,104 @@
+"""The packages that verl stands on: what each release imports from them, and the versions known to break it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
+
+from packaging.requirements import Requirement
+
+from verl_compat.catalog import bounds
+from verl_compat.catalog.releases import DATA, engine_pins_file
+from verl_compat.catalog.stored import read_ranges, write_ranges
+
+#: The module of each, by the name that pip knows.
+NEIGHBOURS = {
+    "vllm": "vllm",
+    "sglang": "sglang",
+    "megatron-core": "megatron.core",
+    "megatron-bridge": "megatron.bridge",
+    "transformers": "transformers",
+    "trl": "trl",
+    "peft": "peft",
+    "tensordict": "tensordict",
+    "ray": "ray",
+}
+#: The part of verl that every job loads.
+CORE = "core"
+
+
+class Need(NamedTuple):
+    #: ``CORE``, or the engine whose jobs alone need it.
+    part: str
+    #: A dotted name, or several joined by ``|`` of which one will do.
+    name: str
+    #: A module of verl's that imports it.
+    module: str
+
+
+class Break(NamedTuple):
+    """One that looking up verl's imports cannot find, as in a package that makes its names on demand."""
+
+    releases: str
+    #: The versions that work.
+    requirement: str
+    cause: str
+    #: The import that fails. If it is given, a verl that has it is affected, whatever its version.
+    name: str = ""
+
+
+_NO_VALUE_HEAD = "it has no AutoModelForCausalLMWithValueHead, which FSDP workers import whenever trl is installed"
+_VISION = "transformers.AutoModelForVision2Seq"
+_BREAKS = (
+    Break("0.6.0-0.7.0", "transformers<5", f"it has no {_VISION}, which verl imports", _VISION),
+    Break("0.6.0-0.7.1", "trl<0.29", _NO_VALUE_HEAD),
+    Break("0.8.0-", "trl<1.13", _NO_VALUE_HEAD),
+    Break("0.8.0-", "tensordict>=0.10", "the engine workers need its nested tensors, and verl asserts that version"),
+    Break("0.9.0-", "peft>=0.18", "it does not import beside transformers 5"),
+    Break("0.9.0-", "vllm>=0.18", "verl.third_party.vllm refuses it"),
+)
+#: Beyond a limit that pip enforces, and yet verl's own tests of its data types pass.
+_HARMLESS = (("0.6.0-", "tensordict==0.11.*"),)
+#: The SGLang that these releases declare pins a transformers that they refuse.
+_ADVISED = (("0.9.0-", "sglang==0.5.14"),)
+
+
+def owner(name: str) -> str | None:
+    """The neighbour that a dotted name belongs to."""
+    dotted = name.partition("|")[0] + "."
+    return next((package for package, module in NEIGHBOURS.items() if dotted.startswith(f"{module}.")), None)
+
+
+def breaks(release: str, imported: Collection[str]) -> list[Break]:
+    return [b for b in _BREAKS if (b.name in imported if b.name else release in read_ranges(b.releases))]
+
+
+def is_harmless(release: str, package: str, version: str) -> bool:
+    return any(row.name == package and row.specifier.contains(version) for row in _rows(_HARMLESS, release))
+
+
+def advised(release: str, package: str) -> str | None:
+    """The version of an engine or its kin to install: one that has trained, or else the one that verl declares."""
+    lines = (line.partition("#")[0].strip() for line in engine_pins_file(release).read_text("utf-8").splitlines())
+    pins = (Requirement(line) for line in lines if line.startswith(f"{package}=="))
+    rows = (*_rows(_ADVISED, release), *pins, *bounds.of_extras(release).values())
+    return next((f"{row.name}{row.specifier}" for row in rows if row.name == package), None)
+
+
+def needs(release: str) -> list[Need]:
+    rows = (line.split("\t") for line in (DATA / "needs.txt").read_text("utf-8").splitlines())
+    return [Need(*need) for *need, ranges in rows if release in read_ranges(ranges)]
+
+
+def dump(needs_by_release: Mapping[str, Iterable[Need]]) -> str:
+    """The text of ``data/needs.txt`` for these releases, oldest first."""
+    having: dict[Need, list[str]] = {}
+    for release, found in needs_by_release.items():
+        for need in found:
+            having.setdefault(need, []).append(release)
+    order = list(needs_by_release)
+    return "".join("\t".join([*need, write_ranges(having[need], order)]) + "\n" for need in sorted(having))
+
+
+def _rows(table: Iterable[tuple[str, str]], release: str) -> list[Requirement]:
+    return [Requirement(text) for releases, text in table if release in read_ranges(releases)]

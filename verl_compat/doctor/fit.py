@@ -1,0 +1,148 @@
+"""How the installed packages fit one verl: which break it, and which are only outside what it declares."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.util import find_spec
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+
+from verl_compat.catalog import bounds, neighbours
+from verl_compat.catalog.neighbours import CORE, NEIGHBOURS, Break, Need
+from verl_compat.doctor.installed import is_outside, lacks, requirements_of, version_of
+
+_PIP_NAMES = {
+    "PIL": "pillow",
+    "hydra": "hydra-core",
+    "ray": "ray[default]",
+    "transfer_queue": "TransferQueue",
+    "yaml": "PyYAML",
+    "zmq": "pyzmq",
+}
+_OLD_PYARROW = "pyarrow<23"
+# These cannot stay as they are when numpy, pyarrow or transformers go back, and pip re-resolves only what is named.
+_FOLLOWERS = ["datasets", "peft"]
+_FOLLOWED = ("numpy", "pyarrow", "transformers")
+_ENGINES = ("vllm", "sglang", "megatron-core")
+
+
+@dataclass
+class Fault:
+    problem: str
+    #: What to give to ``pip install``.
+    install: list[str]
+
+
+@dataclass
+class Fit:
+    version: str
+    #: The nearest catalogued release.
+    release: str
+    needs: Sequence[Need]
+    pyarrow_imports: bool = True
+    #: This verl is yet to be installed, so that pip will move what it requires.
+    is_planned: bool = False
+
+    def faults(self) -> list[Fault]:
+        found = [*self._missing(), *(fault for faults in self._by_package.values() for fault in faults)]
+        # Left to itself, pip would take these past verl's limits to suit what it installs.
+        caps = [str(bound) for bound in self._limits if "<" in str(bound.specifier)]
+        return [Fault(fault.problem, fault.install + caps) for fault in found]
+
+    def notes(self) -> Iterator[str]:
+        for name, bound in (self._required | bounds.of_extras(self.version)).items():
+            if is_outside(bound) and name not in self._by_package:
+                yield f"{name} is {version_of(name)}, and verl {self.version} declares {bound}. No break is known."
+        for known in self._breaks:
+            bound = Requirement(known.requirement)
+            if is_outside(bound) and not self._is_certain(known):
+                yield f"{bound.name} {version_of(bound.name)} breaks verl {self.release}, and may break this one."
+
+    @cached_property
+    def _required(self) -> dict[str, Requirement]:
+        """The limits of this very release. Those of a nearby one say nothing sure about a checkout or a fork."""
+        return bounds.required(self.version)
+
+    @cached_property
+    def _breaks(self) -> list[Break]:
+        return neighbours.breaks(self.release, {need.name for need in self.needs})
+
+    @cached_property
+    def _limits(self) -> list[Requirement]:
+        """What must hold of the packages that every job loads."""
+        return [*self._required.values(), *(Requirement(known.requirement) for known in self._breaks if known.name)]
+
+    @cached_property
+    def _by_package(self) -> dict[str, list[Fault]]:
+        """For each package, the faults of the first kind that it has. The later kinds say less."""
+        found: dict[str, list[Fault]] = {}
+        for kind in (self._known_breaks(), self._outside_limits(), self._failing_imports(), self._holding_back()):
+            earlier = set(found)
+            for name, fault in kind:
+                fault.install += _FOLLOWERS * (name in _FOLLOWED)
+                if name not in earlier:
+                    found.setdefault(name, []).append(fault)
+        return found
+
+    def _is_certain(self, known: Break) -> bool:
+        return bool(known.name) or self.version == self.release
+
+    def _missing(self) -> Iterator[Fault]:
+        for _, package, module in sorted(need for need in self.needs if need.part == CORE and "." not in need.name):
+            if find_spec(package) is None:
+                name = _PIP_NAMES.get(package, package)
+                yield Fault(f"{name} is not installed, and {module} imports it.", [str(self._required.get(name, name))])
+
+    def _known_breaks(self) -> Iterator[tuple[str, Fault]]:
+        for known in filter(self._is_certain, self._breaks):
+            if is_outside(bound := Requirement(known.requirement)):
+                problem = f"{bound.name} {version_of(bound.name)} breaks verl {self.version}: {known.cause}."
+                yield bound.name, Fault(problem, [self._mend(bound.name)])
+
+    def _outside_limits(self) -> Iterator[tuple[str, Fault]]:
+        for name, bound in self._required.items():
+            if is_outside(bound) and not neighbours.is_harmless(self.release, name, str(version_of(name))):
+                problem = f"{name} is {version_of(name)}, and verl {self.version} requires {bound}."
+                # Going back to numpy 1 would otherwise bring the next fault.
+                followers = [_OLD_PYARROW] * (name == "numpy" and "1.26" in bound.specifier)
+                yield name, Fault(problem, [str(bound), *followers])
+        numpy = self._required.get("numpy")
+        stays_old = is_outside(Requirement("numpy>=2")) and not (numpy and is_outside(numpy))
+        if stays_old and (self.is_planned or not self.pyarrow_imports) and is_outside(Requirement(_OLD_PYARROW)):
+            problem = f"pyarrow {version_of('pyarrow')} does not import beside numpy {version_of('numpy')}."
+            yield "pyarrow", Fault(problem, [_OLD_PYARROW])
+
+    def _failing_imports(self) -> Iterator[tuple[str, Fault]]:
+        for package in filter(version_of, NEIGHBOURS):
+            wanted = (need for need in self.needs if neighbours.owner(need.name) == package)
+            if need := next((need for need in wanted if all(map(lacks, need.name.split("|")))), None):
+                problem = f"{package} {version_of(package)} has no {need.name.replace('|', ' or ')}"
+                problem += f", which {need.module} imports."
+                if declared := bounds.of_extras(self.version).get(package):
+                    problem += f" verl {self.version} declares {declared}."
+                yield package, Fault(problem, [self._mend(package)])
+
+    def _holding_back(self) -> Iterator[tuple[str, Fault]]:
+        """The neighbours that cannot stay beside a package that must move."""
+        moving = {bound.name: bound for bound in self._limits if is_outside(bound)}
+        for package in filter(version_of, NEIGHBOURS):
+            for asked in requirements_of(package):
+                if (bound := moving.get(asked.name)) and not _overlap(asked.specifier, bound.specifier):
+                    problem = f"{package} {version_of(package)} requires {asked.name}{asked.specifier}"
+                    yield package, Fault(f"{problem}, and verl {self.version} needs {bound}.", [self._mend(package)])
+
+    def _mend(self, package: str) -> str:
+        advised = neighbours.advised(self.release, package) if package in _ENGINES else None
+        known = (b.requirement for b in self._breaks if Requirement(b.requirement).name == package)
+        return advised or next(known, None) or str(self._required.get(package, package))
+
+
+def _overlap(first: SpecifierSet, second: SpecifierSet) -> bool:
+    """If any version meets both, then so does one at or just above a version that they name."""
+    both = first & second
+    named = [clause.version.removesuffix(".*") for clause in both if clause.operator != "==="]
+    tried = ["0", *named, *(f"{version}.0.0.1" for version in named if version.replace(".", "").isdecimal())]
+    return any(both.contains(version, prereleases=True) for version in tried)
