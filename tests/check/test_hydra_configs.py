@@ -1,6 +1,7 @@
 """Configs as Hydra composes them: verl's entry points, the project's own, groups and search paths."""
 
 import pytest
+import yaml
 
 from verl_compat.catalog import KNOWN_RELEASES, config_keys, span
 from verl_compat.config.composition import VerlFolder, compose
@@ -151,3 +152,62 @@ def test_a_key_and_the_references_to_it_move_together_or_not_at_all(project):
     project.write("other.yaml", EXTENDS + "mine: ${critic.grad_clip}\n")
     assert project.fixed("job.yaml", text, "--to", "0.9.1") == text
     assert (project.root / "other.yaml").read_text().endswith("mine: ${critic.grad_clip}\n")
+
+
+DAPO = EXTENDS + "reward_model:\n  overlong_buffer:\n    enable: false\n    len: 0\n"
+
+
+def test_a_section_that_the_project_reads_whole_keeps_its_keys(project):
+    project.write("main.py", program(body="print(config.reward_model.overlong_buffer)"))
+    fixed = yaml.safe_load(project.fixed("conf/job.yaml", DAPO, "--to", "0.9.1"))
+    kept, new = fixed["reward_model"]["overlong_buffer"], fixed["reward"]["reward_kwargs"]["overlong_buffer_cfg"]
+    assert kept == new == {"enable": False, "len": 0}
+
+
+@pytest.mark.parametrize(("value", "stays"), [("$ON", {"enable": False}), ("false", None)])
+def test_a_key_stays_in_the_yaml_while_a_script_overrides_it(project, value, stays):
+    project.write("main.py", program())
+    project.write("z.sh", f"python main.py reward_model.overlong_buffer.enable={value}\n")
+    fixed = yaml.safe_load(project.fixed("conf/job.yaml", DAPO, "--to", "0.9.1"))
+    assert fixed.get("reward_model", {}).get("overlong_buffer") == stays
+
+
+def test_the_header_stays_at_the_top_when_the_first_key_moves(project):
+    header = "# Copyright us\n# @package critic\n"
+    project.write("job.yaml", EXTENDS.replace("_self_", "_self_, part: a"))
+    fixed = project.fixed("part/a.yaml", header + "ulysses_sequence_parallel_size: 2\n", "--to", "0.9.1")
+    assert fixed == header + "fsdp:\n  ulysses_sequence_parallel_size: 2\n"
+
+
+def test_a_search_path_that_climbs_to_a_checkout(project):
+    text = EXTENDS.replace("pkg://verl.trainer.config", "'file://../../verl/trainer/config'")
+    assert "'pkg://verl.trainer.config'" in project.fixed("conf/job.yaml", text)
+
+
+def test_an_engine_that_the_project_supplies_is_refused_only_where_verl_has_no_such_group(project):
+    project.write("main.py", program())
+    project.write("conf/job.yaml", EXTENDS)
+    project.write("conf/model_engine/megatron.yaml", "# @package _global_\nmodel_engine: megatron\n")
+    project.write("go.sh", "python main.py model_engine=megatron actor_rollout_ref.rollout.n=2\n")
+    assert found(project) == [("go.sh", 1, "removed-key", "0.6.0 to 0.7.0")]
+
+
+def test_a_key_of_a_chosen_group_names_the_releases_that_have_it(project):
+    project.write("go.sh", "torchrun -m verl.trainer.sft_trainer engine=megatron engine.vanilla_mbridge=true\n")
+    (finding,) = project.findings()
+    assert span(finding["fails_on"]) == "0.6.0 to 0.6.1" and "It is in 0.7.0 to" in finding["message"]
+
+
+def test_a_comment_that_cuts_a_command_is_named(project):
+    project.write("go.sh", "python -m verl.trainer.main_ppo \\\n # why\n a.b=1 actor_rollout_ref.rollout.n=2\n")
+    assert "A comment or a space may have cut" in project.findings()[0]["message"]
+
+
+@pytest.mark.parametrize(
+    ("lines", "name"), [(["disable"], "clip_grad"), (["auto"], "grad_clip"), (["auto", "disable"], "grad_clip")]
+)
+def test_a_file_is_fixed_for_the_workers_that_its_jobs_choose(project, lines, name):
+    project.write("main.py", program())
+    project.write("go.sh", "".join(f"python main.py trainer.use_legacy_worker_impl={value}\n" for value in lines))
+    text = EXTENDS + "actor_rollout_ref:\n  actor:\n    grad_clip: 0.3\n"
+    assert f"{name}: 0.3" in project.fixed("conf/job.yaml", text, "--to", "0.7.1")

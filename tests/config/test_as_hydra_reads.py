@@ -59,3 +59,9 @@ class TestBuild:
     def test_an_empty_section_of_a_workers_config_keeps_the_defaults(self):
         flat = {"actor": {"_target_": "verl.workers.config.FSDPActorConfig", "optim": None}}
         assert build(flat).config.actor_rollout_ref.actor.optim.lr == 1e-6
+
+
+def test_a_value_that_only_follows_another_setting_still_moves():
+    roles = {"actor": {"use_torch_compile": False}, "ref": {"use_torch_compile": False}}
+    moved = translate({"actor_rollout_ref": roles}, target="0.9.1").config["actor_rollout_ref"]
+    assert moved["ref"] == {"fsdp_config": {"use_torch_compile": False}}

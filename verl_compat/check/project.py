@@ -35,6 +35,10 @@ class Project:
         self.modules = Modules({file.path: file.data for file in files if file.kind == "python"})
         self._keys_read = cache(self._read_in)
         self.has_key = cache(self._has_key)
+        #: The keys of overrides that `fix` leaves, and that Hydra takes only while the config has them.
+        self.overridden: set[str] = set()
+        #: For each config file, the workers that the jobs which take it in choose. None stands for verl's default.
+        self.workers: dict[Path, set[str | None]] = {}
 
     def defines(self, member: str) -> bool:
         return self._search(rf"def {member}\b") or self._search(rf"\.{member}\b *(:[^=\n]+)?=[^=]")

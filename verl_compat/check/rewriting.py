@@ -2,27 +2,36 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 import re
 import shutil
 import tempfile
+from bisect import bisect_right
 from collections.abc import Iterator
+from itertools import accumulate
 from pathlib import Path
 
 from verl_compat.check.findings import Edit, Source
 from verl_compat.check.output import printable, shown, without_commands
+from verl_compat.check.unified_diff import Stretch, lines_of, unified
 
 
 def rewritten(source: Source) -> str:
+    return _applied(source.text, _edits(source), 0, len(source.text))
+
+
+def _edits(source: Source) -> list[Edit]:
     # The findings of one statement, or of one YAML file, share their edits.
     groups = {id(finding.edits): finding.edits for finding in source.findings}
-    edits: list[Edit] = [edit for group in groups.values() for edit in group]
-    pieces, at = [], 0
-    for edit in sorted(edits, key=lambda edit: (edit.start, edit.end)):
-        pieces += [source.text[at : edit.start], edit.text]
+    return sorted((edit for group in groups.values() for edit in group), key=lambda edit: (edit.start, edit.end))
+
+
+def _applied(text: str, edits: list[Edit], at: int, end: int) -> str:
+    pieces = []
+    for edit in edits:
+        pieces += [text[at : edit.start], edit.text]
         at = max(at, edit.end)
-    return "".join([*pieces, source.text[at:]])
+    return "".join([*pieces, text[at:end]])
 
 
 def encoded(source: Source, text: str) -> bytes:
@@ -53,10 +62,11 @@ def write(source: Source, text: str) -> None:
 def diff(source: Source, text: str) -> Iterator[bytes]:
     """A patch that applies as it is, unless the lines that it shows hold control characters."""
     name = printable(shown(source.path))
-    old, new = (re.findall(r"[^\n]*\n|[^\n]+", version) for version in (source.text, text))
+    old, new = lines_of(source.text), lines_of(text)
+    stretches = _stretches(source, old)
     if source.encoding == "utf-8-sig":
         old[0], new[0] = "\ufeff" + old[0], "\ufeff" + new[0]
-    for line in difflib.unified_diff(old, new, name, name):
+    for line in unified(old, new, stretches, name):
         safe = re.sub(
             r"[\x00-\x08\x0b-\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]|\r(?!\n)",
             lambda match: ascii(match[0])[1:-1],
@@ -65,3 +75,20 @@ def diff(source: Source, text: str) -> Iterator[bytes]:
         safe = without_commands(safe)
         safe += "" if line.endswith("\n") else "\n\\ No newline at end of file\n"
         yield safe.encode(source.encoding.removesuffix("-sig"), "surrogateescape")
+
+
+def _stretches(source: Source, lines: list[str]) -> list[Stretch]:
+    """The runs of lines that the edits touch. Each takes in the line of its end, so that it ends with a whole line."""
+    starts = [0, *accumulate(map(len, lines))]
+    runs: list[tuple[int, int, list[Edit]]] = []
+    for edit in _edits(source):
+        first, last = (min(bisect_right(starts, at), len(lines)) for at in (edit.start, edit.end))
+        if runs and first <= runs[-1][1]:
+            runs[-1][2].append(edit)
+            runs[-1] = runs[-1][0], max(last, runs[-1][1]), runs[-1][2]
+        else:
+            runs.append((first - 1, last, [edit]))
+    return [
+        Stretch(start, end, len(lines_of(_applied(source.text, edits, starts[start], starts[end]))))
+        for start, end, edits in runs
+    ]

@@ -99,7 +99,8 @@ def survey(paths: Iterable[Path], request: Request) -> Survey:
         project.modules.read, project.modules.wanted = check, {path for path in wanted if read[path].kind == "python"}
         project.modules.read_all()
         wanted |= project.modules.wanted
-        for path in read:
+        # Scripts first, since the YAML must keep the keys that they go on overriding.
+        for path in sorted(read, key=lambda path: not _starts_jobs(read[path])):
             if path not in project.modules.wanted and (path in wanted or is_small):
                 check(path)
     sources = [checked[path] for path in read if path in wanted and path in checked]
@@ -159,6 +160,10 @@ def _may_use_verl(file: File, project: Project) -> bool:
         return bool(uses_it) or config_reads.may_break(data, project) or transformers_calls.may_break(data)
     is_launch = kind == "shell" and _HAS_OVERRIDES.search(data)
     return bool(is_launch or _OTHER_USES_VERL.search(data)) or _is_placed(path, kind, project)
+
+
+def _starts_jobs(file: File) -> bool:
+    return file.kind == "shell" or (file.kind == "yaml" and bool(_HAS_OVERRIDES.search(file.data)))
 
 
 def _is_placed(path: Path, kind: str, project: Project) -> bool:

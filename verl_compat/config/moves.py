@@ -75,7 +75,7 @@ def _move(job: Job, names: Names, given: list[Spelling]) -> None:
     target = job.target
     live = homes(names, target)
     meant = [name for name in given if not _is_unset(job, name, names, given)]
-    idle = [name for name in given if name not in meant or _repeats_default(job, name)]
+    idle = [n for n in given if n not in meant or (_repeats_default(job, n) and not _follows_a_choice(job, n, live))]
     if idle == given and all(_may_stay(job, name, live, beside_live=True) for name in given):
         return
     chosen = _choose(job, names, meant or given, live, must_agree=bool(meant))
@@ -136,6 +136,17 @@ def _may_stay(job: Job, name: Spelling, live: list[Spelling], beside_live: bool)
 
 def _repeats_default(job: Job, name: Spelling) -> bool:
     return name.key not in job.explicit and job.is_default(name.key)
+
+
+def _follows_a_choice(job: Job, name: Spelling, live: list[Spelling]) -> bool:
+    """Whether its value is the default only by way of another setting, which the name that is read does not follow."""
+    value, target = job.values[name.key], job.target
+    refers = any(has_reference(default) for _, _, default in config_keys.rows(name.key))
+    is_derived = refers and value != target.default(name.key)
+    is_unread = name not in live and all(
+        other.key not in job.values and job.value(other.key) != value for other in live
+    )
+    return is_derived and is_unread and not has_reference(value)
 
 
 def _agree(job: Job, one: Spelling, other: Spelling) -> bool:

@@ -18,8 +18,8 @@ from verl_compat.check.launch.shell_words import option
 from verl_compat.config.composition import Composition, Folder, OwnFolder, VerlFolder, compose, find, hydra_main
 from verl_compat.errors import ConfigError
 
-#: Hydra reads it from the current folder, so it works only at the top of a checkout of verl.
-CHECKOUT_PATH = re.compile(r"file://(?:\./)?(verl(?:/\w+)+)/?")
+#: Hydra reads it from the current folder, so it works only in a checkout of verl.
+CHECKOUT_PATH = re.compile(r"file://(?:\.\.?/)*(verl(?:/\w+)+)/?")
 _CHOICE = re.compile(r"\s*[+~]?([\w/-]+)(@[\w.]*)?(=(?!\{)|$)")
 
 
@@ -76,7 +76,15 @@ class Configs:
         choices = tuple(text for text, m in matches if m and any(folder.has_group(m[1]) for folder in search))
         if unknown := next((text for text in choices if not is_known(text) or re.search(r"=[^[]*,", text)), None):
             raise ConfigError(f"{_shown(unknown)} chooses among configs as it runs")
-        return Composed(compose(search, name.removesuffix(".yaml"), choices), choices, needs_checkout)
+        name = name.removesuffix(".yaml")
+        try:
+            return Composed(compose(search, name, choices), choices, needs_checkout)
+        except ConfigError as error:
+            if not str(error).startswith("Could not override 'model_engine'"):
+                raise
+        # The project has a folder of that name, but this release has no such group. It counts as a key, then.
+        choices = tuple(text for text in choices if not text.startswith("model_engine="))
+        return Composed(compose(search, name, choices), choices, needs_checkout)
 
     def search_path(
         self, folders: tuple[Folder, ...], name: str, near: Path, release: str, listed: list[str] | None = None

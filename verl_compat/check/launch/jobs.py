@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from verl_compat.catalog import KNOWN_RELEASES, config_files, config_keys, history
@@ -79,6 +80,8 @@ def judge(source: Source, job: Job, start: Start, is_translated: bool) -> dict[W
         if doubt and program.is_verls and (takes_config or not is_known(program.name)):
             _unchecked(source, start, word, doubt)
         return {}
+    if not program.name and _override(word):
+        doubt = "its overrides begin a command of their own. A comment or a space may have cut the line above"
     unseen = next((w for w in arguments if re.match(r"[^=]*\0", w.text) and _is_argument(w, arguments)), None)
     if doubt or unseen:
         _unchecked(source, start, word if doubt else unseen or word, doubt or "an argument is known only when it runs")
@@ -88,6 +91,7 @@ def judge(source: Source, job: Job, start: Start, is_translated: bool) -> dict[W
     if compositions and uses_verl and not any(composition.has_trainer for composition in compositions.values()):
         other_configs.judge(source, list(settings), compositions)
         return {}
+    _note_workers(job, list(settings), compositions.values())
     file = None if program.is_verls else job.project.configs.file_of(program, source.path.parent)
     launch = Launch(
         [setting for setting in settings if not setting.key.startswith(OUR_KEYS)],
@@ -133,6 +137,15 @@ def _as_meant(compositions: dict[str, Composition], arguments: list[Word]) -> di
     """Leaves out the releases that lack `model_engine`, whose FSDP config would refuse each key of another engine."""
     chooses = any(argument.text.startswith("model_engine=") for argument in arguments)
     return {release: found for release, found in compositions.items() if not chooses or found.declares("model_engine")}
+
+
+def _note_workers(job: Job, settings: list[Setting], compositions: Iterable[Composition]) -> None:
+    given = [setting.value for setting in settings if setting.key == keys.WORKERS]
+    for composition in compositions:
+        chosen = given[-1] if given else composition.own_values.get(keys.WORKERS)
+        for place in (part.file.place for part in composition.parts):
+            if isinstance(place, Path):
+                job.project.workers.setdefault(place, set()).add(chosen and str(chosen))
 
 
 def _migrates(job: Job, program: Program) -> bool:

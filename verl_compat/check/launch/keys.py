@@ -25,6 +25,9 @@ from verl_compat.errors import ConfigError
 #: Translation leaves a reference to the environment alone, so it stands for any value that is not written out.
 UNKNOWN = "${oc.env:UNKNOWN}"
 
+#: Up to 0.7.1 it chooses the workers, and so which name of a setting is read.
+WORKERS = "trainer.use_legacy_worker_impl"
+
 _RULES = {"moved": "moved-key", "split": "moved-key", "removed": "removed-key", "inert": "inert-key"}
 _PROBLEMS = {
     "moved-key": "has another name",
@@ -72,6 +75,8 @@ class Launch:
     may_rewrite: bool = True
     #: The project's own entry point.
     program: Path | None = None
+    #: What the job's other files and its command line say of how these settings are read.
+    around: Flat = field(default_factory=dict)
 
 
 class Rewrite(NamedTuple):
@@ -190,7 +195,7 @@ def _translate(launch: Launch, release: str) -> _Outcome:
         outcome = _Outcome(schema_of(composition, given, release), given)
     else:
         name = launch.config_name or ("fully_async_ppo_trainer" if launch.fully_async else None)
-        outcome = _Outcome(schema_for(given, release, name), given)
+        outcome = _Outcome(schema_for(launch.around | given, release, name), given)
     usable = dict(given)
     explicit = [setting.key for setting in launch.settings if setting.prefix is not None]
     for _ in range(_MOST_REFUSALS):
@@ -213,7 +218,8 @@ def _translate(launch: Launch, release: str) -> _Outcome:
 
 def _faults(job: Job, launch: Launch, setting: Setting, outcome: _Outcome) -> Iterator[_Fault]:
     key = setting.key
-    if key.endswith("._target_"):
+    composition = launch.compositions.get(outcome.schema.release)
+    if key.endswith("._target_") or (key == "model_engine" and composition and key in composition.own_values):
         return
     changes = outcome.changes.get(key, [])
     for change in changes:
@@ -262,9 +268,11 @@ def _fault(job: Job, launch: Launch, setting: Setting, outcome: _Outcome, change
 
 
 def _must_stay(job: Job, launch: Launch, setting: Setting, schema: Schema) -> bool:
-    """Whether the project's own code reads the key, on a release that still lets it be set."""
+    """Whether the project's own code reads the key, or a script needs it, on a release that still lets it be set."""
+    key = setting.key
     is_taken = setting.prefix is None or _takes_prefix(job, launch, setting, schema, is_known=True)
-    return is_taken and not schema.field(setting.key) and job.project.reads(setting.key, launch.program)
+    is_needed = setting.prefix is None and key in job.project.overridden and not schema.declares(key)
+    return is_taken and not schema.field(key) and (is_needed or job.project.reads(key, launch.program))
 
 
 def _is_legacy_reward(job: Job, launch: Launch, setting: Setting, schema: Schema) -> bool:

@@ -6,9 +6,12 @@ from collections.abc import Mapping
 
 from verl_compat.catalog import KNOWN_RELEASES, config_files, span
 from verl_compat.check.findings import Source
-from verl_compat.check.launch.keys import BOTH, NEVER, Setting, hydra_takes, note_added
+from verl_compat.check.launch.keys import BOTH, Setting, hydra_takes, note_added
 from verl_compat.config.composition import Composition
 from verl_compat.config.history import other_configs_with
+
+_ABSENT = "is not in this program's config, so Hydra refuses it"
+_MISSPELT = "Check the spelling, or add a key of your own with `+`."
 
 
 def judge(source: Source, settings: list[Setting], compositions: Mapping[str, Composition]) -> None:
@@ -21,9 +24,11 @@ def judge(source: Source, settings: list[Setting], compositions: Mapping[str, Co
         if setting.prefix == "+":
             rule, problem, advice = "override-prefix", "is already in the config, so Hydra refuses the `+`", BOTH
         elif places := " ".join(other_configs_with(key)):
-            rule, problem, advice = "removed-key", "is not in this program's config, so Hydra refuses it", places
+            rule, problem, advice = "removed-key", _ABSENT, places
+        elif taking := compositions.keys() - set(refusing):
+            rule, problem, advice = "removed-key", _ABSENT, f"It is in {span(taking)}."
         else:
-            rule, problem, advice = "override-prefix", "is not in the config, so Hydra refuses it", NEVER
+            rule, problem, advice = "override-prefix", "is not in the config, so Hydra refuses it", _MISSPELT
         source.add(setting.offset, rule, key, refusing, f"`{key}` {problem}", advice, setting.statement_line)
 
 

@@ -44,7 +44,7 @@ class Placements:
             (self._configs.folder(primary.parent),), primary.name, primary.parent, release
         )
         # With --config-dir, verl's entry point supplies its own folder.
-        return compose(tuple(dict.fromkeys([*folders, VerlFolder(release)])), primary.name.removesuffix(".yaml"))
+        return compose(tuple(dict.fromkeys([*folders, VerlFolder(release)])), primary.name.removesuffix(".yaml"), ())
 
     def _place(self, primary: Path) -> None:
         self.primaries.setdefault(primary, []).append(primary)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
+from verl_compat.catalog import config_keys
 from verl_compat.check.files import files_under, read_bytes
 from verl_compat.check.findings import UnreadableError
 from verl_compat.config.moves import spellings
@@ -37,8 +38,8 @@ def keys_read_under(folder: Path) -> set[str]:
 
 
 def is_read(key: str, keys: Collection[str]) -> bool:
-    """Whether ``keys`` has this one, or a section around it that has another name as a whole."""
-    for name in (name for name in lineage(key) if name == key or spellings(name)):
+    """Whether ``keys`` has this one, or a section around it that is the project's own or moves as a whole."""
+    for name in (name for name in lineage(key) if name == key or spellings(name) or name not in config_keys.sections()):
         parts = name.split(".")
         ends = (".".join(parts[start:]) for start in range(len(parts)))
         # A short word such as `path` or `enable` says nothing by itself.

@@ -58,6 +58,7 @@ def check_commands(source: Source, job: Job, commands: Iterable[list[Word]]) -> 
     judged: set[tuple[Word, Word]] = set()
     offers: dict[int, set[tuple[Edit, ...]]] = {}
     mended: list[tuple[int, Finding]] = []
+    unadded: dict[int, str] = {}
     for words in commands:
         start = jobs.find_start(words)
         pairs = {(start.word, word) for word in (start.word, *start.arguments)} if start else judged
@@ -66,8 +67,9 @@ def check_commands(source: Source, job: Job, commands: Iterable[list[Word]]) -> 
             continue
         judged |= pairs
         rewrites = jobs.judge(source, job, start, _is_translated(words))
-        for word in filter(lambda word: jobs.OVERRIDE.match(word.text), start.arguments):
+        for word, match in ((word, match) for word in start.arguments if (match := jobs.OVERRIDE.match(word.text))):
             place = Text(word.pieces).cut(0, 1)[0].start
+            unadded |= {} if "+" in match[1] or place < 0 else {place: match[3]}
             setting, rewrite = rewrites.get(word, (None, None))
             offers.setdefault(place, set()).add(
                 _edits(source, word, setting, rewrite.settings) if setting and rewrite else ()
@@ -75,6 +77,9 @@ def check_commands(source: Source, job: Job, commands: Iterable[list[Word]]) -> 
             mended += [(place, finding) for finding in rewrite.findings] if rewrite else []
     for place, finding in mended:
         finding.edits = next(iter(offers[place])) if len(offers[place]) == 1 else ()
+    job.project.overridden.update(
+        key for place, key in unadded.items() if offers[place] == {()} or len(offers[place]) > 1
+    )
     source.merge_findings(first)
     return {(p.start, p.start + len(p.text)) for _, word in judged for p in word.pieces if p.is_in_place}
 

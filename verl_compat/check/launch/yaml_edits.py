@@ -166,10 +166,11 @@ class _Mover:
         return lines
 
     def _with_comments(self, entry: Entry) -> int:
-        """Where the comment lines just above ``entry`` begin."""
+        """Where the comment lines just above ``entry`` begin. Those above the first key are the file's header."""
         source = self.source
         number = source.line_at(entry.start)
-        while number > 1 and source.line(number - 1).startswith(" " * self._column(entry) + "#"):
+        is_first = entry.parent is self.root and entry is self.root.children[0]
+        while not is_first and number > 1 and source.line(number - 1).startswith(" " * self._column(entry) + "#"):
             number -= 1
         return source.line_starts[number - 1]
 

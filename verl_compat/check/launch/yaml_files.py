@@ -12,7 +12,7 @@ from verl_compat.check import absence
 from verl_compat.check.findings import Edit, Source, UnreadableError
 from verl_compat.check.launch import jobs, keys, other_configs, shell_scripts, yaml_edits
 from verl_compat.check.launch.configs import CHECKOUT_PATH
-from verl_compat.check.launch.keys import UNKNOWN, Launch, Setting
+from verl_compat.check.launch.keys import UNKNOWN, WORKERS, Launch, Setting
 from verl_compat.check.launch.shell_text import Piece, Word
 from verl_compat.check.launch.yaml_tree import Entry, entries
 from verl_compat.check.project import REFERENCE, Job
@@ -118,6 +118,13 @@ def _is_verls_tree(source: Source, job: Job) -> bool:
     return all(found.composition.verl_files for found in placed)
 
 
+def _workers(source: Source, job: Job) -> set[bool]:
+    """For the jobs that take the file in, whether they switch the legacy workers off."""
+    placed = job.project.placements.of.get(source.path, []) if job.project.has_hydra_configs else []
+    chosen = job.project.workers.get(source.path) or [found.composition.own_values.get(WORKERS) for found in placed]
+    return {value == "disable" for value in chosen}
+
+
 def _check_defaults(source: Source, job: Job, root: Entry) -> None:
     listed = next((child for child in root.children if child.name == "defaults" and not child.is_mapping), None)
     placements = job.project.placements
@@ -196,6 +203,8 @@ def _check_config(source: Source, job: Job, root: Entry, prefix: str, base: str,
         if refers or key.partition(".")[0] in config_keys.sections():
             is_written = entry.scalar is not None
             places[Setting(key, value, entry.start, is_literal=is_written, is_fixed=is_written)] = entry
+    workers = _workers(source, job)
+    is_in_doubt = len(workers) > 1 and job.target in config_keys.releases_with(WORKERS)
     launch = Launch(
         list(places),
         job.releases,
@@ -203,7 +212,8 @@ def _check_config(source: Source, job: Job, root: Entry, prefix: str, base: str,
         # Which entry point reads the file is not written in it, and verl's own is the likeliest.
         migrates_reward=True,
         fully_async=any(setting.key.startswith("async_training.") for setting in places),
-        may_rewrite=may_rewrite,
+        may_rewrite=may_rewrite and not is_in_doubt,
+        around={WORKERS: "disable"} if workers == {True} else {},
     )
     rewrites = {places[setting]: (setting, new) for setting, new in keys.judge(source, job, launch).items()}
     yaml_edits.add_edits(source, root, rewrites, prefix, partial(keys.with_their_references, source, job, list(places)))
