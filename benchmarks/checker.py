@@ -82,7 +82,7 @@ def one_config(size):
 def many_projects(size):
     """No two have a name in common, so that nothing learnt of one serves the next."""
     files = {}
-    for n in range(20 * size):
+    for n in range(8 * size):
         files[f"p{n}/main.py"] = PROGRAM
         files[f"p{n}/conf/job.yaml"] = f"{CONFIG}critic:\n  grad_clip: 0.3\nmine{n}: 1\n"
         files[f"p{n}/go.sh"] = f"python main.py actor_rollout_ref.actor.grad_clip=0.3 +trainer.own{n}=1\n"

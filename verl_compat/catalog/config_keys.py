@@ -47,7 +47,8 @@ def releases_with(key: str, variant: str | None = None) -> set[str]:
 @cache
 def sections() -> frozenset[str]:
     """Every key that holds other keys in some release."""
-    return frozenset(key[:at] for key in all_keys() for at, letter in enumerate(key) if letter == ".")
+    parents = {key.rpartition(".")[0] + "." for key in all_keys() if "." in key}
+    return frozenset(key[:at] for key in parents for at, letter in enumerate(key) if letter == ".")
 
 
 def releases_with_field(dataclass: str, field: str) -> set[str]:

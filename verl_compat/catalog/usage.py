@@ -74,6 +74,7 @@ def row_fields(release: str) -> frozenset[str]:
     return _items("rows", release)
 
 
+@cache
 def _calls(subject: str, release: str) -> list[Call]:
     found = []
     for item in sorted(_items(subject, release)):

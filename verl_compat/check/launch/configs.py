@@ -48,6 +48,7 @@ class Configs:
     def __init__(self, import_path: Iterable[Path] = ()) -> None:
         self._import_path = list(import_path)
         self.folder = cache(OwnFolder)
+        self.composition = cache(compose)
         self.roots = cache(self._roots)
         self.locate = cache(self._locate)
         self.text_of = cache(_text_of)
@@ -78,13 +79,13 @@ class Configs:
             raise ConfigError(f"{_shown(unknown)} chooses among configs as it runs")
         name = name.removesuffix(".yaml")
         try:
-            return Composed(compose(search, name, choices), choices, needs_checkout)
+            return Composed(self.composition(search, name, choices), choices, needs_checkout)
         except ConfigError as error:
             if not str(error).startswith("Could not override 'model_engine'"):
                 raise
         # The project has a folder of that name, but this release has no such group. It counts as a key, then.
         choices = tuple(text for text in choices if not text.startswith("model_engine="))
-        return Composed(compose(search, name, choices), choices, needs_checkout)
+        return Composed(self.composition(search, name, choices), choices, needs_checkout)
 
     def search_path(
         self, folders: tuple[Folder, ...], name: str, near: Path, release: str, listed: list[str] | None = None

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from verl_compat.catalog import RELEASES
 from verl_compat.catalog.config_files import PACKAGE
 from verl_compat.check.launch.configs import Configs
-from verl_compat.config.composition import Composition, VerlFolder, compose
+from verl_compat.config.composition import Composition, VerlFolder
 from verl_compat.errors import ConfigError
 
 _HAS_DEFAULTS = re.compile(rb"^(?:\xef\xbb\xbf)?defaults:(?:[^\n]*\[|(?:\s|#[^\n]*\n)*-)", re.MULTILINE)
@@ -44,7 +44,8 @@ class Placements:
             (self._configs.folder(primary.parent),), primary.name, primary.parent, release
         )
         # With --config-dir, verl's entry point supplies its own folder.
-        return compose(tuple(dict.fromkeys([*folders, VerlFolder(release)])), primary.name.removesuffix(".yaml"), ())
+        search = tuple(dict.fromkeys([*folders, VerlFolder(release)]))
+        return self._configs.composition(search, primary.name.removesuffix(".yaml"), ())
 
     def _place(self, primary: Path) -> None:
         self.primaries.setdefault(primary, []).append(primary)

@@ -20,6 +20,7 @@ from verl_compat.check.python.values import (
 )
 
 _IMPORTED = re.compile(rb"import[ \t]+(\([^)]*|[^\n\\]*(?:\\\r?\n[^\n\\]*)*)")
+_FROM = re.compile(rb"from[ \t]+(\.*)([\w.]*)[ \t]+" + _IMPORTED.pattern)
 _DEEPEST = 12
 _MOST_READINGS = 4
 
@@ -51,8 +52,8 @@ class Modules:
             again = {path for path in late if self._readings[path] < _MOST_READINGS}
             for path in again:
                 del self._exports[path]
-            self.wanted |= (new := set(self._importers()))
-            waiting = sorted(again | new)
+            self.wanted.update(list(self._importers()))
+            waiting = sorted(self.wanted - self._exports.keys())
 
     def publish(self, path: Path, names: Mapping[str, Values]) -> None:
         self._exports[path] = {name: values for name, values in names.items() if self._is_of_interest(values)}
@@ -70,6 +71,8 @@ class Modules:
 
     def member(self, importer: Path, module: Path, name: str) -> Values | OwnModule:
         """What ``from module import name`` gives."""
+        if module not in self.wanted and self._hands_on(module, name):
+            self.wanted.add(module)  # now, or the importer would have to be read again
         if values := self.exports(module).get(name):
             return values
         if module.name == "__init__.py" and (inner := self._by_stem.get(f"{module.parent}/{name}")):
@@ -90,6 +93,21 @@ class Modules:
         self._open.pop()
         self._exports.setdefault(path, {})
 
+    def _hands_on(self, module: Path, name: str) -> bool:
+        """Whether it imports this name from a file that is wanted."""
+        has_name = name.encode(errors="replace") in self._imported.get(module, ())
+        return has_name and any(name in names and file in self.wanted for file, names in self._sources(module))
+
+    def _sources(self, path: Path) -> Iterator[tuple[Path | None, list[str]]]:
+        """The file and the names of each `from ... import`."""
+        for dots, module, names in _FROM.findall(self._files[path]):
+            yield self.find(path, module.decode(), len(dots)), re.findall(r"\w+", names.decode(errors="replace"))
+
+    def _takes_an_export(self, path: Path) -> bool:
+        return any(
+            file and not self._exports.get(file, {}).keys().isdisjoint(names) for file, names in self._sources(path)
+        )
+
     def _gives(self, module: Path, name: str) -> bool:
         return bool(self._exports.get(module)) if name == "*" else name in self._exports.get(module, ())
 
@@ -104,7 +122,7 @@ class Modules:
                 data = self._files[path]
                 stems = [stem for stem in by_module if stem + b" import" in data] if b"*" in words else words
                 used = (b"." + name if stem in words else b"" for stem in stems for name in by_module.get(stem, ()))
-                if not names.isdisjoint(words) or any(text in data for text in used):
+                if (not names.isdisjoint(words) and self._takes_an_export(path)) or any(t in data for t in used):
                     yield path
 
     @cached_property

@@ -36,10 +36,14 @@ _IS_AWARE = re.compile(r"transformers(?:\.__version__|_version|\W\))|normalize_t
 def may_break(data: bytes) -> bool:
     """Whether a file that never mentions verl is worth parsing for this."""
     calls = _TEMPLATE_CALL.findall(data) if b"apply_chat_template(" in data else ()
-    if any(b"tokenize=False" not in call and b"return_dict" not in call for call in calls):
-        return True
     names = (*GONE_NAMES, *GONE_METHODS, ".rope_theta") if b"transformers" in data else ()
-    return any(name.encode() in data for name in names)
+    is_used = any(map(_may_tokenize, calls)) or any(name.encode() in data for name in names)
+    return is_used and not _IS_AWARE.search(data.decode(errors="replace"))
+
+
+def _may_tokenize(arguments: bytes) -> bool:
+    is_open = b"tokenize=True" in arguments or not re.search(rb"\btokenize=|,\s*\*\*", arguments)
+    return is_open and b"return_dict" not in arguments
 
 
 def check_name(context: Context, node: Located, name: str) -> None:
