@@ -242,3 +242,33 @@ def test_bash_gives_the_rewritten_script_the_translated_arguments(project):
     project.fixed("a.sh", script, "--to", "0.9.1")
     printed = subprocess.check_output(["bash", "a.sh"], text=True, env={**os.environ, "HOME": "/h"})
     assert printed.splitlines()[2:] == [f"{NEW}=True", "reward.custom_reward_function.path=/h/my reward.py"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.sh", "xargs python -m verl.trainer.main_ppo < args.txt"),
+        ("a.sh", "cat args.txt | parallel python -m verl.trainer.main_ppo {}"),
+        ("a.sh", "python -m verl.trainer.main_ppo actor_rollout_ref.actor.{grad_clip,entropy_coeff}=0.3"),
+        ("a.sh", "python -c 'from verl.trainer.main_ppo import TaskRunner'"),
+        ("a.sh", "python - <<EOF\nimport verl.workers.fsdp_workers\nEOF"),
+        ("Makefile", "go:\n\tpython -m verl.trainer.main_ppo $(ARGS)"),
+        ("Dockerfile", 'CMD ["python", "-m", "verl.trainer.main_ppo"]'),
+    ],
+)
+def test_what_is_not_followed_is_never_called_supported(project, name, text):
+    assert [rule for _, rule, _ in project.check(name, text + "\n")] == ["unchecked"]
+    assert "Supports" not in project.run("check").stdout
+
+
+def test_a_remark_about_verl_is_not_unchecked(project):
+    project.write("a.sh", "# from verl.a import b\necho 'import verl.a'\n")
+    project.write("Makefile", "# python -m verl.trainer.main_ppo\n")
+    assert project.findings() == []
+
+
+def test_a_script_is_known_by_its_first_line(project):
+    project.write("LICENSE", "python -m verl.trainer.main_ppo actor_rollout_ref.actor.grad_clip=0.3\n")
+    project.write("installer", b"#!/bin/sh\n\0")
+    project.write("go", "#!/usr/bin/env bash\npython -m verl.trainer.main_ppo actor_rollout_ref.actor.grad_clip=0.3\n")
+    assert [(row["path"], row["rule"]) for row in project.findings()] == [("go", "inert-key")]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import stat
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -24,6 +25,8 @@ KINDS = {
     **dict.fromkeys((".yaml", ".yml"), "yaml"),
     **dict.fromkeys((".patch", ".diff"), "patch"),
 }
+_TASK_FILES = {"makefile", "justfile", "dockerfile"}
+_INTERPRETER = re.compile(rb"#![^\n]*?\b(python|(?:ba|z|da)?sh\b)")
 _NEVER_OURS = {".git", ".hg", ".nox", ".tox", ".venv", "__pycache__", "node_modules", "site-packages"}
 
 
@@ -43,7 +46,9 @@ def read_bytes(file: Path) -> bytes:
 
 
 def kind_of(file: Path, data: bytes) -> str:
-    """python, shell, yaml or patch."""
+    """python, shell, yaml, patch or tasks."""
+    if file.name.lower() in _TASK_FILES:
+        return "tasks"
     if kind := KINDS.get(file.suffix.lower()):
         return kind
     interpreter = data.partition(b"\n")[0] if data.startswith(b"#!") else b""
@@ -87,8 +92,22 @@ def files_under(root: Path, vendored: list[Path]) -> Iterator[Path]:
                     stack.append((path, ignores))
             elif entry.is_symlink() and not os.path.isfile(path):
                 continue
-            elif path.suffix.lower() in KINDS and not _is_ignored(path, "", ignores):
+            elif _is_of_a_kind(entry, path) and not _is_ignored(path, "", ignores):
                 yield path
+
+
+def _is_of_a_kind(entry: os.DirEntry[str], path: Path) -> bool:
+    """By its name, or by its `#!` line if the name has no ending."""
+    if "." in entry.name or not entry.is_file():
+        return path.suffix.lower() in KINDS
+    try:
+        with open(path, "rb") as file:
+            top = file.read(MAX_BYTES + 1) if file.peek(2).startswith(b"#!") else b""
+    except OSError:
+        return False
+    # An installer may be a script with an archive behind it.
+    is_script = _INTERPRETER.match(top[:200]) and len(top) <= MAX_BYTES and b"\0" not in top
+    return bool(is_script) or entry.name.lower() in _TASK_FILES
 
 
 def _is_environment(folder: Path) -> bool:

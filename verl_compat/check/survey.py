@@ -26,6 +26,7 @@ _READERS = {
     "shell": "launch.shell_scripts",
     "yaml": "launch.yaml_files",
     "patch": "patches",
+    "tasks": "launch.task_files",
 }
 #: In a larger project, parsing files that cannot have findings only to report bad ones would double the time.
 _PARSED_WHOLE = 2**18

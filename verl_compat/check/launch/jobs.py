@@ -29,6 +29,9 @@ SEARCH_PATH = "hydra.searchpath=[pkg://verl.trainer.config]"
 _INTERPRETER = re.compile(r"(.*/)?(python[\d.]*|torchrun|deepspeed|accelerate|uv)|.*[\0\1]")
 _MODULE_FLAG = re.compile(r"(?:-[uBOEsIqd]*m|--module=?)(.*)")
 _RUNNERS = re.compile(r"torch\.distributed\.\w+|debugpy|pdb|cProfile|accelerate\..*|coverage")
+_FEEDERS = re.compile(r"(.*/)?(xargs|parallel)")
+#: Text that is not known, or braces, where a key should be.
+_UNSEEN_KEY = re.compile(r"[^=]*\0|[^=]*\{[^=]*,")
 _ONLY_VERLS = ("actor_rollout_ref.", "async_training.", "custom_reward_function.", "ray_kwargs.")
 
 
@@ -37,6 +40,8 @@ class Start(NamedTuple):
     #: The word that names the program, and those after it.
     word: Word
     arguments: list[Word]
+    #: A launcher such as `xargs` adds arguments from its input.
+    is_fed: bool = False
 
 
 def is_only_verls(key: str) -> bool:
@@ -46,6 +51,12 @@ def is_only_verls(key: str) -> bool:
 
 def find_start(words: list[Word]) -> Start | None:
     """The Python program of a command, behind any launcher. A command with verl's overrides has one, seen or not."""
+    start = _start(words)
+    before = words[: len(words) - len(start.arguments)] if start else []
+    return start and start._replace(is_fed=any(_FEEDERS.fullmatch(word.text) for word in before))
+
+
+def _start(words: list[Word]) -> Start | None:
     in_python = False
     for place, word in enumerate(words):
         if flag := _MODULE_FLAG.fullmatch(word.text):
@@ -65,7 +76,7 @@ def find_start(words: list[Word]) -> Start | None:
 
 def judge(source: Source, job: Job, start: Start, is_translated: bool) -> dict[Word, tuple[Setting, Rewrite]]:
     """Adds the findings to ``source``, and gives the rewrites that are certain. `run` mends a translated job."""
-    program, word, arguments = start
+    program, word, arguments, is_fed = start
     releases = job.releases
     if program.is_verls and is_known(program.name):
         releases = frozenset(history.releases_with(program.name)) & releases
@@ -82,7 +93,8 @@ def judge(source: Source, job: Job, start: Start, is_translated: bool) -> dict[W
         return {}
     if not program.name and _override(word):
         doubt = "its overrides begin a command of their own. A comment or a space may have cut the line above"
-    unseen = next((w for w in arguments if re.match(r"[^=]*\0", w.text) and _is_argument(w, arguments)), None)
+    unseen = next((w for w in arguments if _UNSEEN_KEY.match(w.text) and _is_argument(w, arguments)), None)
+    unseen = word if is_fed else unseen
     if doubt or unseen:
         _unchecked(source, start, word if doubt else unseen or word, doubt or "an argument is known only when it runs")
     settings = {setting: argument for argument in arguments for setting in _settings(source, job, argument)}

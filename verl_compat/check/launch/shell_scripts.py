@@ -23,6 +23,7 @@ ENTRY_POINTS = {
 }
 
 _MEANT_FOR_VERL = re.compile(r"""(?<![\w.${:-])(\w+(?:\.\w+)+)["']?=|-m\s+(verl\.[\w.]+)""")
+_INLINE_PYTHON = re.compile(r"(?:from|import) (verl\.[\w.]+)")
 
 
 def check(source: Source, job: Job) -> None:
@@ -50,6 +51,9 @@ def check_text(source: Source, job: Job, start: int, end: int, is_folded: bool =
     elif lost and not job.project.is_sourced(source.path.name):
         subject = lost[1] or lost[2]
         source.add_unchecked(lost.start(), subject, f"`{subject}` was not checked: it reaches no job that we can see")
+    remarks, inline = sorted(reading.remarks), _INLINE_PYTHON.finditer(source.text, start, end)
+    if found := next((match for match in inline if not _is_within(match.start(), remarks)), None):
+        source.add_unchecked(found.start(), found[1], "Python code inside a script was not checked")
 
 
 def check_commands(source: Source, job: Job, commands: Iterable[list[Word]]) -> set[tuple[int, int]]:
