@@ -129,3 +129,16 @@ def test_the_installed_transformers_agrees(tmp_path):
     }
     assert seen == dict.fromkeys(seen, transformers.__version__.startswith("4."))
     assert all(hasattr(transformers, name) for name in GONE_NAMES.values())
+
+
+@pytest.mark.parametrize(
+    ("code", "releases"),
+    [
+        ("PAIRS = [({}, 'mine.mode')]", "0.6.0 to 0.6.1, 0.9.1"),
+        ("import verl\nif verl.__version__ != '0.9.1':\n    select(config, {})", "0.6.0 to 0.6.1"),
+        ("from verl_compat.config import build\nbuild({{{}: 'R2'}})", None),
+    ],
+)
+def test_a_key_in_a_string(project, code, releases):
+    found = project.check("a.py", code.format("'actor_rollout_ref.actor.router_replay.mode'"))
+    assert [row[1:] for row in found] == [("named-key", releases)] * bool(releases)

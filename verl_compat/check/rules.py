@@ -23,6 +23,7 @@ SEVERITIES = {
     "broken-contract": "error",
     "transformers": "warning",
     "config-read": "error",
+    "named-key": "warning",
     "missing-entry-point": "error",
     "missing-config": "error",
     "search-path": "warning",

@@ -33,11 +33,12 @@ SECTIONS = frozenset(
 _OLD_REWARD = ("custom_reward_function.", "reward_model.")
 _STUBS = f"{config_files.TRAINER}/legacy_reward_impl"
 _CHAIN = re.compile(rf"\.(?:(?<=config\.)|(?<=cfg\.)|(?<=conf\.))((?:{'|'.join(SECTIONS)})(?:\.\w+){{2,}})".encode())
+_QUOTED = re.compile(rb"""actor_rollout_ref(?<=["']actor_rollout_ref)[\w.]+(?=["'])""")
 
 
 def may_break(data: bytes, project: Project) -> bool:
     """Whether a file that never mentions verl reads a key that only some releases have."""
-    keys = (_known_part(chain.decode()) for chain in _CHAIN.findall(data))
+    keys = (_known_part(chain.decode()) for chain in (*_CHAIN.findall(data), *_QUOTED.findall(data)))
     return any(
         key.count(".") >= 2 and not _releases_with(key) >= set(RELEASES) and not project.has_key(key) for key in keys
     )
@@ -62,6 +63,20 @@ def check_read(context: Context, node: ast.expr, chain: str) -> Values:
         )
     _check_stub(context, node, key)
     return context.everywhere(Key(key)) if key == chain and key in config_keys.sections() else NOTHING
+
+
+def may_name_keys(text: str) -> bool:
+    """Code that uses verl_compat most likely hands such strings to it, in any release's spelling."""
+    return "actor_rollout_ref." in text and "verl_compat" not in text
+
+
+def check_string(context: Context, node: ast.Constant) -> None:
+    """A key as a string, as in a table for `OmegaConf.select`. What is done with it is not followed."""
+    key = node.value
+    if isinstance(key, str) and key.startswith("actor_rollout_ref.") and key == _known_part(key):
+        missing = context.live - _releases_with(key)
+        if missing and not context.project.has_key(key):
+            context.report("named-key", node, key, missing, f"The config has no `{key}`", _advice(key, missing))
 
 
 def get(context: Context, call: ast.Call, section: str, name: str) -> Values:

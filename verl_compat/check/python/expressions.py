@@ -31,6 +31,7 @@ class Expressions:
     def __init__(self, context: Context, result_of: Callable[[OwnFunction], Values]) -> None:
         self.context = context
         self.function: OwnFunction | None = None
+        self._may_name_keys = config_reads.may_name_keys(context.source.text)
         self._readers: dict[type, Callable[[Any], Values]] = {
             ast.Attribute: self.chain,
             ast.Await: lambda node: self.read(node.value),
@@ -58,6 +59,8 @@ class Expressions:
                 self.context.mention(node.id)
             return values
         if type(node) is ast.Constant:
+            if self._may_name_keys:
+                config_reads.check_string(self.context, node)
             return NOTHING
         reader = self._readers.get(type(node))
         return reader(node) if reader else self._parts(node)
