@@ -143,10 +143,9 @@ def _follows_a_choice(job: Job, name: Spelling, live: list[Spelling]) -> bool:
     value, target = job.values[name.key], job.target
     refers = any(has_reference(default) for _, _, default in config_keys.rows(name.key))
     is_derived = refers and value != target.default(name.key)
-    is_unread = name not in live and all(
-        other.key not in job.values and job.value(other.key) != value for other in live
-    )
-    return is_derived and is_unread and not has_reference(value)
+    unset = [other for other in live if other.key in target.defaults and other.key not in job.values]
+    is_unread = unset == live and all(job.value(other.key) != value for other in live)
+    return is_derived and is_unread and bool(live) and not has_reference(value)
 
 
 def _agree(job: Job, one: Spelling, other: Spelling) -> bool:
