@@ -24,7 +24,7 @@ class StoredRelease:
         return [module for module in _paragraphs() if self.has_module(module)]
 
     def has_module(self, module: str) -> bool:
-        return module in _paragraphs() and self.release in read_ranges(_paragraphs()[module][0])
+        return self.release in _releases_with(module)
 
     def names(self, module: str) -> Mapping[str, str]:
         return _names(module, self.release)
@@ -82,6 +82,11 @@ def _paragraphs() -> dict[str, tuple[str, str]]:
         module, ranges = heading.split("\t")
         paragraphs[module] = ranges, body
     return paragraphs
+
+
+@cache
+def _releases_with(module: str) -> frozenset[str]:
+    return read_ranges(_paragraphs()[module][0]) if module in _paragraphs() else frozenset()
 
 
 @cache

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Callable
+from functools import cache
 from typing import TYPE_CHECKING
 
 from verl_compat.catalog import history
@@ -46,6 +47,7 @@ _IMPORTERS = {
 }
 _LISTED_PATH = re.compile(r"""(?:[\[(,:]\s*|= *f?)["']verl\.(?!py\b)[\w{]""")
 _PROBES = {"hasattr", "getattr", "object", "setattr", "signature", "super", "remote"}
+_is_worker_group = cache(contracts.WORKER_GROUP.search)
 
 
 class Calls:
@@ -57,7 +59,7 @@ class Calls:
     def read(self, node: ast.Call) -> Values:
         context, function, name, read = self.context, node.func, last_name(node), self.expressions.read
         callees = self.expressions.chain(function, True) if type(function) is ast.Attribute else read(function)
-        arguments = [read(argument) for argument in node.args]
+        arguments = list(map(read, node.args))
         for keyword in node.keywords:
             read(keyword.value)
             if keyword.arg == "_target_":
@@ -70,7 +72,7 @@ class Calls:
         if name in _PROBES and (values := self._probe(node, name, arguments)):
             return values
         if isinstance(function, ast.Attribute):
-            if contracts.WORKER_GROUP.search(last_name(function.value)):
+            if _is_worker_group(last_name(function.value)):
                 return contracts.check_rpc(context, node, name, arguments)
             if name == "get" and text:
                 section = self.expressions.section_of(function.value, text)

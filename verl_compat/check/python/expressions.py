@@ -26,6 +26,9 @@ from verl_compat.check.python.values import (
     text_of,
 )
 
+#: Attributes that say something whatever they are taken from.
+_TELLING_NAMES = config_reads.SECTIONS | transformers_calls.WATCHED
+
 
 class Expressions:
     def __init__(self, context: Context, result_of: Callable[[OwnFunction], Values]) -> None:
@@ -105,6 +108,13 @@ class Expressions:
 
     def chain(self, node: ast.Attribute | ast.Subscript, is_called: bool = False) -> Values:
         """Takes a whole chain at once, so that a config key is reported in full."""
+        if type(node) is ast.Attribute and type(node.value) is ast.Name and node.attr not in _TELLING_NAMES:
+            # By far the commonest chain, and most often of something unknown.
+            values = self.read(node.value)
+            if not values:
+                return NOTHING
+            if type(first := one_of(values)) is not Key:
+                return self._step(node, values, first, node.attr, is_called)
         steps: list[tuple[ast.Attribute | ast.Subscript, str]] = []
         root: ast.expr = node
         while type(root) is ast.Attribute or type(root) is ast.Subscript:

@@ -80,12 +80,12 @@ class Statements:
             function.body.clear()
 
     def _block(self, statements: Iterable[ast.stmt]) -> None:
-        context = self.context
+        context, reader_of, plain = self.context, self._readers.get, self._plain
         for statement in statements:
             if not context.live:
                 break
             context.statement_line = statement.lineno
-            (self._readers.get(type(statement)) or self._plain)(statement)
+            reader_of(type(statement), plain)(statement)
 
     def _plain(self, node: ast.AST) -> None:
         for part in ast.iter_child_nodes(node):

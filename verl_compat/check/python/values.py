@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -167,14 +167,21 @@ def named(path: str, release: str) -> Named | None:
 
 
 def _member(owner: Symbol, name: str, release: str) -> Symbol | None:
-    classes = [ancestor.path for ancestor in ancestry(owner, release) if ancestor.spec != "foreign"]
-    for path in classes:
-        module, _, class_name = path.partition(":")
-        if spec := api(release).modules.names(module).get(f"{class_name}.{name}"):
+    classes = _classes(owner, release)
+    for path, prefix, specs in classes:
+        if spec := specs.get(prefix + name):
             return Symbol(f"{path}.{name}", spec)
-    return next(
-        (Symbol(f"{path}.{name}", "value") for path in classes if name in usage.attributes(path, release)), None
-    )
+    for path, _, _ in classes:
+        if name in usage.attributes(path, release):
+            return Symbol(f"{path}.{name}", "value")
+    return None
+
+
+@cache
+def _classes(owner: Symbol, release: str) -> list[tuple[str, str, Mapping[str, str]]]:
+    """The path of the class and of each base in verl, how its members begin, and the names of its module."""
+    paths = (ancestor.path.partition(":") for ancestor in ancestry(owner, release) if ancestor.spec != "foreign")
+    return [(f"{module}:{name}", f"{name}.", api(release).modules.names(module)) for module, _, name in paths]
 
 
 def own_members(class_path: str, release: str) -> Iterator[tuple[str, str]]:
