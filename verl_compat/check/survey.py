@@ -13,11 +13,11 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 
-from verl_compat.catalog import RELEASES
+from verl_compat.catalog import KNOWN_RELEASES, RELEASES
 from verl_compat.check import files
 from verl_compat.check.findings import Finding, Releases, Source, UnreadableError
 from verl_compat.check.project import File, Job, Project
-from verl_compat.check.python import config_reads
+from verl_compat.check.python import config_reads, transformers_calls
 from verl_compat.check.rules import SEVERITIES, UNREADABLE
 from verl_compat.check.settings import Settings, SettingsFinder
 
@@ -26,6 +26,7 @@ _READERS = {
     "shell": "launch.shell_scripts",
     "yaml": "launch.yaml_files",
     "patch": "patches",
+    "tasks": "launch.task_files",
 }
 #: In a larger project, parsing files that cannot have findings only to report bad ones would double the time.
 _PARSED_WHOLE = 2**18
@@ -34,11 +35,13 @@ _PYTHON_USES_VERL = re.compile(
     rb"""verl(?:
         [\w.]*[\s\\]+(?:import|as)\b          # from verl.a import b
         | (?<=import\sverl) | (?<=[,\s]\sverl)\b(?![ ]\w) | (?<=,verl)
-        | (?<=["']verl)[.:] | (?<=\(["']verl)  # a dotted path, or import_module("verl")
+        | (?<=-m\sverl)\. | (?<=["']verl)[.:] | (?<=\(["']verl)  # a dotted path, or import_module("verl")
     )""",
     re.VERBOSE,
 )
 _OTHER_USES_VERL = re.compile(rb"verl\b|actor_rollout_ref|ppo_\w*trainer|custom_reward_function|fsdp_config")
+_HAS_OVERRIDES = re.compile(rb"\.\w+[\"']?=|--config-")
+_GENERATED = re.compile(rb"auto-?generated|automatically generated|@generated|do not (?:edit|modify)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,8 @@ class Request:
     #: For ``fix``: the release to write for, and what to assume of a project that declares nothing.
     target: str | None = None
     written_for: Releases = frozenset()
+    #: The release in use. What is wrong there too is left out.
+    since: str | None = None
 
 
 @dataclass
@@ -61,6 +66,9 @@ class Survey:
     declared: set[str] = field(default_factory=set)
     vendored: list[Path] = field(default_factory=list)
     file_count: int = 0
+    since: str | None = None
+    #: How many findings were left out, because they are not new since then.
+    old_count: int = 0
 
     @property
     def findings(self) -> list[Finding]:
@@ -69,27 +77,55 @@ class Survey:
 
 
 def survey(paths: Iterable[Path], request: Request) -> Survey:
-    result, finder = Survey(), SettingsFinder()
+    result, finder = Survey(since=request.since), SettingsFinder()
     named = dict.fromkeys(Path(os.path.abspath(path)) for path in paths)
     read: dict[Path, File] = {}
     for path in _own_files(named, finder, result):
         with _reporting(path, result):
             data = files.read_bytes(path)
-            read[path] = File(files.kind_of(path, data), data, path.stem)
+            read[path] = File(files.kind_of(path, data), data, path)
     project = Project(list(read.values()))
     result.file_count = len(read)
     is_small = sum(len(file.data) for file in read.values()) <= _PARSED_WHOLE
+    jobs = {path: _job(path, finder.of(path.parent), project, request, result) for path in read}
+    checked: dict[Path, Source] = {}
+
+    def check(path: Path) -> None:
+        if jobs[path].releases:
+            with _reporting(path, result):
+                checked[path] = _check(read[path], jobs[path])
+
     with _seldom_collecting():
-        for path, (kind, data, _) in read.items():
-            job = _job(path, finder.of(path.parent), project, request, result)
-            is_wanted = path in named or _may_use_verl(kind, data, project)
-            if job.releases and (is_wanted or is_small):
-                with _reporting(path, result):
-                    source = _decode(path, kind, data)
-                    import_module(f"verl_compat.check.{_READERS[kind]}").check(source, job)
-                    source.findings = [finding for finding in source.findings if job.wants(source, finding)]
-                    result.sources += [source] if source.findings and is_wanted else []
+        wanted = {path for path, file in read.items() if path in named or _may_use_verl(file, project)}
+        project.modules.read, project.modules.wanted = check, {path for path in wanted if read[path].kind == "python"}
+        project.modules.read_all()
+        wanted |= project.modules.wanted
+        # Scripts first, since the YAML must keep the keys that they go on overriding.
+        for path in sorted(read, key=lambda path: not _starts_jobs(read[path])):
+            if path not in project.modules.wanted and (path in wanted or is_small):
+                check(path)
+    sources = [checked[path] for path in read if path in wanted and path in checked]
+    if request.since:
+        result.old_count = sum(_drop_old(source, request.since) for source in sources)
+    result.sources = [source for source in sources if source.findings]
     return result
+
+
+def _drop_old(source: Source, since: str) -> int:
+    old = {(one.line, one.column, one.rule, one.subject) for one in source.findings if since in one.fails_on}
+    count = len(source.findings)
+    source.findings = [one for one in source.findings if (one.line, one.column, one.rule, one.subject) not in old]
+    return count - len(source.findings)
+
+
+def _check(file: File, job: Job) -> Source:
+    source = _decode(file.path, file.kind, file.data)
+    import_module(f"verl_compat.check.{_READERS[file.kind]}").check(source, job)
+    source.findings = [finding for finding in source.findings if job.wants(source, finding)]
+    if source.findings and _is_generated(file.path, file.data):
+        for finding in source.findings:
+            finding.edits = ()
+    return source
 
 
 def _own_files(named: Iterable[Path], finder: SettingsFinder, result: Survey) -> Iterator[Path]:
@@ -107,7 +143,10 @@ def _own_files(named: Iterable[Path], finder: SettingsFinder, result: Survey) ->
 
 def _job(path: Path, settings: Settings, project: Project, request: Request, result: Survey) -> Job:
     releases = request.releases or settings.declared.intersection(RELEASES) or frozenset(RELEASES)
+    if request.since and not request.releases:
+        releases = frozenset(KNOWN_RELEASES[KNOWN_RELEASES.index(request.since) + 1 :]).intersection(RELEASES)
     result.releases |= releases
+    releases |= {request.since} if request.since else set()
     result.declared |= settings.declared
     loaded_on = settings.range_of(path)
     rules = (request.select or (settings.select or frozenset(SEVERITIES)) - settings.ignore) - request.ignore
@@ -115,10 +154,28 @@ def _job(path: Path, settings: Settings, project: Project, request: Request, res
     return Job(project, releases & loaded_on, written_for, rules, settings.aliases, request.target)
 
 
-def _may_use_verl(kind: str, data: bytes, project: Project) -> bool:
+def _may_use_verl(file: File, project: Project) -> bool:
+    kind, data, path = file
     if kind == "python":
-        return bool(_PYTHON_USES_VERL.search(data)) or config_reads.may_break(data, project)
-    return bool(_OTHER_USES_VERL.search(data))
+        uses_it = _PYTHON_USES_VERL.search(data)
+        return bool(uses_it) or config_reads.may_break(data, project) or transformers_calls.may_break(data)
+    is_launch = kind == "shell" and _HAS_OVERRIDES.search(data)
+    return bool(is_launch or _OTHER_USES_VERL.search(data)) or _is_placed(path, kind, project)
+
+
+def _starts_jobs(file: File) -> bool:
+    return file.kind == "shell" or (file.kind == "yaml" and bool(_HAS_OVERRIDES.search(file.data)))
+
+
+def _is_placed(path: Path, kind: str, project: Project) -> bool:
+    """Whether Hydra puts the file into a config of verl's."""
+    placements = project.placements.of.get(path, ()) if kind == "yaml" and project.has_hydra_configs else ()
+    return any(found.composition.verl_files or found.composition.has_trainer for found in placements)
+
+
+def _is_generated(path: Path, data: bytes) -> bool:
+    top = re.match(rb"(?:\xef\xbb\xbf)?(?:\s*#[^\n]*)*", data[:2048])
+    return path.name.startswith("_generated") or bool(top and _GENERATED.search(top[0]))
 
 
 def _decode(path: Path, kind: str, data: bytes) -> Source:

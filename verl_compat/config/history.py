@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import pairwise
 
-from verl_compat.catalog import KNOWN_RELEASES, config_keys, span
-from verl_compat.config import verdicts
+from verl_compat.catalog import KNOWN_RELEASES, config_files, config_keys, span
+from verl_compat.config import features, verdicts
+from verl_compat.config.composition import VerlFolder, compose
 from verl_compat.config.moves import home, spellings
 from verl_compat.config.removals import gone_verdict
 from verl_compat.config.schema import Schema
 from verl_compat.config.tree import lineage
 
-_CURATED = {name.key for row in verdicts.SPELLINGS for name in row} | set(verdicts.CONVERTED)
+_CURATED = {name.key for row in verdicts.SPELLINGS for name in row} | {*verdicts.CONVERTED, *features.NOTES}
 
 
 def known_keys() -> list[str]:
@@ -23,8 +24,18 @@ def known_keys() -> list[str]:
 def history(key: str) -> list[str]:
     """The releases, defaults and verdicts of a key or a section. Empty if it is unknown."""
     if not (key in config_keys.sections() or key in config_keys.all_keys() or key in _CURATED):
-        return []
-    return [*_presence(key), *_verdicts(key)]
+        return other_configs_with(key)
+    return [*_presence(key), *_verdicts(key), *other_configs_with(key)]
+
+
+def other_configs_with(key: str) -> list[str]:
+    """Which of the configs beside the trainer's, such as those for SFT, have ``key``."""
+    having: dict[str, list[str]] = {}
+    for release in KNOWN_RELEASES:
+        for folder, name in sorted(set(config_files.entry_points(release).values())):
+            if not name.endswith("ppo_trainer") and compose((VerlFolder(release, folder),), name).declares(key):
+                having.setdefault(name, []).append(release)
+    return [f"{name}.yaml has it in {span(releases)}." for name, releases in having.items()]
 
 
 def keys_without_verdict() -> list[str]:
@@ -70,6 +81,8 @@ def _verdicts(key: str) -> Iterator[str]:
         yield f"verl reads it as {name.key} {where}." if where else f"{name.key} is read by no release."
     if key in verdicts.CONVERTED:
         yield verdicts.CONVERTED[key]
+    if key in features.NOTES:
+        yield features.NOTES[key]
     if gone := gone_verdict(key):
         yield f"Where it is missing: {gone.advice}"
     if any(name in verdicts.ALWAYS_READ for name in lineage(key)):
