@@ -131,8 +131,9 @@ def test_a_reward_model_on_its_own_pool(train, job, tmp_path, mode):
         keys |= {"strategy": "fsdp2", "micro_batch_size_per_gpu": 4, "model.input_tokenizer": None}
     settings = [f"reward_model.{key}={json.dumps(value)}" for key, value in keys.items()]
     steps = train(job(TWO_STEPS, "custom_reward_function.path=null", *settings), mode)
-    # A model that sleeps has no weights, and gives every reply the same score.
-    assert all(step["critic/score/max"] - step["critic/score/min"] > 1 for step in steps)
+    # A model that sleeps has no weights, and gives every reply the same score. Probabilities differ by under 1.
+    for step in steps:
+        assert step["critic/score/max"] > step["critic/score/min"] + 1
 
 
 def test_wpi(train, job):

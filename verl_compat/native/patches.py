@@ -7,7 +7,10 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from importlib import metadata
 from typing import TYPE_CHECKING, Any
+
+from packaging.version import Version
 
 from verl_compat.native import choices, lora, traits
 
@@ -74,6 +77,13 @@ def separate_requests(client: Any) -> Any:
     return client
 
 
+def ask_for_raw_scores(reward_loop_manager: Any) -> None:
+    """verl's way to ask is newer than some vLLMs that it allows. Those would answer with probabilities."""
+    rollout = reward_loop_manager.reward_model_manager.config.rollout
+    if rollout.name == "vllm":
+        _in_each(reward_loop_manager.reward_loop_workers, _spell_activation_both_ways)
+
+
 def stream_from_reward_model(reward_loop_manager: Any) -> None:
     """For a reward model on GPUs of its own, which scores each reply as it ends."""
     model = reward_loop_manager.reward_model_manager
@@ -129,6 +139,14 @@ async def _generate_under_new_id(client: Any, request_id: str, **arguments: Any)
         return await type(client).generate(client, new_id, **arguments)
     finally:
         client.request_id_to_server.pop(new_id, None)
+
+
+def _spell_activation_both_ways(worker: Any) -> None:
+    if Version(metadata.version("vllm")) < Version("0.12"):
+        post = worker._post_request
+        worker._post_request = lambda payload, *args, **options: post(
+            {"activation": False, **payload}, *args, **options
+        )
 
 
 def _add_extra_info(worker: Any) -> None:

@@ -100,6 +100,7 @@ def start(config: DictConfig, trainer_pool: Any, cleanup: ExitStack) -> Reward:
     cleanup.callback(placement.kill, scorers)
     if not model.enable:
         return Reward(streaming_workers=scorers)
+    patches.ask_for_raw_scores(manager)
     if shares_gpus or name == "reward_model":
         return Reward(score=partial(batches.evenly, manager.compute_rm_score, len(scorers)), shares_gpus=shares_gpus)
     patches.stream_from_reward_model(manager)

@@ -42,7 +42,7 @@ class Lockstep(Native):
 
     def _patch_workers(self) -> None:
         patches.send_merged_lora(self.actor_rollout_wg, self.config, own_gpus=self.rollout_on_own_gpus)
-        parts.wake_own_reward_model(self)
+        parts.mend_reward_model(self)
         if self.config.algorithm.adv_estimator == "remax" and not traits.GREEDY_ROWS and self.async_rollout_mode:
             remax.mend_baseline(self)
 

@@ -59,11 +59,13 @@ def data_and_rewards(config: DictConfig) -> dict[str, Any]:
     return arguments
 
 
-def wake_own_reward_model(native: Any) -> None:
+def mend_reward_model(native: Any) -> None:
     """`native` is the trainer or the rollouter. Up to 0.7.0 the agent loop manager wakes the model by itself."""
     name, model = reward_model_section(native.config)
-    if name != "reward_model" and model.enable and model.enable_resource_pool:
-        patches.stream_from_reward_model(native.reward_loop_manager)
+    if name != "reward_model" and model.enable:
+        patches.ask_for_raw_scores(native.reward_loop_manager)
+        if model.enable_resource_pool:
+            patches.stream_from_reward_model(native.reward_loop_manager)
 
 
 @contextmanager

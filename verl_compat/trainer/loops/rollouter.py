@@ -24,7 +24,7 @@ class Rollouter(FullyAsyncRollouter.__ray_actor_class__):
     async def init_workers(self) -> None:
         await super().init_workers()
         # On a thread, since waking starts an event loop.
-        await asyncio.to_thread(parts.wake_own_reward_model, self)
+        await asyncio.to_thread(parts.mend_reward_model, self)
 
     def limit_steps(self) -> int:
         """Stop at whole training batches, within every limit of the config. Returns how many."""
