@@ -1,8 +1,4 @@
-"""A client of the orchestrator's lock.
-
-The lock has no lease, and a job that has asked for it cannot leave the queue. So whoever has asked must wait
-for the grant and give it back, or the whole group stands still.
-"""
+"""A job's turns with the orchestrator's lock, which has no lease: whoever gets it must give it back."""
 
 from __future__ import annotations
 
@@ -10,53 +6,36 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import Any
 
 import grpc
 
-from verl_compat import ConfigError, VerlCompatError
-from verl_compat._grpc_schema import Schema
+from verl_compat_adapters.timeslice import deputy, journal, leaving
+from verl_compat_adapters.timeslice.client import (
+    SCHEMA as SCHEMA,
+    SERVICE as SERVICE,
+    Client,
+    OrchestratorError as OrchestratorError,
+    Patience,
+)
 from verl_compat_adapters.timeslice.settings import Settings
-
-SCHEMA = Schema(Path(__file__).with_name("orchestrator.proto"))
-SERVICE = "TimeSliceOrchestratorService"
-RELEASE_COMMAND = "python -m verl_compat_adapters.timeslice"
-
-_Code = grpc.StatusCode
-_log = logging.getLogger(__name__)
-
-
-class OrchestratorError(VerlCompatError, RuntimeError):
-    """The orchestrator could not be reached, or refused."""
+from verl_compat_adapters.timeslice.status import RELEASE_COMMAND as RELEASE_COMMAND, delete_pods_command
+from verl_compat_adapters.timeslice.waiting import Wait
 
 
 class GroupLock:
     """``patience`` is how long calls may keep failing, and ``attempt`` how long one may take, in seconds."""
 
-    def __init__(self, settings: Settings, patience: float = 300, attempt: float = 60, pause: float = 1) -> None:
+    def __init__(self, settings: Settings, patience: float = 300, attempt: float = 10, pause: float = 1) -> None:
         self._settings = settings
-        self._patience, self._attempt, self._pause = patience, attempt, pause
-        # gRPC would back off for up to two minutes, and the others in the group wait all that time.
-        channel = grpc.insecure_channel(settings.address, [("grpc.max_reconnect_backoff_ms", 1000)])
-        self._stub = SCHEMA.stub(SERVICE, channel)
+        self._patience = patience
+        self._client = Client(settings, attempt, pause)
+        self._acquired_at: float | None = None
+        self._free_until = 0.0
 
     @contextmanager
     def turn(self) -> Iterator[None]:
         """Wait for the lock, however long the queue is, and give it back on every way out."""
-        try:
-            self._insist("Acquire")
-        except OrchestratorError:
-            with suppress(grpc.RpcError):  # the grant may have come, and only its answer been lost
-                self._call("Yield")
-            raise
-        except ConfigError:
-            raise
-        except BaseException:
-            _log.warning("Waiting for the lock in order to give it back, since a job cannot leave the queue.")
-            self._insist("Acquire")
-            self.release()
-            raise
+        self._acquire()
         try:
             yield
         finally:
@@ -65,61 +44,66 @@ class GroupLock:
     def release(self) -> bool:
         """Give the lock back. False if another job holds it, as it may after an answer of ours was lost."""
         try:
-            return self._insist("Yield")
+            return self._release()
         except KeyboardInterrupt:
-            self._insist("Yield")
+            self._release()
             raise
 
-    def _insist(self, method: str) -> bool:
-        """Repeat ``method``, which the protocol makes safe, until it succeeds or has failed for too long."""
-        address, job, group = self._settings
-        give_up_at = None
-        while True:
-            try:
-                if self._call(method).success:
-                    return True
-                failure = "it answered without success"
-            except grpc.RpcError as error:
-                code, failure = error.code(), f"{error.code().name}: {error.details()}"
-                if code == _Code.PERMISSION_DENIED and method == "Yield":
-                    return False
-                if code == _Code.NOT_FOUND and method == "Acquire":
-                    raise ConfigError(f"TIMESLICE_GROUP is {group!r}, but {address} has {self._groups()}.") from None
-                # A long wait is no failure while the orchestrator still answers.
-                if code == _Code.DEADLINE_EXCEEDED and method == "Acquire" and self._report_holder():
-                    give_up_at = None
-                    continue
-            give_up_at = give_up_at or time.monotonic() + self._patience
-            if time.monotonic() >= give_up_at:
-                raise OrchestratorError(
-                    f"{method} for job {job!r} in group {group!r} at {address} failed for {self._patience:g} s "
-                    f"({failure}). If the group is blocked, run `{RELEASE_COMMAND}` with this job's variables."
-                )
-            _log.warning("%s at %s failed, and will be tried again (%s)", method, address, failure)
-            time.sleep(self._pause)
-
-    def _call(self, method: str) -> Any:
-        request = SCHEMA.message(f"{method}Request")(job_id=self._settings.job, group_id=self._settings.group)
-        call = getattr(self._stub, method).future(request, timeout=self._attempt)
+    def leave(self) -> None:
+        """Call this after the last turn, while the job's workers are still alive."""
+        if self._acquired_at is None:
+            return
+        began = time.monotonic()
         try:
-            while True:
-                # In slices, since an interrupt from another thread does not end a blocking wait.
-                with suppress(grpc.FutureTimeoutError):
-                    return call.result(timeout=0.2)
+            leaving.wait_for_snapshot(self._client, self._patience)
+        except OrchestratorError as error:
+            advice = f"The group may be faulted until you run: {delete_pods_command(self._settings.job)}"
+            journal.record(self._settings, "LEAVE", f"failed: {error} {advice}", logging.WARNING)
+        else:
+            journal.record(self._settings, "LEAVE", f"waited={_milliseconds_since(began)}")
+
+    def _acquire(self) -> None:
+        began, is_first_turn = time.monotonic(), self._acquired_at is None
+        if is_first_turn:
+            deputy.dismiss(self._settings)
+        wait = Wait(self._client, self._patience, is_first_turn)
+        try:
+            time.sleep(max(0.0, self._free_until - began))
+            wait.until_granted()
+            self._acquired_at = time.monotonic()
+            journal.record(self._settings, "ACQUIRE", f"waited={_milliseconds_since(began)}")
+        except BaseException:
+            if wait.has_asked:
+                self._withdraw()
+            raise
+
+    def _withdraw(self) -> None:
+        """Does not wait: the user may have pressed Ctrl-C."""
+        job, is_out = self._settings.job, False
+        try:
+            with suppress(grpc.RpcError):
+                if self._client.status().holder == job:
+                    self._client.give_back(job)
+                    is_out = True
         finally:
-            call.cancel()
+            if not is_out:
+                deputy.appoint(self._settings)
+                details = "may still be in the queue, so a background process will pass its turn on"
+                journal.record(self._settings, "WITHDRAW", details, logging.WARNING)
 
-    def _report_holder(self) -> bool:
-        try:
-            request = SCHEMA.message("GetGroupStatusRequest")(group_id=self._settings.group)
-            status = self._stub.GetGroupStatus(request, timeout=self._attempt).group
-        except grpc.RpcError:
-            return False
-        _log.warning("Waiting for group %r: %r holds it.", self._settings.group, status.locking_job)
-        return True
+    def _release(self) -> bool:
+        began, patience = time.monotonic(), Patience(self._client, "Yield", self._patience)
+        while True:
+            with patience.trying():
+                answer = self._client.give_back(self._settings.job)
+                break
+        # A job that waits outside the queue looks twice in this time.
+        self._free_until = time.monotonic() + self._client.pause
+        if self._acquired_at is not None:
+            details = f"held={_milliseconds_since(self._acquired_at)} waited={_milliseconds_since(began)}"
+            journal.record(self._settings, "RELEASE", details)
+        return answer is not None
 
-    def _groups(self) -> str:
-        with suppress(grpc.RpcError):
-            groups = self._stub.ListGroups(SCHEMA.message("ListGroupsRequest")(), timeout=self._attempt).group_ids
-            return f"only these groups: {', '.join(groups)}" if groups else "no groups"
-        return "no such group"
+
+def _milliseconds_since(moment: float) -> str:
+    return f"{(time.monotonic() - moment) * 1000:.0f}ms"

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from omegaconf import DictConfig, OmegaConf
 
 from verl_compat import ConfigError, Trainer, UnavailableError, VerlCompatWarning, register_trainer
 from verl_compat_adapters.timeslice.settings import read_settings, read_switch
+
+if TYPE_CHECKING:
+    from verl_compat_adapters.timeslice.lock import GroupLock
 
 _ENGINE = "actor_rollout_ref.rollout.checkpoint_engine"
 
@@ -21,20 +24,24 @@ class TimesliceTrainer(Trainer):
     """Takes turns with the other jobs of its group. A subclass may override any hook and stays locked."""
 
     def gpu_lock(self) -> AbstractContextManager[object]:
-        return self._new_turn()
+        return nullcontext() if self._group_lock is None else self._group_lock.turn()
+
+    def _leave_gpus(self) -> None:
+        if lock := vars(self).get("_group_lock"):  # not made if the settings were refused
+            lock.leave()
 
     @cached_property
-    def _new_turn(self) -> Callable[[], AbstractContextManager[object]]:
+    def _group_lock(self) -> GroupLock | None:
         if not read_switch("TIMESLICE_FULLY_ASYNC", default=True):
             _warn("TIMESLICE_FULLY_ASYNC is off, so this job takes no lock.")
-            return nullcontext
+            return None
         settings = read_settings()
         _check_job(self.config)
         try:
             from verl_compat_adapters.timeslice.lock import GroupLock
         except ModuleNotFoundError as error:
             raise UnavailableError(f"Time-slicing needs verl-compat's `timeslice` extra: {error}.") from error
-        return GroupLock(settings).turn
+        return GroupLock(settings)
 
 
 def _check_job(config: DictConfig) -> None:

@@ -1,86 +1,82 @@
-"""A local orchestrator with the real one's quirks: no lease, and no way out of the queue."""
+"""The orchestrator for the tests: our model of it, or the program that TIMESLICE_TEST_ORCHESTRATOR names."""
 
-import threading
+import os
+import shutil
 import time
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 
 import grpc
 import pytest
 
-from verl_compat_adapters.timeslice.lock import SCHEMA, SERVICE
+from verl_compat_adapters.timeslice.client import Client
+from verl_compat_adapters.timeslice.lock import GroupLock
+from verl_compat_adapters.timeslice.settings import Settings
+
+from .cluster import GROUP, Cluster
+from .model_orchestrator import ModelOrchestrator
+from .real_orchestrator import RealOrchestrator
+
+PROGRAM = "TIMESLICE_TEST_ORCHESTRATOR"
 
 
-class Orchestrator:
-    def __init__(self):
-        self.holder, self.queue = None, []
-        self.turns = []  # [job, granted at, yielded at]
-        self.failures = {"Acquire": [], "Yield": []}  # status codes for the next calls
-        self.lose_yield_answers = 0
-        self.changed = threading.Condition()
-        self.address = "127.0.0.1:0"
+class Group:
+    """An orchestrator's group, as jobs and their users meet it."""
 
-    def start(self):
-        self._server = grpc.server(ThreadPoolExecutor(8), handlers=[SCHEMA.handler(SERVICE, self)])
-        self.address = f"127.0.0.1:{self._server.add_insecure_port(self.address)}"
-        self._server.start()
+    def __init__(self, orchestrator):
+        self.orchestrator, self.cluster, self.pause = orchestrator, orchestrator.cluster, orchestrator.pause
 
-    def stop(self):
-        self._server.stop(0).wait()
-        with self.changed:
-            self.queue.clear()  # a restart keeps the holder and loses the queue
-
-    def wait_until(self, condition):
-        with self.changed:
-            assert self.changed.wait_for(condition, timeout=120)
+    def settings(self, job):
+        return Settings(self.orchestrator.address, job, GROUP)
 
     def environment(self, job):
-        return {"TIMESLICE_ORCH_ADDR": self.address, "TIMESLICE_JOB_ID": job, "TIMESLICE_GROUP": "gpus"}
+        return dict(
+            zip(("TIMESLICE_ORCH_ADDR", "TIMESLICE_JOB_ID", "TIMESLICE_GROUP"), self.settings(job), strict=True)
+        )
 
-    def Acquire(self, request, context):
-        with self.changed:
-            self._check("Acquire", request, context)
-            if request.job_id not in (self.holder, *self.queue):
-                self.queue.append(request.job_id)
-            self._grant()
-            while self.holder != request.job_id and context.is_active():
-                self.changed.wait(0.02)
-        return SCHEMA.message("AcquireResponse")(success=True)
+    def client(self):
+        return Client(self.settings("nobody"), pause=self.pause)
 
-    def Yield(self, request, context):
-        with self.changed:
-            self._check("Yield", request, context)
-            if self.holder not in (None, request.job_id):
-                context.abort(grpc.StatusCode.PERMISSION_DENIED, "another job holds the lock")
-            if self.holder:
-                self.holder, self.turns[-1][2] = None, time.time()
-            self._grant()
-            if self.lose_yield_answers:
-                self.lose_yield_answers -= 1
-                context.abort(grpc.StatusCode.UNAVAILABLE, "connection reset")
-        return SCHEMA.message("YieldResponse")(success=True)
+    def lock(self, job, group=GROUP, patience=60):
+        settings = self.settings(job)._replace(group=group)
+        return GroupLock(settings, patience, attempt=max(1, 10 * self.pause), pause=self.pause)
 
-    def ListGroups(self, request, context):
-        return SCHEMA.message("ListGroupsResponse")(group_ids=["gpus"])
+    def jobs(self, *names):
+        """Their locks. As in the manual, the pods exist before the jobs start."""
+        for name in names:
+            self.cluster.add_pods(name)
+        if self.cluster.has_node:
+            self.wait_until(lambda status: set(status.jobs) >= set(names))
+        return [self.lock(name) for name in names]
 
-    def GetGroupStatus(self, request, context):
-        return SCHEMA.message("GetGroupStatusResponse")(group={"locking_job": self.holder})
+    def wait_until(self, condition):
+        client, deadline, status = self.client(), time.monotonic() + 60, None
+        while time.monotonic() < deadline:
+            with suppress(grpc.RpcError):
+                if condition(status := client.status()):
+                    return
+            time.sleep(self.pause / 4)
+        pytest.fail(f"the group stayed at {status}")
 
-    def _check(self, method, request, context):
-        if request.group_id != "gpus":
-            context.abort(grpc.StatusCode.NOT_FOUND, "unknown group")
-        if self.failures[method]:
-            context.abort(self.failures[method].pop(0), "a job in the group is faulted")
 
-    def _grant(self):
-        if self.holder is None and self.queue:
-            self.holder = self.queue.pop(0)
-            self.turns.append([self.holder, time.time(), None])
-        self.changed.notify_all()
+def serve(orchestrator, stack):
+    orchestrator.start()
+    stack.callback(orchestrator.stop)
+    return Group(orchestrator)
 
 
 @pytest.fixture
-def orchestrator():
-    server = Orchestrator()
-    server.start()
-    yield server
-    server.stop()
+def model_group():
+    """For faults that only the model can be told to have."""
+    with ExitStack() as stack:
+        yield serve(ModelOrchestrator(Cluster(ModelOrchestrator.pause)), stack)
+
+
+@pytest.fixture
+def group(request, tmp_path):
+    if not (named := os.environ.get(PROGRAM)):
+        yield request.getfixturevalue("model_group")
+        return
+    if (program := shutil.which(named)) is None:
+        pytest.fail(f"{PROGRAM} is {named!r}, which is no program.", pytrace=False)
+    with ExitStack() as stack:
+        yield serve(RealOrchestrator(Cluster(RealOrchestrator.pause), program, tmp_path, stack), stack)

@@ -1,141 +1,305 @@
+"""Jobs take turns, end, and are stopped. ``use_gpus`` fails unless the job has the GPUs to itself."""
+
 import _thread
 import os
+import re
 import subprocess
 import sys
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 
 import pytest
 from grpc import StatusCode
-from omegaconf import OmegaConf
 
-from verl_compat import ConfigError, VerlCompatWarning
-from verl_compat_adapters.timeslice import TimesliceTrainer
-from verl_compat_adapters.timeslice.lock import SCHEMA, GroupLock, OrchestratorError
-from verl_compat_adapters.timeslice.settings import Settings
-
-
-def lock(orchestrator, job, group="gpus", **limits):
-    return GroupLock(Settings(orchestrator.address, job, group), **{"patience": 20, "pause": 0.01, **limits})
+from verl_compat import ConfigError
+from verl_compat_adapters.timeslice import deputy
+from verl_compat_adapters.timeslice.lock import OrchestratorError
+from verl_compat_adapters.timeslice.status import State
 
 
-def holder_in_turn(orchestrator, job, **limits):
-    with lock(orchestrator, job, **limits).turn():
-        return orchestrator.holder
+def background(function, *arguments):
+    """A daemon thread, so that a failing test does not hang the suite."""
+    future = Future()
+
+    def work():
+        try:
+            future.set_result(function(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return lambda: future.result(timeout=120)
 
 
-def test_the_field_numbers_are_the_protocols():
-    assert SCHEMA.message("AcquireRequest")(job_id="j", group_id="g").SerializeToString() == b"\x0a\x01j\x12\x01g"
-    assert SCHEMA.message("YieldRequest")(job_id="j", group_id="g").SerializeToString() == b"\x0a\x01j\x12\x01g"
-    assert SCHEMA.message("AcquireResponse").FromString(b"\x08\x01\x10\x05\x18\x01").success
-    assert SCHEMA.message("GetGroupStatusResponse").FromString(b"\x0a\x05\x10\x04\x22\x01j").group.locking_job == "j"
+def train(group, lock, turns=1, order=None):
+    job = lock._settings.job
+    for _ in range(turns):
+        with lock.turn():
+            group.cluster.use_gpus(job)
+            if order is not None:
+                order.append(job)
+                time.sleep(2 * group.pause)
+                group.cluster.use_gpus(job)
 
 
-def test_an_error_inside_a_turn_gives_the_lock_back(orchestrator):
-    with pytest.raises(ZeroDivisionError), lock(orchestrator, "a").turn():
+def train_to_the_end(group, lock, *arguments):
+    train(group, lock, *arguments)
+    lock.leave()
+    group.cluster.kill(lock._settings.job)
+
+
+def killed_in_its_turn(group, lock):
+    lock._acquire()
+    group.cluster.use_gpus(lock._settings.job)
+    group.cluster.kill(lock._settings.job)
+
+
+def wait_for_log(caplog, words):
+    deadline = time.monotonic() + 60
+    while words not in caplog.text:
+        assert time.monotonic() < deadline, caplog.text
+        time.sleep(0.01)
+
+
+def press_ctrl_c(after):
+    background(lambda: (after(), _thread.interrupt_main()))
+
+
+def command(group, job, *options):
+    words = [sys.executable, "-m", "verl_compat_adapters.timeslice", *options]
+    return subprocess.run(words, env=os.environ | group.environment(job), capture_output=True, text=True, timeout=120)
+
+
+def assert_usable(group):
+    group.wait_until(lambda status: not status.holder and not status.waiters)
+    assert not group.cluster.faults()
+
+
+@pytest.mark.parametrize("names", ["ab", "abc"])
+def test_jobs_whose_pods_exist_beforehand_take_turns_and_end(group, names):
+    order = []
+    for finished in [background(train_to_the_end, group, lock, 3, order) for lock in group.jobs(*names)]:
+        finished()
+    assert sorted(order) == sorted(names * 3)
+    assert len(set(order[:3])) > 1, "a job that asks again at once must not starve the others"
+    assert_usable(group)
+
+
+def test_a_job_that_ends_alone_leaves_the_group_usable(group):
+    train_to_the_end(group, *group.jobs("a"))
+    train(group, *group.jobs("b"))
+    assert_usable(group)
+
+
+def test_a_late_third_job_does_not_stall_the_others(group):
+    a, b, c = group.jobs("a", "b", "c")
+    train(group, a)
+    train(group, b)
+    again = background(train, group, a)
+    group.wait_until(lambda status: status.stalls_restore_of("a"))
+    background(train, group, c)()
+    again()
+    assert_usable(group)
+
+
+def test_a_job_joins_the_queue_once_another_is_in_it(group, caplog):
+    (b,), other = group.jobs("b"), group.client()
+    first = other.ask("x")
+    group.wait_until(lambda status: status.holder == "x")
+    waiting = background(train, group, b)
+    wait_for_log(caplog, "job 'x' holds the lock, and 0 more")
+    behind = other.ask("y")
+    group.wait_until(lambda status: status.waiters == 2)
+    other.give_back("x")
+    group.wait_until(lambda status: status.holder == "y")
+    other.give_back("y")
+    waiting()
+    first.cancel(), behind.cancel()
+
+
+def test_each_turn_is_logged_with_its_wait(group, caplog):
+    train_to_the_end(group, *group.jobs("a"))
+    lines = [re.sub(r"\d+ms", "N", line) for line in caplog.messages if "WAITING" not in line]
+    assert lines == [
+        "[timeslice] job=a ACQUIRE group=gpus waited=N",
+        "[timeslice] job=a RELEASE group=gpus held=N waited=N",
+        "[timeslice] job=a LEAVE group=gpus waited=N",
+    ]
+
+
+def test_an_error_inside_a_turn_gives_the_lock_back(group):
+    with pytest.raises(ZeroDivisionError), group.lock("a").turn():
         raise ZeroDivisionError
-    assert (orchestrator.holder, len(orchestrator.turns)) == (None, 1)
+    assert not group.client().status().holder
 
 
-def test_a_job_cancelled_in_the_queue_takes_the_grant_and_gives_it_back(orchestrator):
-    def cancel_then_let_go():
-        orchestrator.wait_until(lambda: orchestrator.queue == ["b"])
-        _thread.interrupt_main()
-        time.sleep(0.5)
-        lock(orchestrator, "a").release()
-
-    orchestrator.holder, orchestrator.turns = "a", [["a", 0, None]]
-    with ThreadPoolExecutor() as pool, pytest.raises(KeyboardInterrupt):
-        pool.submit(cancel_then_let_go)
-        holder_in_turn(orchestrator, "b")
-    assert (orchestrator.holder, orchestrator.queue, orchestrator.turns[-1][0]) == (None, [], "b")
-
-
-def test_failed_calls_are_repeated(orchestrator):
-    orchestrator.failures = {method: [StatusCode.UNAVAILABLE, StatusCode.INTERNAL] for method in ("Acquire", "Yield")}
-    assert holder_in_turn(orchestrator, "a") == "a"
-    assert orchestrator.holder is None
+def test_ctrl_c_ends_a_wait_and_the_holder_trains_on(group, caplog):
+    a, b = group.jobs("a", "b")
+    train(group, b)
+    with a.turn():
+        group.cluster.use_gpus("a")
+        press_ctrl_c(after=lambda: wait_for_log(caplog, "job 'a' holds the lock"))
+        with pytest.raises(KeyboardInterrupt):
+            train(group, b)
+        b.leave()
+        group.cluster.kill("b")
+    train_to_the_end(group, a, 2)
+    assert_usable(group)
 
 
-def test_a_lost_answer_to_yield_is_no_error_when_the_next_job_has_the_lock(orchestrator):
-    with lock(orchestrator, "a").turn():
-        orchestrator.queue.append("b")
-        orchestrator.lose_yield_answers = 1
-    assert orchestrator.holder == "b"
+def stop_in_the_queue(group):
+    """Leaves x holding the lock, with y and then the stopped b in the queue."""
+    other = group.client()
+    group.wait_until(lambda status: not status.holder)
+    assert other.ask("x").result().success
+    behind = other.ask("y")
+    group.wait_until(lambda status: status.waiters == 1)
+    press_ctrl_c(after=lambda: group.wait_until(lambda status: status.waiters == 2))
+    with pytest.raises(KeyboardInterrupt):
+        train(group, group.lock("b"))
+    other.give_back("x")
+    assert behind.result().success
+    return other
 
 
-def test_a_lock_that_cannot_be_given_back_fails_the_job_and_the_command_frees_it(orchestrator):
-    orchestrator.failures["Yield"] = [StatusCode.INTERNAL] * 1000
-    with pytest.raises(OrchestratorError, match=r"python -m verl_compat_adapters\.timeslice"):
-        holder_in_turn(orchestrator, "a", patience=0.05)
-    assert orchestrator.holder == "a"
-    orchestrator.failures["Yield"] = []
-    for job, status, holder in [("b", 1, "a"), ("a", 0, None)]:
-        command = [sys.executable, "-m", "verl_compat_adapters.timeslice"]
-        assert subprocess.run(command, env=os.environ | orchestrator.environment(job)).returncode == status
-        assert orchestrator.holder == holder
+def test_a_job_that_is_stopped_in_the_queue_passes_its_turn_on(group):
+    stop_in_the_queue(group).give_back("y")
+    assert_usable(group)
 
 
-def test_a_wait_outlasts_deadlines_and_a_restart(orchestrator):
-    with ThreadPoolExecutor() as pool:
-        with lock(orchestrator, "a").turn():
-            waiting = pool.submit(holder_in_turn, orchestrator, "b", attempt=0.2)
-            orchestrator.wait_until(lambda: orchestrator.queue == ["b"])
-            time.sleep(0.5)
-            orchestrator.stop()
-            orchestrator.start()
-            orchestrator.wait_until(lambda: orchestrator.queue == ["b"])
-        assert waiting.result() == "b"
-    assert orchestrator.holder is None
+def test_a_job_that_starts_again_keeps_its_place_in_the_queue(group):
+    other, address = stop_in_the_queue(group), deputy._address(group.settings("b")).replace("\0", "@")
+
+    def has_deputy(_):
+        with open("/proc/net/unix") as sockets:
+            return address in sockets.read()
+
+    group.wait_until(has_deputy)
+    again = group.lock("b")
+    acquired = background(again._acquire)
+    group.wait_until(lambda status: not has_deputy(status))
+    other.give_back("y")
+    acquired()
+    assert again.release()
 
 
-def test_an_absent_orchestrator_and_an_unknown_group_are_named(orchestrator):
+def test_the_command_waits_for_the_turn_of_a_job_that_was_killed_in_the_queue(group, monkeypatch):
+    monkeypatch.setattr(deputy, "appoint", lambda settings: None)
+    other = stop_in_the_queue(group)
+    finished = background(command, group, "b", "--wait")
+    other.give_back("y")
+    assert finished().returncode == 0
+    assert_usable(group)
+
+
+def test_a_killed_holder_that_starts_again_recovers_its_lock(group):
+    a, b = group.jobs("a", "b")
+    killed_in_its_turn(group, a)
+    waiting = background(train, group, b)
+    train_to_the_end(group, group.lock("a"))
+    waiting()
+    assert_usable(group)
+
+
+def test_the_command_frees_a_killed_holders_lock_and_the_other_job_outlasts_the_fault(group, caplog):
+    a, b = group.jobs("a", "b")
+    killed_in_its_turn(group, a)
+    waiting = background(train, group, b)
+    wait_for_log(caplog, "TIMESLICE_JOB_ID=a python -m verl_compat_adapters.timeslice")
+    assert command(group, "b").returncode == 1
+    freed = command(group, "a")
+    assert (freed.returncode, "kubectl delete pod -l timeslice.io/job-id=a" in freed.stdout) == (0, True)
+    group.wait_until(lambda status: status.is_in("a", State.FAULTED))
+    assert "job 'a' could not be saved" in group.client().status().explain_wait("b", "gpus")
+    with pytest.raises(OrchestratorError, match="start again with a new job id"):
+        train(group, group.lock("a"))
+    group.cluster.delete_pods("a")
+    waiting()
+
+
+def test_an_id_whose_snapshot_has_no_processes_is_refused(group):
+    train_to_the_end(group, *group.jobs("a"))
+    with pytest.raises(OrchestratorError, match="Give this run a new id"):
+        train(group, group.lock("a"))
+    assert_usable(group)
+
+
+def test_an_empty_turn_that_a_kill_left_behind_blocks_nobody(group):
+    group.wait_until(lambda status: not status.holder)
+    assert group.client().ask("a/leaving").result().success
+    train(group, *group.jobs("b"))
+    assert_usable(group)
+
+
+def test_a_holder_and_a_waiter_ride_out_a_restart(group, caplog):
+    a, b = group.jobs("a", "b")
+    with a.turn():
+        group.cluster.use_gpus("a")
+        waiting = background(train, group, b)
+        group.orchestrator.stop()
+        wait_for_log(caplog, "Acquire at")
+        restarted = background(lambda: (wait_for_log(caplog, "Yield at"), group.orchestrator.start()))
+    restarted()
+    waiting()
+    train(group, a)
+    assert_usable(group)
+
+
+def test_a_queued_job_asks_again_after_a_restart(group):
+    other = group.client()
+    group.wait_until(lambda status: not status.holder)
+    assert other.ask("x").result().success
+    lost = other.ask("y")
+    group.wait_until(lambda status: status.waiters == 1)
+    waiting = background(train, group, *group.jobs("b"))
+    group.wait_until(lambda status: status.waiters == 2)
+    group.orchestrator.stop()
+    group.orchestrator.start()
+    group.wait_until(lambda status: (status.holder, status.waiters) == ("x", 1))
+    group.client().give_back("x")
+    waiting()
+    assert lost.code() == StatusCode.UNAVAILABLE
+
+
+def test_a_group_without_a_labelled_node_is_named_as_the_cause(group, caplog):
+    group.orchestrator.stop()
+    group.cluster.has_node = False
+    group.orchestrator.start()
+    press_ctrl_c(after=lambda: wait_for_log(caplog, "WAITING"))
+    with pytest.raises(KeyboardInterrupt):
+        train(group, *group.jobs("a"))
+    assert "group.timeslice.io/gpus=true" in caplog.text and "holds the lock" not in caplog.text
+    assert not group.client().status().holder
+
+
+def test_an_absent_orchestrator_and_an_unknown_group_are_named(group):
     with pytest.raises(ConfigError, match=r"'gpu', but .* only these groups: gpus"):
-        holder_in_turn(orchestrator, "a", group="gpu")
-    orchestrator.stop()
-    with pytest.raises(OrchestratorError, match=f"{orchestrator.address}.*UNAVAILABLE"):
-        holder_in_turn(orchestrator, "a", patience=0.05)
+        train(group, group.lock("a", group="gpu"))
+    group.orchestrator.stop()
+    with pytest.raises(OrchestratorError, match=f"{group.orchestrator.address}.*UNAVAILABLE"):
+        train(group, group.lock("a", patience=0.05))
 
 
-@pytest.fixture
-def trainer(orchestrator, monkeypatch):
-    for variable, value in orchestrator.environment("a").items():
-        monkeypatch.setenv(variable, value)
-    trainer = TimesliceTrainer()
-    trainer.config = OmegaConf.create({"actor_rollout_ref": {"rollout": {"name": "cpu"}}})
-    return trainer
+def test_failed_calls_are_repeated(model_group):
+    codes = [StatusCode.UNAVAILABLE, StatusCode.INTERNAL, StatusCode.NOT_FOUND]
+    model_group.orchestrator.failures = {"Acquire": list(codes), "Yield": list(codes)}
+    train(model_group, *model_group.jobs("a"))
+    assert model_group.orchestrator.failures == {"Acquire": [], "Yield": []}
+    assert_usable(model_group)
 
 
-@pytest.mark.parametrize(
-    ("variable", "value"),
-    [
-        ("TIMESLICE_JOB_ID", ""),
-        ("TIMESLICE_GROUP", " "),
-        ("TIMESLICE_ORCH_ADDR", "127.0.0.1"),
-        ("TIMESLICE_ORCH_ADDR", "http://127.0.0.1:1"),
-        ("TIMESLICE_FULLY_ASYNC", "ture"),
-    ],
-)
-def test_incomplete_settings_are_an_error(trainer, monkeypatch, variable, value):
-    monkeypatch.setenv(variable, value)
-    with pytest.raises(ConfigError, match=variable):
-        trainer.gpu_lock()
+def test_a_lost_answer_to_yield_is_no_error_when_the_next_job_has_the_lock(model_group):
+    with model_group.lock("a").turn():
+        behind = model_group.client().ask("b")
+        model_group.wait_until(lambda status: status.waiters)
+        model_group.orchestrator.lose_yield_answers = 1
+    assert behind.result().success
 
 
-@pytest.mark.parametrize(
-    ("key", "value", "named"),
-    [
-        ("async_training.use_trainer_do_validate", True, "use_trainer_do_validate"),
-        ("actor_rollout_ref.rollout.checkpoint_engine.backend", "nccl", "rebuild_group=true"),
-    ],
-)
-def test_a_job_that_would_use_its_gpus_between_turns_is_refused(trainer, key, value, named):
-    OmegaConf.update(trainer.config, key, value)
-    with pytest.raises(ConfigError, match=named):
-        trainer.gpu_lock()
-
-
-def test_only_an_explicit_switch_runs_unlocked(trainer, orchestrator, monkeypatch):
-    monkeypatch.setenv("TIMESLICE_FULLY_ASYNC", "0")
-    with pytest.warns(VerlCompatWarning, match="takes no lock"), trainer.gpu_lock():
-        assert orchestrator.holder is None
+def test_a_lock_that_cannot_be_given_back_fails_the_job(model_group):
+    (a,), model_group.orchestrator.failures["Yield"] = model_group.jobs("a"), [StatusCode.INTERNAL] * 1000
+    a._patience = 0.1
+    with pytest.raises(OrchestratorError, match=r"python -m verl_compat_adapters\.timeslice"):
+        train(model_group, a)
+    assert model_group.client().status().holder == "a"

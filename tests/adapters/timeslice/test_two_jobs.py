@@ -2,62 +2,104 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
 import verl_compat
+from verl_compat_adapters.timeslice.status import State
 
 JOB = """
-import json, sys, time
+import json, os, sys, time
 import ray, verl_compat
 from verl_compat.testing import tiny_job
 from verl_compat_adapters.timeslice import TimesliceTrainer
 
-folder, mode, fail_at = sys.argv[1], sys.argv[2], int(sys.argv[3])
+folder, mode, steps, fail_at = sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4])
 
 class Logging(TimesliceTrainer):
-    def log(self, event):
-        with open(f"{folder}/events", "a") as file:
+    def note(self, event, name="events"):
+        with open(f"{folder}/{name}", "a") as file:
             print(json.dumps([event, time.time()]), file=file)
 
-    def on_init_workers_begin(self): self.log("init")
-    def on_train_begin(self): self.log("loaded")
-    def on_sample_end(self): self.log("train")
-    def on_update_weights_end(self, synced): self.log("synced")
-    def on_save_checkpoint(self, force): self.log("save")
+    def on_init_workers_begin(self):
+        self.note(os.getpid(), "processes")
+        self.note("init")
+    def on_init_workers_end(self):
+        worker = self.native.actor_wg.workers[0]
+        self.note(ray.get(worker.__ray_call__.remote(lambda _: os.getpid())), "processes")
+    def on_train_begin(self): self.note("loaded")
+    def on_sample_end(self): self.note("train")
+    def on_update_weights_end(self, synced): self.note("synced")
+    def on_save_checkpoint(self, force): self.note("save")
     def on_step_end(self, step, metrics):
-        self.log("step")
+        self.note("step")
         assert step != fail_at, "failing on purpose"
 
-verl_compat.run(tiny_job(folder, "trainer.save_freq=2"), trainer=Logging, mode=mode)
+config = tiny_job(folder, "trainer.save_freq=2", f"trainer.total_training_steps={steps}", "trainer.total_epochs=99")
+verl_compat.run(config, trainer=Logging, mode=mode)
 """
+
+
+class Job:
+    """The node's agent takes the trainer's processes for the ones on the GPUs."""
+
+    def __init__(self, group, folder, mode, steps, fail_at=0):
+        self.name, self._folder = folder.name, folder
+        folder.mkdir()
+        group.cluster.add_pods(self.name, self._is_alive)
+        command = [sys.executable, "-c", JOB, folder, mode, str(steps), str(fail_at)]
+        self.process = subprocess.Popen(command, env=os.environ | group.environment(self.name))
+
+    def notes(self, name="events"):
+        with suppress(FileNotFoundError):
+            return [json.loads(line) for line in (self._folder / name).read_text().split("\n")[:-1]]
+        return []
+
+    def steps(self):
+        return sum(event == "step" for event, _ in self.notes())
+
+    def _is_alive(self):
+        try:
+            states = [Path(f"/proc/{pid}/status").read_text() for pid, _ in self.notes("processes")]
+        except OSError:
+            return False
+        return bool(states) and not any("zombie" in state for state in states)
 
 
 @pytest.mark.cluster
 @pytest.mark.sampled("0.9.1")
-@pytest.mark.parametrize("mode", ["separate", pytest.param("fully_async", marks=pytest.mark.full)])
-def test_two_jobs_take_turns_and_one_failing_does_not_block_the_other(cpu_cluster, orchestrator, tmp_path, mode):
+@pytest.mark.parametrize(
+    ("mode", "end"), [("separate", "stopped"), pytest.param("fully_async", "failed", marks=pytest.mark.full)]
+)
+def test_two_jobs_take_turns_and_one_ends_early_while_the_other_trains_on(cpu_cluster, group, tmp_path, mode, end):
     if mode == "fully_async" and not verl_compat.has("fully_async"):
         pytest.skip("this install has no fully async trainer")
-    jobs = {}
-    for job, fail_at in {"a": 0, "b": 2}.items():
-        (tmp_path / job).mkdir()
-        command = [sys.executable, "-c", JOB, tmp_path / job, mode, str(fail_at)]
-        jobs[job] = subprocess.Popen(command, env=os.environ | orchestrator.environment(job))
+    a = Job(group, tmp_path / "a", mode, steps=3)
+    b = Job(group, tmp_path / "b", mode, steps=99, fail_at=1 if end == "failed" else 0)
     try:
-        assert {job: process.wait(timeout=600) for job, process in jobs.items()} == {"a": 0, "b": 1}
+        deadline = time.monotonic() + 600
+        while not b.steps():
+            assert b.process.poll() is None and time.monotonic() < deadline
+            time.sleep(0.1)
+        if end == "stopped":
+            b.process.send_signal(signal.SIGTERM)  # as `ray job stop` and Kubernetes do
+        assert b.process.wait(timeout=600) != 0
+        group.cluster.delete_pods("b")
+        assert a.process.wait(timeout=600) == 0
     finally:
-        for process in jobs.values():
-            process.kill()
+        a.process.kill()
+        b.process.kill()
 
-    assert (orchestrator.holder, orchestrator.queue) == (None, [])
-    assert sum(one[0] != other[0] for one, other in pairwise(orchestrator.turns)) >= 3
-    for job, steps in {"a": 3, "b": 2}.items():
-        events = [json.loads(line) for line in (tmp_path / job / "events").read_text().splitlines()]
-        turns = [(start, end) for holder, start, end in orchestrator.turns if holder == job]
-        assert [event for event, at in events if not any(start <= at <= end for start, end in turns)] == []
-        assert [event for event, _ in events].count("step") == steps
-        assert any(event == "save" for event, _ in events)
+    group.wait_until(lambda status: not status.holder and not status.waiters)
+    on_gpus = [job for _, job, state in group.cluster.history if state == State.RUNNING]
+    assert sum(one != other for one, other in pairwise(on_gpus)) >= 3
+    for job in a, b:
+        assert [event for event, at in job.notes() if not group.cluster.had_gpus(job.name, at)] == []
+    assert a.steps() == 3 and "save" in dict(a.notes())

@@ -1,0 +1,121 @@
+"""Single calls to the orchestrator, and the rule for repeating those that fail."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from verl_compat import ConfigError, VerlCompatError
+from verl_compat._grpc_schema import Schema
+from verl_compat_adapters.timeslice.settings import Settings
+from verl_compat_adapters.timeslice.status import RELEASE_COMMAND, Status
+
+SCHEMA = Schema(Path(__file__).with_name("orchestrator.proto"))
+SERVICE = "TimeSliceOrchestratorService"
+
+# An orchestrator that has just started knows no group, until it has read the nodes' labels.
+_PAUSES_FOR_A_NEW_GROUP = 15
+_log = logging.getLogger(__name__)
+
+
+class OrchestratorError(VerlCompatError, RuntimeError):
+    """The orchestrator could not be reached, or refused."""
+
+
+class Client:
+    """``attempt`` is how long one call may take, and ``pause`` the time before a repeat, in seconds."""
+
+    def __init__(self, settings: Settings, attempt: float = 10, pause: float = 1) -> None:
+        self.settings = settings
+        self.pause = pause
+        self.has_seen_group = False
+        self._attempt = attempt
+        # gRPC would back off for up to two minutes, and the others in the group wait all that time.
+        channel = grpc.insecure_channel(settings.address, [("grpc.max_reconnect_backoff_ms", 1000)])
+        self._stub = SCHEMA.stub(SERVICE, channel)
+
+    def status(self) -> Status:
+        status = Status.read(_finish(self._start("GetGroupStatus", group_id=self.settings.group)))
+        self.has_seen_group = True
+        return status
+
+    def ask(self, job: str) -> Any:
+        """Joins the queue, which no call leaves. Returns the future of the grant."""
+        return self._start("Acquire", job_id=job, group_id=self.settings.group)
+
+    def give_back(self, job: str) -> Any:
+        """The orchestrator's answer, or None if another job holds the lock."""
+        try:
+            return _finish(self._start("Yield", job_id=job, group_id=self.settings.group))
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.PERMISSION_DENIED:
+                return None
+            raise
+
+    def describe_groups(self) -> str:
+        with suppress(grpc.RpcError):
+            groups = _finish(self._start("ListGroups")).group_ids
+            return f"only these groups: {', '.join(groups)}" if groups else "no groups"
+        return "no such group"
+
+    def _start(self, method: str, **request: str) -> Any:
+        return getattr(self._stub, method).future(SCHEMA.message(f"{method}Request")(**request), timeout=self._attempt)
+
+
+class Patience:
+    """Lets calls fail for ``seconds`` on end, which rides out a restart of the orchestrator."""
+
+    def __init__(self, client: Client, action: str, seconds: float) -> None:
+        self._client, self._action, self._seconds = client, action, seconds
+        self._failing_since: float | None = None
+        self._last_failure = ""
+
+    @contextmanager
+    def trying(self) -> Iterator[None]:
+        """Swallows a failed call and pauses, or raises when they have failed for too long."""
+        try:
+            yield
+        except grpc.RpcError as error:
+            self._note(error)
+            time.sleep(self._client.pause)
+
+    def renew(self) -> None:
+        self._failing_since, self._last_failure = None, ""
+
+    def _note(self, error: grpc.RpcError) -> None:
+        client, failure = self._client, f"{error.code().name}: {error.details()}"
+        address, job, group = client.settings
+        self._failing_since = self._failing_since or time.monotonic()
+        failing_for = time.monotonic() - self._failing_since
+        is_unknown = error.code() == grpc.StatusCode.NOT_FOUND and not client.has_seen_group
+        if is_unknown and failure != self._last_failure:
+            self._failing_since = time.monotonic()  # the orchestrator may have come up just now
+        elif is_unknown and failing_for >= min(self._seconds, _PAUSES_FOR_A_NEW_GROUP * client.pause):
+            raise ConfigError(
+                f"TIMESLICE_GROUP is {group!r}, but {address} has {client.describe_groups()}. "
+                f"A group is made by the node label group.timeslice.io/{group}=true."
+            ) from None
+        elif failing_for >= self._seconds:
+            raise OrchestratorError(
+                f"{self._action} for job {job!r} in group {group!r} at {address} failed for {self._seconds:g} s "
+                f"({failure}). If the group is blocked, run `{RELEASE_COMMAND}` with this job's variables."
+            ) from None
+        if failure != self._last_failure:
+            _log.warning("%s at %s failed, and will be tried again (%s)", self._action, address, failure)
+        self._last_failure = failure
+
+
+def _finish(call: Any) -> Any:
+    try:
+        while True:
+            # In slices, since an interrupt from another thread does not end a blocking wait.
+            with suppress(grpc.FutureTimeoutError):
+                return call.result(timeout=0.2)
+    finally:
+        call.cancel()
