@@ -1,4 +1,4 @@
-"""A client of the node's WPI driver. Every call blocks, and has a deadline."""
+"""A client of the node's WPI driver. Every call blocks, for a limited time."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 # No proxy stands between a worker and its own node. A shared subchannel would keep its backoff after a restart.
 _CHANNEL_OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
-_UNSTAGE_TIMEOUT = 5.0
+_ABSENT_SHARD = 9999
 
 
 def driver_endpoint(settings: Settings) -> str:
@@ -38,58 +38,81 @@ def driver_endpoint(settings: Settings) -> str:
 
 
 class DriverClient:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, endpoint: str | None = None) -> None:
+        #: What GetPluginCapabilities answered to ``greet``.
+        self.capabilities: set[int] = set()
         self._settings = settings
+        self._fixed_endpoint = endpoint
         self._closed = threading.Event()
         self._notices: list[Notices] = []
+        self._transfer: Any = None
+        self._starting_transfer = threading.Lock()
         self._connect()
 
-    def stage(self, claim: str, buffer_id: str, size: int, gpu: int, replacing: Iterable[str] = ()) -> None:
-        """Has the driver hold a buffer on ``gpu``, once it has released the claims ``replacing``.
+    def greet(self) -> None:
+        """Waits for a driver that is starting."""
+        for _ in self._connections():
+            try:
+                call = SCHEMA.stub("IdentityService", self._channel).GetPluginCapabilities
+                answer = call(self._request("GetPluginCapabilities", {}), timeout=self._settings.driver_timeout)
+                self.capabilities = {entry.capability for entry in answer.capabilities}
+                return
+            except grpc.RpcError as error:
+                if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+                    return
+                if error.code() != grpc.StatusCode.UNAVAILABLE:
+                    raise self._failure("list its capabilities", error) from None
 
-        Waits for a driver that is starting.
-        """
-        timeout = self._settings.driver_timeout
+    def stage(self, claim: str, buffer_id: str, size: int, gpu: int) -> None:
+        """Has the driver hold a buffer on ``gpu``."""
         # Shard n lives on GPU n, which is the only way to choose a buffer's GPU.
         request = {"buffer_id": buffer_id, "size_bytes": size, "shard_index": gpu, "total_shards": gpu + 1}
-        for retrying in self._attempts():
-            if retrying:
-                self._channel.close()
-                self._connect()
+        for retrying in self._connections():
             try:
-                # A Stage whose answer was lost has counted, and a claim is only ever released once.
-                for old in [*replacing, claim] if retrying else replacing:
-                    self._call("NodeUnstageWeight", timeout, claim_id=old)
-                self._call("NodeStageWeight", timeout, claim_id=claim, **request)
+                if retrying:  # a Stage whose answer was lost has counted, and a claim is only ever released once
+                    self._call("NodeUnstageWeight", claim_id=claim)
+                self._call("NodeStageWeight", claim_id=claim, **request)
                 return
             except grpc.RpcError as error:
                 if error.code() != grpc.StatusCode.UNAVAILABLE:
                     raise self._failure(f"stage {size >> 20} MiB as {buffer_id}", error) from None
-        raise WeightSyncError(
-            f"No WPI driver answered at {self.endpoint} within {self._settings.driver_timeout:g} s "
-            f"(socket_dir is {self._settings.folder}). Check that the node's driver runs and that its "
-            "sockets are mounted, or start `verl-compat wpi-driver --socket-dir DIR`."
-        )
 
     def unstage(self, claim: str) -> None:
         try:
-            self._call("NodeUnstageWeight", min(_UNSTAGE_TIMEOUT, self._settings.driver_timeout), claim_id=claim)
+            self._call("NodeUnstageWeight", claim_id=claim)
         except grpc.RpcError as error:
             raise self._failure(f"release the claim {claim}", error) from None
 
     def propagate(self, buffer_id: str, targets: Sequence[Place], length: int) -> None:
         """Starts copying the buffer's first ``length`` bytes. They may land after this returns."""
         nodes = list(dict.fromkeys(target.node for target in targets))
-        # A driver without shards ignores the assignments and broadcasts the whole buffer to the nodes.
-        assignments = [
-            {"target_node_id": node, "shard_index": gpu, "target_gpu_id": gpu, "length_bytes": length}
-            for node, gpu in targets
-        ]
-        request = {"target_node_ids": nodes, "mode": "SCATTER", "shard_assignments": assignments}
         try:
-            self._call("NodePropagate", self._settings.timeout, buffer_id=buffer_id, **request)
+            self._scatter(buffer_id, nodes, targets, length)
         except grpc.RpcError as error:
             raise self._failure(f"send {buffer_id} to {', '.join(nodes)}", error) from None
+
+    def calls_each_assignment(self, buffer_id: str, node: str) -> bool:
+        """Whether the driver gives each GPU a rank of its own, where earlier ones give each node one.
+
+        The question is a transfer to no node and to one shard that does not exist, so no bytes move. A driver
+        that goes by the nodes has nothing to do. One that goes by the shards is turned away by ``node``.
+        """
+        try:
+            self._scatter(buffer_id, [], [Place(node, _ABSENT_SHARD)], 2)
+        except grpc.RpcError as error:
+            return error.code() == grpc.StatusCode.INTERNAL and "rejected" in (error.details() or "")
+        return False
+
+    def start_nothing_new(self) -> None:
+        """Ends the retries that other threads are in, and lets them start no transfer."""
+        with self._starting_transfer:
+            self._closed.set()
+
+    def wait_for_transfer(self) -> None:
+        """Returns when the driver has ended the last Propagate, however long that takes."""
+        if self._transfer is not None:
+            with suppress(grpc.FutureCancelledError):
+                self._transfer.exception()
 
     def open_buffer(self, buffer_id: str, gpu: int) -> tuple[str, int]:
         """The driver's full name for the buffer staged on ``gpu``, and a descriptor of its memory."""
@@ -130,13 +153,50 @@ class DriverClient:
             notices.close()
 
     def _connect(self) -> None:
-        self.endpoint = driver_endpoint(self._settings)
+        self.endpoint = self._fixed_endpoint or driver_endpoint(self._settings)
         self._channel = grpc.insecure_channel(self.endpoint, _CHANNEL_OPTIONS)
         self._stub = SCHEMA.stub("NodeService", self._channel)
 
-    def _call(self, method: str, timeout: float, **request: Any) -> None:
-        logger.debug("RPC %s to %s: %s", method, self.endpoint, request)
-        getattr(self._stub, method)(SCHEMA.message(f"{method}Request")(**request), timeout=timeout)
+    def _connections(self) -> Iterator[int]:
+        """Attempts, each on a new connection. Raises when they run out."""
+        for attempt in self._attempts():
+            if attempt:
+                self._channel.close()
+                self._connect()
+            yield attempt
+        raise WeightSyncError(
+            f"No WPI driver answered at {self.endpoint} within {self._settings.driver_timeout:g} s "
+            f"(socket_dir is {self._settings.folder}). Check that the node's driver runs and that its "
+            "sockets are mounted, or start `verl-compat wpi-driver --socket-dir DIR`."
+        )
+
+    def _call(self, method: str, **request: Any) -> None:
+        getattr(self._stub, method)(self._request(method, request), timeout=self._settings.driver_timeout)
+
+    def _request(self, method: str, fields: dict[str, Any]) -> Any:
+        logger.debug("RPC %s to %s: %s", method, self.endpoint, fields)
+        return SCHEMA.message(f"{method}Request")(**fields)
+
+    def _scatter(self, buffer_id: str, nodes: Sequence[str], targets: Sequence[Place], length: int) -> None:
+        # A driver without shards ignores the assignments and broadcasts the whole buffer to the nodes.
+        assignments = [
+            {"target_node_id": node, "shard_index": gpu, "target_gpu_id": gpu, "length_bytes": length}
+            for node, gpu in targets
+        ]
+        fields = {"buffer_id": buffer_id, "target_node_ids": nodes, "mode": "SCATTER", "shard_assignments": assignments}
+        with self._starting_transfer:
+            if self._closed.is_set():
+                raise WeightSyncError(f"The sync of {buffer_id} was given up.")
+            # With no deadline: a driver goes on after one, and only the answer tells when it is done.
+            self._transfer = self._stub.NodePropagate.future(self._request("NodePropagate", fields))
+        try:
+            self._transfer.result(self._settings.timeout)
+        except grpc.FutureTimeoutError:
+            self.start_nothing_new()
+            raise WeightSyncError(
+                f"The WPI driver at {self.endpoint} did not send {buffer_id} within {self._settings.timeout:g} s. "
+                "Check its log. The buffer stays staged until that transfer ends."
+            ) from None
 
     def _failure(self, action: str, error: grpc.RpcError) -> WeightSyncError:
         details = error.details() or "no reason given; a driver that finds no GPU answers like this"
@@ -193,27 +253,33 @@ class Notices:
         self.hung_up = False
         self._connection = connection
         self._connection.settimeout(None)
-        self._ready = threading.Event()
-        self._thread = threading.Thread(target=self._read, name="wpi-notices", daemon=True)
-        self._thread.start()
+        self._ready, self._at_rest = threading.Event(), threading.Event()
+        self._at_rest.set()
+        threading.Thread(target=self._read, name="wpi-notices", daemon=True).start()
 
     def wait(self, timeout: float) -> None:
         if self._ready.wait(timeout):
             self._ready.clear()
 
+    def wait_for_transfer(self) -> None:
+        """Returns when a transfer that the driver has announced has ended."""
+        self._at_rest.wait()
+
     def close(self) -> None:
         with suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)
-        self._thread.join()
-        self._connection.close()
 
     def _read(self) -> None:
-        with suppress(OSError), self._connection.makefile("rb") as lines:
+        with suppress(OSError), self._connection, self._connection.makefile("rb") as lines:
             while line := lines.readline(256):
                 logger.debug("Notice from %s: %r", self.path, line)
+                if line in (b"PRE_UPDATE\n", b"UPDATING\n"):
+                    self._at_rest.clear()
                 if line == b"UPDATING\n":
                     self._connection.sendall(b"ACK\n")
                 elif line == b"READY\n":
+                    self._at_rest.set()
                     self._ready.set()
         self.hung_up = True
+        self._at_rest.set()
         self._ready.set()

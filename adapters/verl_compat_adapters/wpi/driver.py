@@ -8,7 +8,6 @@ import logging
 import os
 import socket
 import threading
-import time
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -23,8 +22,8 @@ from verl_compat.errors import ConfigError, WeightSyncError
 
 from . import names
 from .driver_memory import Allocation, Memory
-from .driver_sockets import Listeners
-from .schema import SCHEMA
+from .driver_sockets import Listeners, hang_up, remove_if_dead
+from .schema import SCHEMA, Capability
 
 logger = logging.getLogger(__name__)
 
@@ -34,9 +33,8 @@ _PEER_TIMEOUT = 60.0
 
 @dataclass
 class Buffer:
-    allocation: Allocation | None = None
+    allocation: Allocation
     claims: set[str] = field(default_factory=set)
-    idle_since: float = 0.0
     subscribers: list[socket.socket] = field(default_factory=list)
 
 
@@ -45,9 +43,6 @@ class Driver:
 
     Any other node address means this driver. ``port`` also serves gRPC on 127.0.0.1.
     """
-
-    # A host buffer that nobody claims is kept this long, so that the job's next sync finds its pages in place.
-    keep_idle_seconds = 300.0
 
     def __init__(
         self, folder: Path, memory: Memory, peers: Mapping[str, Path] | None = None, port: int | None = None
@@ -64,8 +59,10 @@ class Driver:
             raise ConfigError(f"The driver cannot serve in {self.folder}: {problem}.")
         with ExitStack() as started:
             self._take_folder(started)
-            started.callback(self._drop_idle, everything=True)
-            self._listeners = started.enter_context(Listeners(self._drop_idle))
+            self._remove_leftovers()
+            started.callback(self._remove_leftovers)
+            started.callback(self.buffers.clear)
+            self._listeners = started.enter_context(Listeners())
             self._listeners.add(self.folder / _PEER_SOCKET, self._serve_peer)
             self._serve_grpc(started)
             self._started = started.pop_all()
@@ -76,6 +73,9 @@ class Driver:
 
     def GetPluginInfo(self, request: Any, context: grpc.ServicerContext) -> Any:
         return SCHEMA.message("GetPluginInfoResponse")(name="wpi-driver", vendor_version=__version__)
+
+    def GetPluginCapabilities(self, request: Any, context: grpc.ServicerContext) -> Any:
+        return SCHEMA.message("GetPluginCapabilitiesResponse")(capabilities=[{"capability": Capability.ANY_TARGETS}])
 
     def NodeStageWeight(self, request: Any, context: grpc.ServicerContext) -> Any:
         sharded = request.shard_index >= 0 and request.total_shards > 0
@@ -91,12 +91,10 @@ class Driver:
     def NodeUnstageWeight(self, request: Any, context: grpc.ServicerContext) -> Any:
         logger.debug("Unstage %s", request.claim_id)
         with self._lock:
-            for buffer in self.buffers.values():
-                if request.claim_id in buffer.claims:
-                    buffer.claims.remove(request.claim_id)
-                    buffer.idle_since = time.monotonic()
-                    if not buffer.claims and self._memory.is_scarce:
-                        buffer.allocation = None
+            for buffer_id, buffer in list(self.buffers.items()):
+                buffer.claims.discard(request.claim_id)
+                if not buffer.claims:
+                    self.free(buffer_id)
         return SCHEMA.message("NodeUnstageWeightResponse")()
 
     def NodeRegisterWeight(self, request: Any, context: grpc.ServicerContext) -> Any:
@@ -104,6 +102,14 @@ class Driver:
             self._staged(request.buffer_id)
         handle = str(names.descriptor_socket(self.folder, request.buffer_id))
         return SCHEMA.message("NodeRegisterWeightResponse")(dma_buf_handle=handle)
+
+    def NodeTranslateAndMap(self, request: Any, context: grpc.ServicerContext) -> Any:
+        with self._lock:
+            claimed = [buffer_id for buffer_id, buffer in self.buffers.items() if request.claim_id in buffer.claims]
+        if not claimed:
+            context.abort(grpc.StatusCode.NOT_FOUND, f"no buffer has the claim {request.claim_id}")
+        path = names.descriptor_socket(self.folder, claimed[0])
+        return SCHEMA.message("NodeTranslateAndMapResponse")(device_path=str(path))
 
     def NodePropagate(self, request: Any, context: grpc.ServicerContext) -> Any:
         with _reported(context):
@@ -123,15 +129,19 @@ class Driver:
     def stage(self, claim: str, buffer_id: str, size: int, shard: int) -> None:
         logger.debug("Stage %d bytes as %s for %s", size, buffer_id, claim)
         with self._lock:
-            buffer = self.buffers.get(buffer_id) or Buffer()
-            if buffer.allocation is None or buffer.allocation.size != size:
-                if buffer.allocation is not None and buffer.claims:
-                    raise WeightSyncError(f"{buffer_id} is staged with {buffer.allocation.size} bytes, not {size}")
-                buffer.allocation = self._memory.allocate(size, shard)
-            if buffer_id not in self.buffers:
+            if (buffer := self.buffers.get(buffer_id)) is None:
+                buffer = Buffer(self._memory.allocate(size, shard))
                 self.open_sockets(buffer_id)
                 self.buffers[buffer_id] = buffer
+            elif buffer.allocation.size != size:
+                raise WeightSyncError(f"{buffer_id} is staged with {buffer.allocation.size} bytes, not {size}")
             buffer.claims.add(claim)
+
+    def free(self, buffer_id: str) -> None:
+        self._listeners.remove(names.descriptor_socket(self.folder, buffer_id))
+        self._listeners.remove(names.notify_socket(self.folder, buffer_id))
+        for subscriber in self.buffers.pop(buffer_id).subscribers:
+            hang_up(subscriber)
 
     def open_sockets(self, buffer_id: str) -> None:
         path = names.descriptor_socket(self.folder, buffer_id)
@@ -151,7 +161,9 @@ class Driver:
 
     def subscribe(self, buffer_id: str, connection: socket.socket) -> None:
         with self._lock:
-            subscribers = self.buffers[buffer_id].subscribers if buffer_id in self.buffers else []
+            if buffer_id not in self.buffers:
+                return
+            subscribers = self.buffers[buffer_id].subscribers
             connection.setblocking(True)
             subscribers.append(connection)
         try:
@@ -163,7 +175,7 @@ class Driver:
 
     def notify(self, buffer_id: str, line: bytes) -> None:
         with self._lock:
-            for subscriber in self.buffers[buffer_id].subscribers:
+            for subscriber in self.buffers[buffer_id].subscribers if buffer_id in self.buffers else ():
                 with suppress(OSError):  # one that has gone, or does not read, holds nobody up
                     subscriber.send(line, socket.MSG_DONTWAIT)
 
@@ -177,8 +189,7 @@ class Driver:
 
     def _staged(self, buffer_id: str) -> Allocation:
         with self._lock:
-            buffer = self.buffers.get(buffer_id)
-            if buffer is None or not buffer.claims or buffer.allocation is None:
+            if (buffer := self.buffers.get(buffer_id)) is None:
                 raise WeightSyncError(f"{buffer_id} is not staged on the driver in {self.folder}")
             return buffer.allocation
 
@@ -208,14 +219,14 @@ class Driver:
             else:
                 connection.sendall(b"OK")
 
-    def _drop_idle(self, everything: bool = False) -> None:
-        with self._lock:
-            for buffer_id, buffer in list(self.buffers.items()):
-                expired = not buffer.claims and time.monotonic() - buffer.idle_since > self.keep_idle_seconds
-                if everything or expired:
-                    del self.buffers[buffer_id]
-                    self._listeners.remove(names.descriptor_socket(self.folder, buffer_id))
-                    self._listeners.remove(names.notify_socket(self.folder, buffer_id))
+    def _remove_leftovers(self) -> None:
+        """The sockets of a driver that was killed, and the files of claims that no driver knows any more."""
+        for path in self.folder.glob(f"*{names.NOTIFY_SUFFIX}"):
+            remove_if_dead(names.descriptor_socket(self.folder, path.name.removesuffix(names.NOTIFY_SUFFIX)))
+            remove_if_dead(path)
+        for path in self.folder.glob(f"*{names.CLAIM_SUFFIX}"):
+            with suppress(OSError):
+                path.unlink()
 
     def _take_folder(self, started: ExitStack) -> None:
         try:

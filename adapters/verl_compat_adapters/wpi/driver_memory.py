@@ -27,7 +27,6 @@ class Allocation:
 
 class Memory(Protocol):
     name: str
-    is_scarce: bool
 
     def allocate(self, size: int, shard: int) -> Allocation: ...
 
@@ -38,7 +37,6 @@ class HostMemory:
     """Anonymous files: they take only the pages that are touched, and a killed driver leaves none behind."""
 
     name = "host"
-    is_scarce = False
 
     def allocate(self, size: int, shard: int) -> Allocation:
         allocation = Allocation(os.memfd_create("wpi-buffer"), size, None)
@@ -51,7 +49,6 @@ class HostMemory:
 
 class CudaMemory:
     name = "CUDA"
-    is_scarce = True
 
     def __init__(self) -> None:
         # Workers name a GPU by its place in nvidia-smi's list, so count the same way, and count them all.

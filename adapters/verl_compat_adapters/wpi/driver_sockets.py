@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import logging
 import socket
 import threading
@@ -14,28 +15,21 @@ logger = logging.getLogger(__name__)
 Handler = Callable[[socket.socket], None]
 
 _REQUEST_TIMEOUT = 60.0
-_CHORE_SECONDS = 5.0
 
 
 class Listeners:
-    """Also runs ``chore`` every few seconds."""
-
-    def __init__(self, chore: Callable[[], None]) -> None:
-        self._chore = chore
+    def __init__(self) -> None:
         self._listeners: dict[Path, socket.socket] = {}
         self._connections: set[socket.socket] = set()
-        self._stopped = threading.Event()
 
     def __enter__(self) -> Listeners:
-        threading.Thread(target=self._do_chores, daemon=True).start()
         return self
 
     def __exit__(self, *failure: object) -> None:
-        self._stopped.set()
         for path in list(self._listeners):
             self.remove(path)
         for connection in list(self._connections):
-            _wake(connection)
+            hang_up(connection)
 
     def add(self, path: Path, handler: Handler) -> None:
         if path.is_socket():  # left by a driver that was killed
@@ -53,7 +47,7 @@ class Listeners:
     def remove(self, path: Path) -> None:
         if listener := self._listeners.pop(path, None):
             path.unlink(missing_ok=True)
-            _wake(listener)
+            hang_up(listener)
 
     def _accept(self, listener: socket.socket, handler: Handler) -> None:
         with listener, suppress(OSError):
@@ -72,12 +66,15 @@ class Listeners:
             self._connections.discard(connection)
             connection.close()
 
-    def _do_chores(self) -> None:
-        while not self._stopped.wait(_CHORE_SECONDS):
-            self._chore()
+
+def remove_if_dead(path: Path) -> None:
+    with socket.socket(socket.AF_UNIX) as probe, suppress(OSError):
+        probe.setblocking(False)
+        if path.is_socket() and probe.connect_ex(str(path)) == errno.ECONNREFUSED:
+            path.unlink()
 
 
-def _wake(connection: socket.socket) -> None:
+def hang_up(connection: socket.socket) -> None:
     """Ends the wait of the thread that owns the socket, which then closes it."""
     with suppress(OSError):
         connection.shutdown(socket.SHUT_RDWR)

@@ -13,13 +13,14 @@ from verl_compat.errors import ConfigError, WeightSyncError
 
 from . import names
 from .channel import UnixStream
-from .plan import SEGMENTS, SENDER, Holdings, Invitation, Peer, Place, Plan, make_plans
+from .plan import SEGMENTS, SENDER, Invitation, Peer, Place, Plan, make_plans
 from .settings import Settings, apply_logging_level, driver_gpu, node_address, require_grpc, running_ray
 
 # Every process of a job loads this module to register the class, so torch and gRPC wait until a sync.
 if TYPE_CHECKING:
     import torch
 
+    from .lease import Lease
     from .tensors import Allocator
 
     Weight = tuple[str, torch.Tensor]
@@ -28,8 +29,8 @@ if TYPE_CHECKING:
 class WPICheckpointEngine:
     """Moves weights from trainer rank 0 to the rollout workers through the buffers of WPI drivers.
 
-    Claims, descriptors and connections last for one ``send_weights`` or ``receive_weights`` and no longer,
-    because verl skips ``finalize`` after an error and never shuts an engine down.
+    The buffers are staged at the first sync. They last until a sync fails, the engine is dropped, or its process
+    ends, because verl skips ``finalize`` after an error and never shuts an engine down.
     """
 
     wire_format = "named_tensors"
@@ -43,16 +44,19 @@ class WPICheckpointEngine:
         self._node = node_address()
         unit = names.ALLOCATION_UNIT
         self._segment_bytes = max(unit, bucket_size // SEGMENTS // unit * unit)
-        self._holdings = Holdings()
+        self._lease: Lease | None = None
         self._allocator: Allocator | None = None
-        self._syncs = self._last_completed = 0
+        self._syncs, self._has_failed = 0, False
         self._job = secrets.token_hex(4)
         self._cuda_device: int | None = None
         self._listener: socket.socket | None = None
         self._plan: Plan | None = None
         self._joined = False
         longest = names.shard_id(f"{self._buffer_id()}-0", 99)
-        if problem := names.naming_problem(self._settings.folder, longest):
+        problem = names.naming_problem(self._settings.folder, longest)
+        if names.SHARD_MARK in self._settings.buffer_id:
+            problem = f"drivers cut a name at {names.SHARD_MARK}"
+        if problem:
             raise ConfigError(f"The wpi buffer_id {self._settings.buffer_id!r} cannot be used: {problem}.")
 
     def prepare(self) -> dict[str, Any]:
@@ -71,7 +75,6 @@ class WPICheckpointEngine:
             ray_node=ray.get_runtime_context().get_node_id() if ray else None,
             segment_bytes=self._segment_bytes,
             zero_copy=self._settings.zero_copy,
-            stale_claims=frozenset(self._holdings.stale_claims),
             invitation=self._invite() if self.is_master else None,
         )
         return {"peer": peer}
@@ -112,7 +115,6 @@ class WPICheckpointEngine:
 
     async def receive_weights(self, global_steps: int | None = None) -> AsyncGenerator[Weight, None]:
         """Yields owned tensors, or with ``zero_copy`` views that hold until the next one is asked for."""
-        from .lease import Lease
         from .reader import Reader, call_sender
         from .tensors import Allocator
 
@@ -122,7 +124,7 @@ class WPICheckpointEngine:
         # Taken for this sync alone, since the reader of a failed one may still be running.
         allocator, self._allocator = self._allocator or Allocator(reuse_up_to=plan.segment_bytes), None
         with (
-            Lease(self._settings, plan, self._cuda_device, self._holdings) as lease,
+            self._take_lease(plan) as lease,
             await call_sender(plan, self._settings.reader_timeout) as channel,
         ):
             reader = Reader(self._settings, plan, lease, channel, allocator)
@@ -132,7 +134,7 @@ class WPICheckpointEngine:
                     yield weight
                     del weight  # or the allocator would find its block in use
                 await reader.acknowledge(batch)
-        self._allocator = allocator
+        self._allocator, self._lease = allocator, lease
 
     def finalize(self) -> None:
         if self._listener is not None:
@@ -144,9 +146,9 @@ class WPICheckpointEngine:
         return f"{self._settings.buffer_id}-{self._segment_bytes >> 20}m-{self._job}"
 
     def _invite(self) -> Invitation:
-        if self._last_completed != self._syncs:
+        if self._has_failed:
             # A slow reader or a late transfer may still be at work in the old buffers.
-            self._job = secrets.token_hex(4)
+            self._job, self._has_failed = secrets.token_hex(4), False
         self._syncs += 1
         address = f"verl-compat-wpi-{secrets.token_hex(16)}"
         self._listener = UnixStream.listen(address)
@@ -159,17 +161,26 @@ class WPICheckpointEngine:
         self._joined = False
         return self._plan
 
-    async def _send(self, plan: Plan, weights: AsyncIterator[Weight]) -> None:
+    def _take_lease(self, plan: Plan) -> Lease:
+        """A sync puts it back only if it succeeds."""
         from .lease import Lease
+
+        lease, self._lease = self._lease, None
+        if lease is None or not lease.serves(plan):
+            lease = Lease(self._settings, plan, self._cuda_device)
+        return lease.during(plan)
+
+    async def _send(self, plan: Plan, weights: AsyncIterator[Weight]) -> None:
         from .sender import Sender, admit
 
         listener, self._listener = self._listener, None
         assert listener is not None
-        with Lease(self._settings, plan, self._cuda_device, self._holdings) as lease, ExitStack() as calls:
+        self._has_failed = True  # until the last reader has everything
+        with self._take_lease(plan) as lease, ExitStack() as calls:
             with listener:
                 channels = await admit(listener, plan, self._settings.timeout, calls)
-            await Sender(self._settings, plan, lease, channels).send(weights)
-        self._last_completed = plan.invitation.number
+            await Sender(plan, lease, channels).send(weights)
+        self._has_failed, self._lease = False, lease
 
 
 async def _each(weights: Iterable[Weight] | AsyncIterable[Weight]) -> AsyncIterator[Weight]:

@@ -1,77 +1,138 @@
-"""One peer's use of the driver during one sync: its claims, mappings and notices."""
+"""One worker's buffers at its node's driver. They last from sync to sync, since a driver never gives back the
+threads and descriptors that a staging takes."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
 import os
+import secrets
+import tempfile
+import threading
+import weakref
+from contextlib import ExitStack
+from pathlib import Path
 
-from verl_compat.errors import WeightSyncError
-
+from . import claims, janitor
 from .client import DriverClient, Notices
-from .plan import SEGMENTS, Holdings, Plan
+from .plan import SEGMENTS, SENDER, Plan
+from .routes import Router
 from .segment import Segment, map_segment
-from .settings import Settings
+from .settings import Settings, is_time_sliced
 
 logger = logging.getLogger(__name__)
 
 
 class Lease:
-    def __init__(self, settings: Settings, plan: Plan, cuda_device: int | None, holdings: Holdings) -> None:
+    """Use ``with lease.during(plan)`` for each sync. A failed one ends the lease, as dropping it does."""
+
+    def __init__(self, settings: Settings, plan: Plan, cuda_device: int | None) -> None:
         self.driver = DriverClient(settings)
+        self.router = Router(settings, self.driver)
         self.segments: list[Segment] = []
         self.notices: list[Notices] = []
+        self._settings = settings
         self._plan = plan
-        self._gpu = plan.place.gpu
         self._cuda_device = cuda_device
-        self._holdings = holdings
+        self._claims: claims.ClaimFile | None = None
+        self._staging = threading.Lock()
+        self._held = ExitStack()
+        self._held.callback(self.driver.close)
+        self._let_go = weakref.finalize(self, self._held.close)
+        self._let_go.atexit = False
 
     @property
     def sharded(self) -> bool:
         return self.segments[0].buffer_id != self._plan.buffer_id(0)
 
+    def serves(self, plan: Plan) -> bool:
+        """False once the job has moved to other buffers, or the driver has restarted."""
+        is_same = (plan.buffer_id(0), plan.place) == (self._plan.buffer_id(0), self._plan.place)
+        return is_same and not any(notices.hung_up for notices in self.notices)
+
+    def during(self, plan: Plan) -> Lease:
+        self._plan = plan
+        return self
+
     async def stage(self) -> None:
-        if self._plan.stages:
+        if self._claims is None:
             await asyncio.to_thread(self._stage)
 
-    async def map(self, *, listen: bool = False) -> None:
-        await asyncio.to_thread(self._map, listen)
+    async def map(self) -> None:
+        await self.stage()
+        if not self.segments:
+            await asyncio.to_thread(self._map)
+        self._note_transfers(bool(self._plan.targets))
 
     def __enter__(self) -> Lease:
         return self
 
     def __exit__(self, kind: object, failure: BaseException | None, traceback: object) -> None:
-        failed = failure is not None
-        self.segments = []
-        stale = self._holdings.stale_claims
-        if failed:
-            stale.update(claim for gpu in self._plan.gpus for claim in self._plan.claims(gpu))
-        else:
-            stale -= self._plan.stale_claims
-        try:
-            # After a failure every peer releases, since the one that staged may be dead.
-            if self._plan.stages or failed:
-                for claim in self._plan.claims(self._gpu):
-                    self.driver.unstage(claim)
-        except WeightSyncError as error:
-            stale.update(self._plan.claims(self._gpu))
-            logger.warning("%s The next sync tries again.", error)
-        finally:
-            self.driver.close()
+        if failure is not None:
+            self.segments = []
+            self.driver.start_nothing_new()
+            threading.Thread(target=self._end_after_transfers, name="wpi-release", daemon=True).start()
+            return
+        self._note_transfers(False)
+        # A time-sliced trainer yields between syncs, and a GPU snapshot cannot hold imported memory.
+        if self._plan.rank == SENDER and (self.segments[0].bytes.is_cuda or is_time_sliced()):
+            self.segments = []
+
+    def _end_after_transfers(self) -> None:
+        with self._staging:
+            self.driver.wait_for_transfer()
+            if self._plan.rank != SENDER and self._plan.targets:
+                for notices in self.notices:
+                    notices.wait_for_transfer()
+            self._let_go()
+
+    def _note_transfers(self, possible: bool) -> None:
+        assert self._claims is not None
+        self._claims.in_transfer = possible
 
     def _stage(self) -> None:
-        plan = self._plan
-        for index, claim in enumerate(plan.claims(self._gpu)):
-            stale = plan.stale_claims if index == 0 else ()
-            self.driver.stage(claim, plan.buffer_id(index), plan.segment_bytes, self._gpu, stale)
+        plan, token = self._plan, secrets.token_hex(4)
+        # A driver counts a repeated claim twice and releases it once, so each worker has its own.
+        ours = [f"{plan.invitation.claim_id}-{token}-{index}" for index in range(SEGMENTS)]
+        with self._staging:
+            self.driver.greet()
+            self._reclaim()
+            self._claims = self._write_down(ours)
+            self._held.callback(self._claims.close)
+            janitor.entrust(self._claims.path, self._settings, self.driver.endpoint)
+            for index, claim in enumerate(ours):
+                self.driver.stage(claim, plan.buffer_id(index), plan.segment_bytes, plan.place.gpu)
 
-    def _map(self, listen: bool) -> None:
-        size, kept = self._plan.segment_bytes, self._holdings.mappings
+    def _reclaim(self) -> None:
+        """Frees what was staged by workers that were killed together with their janitors."""
+        for left in claims.abandoned(self._settings.folder):
+            logger.info("Releasing the claims in %s, whose worker is gone", left.path)
+            if left.in_transfer:
+                left.close()
+                janitor.entrust(left.path, self._settings, self.driver.endpoint)
+            else:
+                left.release(self.driver.unstage)
+
+    def _write_down(self, ours: list[str]) -> claims.ClaimFile:
+        try:
+            return claims.ClaimFile.create(self._settings.folder, ours)
+        except OSError as error:
+            logger.warning(
+                "Cannot write in %s (%s). If this container is killed, its buffers stay until the driver restarts.",
+                self._settings.folder,
+                error.strerror,
+            )
+            return claims.ClaimFile.create(Path(tempfile.gettempdir()), ours)
+
+    def _map(self) -> None:
+        segments = []
         for index in range(SEGMENTS):
-            buffer_id, descriptor = self.driver.open_buffer(self._plan.buffer_id(index), self._gpu)
+            buffer_id, descriptor = self.driver.open_buffer(self._plan.buffer_id(index), self._plan.place.gpu)
             try:
-                self.segments.append(map_segment(buffer_id, descriptor, size, self._cuda_device, index, kept))
+                segments.append(map_segment(buffer_id, descriptor, self._plan.segment_bytes, self._cuda_device))
             finally:
                 os.close(descriptor)
-            if listen:
+            # Every worker listens, since the end of that connection shows that the driver has restarted.
+            if len(self.notices) == index:
                 self.notices.append(self.driver.listen(buffer_id))
+        self.segments = segments

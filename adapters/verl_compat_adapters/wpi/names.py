@@ -7,17 +7,20 @@ import re
 from pathlib import Path
 
 GRPC_SOCKET = "wpi-grpc.sock"
+NOTIFY_SUFFIX = "_notify.sock"
+CLAIM_SUFFIX = ".wpi-claims"
+SHARD_MARK = "__shard_"
 # Drivers allocate in these units but free the size that was asked for, so ask for whole ones.
 ALLOCATION_UNIT = 2 << 20
 _SOCKET_PATH_LIMIT = 107
 
 
 def shard_id(buffer_id: str, shard: int) -> str:
-    return f"{buffer_id}__shard_{shard}"
+    return f"{buffer_id}{SHARD_MARK}{shard}"
 
 
 def unsharded_id(buffer_id: str) -> str:
-    return re.sub(r"__shard_\d+$", "", buffer_id)
+    return re.sub(rf"{SHARD_MARK}\d+$", "", buffer_id)
 
 
 def descriptor_socket(folder: Path, buffer_id: str) -> Path:
@@ -25,7 +28,7 @@ def descriptor_socket(folder: Path, buffer_id: str) -> Path:
 
 
 def notify_socket(folder: Path, buffer_id: str) -> Path:
-    return folder / f"{buffer_id}_notify.sock"
+    return folder / f"{buffer_id}{NOTIFY_SUFFIX}"
 
 
 def naming_problem(folder: Path, buffer_id: str) -> str | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -14,25 +13,12 @@ from verl_compat.errors import WeightSyncError
 SEGMENTS = 2
 SENDER = 0
 
-# Host mappings by segment and file. Touching a new mapping's pages costs more than a sync's copies, so they
-# are kept for as long as the driver hands out the same file. GPU memory is given back after every sync.
-HostMappings = dict[int, tuple[tuple[int, int], mmap.mmap]]
-
 
 class Place(NamedTuple):
     """Peers in one place share their segments. The driver copies them to the other places."""
 
     node: str
     gpu: int
-
-
-@dataclass
-class Holdings:
-    """What a worker keeps from one sync to the next."""
-
-    mappings: HostMappings = field(default_factory=dict)
-    # Claims never expire, and a killed peer leaves its own behind. The next sync gives these back.
-    stale_claims: set[str] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
@@ -55,7 +41,6 @@ class Peer:
     ray_node: str | None
     segment_bytes: int
     zero_copy: bool
-    stale_claims: frozenset[str]
     invitation: Invitation | None
 
 
@@ -66,10 +51,8 @@ class Plan:
     invitation: Invitation
     rank: int
     peers: Mapping[int, Peer]
-    # One peer stages for each place: a driver that is asked by several at once may allocate twice.
-    stages: bool
-    gpus: frozenset[int]
-    stale_claims: frozenset[str]
+    # One peer of each place goes first: a driver that is asked by several at once may allocate twice.
+    stages_first: bool
     relay: Any
 
     @property
@@ -82,19 +65,16 @@ class Plan:
 
     @property
     def readers(self) -> range:
-        """In the sender's plan only, as is ``targets``."""
+        """In the sender's plan only."""
         return range(SENDER + 1, len(self.peers))
 
     @property
     def targets(self) -> list[Place]:
-        return sorted({peer.place for peer in self.peers.values()} - {self.place})
+        """The places that the driver copies to. A reader knows only whether its own is one."""
+        return sorted({peer.place for peer in self.peers.values()} - {self.peers[SENDER].place})
 
     def buffer_id(self, segment: int) -> str:
         return f"{self.invitation.buffer_id}-{segment}"
-
-    def claims(self, gpu: int) -> list[str]:
-        """One for each segment. A driver counts a repeated claim twice and releases it once."""
-        return [f"{self.invitation.claim_id}-{self.invitation.number}-{gpu}-{n}" for n in range(SEGMENTS)]
 
     def name(self, rank: int) -> str:
         node, gpu = self.peers[rank].place
@@ -106,9 +86,7 @@ def make_plans(sender: Peer, readers: Sequence[Peer], relay: Any) -> list[Plan]:
     """The plan of each rank."""
     assert sender.invitation is not None
     peers = dict(enumerate([sender, *readers]))
-    gpus = frozenset(peer.place.gpu for peer in peers.values())
-    stale_claims = frozenset().union(*(peer.stale_claims for peer in peers.values()))
-    plan = Plan(sender.invitation, SENDER, peers, True, gpus, stale_claims, relay)
+    plan = Plan(sender.invitation, SENDER, peers, True, relay)
     plans, staged = [plan], {sender.place}
     for rank, reader in zip(plan.readers, readers, strict=True):
         if reader.version != sender.version:
@@ -122,7 +100,8 @@ def make_plans(sender: Peer, readers: Sequence[Peer], relay: Any) -> list[Plan]:
                 f"The sender's buffer is {ours} MiB and that of {plan.name(rank)} is {theirs} MiB. "
                 "Give both the same update_weights_bucket_megabytes."
             )
-        plans.append(replace(plan, rank=rank, peers={SENDER: sender, rank: reader}, stages=reader.place not in staged))
+        is_first = reader.place not in staged
+        plans.append(replace(plan, rank=rank, peers={SENDER: sender, rank: reader}, stages_first=is_first))
         staged.add(reader.place)
     return plans
 

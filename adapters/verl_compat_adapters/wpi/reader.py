@@ -56,10 +56,11 @@ class Reader:
 
     async def join(self) -> None:
         await self._channel.send("hello", rank=self._plan.rank, secret=self._plan.invitation.secret)
-        await self._lease.stage()
+        if self._plan.stages_first:
+            await self._lease.stage()
         await self._channel.send("staged")
         order = await self._channel.receive("map", awaited="gather the readers")
-        await self._lease.map(listen=not self._shares_buffer)
+        await self._lease.map()
         for segment in self._lease.segments:
             if self._shares_buffer and segment.stamp.item() != order["stamp"]:
                 raise WeightSyncError(

@@ -14,8 +14,6 @@ import torch
 
 from verl_compat.errors import WeightSyncError
 
-from .plan import HostMappings
-
 logger = logging.getLogger(__name__)
 
 ALIGNMENT = 256
@@ -50,20 +48,14 @@ class Segment:
             torch.cuda.synchronize(self.bytes.device)
 
 
-def map_segment(
-    buffer_id: str, descriptor: int, size: int, cuda_device: int | None, index: int, kept: HostMappings
-) -> Segment:
+def map_segment(buffer_id: str, descriptor: int, size: int, cuda_device: int | None) -> Segment:
     status = os.fstat(descriptor)
     if not stat.S_ISREG(status.st_mode):
         return Segment(buffer_id, _map_cuda(buffer_id, descriptor, size, cuda_device))
     if status.st_size < size:
         raise WeightSyncError(f"The driver's buffer {buffer_id} has {status.st_size} bytes, not {size}.")
-    file = status.st_dev, status.st_ino
-    reused = index in kept and kept[index][0] == file
-    if not reused:
-        kept[index] = file, mmap.mmap(descriptor, size)
-    logger.debug("%s %s: %d bytes of host memory", "Still mapped" if reused else "Mapped", buffer_id, size)
-    return Segment(buffer_id, torch.frombuffer(kept[index][1], dtype=torch.uint8))
+    logger.debug("Mapped %s: %d bytes of host memory", buffer_id, size)
+    return Segment(buffer_id, torch.frombuffer(mmap.mmap(descriptor, size), dtype=torch.uint8))
 
 
 def _map_cuda(buffer_id: str, descriptor: int, size: int, device: int | None) -> torch.Tensor:

@@ -20,9 +20,8 @@ from verl_compat.errors import WeightSyncError
 
 from .channel import Channel, UnixStream, encode
 from .lease import Lease
-from .plan import SEGMENTS, Plan, rounds
+from .plan import SEGMENTS, Place, Plan
 from .segment import ALIGNMENT, BLOCK
-from .settings import Settings
 from .tensors import DTYPE_NAMES, as_bytes, copy_bits
 
 logger = logging.getLogger(__name__)
@@ -94,14 +93,14 @@ def choose_pace(plan: Plan, on_gpu: bool) -> Pace:
 class Sender:
     """Writes batches through the segments in turn, and never over one that a reader has yet to acknowledge."""
 
-    def __init__(self, settings: Settings, plan: Plan, lease: Lease, channels: list[Channel]) -> None:
+    def __init__(self, plan: Plan, lease: Lease, channels: list[Channel]) -> None:
         self._plan = plan
         self._lease = lease
         self._channels = channels
-        self._rounds = rounds(plan.targets, settings.gpus_per_propagate)
+        self._rounds: list[list[Place]] = []
         self._propagations: dict[int, Future[None]] = {}
         self._propagator = ThreadPoolExecutor(1, "wpi-propagate")
-        self._header = ALIGNMENT if self._rounds else 0  # room for a propagated batch's stamp
+        self._header = ALIGNMENT if plan.targets else 0  # room for a propagated batch's stamp
         self._first_stamp = secrets.randbits(62)
         self._announced = self._acknowledged = 0
         self._segment = self._cursor = self._batch_start = 0
@@ -150,6 +149,10 @@ class Sender:
                     f"The sender and {channel.peer} have different WPI drivers, one with shards and one "
                     "without, which cannot reach each other's buffers. Run the same driver on every node."
                 )
+        if self._plan.targets:
+            self._rounds = await asyncio.to_thread(
+                self._lease.router.rounds, self._plan, self._lease.segments[0].buffer_id
+            )
 
     async def _pack(self, name: str, tensor: torch.Tensor) -> int:
         size, dtype, shape, pace = tensor.nbytes, tensor.dtype, tuple(tensor.shape), self._pace
@@ -197,9 +200,10 @@ class Sender:
             batch.update(stamp=stamp, length=end, digest=segment.digest(end))
             self._cursor = self._window  # a propagated batch must start at offset 0
         segment.finish_copies()
+        # First, since this fails if a reader has died, whose buffer may be unstaged by now.
+        await self._tell_readers("batch", **batch)
         if self._rounds:
             self._propagations[self._announced] = self._propagator.submit(self._propagate, segment.buffer_id, end)
-        await self._tell_readers("batch", **batch)
 
     def _propagate(self, buffer_id: str, length: int) -> None:
         for targets in self._rounds:

@@ -25,7 +25,8 @@ class Settings:
     driver_port: int = 50051
     zero_copy: bool = False
     timeout: float = 300.0
-    gpus_per_propagate: int = 1
+    gpus_per_propagate: int = 0  # as many as the driver can
+    same_node_transfers: bool = False
 
     @classmethod
     def from_kwargs(cls, kwargs: Mapping[str, Any]) -> Settings:
@@ -59,6 +60,11 @@ class Settings:
     def reader_timeout(self) -> float:
         return self.timeout + min(10.0, self.timeout / 2)
 
+    @property
+    def settle_seconds(self) -> float:
+        """How long a transfer is given to end, once no living process can see it."""
+        return self.timeout / 10
+
 
 def _checked(name: str, value: Any, kind: type) -> Any:
     if kind is bool:
@@ -86,6 +92,10 @@ def require_grpc() -> None:
 
 def is_on(variable: str) -> bool:
     return os.environ.get(variable, "").strip().lower() in {"1", "true", "yes"}
+
+
+def is_time_sliced() -> bool:
+    return bool(os.environ.get("TIMESLICE_JOB_ID", "").strip())
 
 
 def running_ray() -> Any:

@@ -1,122 +1,27 @@
-"""Drivers, with the real ones' quirks, and jobs that take verl's five steps of a sync without verl."""
+"""Nodes with drivers, and jobs that take verl's five steps of a sync without verl."""
 
 import asyncio
 import dataclasses
+import gc
 import os
-import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-from collections import Counter
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 import pytest
 
-from verl_compat_adapters.wpi import WPICheckpointEngine, names
-from verl_compat_adapters.wpi.driver import Driver
+from verl_compat_adapters.wpi import WPICheckpointEngine
 from verl_compat_adapters.wpi.driver_memory import HostMemory
 from verl_compat_adapters.wpi.plan import Place
+from verl_compat_adapters.wpi.settings import Settings
+
+from .drivers import CountingDriver, QuirkyDriver
 
 MIB = 1 << 20
-
-
-class QuirkyDriver(Driver):
-    """The embedded driver with the ways of the real ones. What would harm a real one goes in ``misuse``.
-
-    All of them: sockets come late, a repeated claim leaks, Propagate returns before the bytes land, and the
-    bytes land out of order. The variants:
-
-    - early: no shards, whole-buffer broadcasts, READY alone
-    - acking: like early, and it announces UPDATING and waits for ACK
-    - sharded: PRE_UPDATE and READY, merged into one write
-    - fork: replays READY to each new listener, and serves one assignment per node
-    - silent: every notice is missed
-    """
-
-    def __init__(self, *args, variant, **kwargs):
-        super().__init__(*args, **kwargs)
-        self.variant = variant
-        self.misuse = []
-        self.propagations = []
-        self.acks = threading.Semaphore(0)
-        self.acked = 0
-        self._stagings = Counter()
-
-    def NodeStageWeight(self, request, context):
-        if self.variant in ("early", "acking"):
-            request.total_shards = 0
-        return super().NodeStageWeight(request, context)
-
-    def NodePropagate(self, request, context):
-        self.propagations.append([(part.target_node_id, part.shard_index) for part in request.shard_assignments])
-        if len(set(request.target_node_ids)) != len(request.target_node_ids):
-            self.misuse.append("a target is repeated")
-        if any(
-            part.offset_bytes or part.length_bytes % 2 or not part.length_bytes for part in request.shard_assignments
-        ):
-            self.misuse.append("a transfer has an offset, or an odd or zero length")
-        if self.variant in ("early", "acking"):
-            request.mode = 0
-        if self.variant == "fork":
-            last = {part.target_node_id: index for index, part in enumerate(request.shard_assignments)}
-            for index in reversed(range(len(request.shard_assignments))):
-                if index not in last.values():
-                    del request.shard_assignments[index]
-        return super().NodePropagate(request, context)
-
-    def stage(self, claim, buffer_id, size, shard):
-        self._stagings[claim] += 1
-        if self._stagings[claim] > 1:
-            self.misuse.append(f"the claim {claim} is repeated")
-        if size % (2 * MIB):
-            self.misuse.append(f"{size} bytes cannot be freed")
-        if buffer_id in self.buffers and self.buffers[buffer_id].claims and self.variant not in ("early", "acking"):
-            self.misuse.append(f"several peers stage {buffer_id}")
-        super().stage(claim, buffer_id, size, shard)
-
-    def open_sockets(self, buffer_id):
-        threading.Timer(0.02, super().open_sockets, [buffer_id]).start()
-
-    def serve_descriptor(self, buffer_id, connection):
-        own_gpu = 0 if names.unsharded_id(buffer_id) == buffer_id else int(buffer_id.rpartition("_")[2])
-        if connection.recv(64, socket.MSG_PEEK) != b"GPU=%d\n" % own_gpu:
-            self.misuse.append(f"{buffer_id} would be relocated")
-        super().serve_descriptor(buffer_id, connection)
-
-    def subscribe(self, buffer_id, connection):
-        if self.variant == "fork":
-            connection.sendall(b"READY\n")
-        if self.variant != "acking":
-            return super().subscribe(buffer_id, connection)
-        self.buffers[buffer_id].subscribers.append(connection)
-        for line in connection.makefile("rb"):
-            if line == b"ACK\n":
-                self.acks.release()
-
-    def notify(self, buffer_id, line):
-        if line == b"READY\n" and self.variant != "silent":
-            merged = self.variant in ("sharded", "fork")
-            super().notify(buffer_id, b"PRE_UPDATE\nREADY\n" if merged else line)
-
-    def land(self, source, buffer_id, offset, length):
-        target, data = self._staged(buffer_id).host_bytes, bytes(source.host_bytes[:length])
-        if self.variant == "acking":
-            super().notify(buffer_id, b"UPDATING\n")
-            self.acked += self.acks.acquire(timeout=0.2)
-
-        def land_slowly():
-            target[:1024], target[length - 1024 : length] = data[:1024], data[-1024:]
-            if self.variant == "fork":
-                self.notify(buffer_id, b"READY\n")
-            time.sleep(0.01)
-            target[:length] = data
-            self.notify(buffer_id, b"READY\n")
-
-        threading.Thread(target=land_slowly).start()
 
 
 class Machine:
@@ -135,7 +40,7 @@ class Machine:
         return {address: self.folder(n) for n, address in enumerate(self.NODES) if n != node}
 
     def start(self, node=0, variant=None, **options):
-        kind = Driver if variant is None else partial(QuirkyDriver, variant=variant)
+        kind = CountingDriver if variant is None else partial(QuirkyDriver, variant=variant)
         self.drivers[node] = self.stack.enter_context(
             kind(self.folder(node), HostMemory(), self.peers(node), **options)
         )
@@ -150,9 +55,19 @@ class Machine:
         return process
 
     def claims(self):
-        return {
-            claim for driver in self.drivers.values() for buffer in driver.buffers.values() for claim in buffer.claims
-        }
+        buffers = [buffer for driver in self.drivers.values() for buffer in list(driver.buffers.values())]
+        return set().union(*(buffer.claims for buffer in buffers))
+
+    @staticmethod
+    def wait_until(condition):
+        """Another process does the unstaging, once an engine is collected."""
+        deadline, next_collection = time.monotonic() + 30, time.monotonic() + 0.3
+        while not condition():
+            assert time.monotonic() < deadline
+            if time.monotonic() > next_collection:
+                gc.collect()
+                next_collection = time.monotonic() + 2
+            time.sleep(0.01)
 
     def engine(self, node=0, gpu=None, bucket_size=4 * MIB, **settings):
         """``gpu`` puts the worker on that GPU of the node, as far as the plan and the driver can tell."""
@@ -247,7 +162,10 @@ def _own_sockets_only(monkeypatch):
 def machine(monkeypatch):
     # pytest's own folders are too long for a Unix socket's path.
     with tempfile.TemporaryDirectory(dir="/tmp") as root, ExitStack() as stack:
-        yield Machine(Path(root), stack, monkeypatch)
+        monkeypatch.setattr(Settings, "settle_seconds", 0.1)
+        machine = Machine(Path(root), stack, monkeypatch)
+        yield machine
+        assert [misuse for driver in machine.drivers.values() for misuse in driver.misuse] == []
 
 
 @pytest.fixture

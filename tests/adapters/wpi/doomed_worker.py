@@ -6,6 +6,8 @@ import signal
 
 import torch
 
+from verl_compat_adapters.wpi.settings import Settings
+
 
 def weights():
     for n in range(40):
@@ -21,6 +23,7 @@ async def receive(engine):
 
 
 def main(pipe, engine):
+    Settings.settle_seconds = 0.1
     pipe.send(engine.prepare())
     engine.init_process_group(**pipe.recv())
     asyncio.run(engine.send_weights(weights()) if engine.is_master else receive(engine))

@@ -63,7 +63,7 @@ def test_a_view_is_kept_until_its_consumers_kernels_have_run(gpu_nodes, torch, m
     job.sync(model(0), keep_the_gpu_busy)
 
 
-def test_gpu_memory_is_given_back_after_each_sync(gpu_nodes, torch, model):
+def test_gpu_memory_stays_flat_over_syncs(gpu_nodes, torch, model):
     job, weights = gpu_nodes.job(0, 1, bucket_size=256 * MIB), model(0, [1000])
     job.sync(weights)
     free, descriptors = torch.cuda.mem_get_info()[0], len(os.listdir("/proc/self/fd"))

@@ -14,7 +14,7 @@ from verl_compat.cli import main
 from verl_compat.errors import ConfigError, WeightSyncError
 from verl_compat_adapters.wpi.client import DriverClient
 from verl_compat_adapters.wpi.plan import Place
-from verl_compat_adapters.wpi.schema import SCHEMA
+from verl_compat_adapters.wpi.schema import SCHEMA, Capability
 from verl_compat_adapters.wpi.settings import Settings
 
 SIZE = 2 << 20
@@ -41,7 +41,7 @@ def call(machine):
 
 
 def staged(client, gpu=0, claim="claim"):
-    client.stage(claim, "b", SIZE, gpu)
+    client.stage(f"{claim}{gpu or ''}", "b", SIZE, gpu)
     _, descriptor = client.open_buffer("b", gpu)
     with open(descriptor, "r+b") as file:
         return mmap.mmap(file.fileno(), SIZE)
@@ -107,7 +107,7 @@ def test_propagate_refuses(machine, connect, target, length, words):
 
 
 @pytest.mark.parametrize(
-    "change", [{"buffer_id": "a/b"}, {"buffer_id": "x" * 200}, {"size_bytes": 0}, {"size_bytes": 8}]
+    "change", [{"buffer_id": "a/b"}, {"buffer_id": "x" * 200}, {"size_bytes": 0}, {"size_bytes": 2 * SIZE}]
 )
 def test_stage_refuses(machine, call, change):
     machine.start()
@@ -123,22 +123,45 @@ def test_a_silent_client_blocks_no_other(machine, connect):
     staged(connect())[:2] = b"hi"
     with socket.socket(socket.AF_UNIX) as silent:
         silent.connect(str(machine.folder() / "b__shard_0.sock"))
-        assert staged(connect())[:2] == b"hi"
+        assert staged(connect(), claim="other")[:2] == b"hi"
 
 
-def test_an_idle_buffer_is_kept_for_a_while_and_then_freed(machine, connect):
-    driver, client = machine.start(), connect(timeout=0.4)
-    staged(client)[:2] = b"hi"
-    client.unstage("claim")
-    with pytest.raises(WeightSyncError, match=r"No descriptor came from .*b__shard_0\.sock within 0\.2 s"):
-        client.open_buffer("b", 0)
-    driver.keep_idle_seconds, client = 0, connect()
-    assert staged(client)[:2] == b"hi"
-    driver._drop_idle()
-    assert driver.buffers
-    client.unstage("claim")
-    driver._drop_idle()
+def test_a_buffer_and_its_sockets_go_with_the_last_claim(machine, connect):
+    driver, client = machine.start(), connect()
+    staged(client, claim="first")[:2] = b"hi"
+    client.stage("second", "b", SIZE, 0)
+    notices = client.listen("b__shard_0")
+    client.unstage("first")
+    assert staged(client, claim="third")[:2] == b"hi"
+    client.unstage("second"), client.unstage("third")
     assert not driver.buffers and not list(machine.folder().glob("b_*"))
+    machine.wait_until(lambda: notices.hung_up)
+    with pytest.raises(WeightSyncError, match=r"No descriptor came from .*b__shard_0\.sock within 0\.2 s"):
+        connect(timeout=0.4).open_buffer("b", 0)
+
+
+def test_capabilities_and_the_path_of_a_claim(machine, connect, call):
+    machine.start()
+    client = connect()
+    client.greet()
+    assert client.capabilities == {Capability.ANY_TARGETS}
+    upstream = SCHEMA.message("GetPluginCapabilitiesResponse").FromString(b"\x0a\x02\x08\x02")
+    assert [entry.capability for entry in upstream.capabilities] == [Capability.ON_THE_FLY_RESHAPING]
+    staged(client)
+    assert call("NodeTranslateAndMap", claim_id="claim").device_path == str(machine.folder() / "b__shard_0.sock")
+    with pytest.raises(grpc.RpcError, match="no buffer has the claim"):
+        call("NodeTranslateAndMap", claim_id="other")
+
+
+def test_the_sockets_of_a_killed_driver_are_removed_and_no_others(machine, connect):
+    process = machine.start_process()
+    staged(connect())
+    process.kill()
+    process.wait()
+    with socket.socket(socket.AF_UNIX) as other:
+        other.bind(str(machine.folder() / "other.sock"))
+    machine.start()
+    assert {path.name for path in machine.folder().iterdir()} == {"other.sock", "wpi-grpc.sock", "wpi-peer.sock"}
 
 
 def test_the_client_finds_a_driver_on_a_port(machine, connect, monkeypatch):

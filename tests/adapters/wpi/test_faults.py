@@ -31,7 +31,14 @@ def assert_recovers(machine, job, model):
     for engine in job.trainers + job.readers:
         engine._settings = replace(engine._settings, timeout=20)
     job.sync(model(99))
-    assert not machine.claims()
+    assert_holds_one_staging(machine, job)
+
+
+def assert_holds_one_staging(machine, job):
+    """Only drivers in this process show their claims."""
+    folders = [driver.folder for driver in machine.drivers.values()]
+    workers = sum(engine._settings.folder in folders for engine in job.trainers + job.readers)
+    machine.wait_until(lambda: len(machine.claims()) == 2 * workers)
 
 
 @both_routes
@@ -168,7 +175,7 @@ def test_a_stalled_reader_fails_the_sync_and_never_sees_the_next(two_nodes, mode
                 job.assert_same([(name, tensor)], [(name, dict(old)[name])])
 
     asyncio.run(scenario())
-    assert not two_nodes.claims()
+    assert_holds_one_staging(two_nodes, job)
 
 
 @both_routes
@@ -289,7 +296,7 @@ def test_one_rank_must_be_master(machine, masters):
 def test_two_nodes_with_one_address(two_nodes, model):
     job = two_nodes.job()
     job.readers = [two_nodes.engine(0, socket_dir=str(two_nodes.folder(1)), timeout=2)]
-    assert_errors(job.attempt(model(0)), "No descriptor came from", "same WPI_NODE_IP")
+    assert_errors(job.attempt(model(0)), "is not the memory that the sender", "same WPI_NODE_IP")
 
 
 def test_a_reader_that_maps_other_memory_takes_nothing(two_nodes, model, monkeypatch):

@@ -22,6 +22,7 @@ def test_the_upstream_plugins_settings_are_taken():
         ({"timeout": float("inf")}, "timeout must be a positive number"),
         ({"driver_port": "http"}, "driver_port must be a positive whole number"),
         ({"buffer_id": "team/run"}, "slash"),
+        ({"buffer_id": "run__shard_1"}, "drivers cut a name"),
         ({"socket_dir": "/" + "d" * 90}, "bytes too long for a Unix socket"),
     ],
 )

@@ -48,7 +48,6 @@ def train(machine, tiny_job, mode, *overrides, replicas):
         "trainer.save_freq=1",
         f"{ENGINE}.backend=wpi",
         f"+{ENGINE}.engine_kwargs.wpi.socket_dir={machine.folder()}",
-        f"+{ENGINE}.engine_kwargs.wpi.buffer_id=policy",
         f"rollout.n_gpus_per_node={replicas}",
         *overrides,
     )
@@ -59,8 +58,8 @@ def train(machine, tiny_job, mode, *overrides, replicas):
     trained = [checksum_of_checkpoint(folder / f"global_step_{step}") for step in (1, 2)]
     assert later == [[checksum] * replicas for checksum in trained]
     assert len({*first, *trained}) == 3
-    assert [name[:7] for name in driver.buffers] == ["policy-"] * 2
-    assert not machine.claims()
+    assert (driver.calls["stage"], driver.kept["threads"]) == (2 + 2 * replicas, 4)
+    machine.wait_until(lambda: not driver.buffers)
 
 
 @pytest.mark.sampled("0.6.0", "0.7.1", "0.9.1")
