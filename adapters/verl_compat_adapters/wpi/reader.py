@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import gc
-import math
 import time
 import weakref
 from collections.abc import Iterator
@@ -18,7 +17,7 @@ from .lease import Lease
 from .plan import SENDER, Plan
 from .segment import Segment
 from .settings import Settings
-from .tensors import DTYPES, Allocator, as_bytes
+from .tensors import DTYPES, Allocator, Form, as_bytes
 
 # How often a reader looks at its buffer when no READY comes.
 _LOOK_SECONDS = 0.1
@@ -50,6 +49,7 @@ class Reader:
         self._channel = channel
         self._shares_buffer = plan.place == plan.peers[SENDER].place
         self._allocator = allocator
+        self._forms: list[Form] = []
         # A tensor that comes in pieces, and the bytes of it that are still to be filled.
         self._partial: tuple[torch.Tensor, torch.Tensor] | None = None
         self._views: list[tuple[str, weakref.ref[torch.Tensor]]] = []
@@ -81,19 +81,23 @@ class Reader:
     def tensors(self, batch: Message) -> Iterator[tuple[str, torch.Tensor]]:
         segment, allocator = self._lease.segments[batch["segment"]], self._allocator
         device, zero_copy = segment.bytes.device, self._settings.zero_copy
-        for name, dtype_name, dimensions, offset, length in batch["pieces"]:
+        forms, views = self._forms, self._views
+        for dtype_name, shape in batch["forms"]:
             if (dtype := DTYPES.get(dtype_name)) is None:
-                raise WeightSyncError(f"The weight {name} is a {dtype_name}, which this worker's torch lacks.")
-            shape = tuple(dimensions)
-            size = math.prod(shape) * dtype.itemsize
-            if length == size:
-                view = segment.tensor(dtype, shape, offset)
+                raise WeightSyncError(f"A weight is a {dtype_name}, which this worker's torch lacks.")
+            forms.append(Form.of(dtype, tuple(shape)))
+        for name, number, offset, length in batch["pieces"]:
+            form = forms[number]
+            if length == form.nbytes:
+                view = segment.tensor(form, offset)
                 if zero_copy:
-                    self._views.append((name, weakref.ref(view)))
-                yield name, view if zero_copy else allocator.clone(view, size)
+                    views.append((name, weakref.ref(view)))
+                    yield name, view
+                else:
+                    yield name, allocator.clone(view, form)
                 continue
             if self._partial is None:
-                whole = allocator.empty(dtype, shape, size, device)
+                whole = allocator.empty(form, device)
                 self._partial = whole, as_bytes(whole)
             whole, unfilled = self._partial
             unfilled[:length].copy_(segment.bytes[offset : offset + length])

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import logging
-import math
 import mmap
 import os
 import stat
-from functools import lru_cache
 
 import torch
 
 from verl_compat.errors import WeightSyncError
+
+from .tensors import Form
 
 logger = logging.getLogger(__name__)
 
@@ -27,18 +27,19 @@ class Segment:
         self.bytes = memory
         self._typed = {torch.uint8: memory}
         # The first eight bytes. The sender's number there shows which sync, or which batch, the memory holds.
-        self.stamp = self.tensor(torch.int64, (), 0)
+        self.stamp = self.tensor(Form.of(torch.int64, ()), 0)
 
-    def tensor(self, dtype: torch.dtype, shape: tuple[int, ...], offset: int) -> torch.Tensor:
+    def tensor(self, form: Form, offset: int) -> torch.Tensor:
         # as_strided is one call where slicing and two views are three, which small tensors notice. Its result
         # has a _base, by which verl's SGLang adapter knows that it must clone.
+        dtype, shape, strides, itemsize, _, _ = form
         if (typed := self._typed.get(dtype)) is None:
             typed = self._typed[dtype] = self.bytes.view(dtype)
-        return typed.as_strided(shape, _strides(shape), offset // dtype.itemsize)
+        return typed.as_strided(shape, strides, offset // itemsize)
 
     def digest(self, length: int) -> str:
         """A checksum of the first ``length`` bytes, summed by rows and by columns on the device."""
-        words = self.tensor(torch.int64, (length // BLOCK, BLOCK // 8), 0)
+        words = self.tensor(Form.of(torch.int64, (length // BLOCK, BLOCK // 8)), 0)
         sums = bytearray(8 * sum(words.shape))
         torch.frombuffer(sums, dtype=torch.int64).copy_(torch.cat([words.sum(0), words.sum(1)]))
         return hashlib.sha256(sums).hexdigest()
@@ -75,8 +76,3 @@ def _map_cuda(buffer_id: str, descriptor: int, size: int, device: int | None) ->
         raise WeightSyncError(f"The driver's buffer {buffer_id} is not on this worker's GPU. Check WPI_GPU_INDICES.")
     logger.debug("Mapped %s: %d bytes at %#x on CUDA device %d", buffer_id, size, mapping.address, device)
     return memory
-
-
-@lru_cache(maxsize=1024)
-def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))

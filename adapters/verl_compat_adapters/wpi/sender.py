@@ -22,7 +22,7 @@ from .channel import Channel, UnixStream, encode
 from .lease import Lease
 from .plan import SEGMENTS, Place, Plan
 from .segment import ALIGNMENT, BLOCK
-from .tensors import DTYPE_NAMES, as_bytes, copy_bits
+from .tensors import DTYPE_NAMES, Form, as_bytes, copy_bits
 
 logger = logging.getLogger(__name__)
 
@@ -104,27 +104,21 @@ class Sender:
         self._first_stamp = secrets.randbits(62)
         self._announced = self._acknowledged = 0
         self._segment = self._cursor = self._batch_start = 0
-        self._pieces: list[tuple[Any, ...]] = []
+        # Each is a name, the number of a form, an offset and a length. A batch lists the forms that are new in it.
+        self._pieces: list[tuple[str, int, int, int]] = []
+        self._forms: dict[tuple[torch.dtype, torch.Size], tuple[int, Form]] = {}
+        self._new_forms: list[tuple[str, tuple[int, ...]]] = []
         # The (offset, number) of the batches that each segment holds, starting from the cursor.
         self._written: list[deque[tuple[int, int]]] = [deque() for _ in range(SEGMENTS)]
         self._this_pass: list[tuple[int, int]] = []
 
     async def send(self, weights: AsyncIterator[tuple[str, torch.Tensor]]) -> None:
-        began, total = time.monotonic(), 0
+        began = time.monotonic()
         try:
             await self._map_everywhere()
             self._pace = choose_pace(self._plan, self._lease.segments[0].bytes.is_cuda)
             self._window = self._pace.window_bytes
-            async for name, tensor in weights:
-                try:
-                    total += await self._pack(name, tensor)
-                except WeightSyncError:
-                    raise
-                except (RuntimeError, TypeError, AttributeError) as error:
-                    raise WeightSyncError(
-                        f"The weight {name!r} cannot be sent: {error}. It must be a dense tensor with all "
-                        "its values: not sharded, sparse, quantized or on the meta device."
-                    ) from error
+            total = await self._pack_all(weights)
             await self._announce()
             await self._wait_for_readers(self._announced)
             await self._tell_readers("done")
@@ -154,18 +148,53 @@ class Sender:
                 self._lease.router.rounds, self._plan, self._lease.segments[0].buffer_id
             )
 
-    async def _pack(self, name: str, tensor: torch.Tensor) -> int:
-        size, dtype, shape, pace = tensor.nbytes, tensor.dtype, tuple(tensor.shape), self._pace
-        whole = size <= pace.piece_bytes
+    async def _pack_all(self, weights: AsyncIterator[tuple[str, torch.Tensor]]) -> int:
+        forms, most_pieces, total = self._forms, self._pace.batch_pieces - 1, 0
+        segment, limit = self._lease.segments[0], 0
+        async for name, tensor in weights:
+            try:
+                number, form = forms.get((tensor.dtype, tensor.shape)) or self._learn(tensor.dtype, tensor.shape)
+                size, offset = form.nbytes, self._cursor
+                total += size
+                # Most small tensors only join the open batch. For them, every further call would show.
+                if offset + size < limit and len(self._pieces) < most_pieces and form.is_common:
+                    segment.tensor(form, offset).copy_(tensor.detach() if tensor.requires_grad else tensor)
+                    self._pieces.append((name, number, offset, size))
+                    self._cursor = offset + size + -size % ALIGNMENT
+                else:
+                    await self._pack(name, tensor, number, form)
+                    segment, limit = self._lease.segments[self._segment], self._end_of_open_batch()
+            except WeightSyncError:
+                raise
+            except (RuntimeError, TypeError, AttributeError) as error:
+                raise WeightSyncError(
+                    f"The weight {name!r} cannot be sent: {error}. It must be a dense tensor with all "
+                    "its values: not sharded, sparse, quantized or on the meta device."
+                ) from error
+        return total
+
+    def _learn(self, dtype: torch.dtype, shape: torch.Size) -> tuple[int, Form]:
+        self._new_forms.append((DTYPE_NAMES[dtype], tuple(shape)))
+        return self._forms.setdefault((dtype, shape), (len(self._forms), Form.of(dtype, tuple(shape))))
+
+    def _end_of_open_batch(self) -> int:
+        """How far the open batch may grow with no announcement, and no wait for a reader."""
+        if not self._pieces:
+            return 0
+        written = self._written[self._segment]
+        return min(self._batch_start + self._pace.batch_bytes, self._window, *([written[0][0]] if written else []))
+
+    async def _pack(self, name: str, tensor: torch.Tensor, number: int, form: Form) -> None:
+        pace = self._pace
+        whole = form.nbytes <= pace.piece_bytes
         for piece in (tensor,) if whole else as_bytes(tensor).split(min(pace.piece_bytes, pace.batch_bytes)):
-            length = size if whole else piece.nbytes
+            length = form.nbytes if whole else piece.nbytes
             offset = await self._reserve(length)
-            layout = (dtype, shape) if whole else (torch.uint8, (length,))
-            copy_bits(self._lease.segments[self._segment].tensor(*layout, offset), piece)
-            self._pieces.append((name, DTYPE_NAMES[dtype], shape, offset, length))
+            segment = self._lease.segments[self._segment]
+            copy_bits(segment.tensor(form, offset) if whole else segment.bytes[offset : offset + length], piece)
+            self._pieces.append((name, number, offset, length))
             if self._cursor - self._batch_start >= pace.batch_bytes or len(self._pieces) >= pace.batch_pieces:
                 await self._announce()
-        return size
 
     async def _reserve(self, size: int) -> int:
         """The offset of ``size`` bytes of the current segment that no reader needs any more."""
@@ -191,9 +220,9 @@ class Sender:
         await self._wait_for_readers(self._announced + 1 - _BATCHES_IN_FLIGHT)
         self._announced += 1
         segment, end = self._lease.segments[self._segment], self._cursor + -self._cursor % BLOCK
-        batch: dict[str, Any] = {"segment": self._segment, "pieces": self._pieces}
+        batch: dict[str, Any] = {"segment": self._segment, "forms": self._new_forms, "pieces": self._pieces}
         self._this_pass.append((self._batch_start, self._announced))
-        self._cursor, self._pieces = end, []
+        self._cursor, self._pieces, self._new_forms = end, [], []
         if self._rounds:
             stamp = self._first_stamp + self._announced
             segment.stamp.fill_(stamp)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import mmap
 import weakref
 from contextlib import suppress
@@ -18,6 +19,23 @@ _HUGE_PAGE = 2 << 20
 _SMALL = 1 << 20  # malloc keeps the memory of tensors below this size for the next one
 
 
+class Form(NamedTuple):
+    """A dtype and a shape, and what follows from them. A model has few, so each is worked out once."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    itemsize: int
+    nbytes: int
+    # Whether torch's own copy_ and clone keep every bit.
+    is_common: bool
+
+    @classmethod
+    def of(cls, dtype: torch.dtype, shape: tuple[int, ...]) -> Form:
+        strides = tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+        return cls(dtype, shape, strides, dtype.itemsize, math.prod(shape) * dtype.itemsize, dtype in _COMMON)
+
+
 def copy_bits(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     """Raises for a source that is not a dense tensor with all its values."""
     if source.requires_grad:
@@ -28,10 +46,6 @@ def copy_bits(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     carrier = _SAME_WIDTH[source.dtype.itemsize]
     target.view(carrier).copy_(_plain(source).view(carrier))
     return target
-
-
-def clone_bits(source: torch.Tensor) -> torch.Tensor:
-    return source.clone() if source.dtype in _COMMON else copy_bits(torch.empty_like(source), source)
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -67,12 +81,13 @@ class Allocator:
         self._reuse_up_to = reuse_up_to
         self._loans: list[_Loan] = []
 
-    def clone(self, view: torch.Tensor, size: int) -> torch.Tensor:
-        if size < _SMALL:
-            return clone_bits(view)
-        return copy_bits(self.empty(view.dtype, tuple(view.shape), size, view.device), view)
+    def clone(self, view: torch.Tensor, form: Form) -> torch.Tensor:
+        if form.nbytes < _SMALL and form.is_common:
+            return view.clone()
+        return copy_bits(self.empty(form, view.device), view)
 
-    def empty(self, dtype: torch.dtype, shape: tuple[int, ...], size: int, device: torch.device) -> torch.Tensor:
+    def empty(self, form: Form, device: torch.device) -> torch.Tensor:
+        dtype, shape, size = form.dtype, form.shape, form.nbytes
         if size < _SMALL or device.type != "cpu":
             return torch.empty(shape, dtype=dtype, device=device)
         rounded = size + -size % _HUGE_PAGE
