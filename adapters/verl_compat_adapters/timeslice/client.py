@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +12,7 @@ import grpc
 
 from verl_compat import ConfigError, VerlCompatError
 from verl_compat._grpc_schema import Schema
+from verl_compat_adapters.timeslice import journal
 from verl_compat_adapters.timeslice.settings import Settings
 from verl_compat_adapters.timeslice.status import RELEASE_COMMAND, Status
 
@@ -21,7 +21,6 @@ SERVICE = "TimeSliceOrchestratorService"
 
 # An orchestrator that has just started knows no group, until it has read the nodes' labels.
 _PAUSES_FOR_A_NEW_GROUP = 15
-_log = logging.getLogger(__name__)
 
 
 class OrchestratorError(VerlCompatError, RuntimeError):
@@ -107,7 +106,7 @@ class Patience:
                 f"({failure}). If the group is blocked, run `{RELEASE_COMMAND}` with this job's variables."
             ) from None
         if failure != self._last_failure:
-            _log.warning("%s at %s failed, and will be tried again (%s)", self._action, address, failure)
+            journal.record(client.settings, "RETRY", f"{self._action} at {address} failed ({failure})")
         self._last_failure = failure
 
 

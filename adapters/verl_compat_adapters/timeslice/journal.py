@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-import logging
+import sys
 
 from verl_compat_adapters.timeslice.settings import Settings
 
-_log = logging.getLogger("verl_compat_adapters.timeslice")
 
-
-def record(settings: Settings, event: str, details: str, level: int = logging.INFO) -> None:
-    # verl leaves the root logger at WARNING. A level that the user has set for ours stays.
-    if _log.level == logging.NOTSET:
-        _log.setLevel(logging.INFO)
-    if not _log.hasHandlers():
-        _log.addHandler(logging.StreamHandler())
-    _log.log(level, "[timeslice] job=%s %s group=%s %s", settings.job, event, settings.group, details)
+def record(settings: Settings, event: str, details: str) -> None:
+    # Printed, since verl and the libraries that it loads decide what `logging` shows in a Ray worker.
+    sys.stderr.write(f"[timeslice] job={settings.job} {event} group={settings.group} {details}\n")
+    sys.stderr.flush()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -58,7 +57,7 @@ class GroupLock:
             leaving.wait_for_snapshot(self._client, self._patience)
         except OrchestratorError as error:
             advice = f"The group may be faulted until you run: {delete_pods_command(self._settings.job)}"
-            journal.record(self._settings, "LEAVE", f"failed: {error} {advice}", logging.WARNING)
+            journal.record(self._settings, "LEAVE", f"failed: {error} {advice}")
         else:
             journal.record(self._settings, "LEAVE", f"waited={_milliseconds_since(began)}")
 
@@ -89,7 +88,7 @@ class GroupLock:
             if not is_out:
                 deputy.appoint(self._settings)
                 details = "may still be in the queue, so a background process will pass its turn on"
-                journal.record(self._settings, "WITHDRAW", details, logging.WARNING)
+                journal.record(self._settings, "WITHDRAW", details)
 
     def _release(self) -> bool:
         began, patience = time.monotonic(), Patience(self._client, "Yield", self._patience)

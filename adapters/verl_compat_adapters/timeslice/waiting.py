@@ -6,7 +6,6 @@ So a job waits outside while it is the only one that waits, and joins the queue 
 
 from __future__ import annotations
 
-import logging
 import time
 from typing import Any
 
@@ -127,4 +126,4 @@ class Wait:
         if now >= self._report_at:
             self._report_at = now + _NEXT_REPORT * self._client.pause
             reason = status.explain_wait(settings.job, settings.group)
-            journal.record(settings, "WAITING", f"for {now - self._began:.0f} s: {reason}", logging.WARNING)
+            journal.record(settings, "WAITING", f"for {now - self._began:.0f} s: {reason}")

@@ -1,6 +1,7 @@
 """Jobs take turns, end, and are stopped. ``use_gpus`` fails unless the job has the GPUs to itself."""
 
 import _thread
+import io
 import os
 import re
 import subprocess
@@ -8,12 +9,13 @@ import sys
 import threading
 import time
 from concurrent.futures import Future
+from types import SimpleNamespace
 
 import pytest
 from grpc import StatusCode
 
 from verl_compat import ConfigError
-from verl_compat_adapters.timeslice import deputy
+from verl_compat_adapters.timeslice import deputy, journal
 from verl_compat_adapters.timeslice.lock import OrchestratorError
 from verl_compat_adapters.timeslice.status import State
 
@@ -55,11 +57,19 @@ def killed_in_its_turn(group, lock):
     group.cluster.kill(lock._settings.job)
 
 
-def wait_for_log(caplog, words):
-    deadline = time.monotonic() + 60
-    while words not in caplog.text:
-        assert time.monotonic() < deadline, caplog.text
-        time.sleep(0.01)
+class Log(io.StringIO):
+    def wait_for(self, words):
+        deadline = time.monotonic() + 60
+        while words not in self.getvalue():
+            assert time.monotonic() < deadline, self.getvalue()
+            time.sleep(0.01)
+
+
+@pytest.fixture
+def log(monkeypatch):
+    """Not capsys, which loses what another thread writes while it is read."""
+    monkeypatch.setattr(journal, "sys", SimpleNamespace(stderr=Log()))
+    return journal.sys.stderr
 
 
 def press_ctrl_c(after):
@@ -103,12 +113,12 @@ def test_a_late_third_job_does_not_stall_the_others(group):
     assert_usable(group)
 
 
-def test_a_job_joins_the_queue_once_another_is_in_it(group, caplog):
+def test_a_job_joins_the_queue_once_another_is_in_it(group, log):
     (b,), other = group.jobs("b"), group.client()
     first = other.ask("x")
     group.wait_until(lambda status: status.holder == "x")
     waiting = background(train, group, b)
-    wait_for_log(caplog, "job 'x' holds the lock, and 0 more")
+    log.wait_for("job 'x' holds the lock, and 0 more")
     behind = other.ask("y")
     group.wait_until(lambda status: status.waiters == 2)
     other.give_back("x")
@@ -118,9 +128,11 @@ def test_a_job_joins_the_queue_once_another_is_in_it(group, caplog):
     first.cancel(), behind.cancel()
 
 
-def test_each_turn_is_logged_with_its_wait(group, caplog):
+def test_each_turn_is_logged_with_its_wait(group, log):
     train_to_the_end(group, *group.jobs("a"))
-    lines = [re.sub(r"\d+ms", "N", line) for line in caplog.messages if "WAITING" not in line]
+    lines = [
+        re.sub(r"\d+ms", "N", line) for line in log.getvalue().splitlines() if not re.search("WAITING|RETRY", line)
+    ]
     assert lines == [
         "[timeslice] job=a ACQUIRE group=gpus waited=N",
         "[timeslice] job=a RELEASE group=gpus held=N waited=N",
@@ -134,12 +146,12 @@ def test_an_error_inside_a_turn_gives_the_lock_back(group):
     assert not group.client().status().holder
 
 
-def test_ctrl_c_ends_a_wait_and_the_holder_trains_on(group, caplog):
+def test_ctrl_c_ends_a_wait_and_the_holder_trains_on(group, log):
     a, b = group.jobs("a", "b")
     train(group, b)
     with a.turn():
         group.cluster.use_gpus("a")
-        press_ctrl_c(after=lambda: wait_for_log(caplog, "job 'a' holds the lock"))
+        press_ctrl_c(after=lambda: log.wait_for("job 'a' holds the lock"))
         with pytest.raises(KeyboardInterrupt):
             train(group, b)
         b.leave()
@@ -202,11 +214,11 @@ def test_a_killed_holder_that_starts_again_recovers_its_lock(group):
     assert_usable(group)
 
 
-def test_the_command_frees_a_killed_holders_lock_and_the_other_job_outlasts_the_fault(group, caplog):
+def test_the_command_frees_a_killed_holders_lock_and_the_other_job_outlasts_the_fault(group, log):
     a, b = group.jobs("a", "b")
     killed_in_its_turn(group, a)
     waiting = background(train, group, b)
-    wait_for_log(caplog, "TIMESLICE_JOB_ID=a python -m verl_compat_adapters.timeslice")
+    log.wait_for("TIMESLICE_JOB_ID=a python -m verl_compat_adapters.timeslice")
     assert command(group, "b").returncode == 1
     freed = command(group, "a")
     assert (freed.returncode, "kubectl delete pod -l timeslice.io/job-id=a" in freed.stdout) == (0, True)
@@ -232,14 +244,14 @@ def test_an_empty_turn_that_a_kill_left_behind_blocks_nobody(group):
     assert_usable(group)
 
 
-def test_a_holder_and_a_waiter_ride_out_a_restart(group, caplog):
+def test_a_holder_and_a_waiter_ride_out_a_restart(group, log):
     a, b = group.jobs("a", "b")
     with a.turn():
         group.cluster.use_gpus("a")
         waiting = background(train, group, b)
         group.orchestrator.stop()
-        wait_for_log(caplog, "Acquire at")
-        restarted = background(lambda: (wait_for_log(caplog, "Yield at"), group.orchestrator.start()))
+        log.wait_for("Acquire at")
+        restarted = background(lambda: (log.wait_for("Yield at"), group.orchestrator.start()))
     restarted()
     waiting()
     train(group, a)
@@ -262,14 +274,14 @@ def test_a_queued_job_asks_again_after_a_restart(group):
     assert lost.code() == StatusCode.UNAVAILABLE
 
 
-def test_a_group_without_a_labelled_node_is_named_as_the_cause(group, caplog):
+def test_a_group_without_a_labelled_node_is_named_as_the_cause(group, log):
     group.orchestrator.stop()
     group.cluster.has_node = False
     group.orchestrator.start()
-    press_ctrl_c(after=lambda: wait_for_log(caplog, "WAITING"))
+    press_ctrl_c(after=lambda: log.wait_for("WAITING"))
     with pytest.raises(KeyboardInterrupt):
         train(group, *group.jobs("a"))
-    assert "group.timeslice.io/gpus=true" in caplog.text and "holds the lock" not in caplog.text
+    assert "group.timeslice.io/gpus=true" in log.getvalue() and "holds the lock" not in log.getvalue()
     assert not group.client().status().holder
 
 
