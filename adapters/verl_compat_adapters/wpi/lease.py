@@ -10,7 +10,7 @@ import secrets
 import tempfile
 import threading
 import weakref
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from . import claims, janitor
@@ -97,11 +97,14 @@ class Lease:
         with self._staging:
             self.driver.greet()
             self._reclaim()
-            self._claims = self._write_down(ours)
-            self._held.callback(self._claims.close)
-            janitor.entrust(self._claims.path, self._settings, self.driver.endpoint)
-            for index, claim in enumerate(ours):
-                self.driver.stage(claim, plan.buffer_id(index), plan.segment_bytes, plan.place.gpu)
+            with suppress(OSError):
+                self._write_down(ours, self._settings.folder)
+            try:
+                for index, claim in enumerate(ours):
+                    self.driver.stage(claim, plan.buffer_id(index), plan.segment_bytes, plan.place.gpu)
+            finally:
+                if self._claims is None:
+                    self._write_down_late(ours)
 
     def _reclaim(self) -> None:
         """Frees what was staged by workers that were killed together with their janitors."""
@@ -113,16 +116,22 @@ class Lease:
             else:
                 left.release(self.driver.unstage)
 
-    def _write_down(self, ours: list[str]) -> claims.ClaimFile:
+    def _write_down(self, ours: list[str], folder: Path) -> None:
+        self._claims = claims.ClaimFile.create(folder, ours)
+        self._held.callback(self._claims.close)
+        janitor.entrust(self._claims.path, self._settings, self.driver.endpoint)
+
+    def _write_down_late(self, ours: list[str]) -> None:
+        """The real driver opens its folder to other users only at its first staging."""
         try:
-            return claims.ClaimFile.create(self._settings.folder, ours)
+            self._write_down(ours, self._settings.folder)
         except OSError as error:
             logger.warning(
                 "Cannot write in %s (%s). If this container is killed, its buffers stay until the driver restarts.",
                 self._settings.folder,
                 error.strerror,
             )
-            return claims.ClaimFile.create(Path(tempfile.gettempdir()), ours)
+            self._write_down(ours, Path(tempfile.gettempdir()))
 
     def _map(self) -> None:
         segments = []

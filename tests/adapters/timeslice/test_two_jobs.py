@@ -50,12 +50,12 @@ verl_compat.run(config, trainer=Logging, mode=mode)
 class Job:
     """The node's agent takes the trainer's processes for the ones on the GPUs."""
 
-    def __init__(self, group, folder, mode, steps, fail_at=0):
+    def __init__(self, group, folder, mode, steps, fail_at=0, **options):
         self.name, self._folder = folder.name, folder
         folder.mkdir()
         group.cluster.add_pods(self.name, self._is_alive)
         command = [sys.executable, "-c", JOB, folder, mode, str(steps), str(fail_at)]
-        self.process = subprocess.Popen(command, env=os.environ | group.environment(self.name))
+        self.process = subprocess.Popen(command, env=os.environ | group.environment(self.name), **options)
 
     def notes(self, name="events"):
         with suppress(FileNotFoundError):
@@ -103,3 +103,18 @@ def test_two_jobs_take_turns_and_one_ends_early_while_the_other_trains_on(cpu_cl
     for job in a, b:
         assert [event for event, at in job.notes() if not group.cluster.had_gpus(job.name, at)] == []
     assert a.steps() == 3 and "save" in dict(a.notes())
+
+
+@pytest.mark.cluster
+@pytest.mark.full
+def test_ctrl_c_ends_a_job_that_waits(cpu_cluster, group, tmp_path):
+    with group.lock("a").turn():
+        b = Job(group, tmp_path / "b", "separate", steps=3, stderr=subprocess.PIPE, text=True)
+        try:
+            assert "job 'a' holds the lock" in next(line for line in b.process.stderr if "job=b WAITING" in line)
+            b.process.send_signal(signal.SIGINT)
+            assert "KeyboardInterrupt" in b.process.communicate(timeout=120)[1]
+        finally:
+            b.process.kill()
+    group.wait_until(lambda status: not status.holder and not status.waiters)
+    assert not b.notes()

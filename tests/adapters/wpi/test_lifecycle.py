@@ -135,17 +135,21 @@ def test_a_restarted_job_reclaims_what_a_killed_container_staged(two_nodes, mode
     assert len(two_nodes.drivers[0].buffers) == 4
 
 
-def test_a_folder_that_cannot_be_written_only_warns(two_nodes, model, monkeypatch, caplog):
+@pytest.mark.parametrize("opens", [True, False], ids=["until the first staging", "ever"])
+def test_a_folder_that_cannot_be_written(two_nodes, model, monkeypatch, caplog, opens):
     create = claims.ClaimFile.create
 
-    def read_only(folder, names):
-        if folder == two_nodes.folder():
+    def guarded(folder, names):
+        if folder == two_nodes.folder() and not (opens and two_nodes.claims()):
             raise PermissionError(13, "Permission denied")
         return create(folder, names)
 
-    monkeypatch.setattr(claims.ClaimFile, "create", read_only)
-    two_nodes.job(0).sync(model(0, [10]))
-    assert "stay until the driver restarts" in caplog.text
+    monkeypatch.setattr(claims.ClaimFile, "create", guarded)
+    job = two_nodes.job(0)
+    job.sync(model(0, [10]))
+    assert len(list(two_nodes.root.rglob("*claims"))) == 2 * opens
+    assert ("stay until the driver restarts" in caplog.text) != opens
+    del job
     two_nodes.wait_until(lambda: not two_nodes.claims())
 
 
@@ -190,7 +194,6 @@ def test_a_sync_that_is_cancelled_while_it_stages_leaves_nothing(two_nodes, mode
 @pytest.mark.parametrize(("job_id", "mappings"), [("", 4), ("job-a", 2)])
 def test_a_time_sliced_trainer_maps_nothing_between_syncs(machine, model, monkeypatch, job_id, mappings):
     def mapped():
-        gc.collect()
         return {line for line in Path("/proc/self/maps").read_text().splitlines() if "wpi-buffer" in line}
 
     monkeypatch.setenv("TIMESLICE_JOB_ID", job_id)
