@@ -7,24 +7,28 @@ import logging
 import mmap
 import os
 import stat
+from ctypes import memmove
 
 import torch
 
 from verl_compat.errors import WeightSyncError
 
-from .tensors import Form
+from .tensors import Form, copy_bits
 
 logger = logging.getLogger(__name__)
 
 ALIGNMENT = 256
 # Batches start and end on these boundaries. That also keeps lengths even: drivers drop an odd last byte.
 BLOCK = 4096
+# A subclass, such as a sharded tensor, may keep its values elsewhere.
+_PLAIN_TYPES = torch.Tensor, torch.nn.Parameter
 
 
 class Segment:
     def __init__(self, buffer_id: str, memory: torch.Tensor) -> None:
         self.buffer_id = buffer_id
         self.bytes = memory
+        self._host_address = memory.data_ptr() if memory.is_cpu else 0
         self._typed = {torch.uint8: memory}
         # The first eight bytes. The sender's number there shows which sync, or which batch, the memory holds.
         self.stamp = self.tensor(Form.of(torch.int64, ()), 0)
@@ -36,6 +40,14 @@ class Segment:
         if (typed := self._typed.get(dtype)) is None:
             typed = self._typed[dtype] = self.bytes.view(dtype)
         return typed.as_strided(shape, strides, offset // itemsize)
+
+    def write(self, form: Form, offset: int, source: torch.Tensor) -> None:
+        """For small tensors, where making a view to copy into would cost half as much as the copy."""
+        is_plain = type(source) in _PLAIN_TYPES and form.is_real and source.is_cpu and source.is_contiguous()
+        if self._host_address and is_plain and not source.is_neg() and (address := source.data_ptr()):
+            memmove(self._host_address + offset, address, form.nbytes)
+        else:
+            copy_bits(self.tensor(form, offset), source)
 
     def digest(self, length: int) -> str:
         """A checksum of the first ``length`` bytes, summed by rows and by columns on the device."""

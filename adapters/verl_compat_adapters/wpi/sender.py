@@ -157,8 +157,8 @@ class Sender:
                 size, offset = form.nbytes, self._cursor
                 total += size
                 # Most small tensors only join the open batch. For them, every further call would show.
-                if offset + size < limit and len(self._pieces) < most_pieces and form.is_common:
-                    segment.tensor(form, offset).copy_(tensor.detach() if tensor.requires_grad else tensor)
+                if offset + size < limit and len(self._pieces) < most_pieces:
+                    segment.write(form, offset, tensor)
                     self._pieces.append((name, number, offset, size))
                     self._cursor = offset + size + -size % ALIGNMENT
                 else:

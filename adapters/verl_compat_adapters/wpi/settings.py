@@ -138,5 +138,12 @@ def apply_logging_level() -> None:
         logger.setLevel(level)
     except ValueError:
         raise ConfigError(f"VERL_LOGGING_LEVEL must be DEBUG, INFO, WARN or ERROR, not {level}.") from None
-    if not logger.hasHandlers():
-        logger.addHandler(logging.StreamHandler())
+    if not logger.handlers:
+        handler = logging.StreamHandler()
+        handler.addFilter(_is_shown_nowhere_else)
+        logger.addHandler(handler)
+
+
+def _is_shown_nowhere_else(record: logging.LogRecord) -> bool:
+    """Importing vLLM can raise the level of the root logger's handlers to ERROR."""
+    return all(record.levelno < handler.level for handler in logging.root.handlers)

@@ -13,7 +13,8 @@ import torch
 DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
-_COMMON = {torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.complex128}
+_REAL = {torch.bfloat16, torch.float16, torch.float32, torch.float64}
+_COMMON = {*_REAL, torch.complex128}
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _HUGE_PAGE = 2 << 20
 _SMALL = 1 << 20  # malloc keeps the memory of tensors below this size for the next one
@@ -27,13 +28,13 @@ class Form(NamedTuple):
     strides: tuple[int, ...]
     itemsize: int
     nbytes: int
-    # Whether torch's own copy_ and clone keep every bit.
-    is_common: bool
+    # One of the usual floating-point types: torch copies it bit for bit, and it has no conjugate.
+    is_real: bool
 
     @classmethod
     def of(cls, dtype: torch.dtype, shape: tuple[int, ...]) -> Form:
         strides = tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
-        return cls(dtype, shape, strides, dtype.itemsize, math.prod(shape) * dtype.itemsize, dtype in _COMMON)
+        return cls(dtype, shape, strides, dtype.itemsize, math.prod(shape) * dtype.itemsize, dtype in _REAL)
 
 
 def copy_bits(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
@@ -82,7 +83,7 @@ class Allocator:
         self._loans: list[_Loan] = []
 
     def clone(self, view: torch.Tensor, form: Form) -> torch.Tensor:
-        if form.nbytes < _SMALL and form.is_common:
+        if form.nbytes < _SMALL and form.is_real:
             return view.clone()
         return copy_bits(self.empty(form, view.device), view)
 

@@ -46,6 +46,7 @@ def test_awkward_tensors(two_nodes, torch, zero_copy):
         "conjugate": torch.rand(4, dtype=torch.complex64).conj(),
         "large conjugate": torch.rand(400_000, dtype=torch.complex64).conj(),
         "negated": torch.rand(4, dtype=torch.complex64).conj().imag,
+        "negated and contiguous": torch._neg_view(torch.rand(4)),
         "channels last": torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last),
         "larger than the buffer, transposed": wide.T,
         "transposed bytes": torch.arange(12, dtype=torch.int8).view(3, 4).T,

@@ -266,6 +266,7 @@ def test_tensors_without_plain_values_are_refused(two_nodes, torch, model, size)
     job, dense = two_nodes.job(0), torch.ones(size)
     for tensor in dense.to_sparse(), dense.to("meta"), torch.quantize_per_tensor(dense, 0.1, 0, torch.qint8), None:
         assert_errors(job.attempt([("odd", tensor)]), "The weight 'odd' cannot be sent")
+        assert_errors(job.attempt([("plain", torch.ones(1)), ("odd", tensor)]), "The weight 'odd' cannot be sent")
     assert_recovers(two_nodes, job, model)
 
 

@@ -1,3 +1,4 @@
+import logging
 import sys
 
 import pytest
@@ -65,3 +66,14 @@ def test_a_missing_grpcio_names_the_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, "verl_compat._grpc_schema")
     with pytest.raises(UnavailableError, match="`wpi` extra"):
         WPICheckpointEngine(bucket_size=1 << 30)
+
+
+@pytest.mark.parametrize("root_level", ["NOTSET", "ERROR"])
+def test_a_warning_shows_once_whatever_the_root_handlers_level(monkeypatch, capsys, root_level):
+    logger, handler = logging.getLogger("verl_compat_adapters.wpi"), logging.StreamHandler()
+    handler.setLevel(root_level)
+    monkeypatch.setattr(logging.root, "handlers", [handler])
+    monkeypatch.setattr(logger, "handlers", [])
+    WPICheckpointEngine(bucket_size=1 << 30)
+    logger.warning("take note")
+    assert capsys.readouterr().err == "take note\n"
