@@ -212,6 +212,13 @@ class Pair:
             flush=True,
         )
 
+    def report_ceiling(self, runs):
+        """A sync with views is two copies side by side, so it can beat this only by way of the caches."""
+        rounds = [(self.sender("time_copy")(), max(self.both("time_copy"))) for _ in range(runs + 1)]
+        alone, together = (statistics.median(times[1:]) for times in zip(*rounds, strict=True))
+        label = "one copy_ in each process at once"
+        print(f"{label:<34}{together:6.3f} s {1 / together:5.2f} GiB/s  {alone / together:4.2f} of copy_")
+
     def report_wpi(self, model, runs):
         self.both("load", model)
         for label, zero_copy in ("wpi zero_copy", True), ("wpi", False):
@@ -256,6 +263,8 @@ def main():
                 pair.report_wpi(model, options.runs)
         else:
             pair.report_wpi("transformer", options.runs)
+        if options.topic == "speed":
+            pair.report_ceiling(options.runs)
         if options.topic == "speed" and importlib.util.find_spec("verl"):
             pair.report("transformer: verl's shm buckets", pair.sync_buckets, options.runs)
         if options.topic == "ray":

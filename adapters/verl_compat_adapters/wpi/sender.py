@@ -85,9 +85,10 @@ def choose_pace(plan: Plan, on_gpu: bool) -> Pace:
     if plan.targets or on_gpu:
         # Each Propagate builds a communicator, and each GPU batch waits for the device: few and large.
         return Pace(size - ALIGNMENT, size, 50_000, size)
-    # Host memory that the readers share: small batches, which are read while they are still in the cache.
+    # Host memory that the readers share: batches that are small enough for both sides to work at once, and
+    # large enough that their messages cost little. A short ring is slower, as the cores fight over its cache lines.
     views = any(plan.peers[rank].zero_copy for rank in plan.readers)
-    return Pace(size if views else min(size, 4 << 20), 4 << 20, 256, min(size, 8 << 20))
+    return Pace(size if views else min(size, 16 << 20), 16 << 20, 1024, min(size, 128 << 20))
 
 
 class Sender:
