@@ -30,6 +30,7 @@ def dismiss(settings: Settings) -> None:
 def pass_turn(client: Client, seconds: float, wait: Callable[[float], object] = time.sleep) -> None:
     """Returns when the job neither holds the lock nor can be in the queue, or when ``wait`` returns true."""
     patience, job = Patience(client, "Yield", seconds), client.settings.job
+    holder, turns_left = "", None
     while True:
         with patience.trying():
             status = client.status()
@@ -38,7 +39,14 @@ def pass_turn(client: Client, seconds: float, wait: Callable[[float], object] = 
                 return
             if status.holder == job:
                 client.give_back(job)
-            if status.holder == job or not status.waiters:
+                return
+            # The queue shows only its length. After that many turns, whoever was in it has had one.
+            if turns_left is None:
+                turns_left = status.waiters
+            elif status.holder not in ("", holder):
+                turns_left -= 1
+            holder = status.holder or holder
+            if not (status.waiters and turns_left):
                 return
             wait(client.pause / 2)
 

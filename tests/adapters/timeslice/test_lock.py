@@ -205,6 +205,21 @@ def test_the_command_waits_for_the_turn_of_a_job_that_was_killed_in_the_queue(gr
     assert_usable(group)
 
 
+def test_nobody_waits_for_ever_for_a_job_that_is_not_in_a_busy_queue(group):
+    other, looked = group.client(), threading.Event()
+    group.wait_until(lambda status: not status.holder)
+    assert other.ask("x").result().success
+    calls = [other.ask("y")]
+    group.wait_until(lambda status: status.waiters == 1)
+    finished = background(deputy.pass_turn, group.client(), 60, lambda seconds: (looked.set(), time.sleep(seconds))[1])
+    assert looked.wait(60)
+    calls.append(other.ask("z"))
+    group.wait_until(lambda status: status.waiters == 2)
+    other.give_back("x")
+    finished()
+    assert other.status().waiters == 1
+
+
 def test_a_killed_holder_that_starts_again_recovers_its_lock(group):
     a, b = group.jobs("a", "b")
     killed_in_its_turn(group, a)
