@@ -17,6 +17,7 @@ _REAL = {torch.bfloat16, torch.float16, torch.float32, torch.float64}
 _COMMON = {*_REAL, torch.complex128}
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _HUGE_PAGE = 2 << 20
+_BLOCKS = 3
 _SMALL = 1 << 20  # malloc keeps the memory of tensors below this size for the next one
 
 
@@ -73,9 +74,10 @@ class _Loan(NamedTuple):
 class Allocator:
     """Makes the tensors that a consumer owns.
 
-    On the host, first touching new pages costs several times more than the copy into them. So the last two
-    large blocks are used again, each once no tensor refers to it: a loop over the weights still holds one
-    while it asks for the next. On a GPU, torch's own cache does this.
+    On the host, first touching new pages costs several times more than the copy into them. So the last three
+    large blocks are used again, each once no tensor refers to it. Two take turns, since a loop over the weights
+    still holds one tensor while it asks for the next. The third is for a model's few outsized tensors, which
+    would otherwise grow both of those. On a GPU, torch's own cache does this.
     """
 
     def __init__(self, reuse_up_to: int) -> None:
@@ -98,7 +100,7 @@ class Allocator:
         view = memoryview(block)[:size]
         if size <= self._reuse_up_to:
             self._loans.append(_Loan(block, size, weakref.ref(view)))
-            self._forget(len(self._loans) - 2)
+            self._forget(len(self._loans) - _BLOCKS)
         storage = torch.frombuffer(view, dtype=torch.uint8).untyped_storage()
         return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
 
@@ -110,11 +112,17 @@ class Allocator:
                 block.madvise(mmap.MADV_DONTNEED, tail)
 
     def _free_block(self, size: int) -> mmap.mmap | None:
-        for index, (block, _, borrower) in enumerate(self._loans):
-            if borrower() is None:
-                del self._loans[index]
-                return block if len(block) >= size else None
-        return None
+        """The smallest that fits. If there is none, makes room for a new one."""
+        largest = max(self._loans, key=_length, default=None)
+        free = sorted((loan for loan in self._loans if loan.borrower() is None), key=_length)
+        fitting = [loan for loan in free if size <= _length(loan) and (loan is not largest or 2 * size > _length(loan))]
+        if fitting or (free and len(self._loans) == _BLOCKS):
+            self._loans = [loan for loan in self._loans if loan is not (fitting or free)[0]]
+        return fitting[0].block if fitting else None
+
+
+def _length(loan: _Loan) -> int:
+    return len(loan.block)
 
 
 def _new_block(size: int) -> mmap.mmap:

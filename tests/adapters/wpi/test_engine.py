@@ -212,3 +212,21 @@ def test_debug_shows_rpcs_descriptors_and_mappings(two_nodes, model, monkeypatch
         logging.getLogger("verl_compat_adapters.wpi").setLevel("WARN")
     for expected in "RPC NodeStageWeight", "RPC NodePropagate", "'claim_id': 'run7-", "descriptors [", "Mapped policy-":
         assert expected in caplog.text
+
+
+def test_the_memory_of_owned_tensors_does_not_grow_with_the_model(torch, monkeypatch):
+    from verl_compat_adapters.wpi import tensors
+
+    made, new_block = [], tensors._new_block
+    monkeypatch.setattr(tensors, "_new_block", lambda size: (made.append(size), new_block(size))[1])
+    allocator, held = tensors.Allocator(reuse_up_to=128 * MIB), []
+
+    def load_once():
+        for size in 104, *[8, 2, 2, 8, 24, 24, 24] * 3:
+            held[:] = [allocator.empty(tensors.Form.of(torch.uint8, (size * MIB,)), torch.device("cpu"))]
+
+    load_once()
+    first = list(made)
+    for _ in range(9):
+        load_once()
+    assert made == first
