@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import grpc
 from verl_compat import ConfigError, VerlCompatError
 from verl_compat._grpc_schema import Schema
 from verl_compat_adapters.timeslice import journal
+from verl_compat_adapters.timeslice.call import Call
 from verl_compat_adapters.timeslice.settings import Settings
 from verl_compat_adapters.timeslice.status import RELEASE_COMMAND, Status
 
@@ -40,18 +42,18 @@ class Client:
         self._stub = SCHEMA.stub(SERVICE, channel)
 
     def status(self) -> Status:
-        status = Status.read(_finish(self._start("GetGroupStatus", group_id=self.settings.group)))
+        status = Status.read(self._start("GetGroupStatus", group_id=self.settings.group).result())
         self.has_seen_group = True
         return status
 
-    def ask(self, job: str) -> Any:
+    def ask(self, job: str) -> Call:
         """Joins the queue, which no call leaves. Returns the future of the grant."""
         return self._start("Acquire", job_id=job, group_id=self.settings.group)
 
     def give_back(self, job: str) -> Any:
         """The orchestrator's answer, or None if another job holds the lock."""
         try:
-            return _finish(self._start("Yield", job_id=job, group_id=self.settings.group))
+            return self._start("Yield", job_id=job, group_id=self.settings.group).result()
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.PERMISSION_DENIED:
                 return None
@@ -59,12 +61,13 @@ class Client:
 
     def describe_groups(self) -> str:
         with suppress(grpc.RpcError):
-            groups = _finish(self._start("ListGroups")).group_ids
+            groups = self._start("ListGroups").result().group_ids
             return f"only these groups: {', '.join(groups)}" if groups else "no groups"
         return "no such group"
 
-    def _start(self, method: str, **request: str) -> Any:
-        return getattr(self._stub, method).future(SCHEMA.message(f"{method}Request")(**request), timeout=self._attempt)
+    def _start(self, method: str, **fields: str) -> Call:
+        request = SCHEMA.message(f"{method}Request")(**fields)
+        return Call(partial(getattr(self._stub, method).future, request, timeout=self._attempt))
 
 
 class Patience:
@@ -108,13 +111,3 @@ class Patience:
         if failure != self._last_failure:
             journal.record(client.settings, "RETRY", f"{self._action} at {address} failed ({failure})")
         self._last_failure = failure
-
-
-def _finish(call: Any) -> Any:
-    try:
-        while True:
-            # In slices, since an interrupt from another thread does not end a blocking wait.
-            with suppress(grpc.FutureTimeoutError):
-                return call.result(timeout=0.2)
-    finally:
-        call.cancel()

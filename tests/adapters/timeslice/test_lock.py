@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from types import SimpleNamespace
 
 import pytest
-from grpc import StatusCode
+from grpc import RpcError, StatusCode
 
 from verl_compat import ConfigError
 from verl_compat_adapters.timeslice import deputy, journal
@@ -160,6 +160,20 @@ def test_ctrl_c_ends_a_wait_and_the_holder_trains_on(group, log):
     assert_usable(group)
 
 
+def test_no_call_runs_where_ctrl_c_can_land(group):
+    """An interrupt inside gRPC's code can lock the channel for good."""
+    (a,), files = group.jobs("a"), set()
+    sys.setprofile(lambda frame, *_: files.add((frame.f_code.co_filename, frame.f_code.co_name)))
+    try:
+        train_to_the_end(group, a)
+    finally:
+        sys.setprofile(None)
+    assert any(file.endswith("waiting.py") for file, _ in files)
+    # A finished call may be collected on any thread, and an error's status is only read.
+    harmless = {"__del__", "code", "details"}
+    assert {name for file, name in files if file.endswith("grpc/_channel.py")} <= harmless
+
+
 def stop_in_the_queue(group):
     """Leaves x holding the lock, with y and then the stopped b in the queue."""
     other = group.client()
@@ -286,7 +300,8 @@ def test_a_queued_job_asks_again_after_a_restart(group):
     group.wait_until(lambda status: (status.holder, status.waiters) == ("x", 1))
     group.client().give_back("x")
     waiting()
-    assert lost.code() == StatusCode.UNAVAILABLE
+    with pytest.raises(RpcError, match="UNAVAILABLE"):
+        lost.result()
 
 
 def test_a_group_without_a_labelled_node_is_named_as_the_cause(group, log):
