@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import mmap
 import weakref
 from contextlib import suppress
@@ -12,10 +13,29 @@ import torch
 DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
-_COMMON = {torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.complex128}
+_REAL = {torch.bfloat16, torch.float16, torch.float32, torch.float64}
+_COMMON = {*_REAL, torch.complex128}
 _SAME_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _HUGE_PAGE = 2 << 20
+_BLOCKS = 3
 _SMALL = 1 << 20  # malloc keeps the memory of tensors below this size for the next one
+
+
+class Form(NamedTuple):
+    """A dtype and a shape, and what follows from them. A model has few, so each is worked out once."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    itemsize: int
+    nbytes: int
+    # One of the usual floating-point types: torch copies it bit for bit, and it has no conjugate.
+    is_real: bool
+
+    @classmethod
+    def of(cls, dtype: torch.dtype, shape: tuple[int, ...]) -> Form:
+        strides = tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+        return cls(dtype, shape, strides, dtype.itemsize, math.prod(shape) * dtype.itemsize, dtype in _REAL)
 
 
 def copy_bits(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
@@ -28,10 +48,6 @@ def copy_bits(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     carrier = _SAME_WIDTH[source.dtype.itemsize]
     target.view(carrier).copy_(_plain(source).view(carrier))
     return target
-
-
-def clone_bits(source: torch.Tensor) -> torch.Tensor:
-    return source.clone() if source.dtype in _COMMON else copy_bits(torch.empty_like(source), source)
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -58,21 +74,23 @@ class _Loan(NamedTuple):
 class Allocator:
     """Makes the tensors that a consumer owns.
 
-    On the host, first touching new pages costs several times more than the copy into them. So the last two
-    large blocks are used again, each once no tensor refers to it: a loop over the weights still holds one
-    while it asks for the next. On a GPU, torch's own cache does this.
+    On the host, first touching new pages costs several times more than the copy into them. So the last three
+    large blocks are used again, each once no tensor refers to it. Two take turns, since a loop over the weights
+    still holds one tensor while it asks for the next. The third is for a model's few outsized tensors, which
+    would otherwise grow both of those. On a GPU, torch's own cache does this.
     """
 
     def __init__(self, reuse_up_to: int) -> None:
         self._reuse_up_to = reuse_up_to
         self._loans: list[_Loan] = []
 
-    def clone(self, view: torch.Tensor, size: int) -> torch.Tensor:
-        if size < _SMALL:
-            return clone_bits(view)
-        return copy_bits(self.empty(view.dtype, tuple(view.shape), size, view.device), view)
+    def clone(self, view: torch.Tensor, form: Form) -> torch.Tensor:
+        if form.nbytes < _SMALL and form.is_real:
+            return view.clone()
+        return copy_bits(self.empty(form, view.device), view)
 
-    def empty(self, dtype: torch.dtype, shape: tuple[int, ...], size: int, device: torch.device) -> torch.Tensor:
+    def empty(self, form: Form, device: torch.device) -> torch.Tensor:
+        dtype, shape, size = form.dtype, form.shape, form.nbytes
         if size < _SMALL or device.type != "cpu":
             return torch.empty(shape, dtype=dtype, device=device)
         rounded = size + -size % _HUGE_PAGE
@@ -82,7 +100,7 @@ class Allocator:
         view = memoryview(block)[:size]
         if size <= self._reuse_up_to:
             self._loans.append(_Loan(block, size, weakref.ref(view)))
-            self._forget(len(self._loans) - 2)
+            self._forget(len(self._loans) - _BLOCKS)
         storage = torch.frombuffer(view, dtype=torch.uint8).untyped_storage()
         return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
 
@@ -94,11 +112,17 @@ class Allocator:
                 block.madvise(mmap.MADV_DONTNEED, tail)
 
     def _free_block(self, size: int) -> mmap.mmap | None:
-        for index, (block, _, borrower) in enumerate(self._loans):
-            if borrower() is None:
-                del self._loans[index]
-                return block if len(block) >= size else None
-        return None
+        """The smallest that fits. If there is none, makes room for a new one."""
+        largest = max(self._loans, key=_length, default=None)
+        free = sorted((loan for loan in self._loans if loan.borrower() is None), key=_length)
+        fitting = [loan for loan in free if size <= _length(loan) and (loan is not largest or 2 * size > _length(loan))]
+        if fitting or (free and len(self._loans) == _BLOCKS):
+            self._loans = [loan for loan in self._loans if loan is not (fitting or free)[0]]
+        return fitting[0].block if fitting else None
+
+
+def _length(loan: _Loan) -> int:
+    return len(loan.block)
 
 
 def _new_block(size: int) -> mmap.mmap:
