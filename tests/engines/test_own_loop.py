@@ -107,9 +107,8 @@ def test_requests_of_one_conversation_run_side_by_side_and_the_prefix_cache_can_
 
     with Rollout.create(job(f"{ROLLOUT}.enable_prefix_caching=false")) as rollout:
         assert all(reply.token_ids for reply in asyncio.run(ask(rollout.client)))
-        caches = ray.get_actor("vllm_server_0_0").__ray_call__.remote(
-            lambda server: server.engine.vllm_config.cache_config.enable_prefix_caching
-        )
+        server = ray.get_actor("vllm_server_0_0")
+        caches = server.__ray_call__.remote(lambda server: server.engine.vllm_config.cache_config.enable_prefix_caching)
         assert ray.get(caches) is False
 
 

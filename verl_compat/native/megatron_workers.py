@@ -52,8 +52,12 @@ def _accept_distributed_filesystem() -> None:
     if "distributed_filesystem" not in inspect.signature(save).parameters:
 
         @wraps(save)
-        def save_weights(*args: Any, distributed_filesystem: bool = False, **options: Any) -> Any:
-            return save(*args, **options)
+        def save_weights(bridge: Any, *args: Any, distributed_filesystem: bool = False, **options: Any) -> Any:
+            # Saving file by file follows the loaded model's index, which a small model or a value head is not in.
+            head = bridge._DIRECT_MAPPING.get("output_layer.weight")
+            if distributed_filesystem and head not in bridge.safetensor_io.index:
+                options["memory_efficient"] = False
+            return save(bridge, *args, **options)
 
         Bridge.save_weights = save_weights
 

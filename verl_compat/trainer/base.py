@@ -84,3 +84,6 @@ class Trainer:
         This is no hook, so a subclass of a locking trainer can override every hook and stay locked.
         """
         return nullcontext()
+
+    def _leave_gpus(self) -> None:
+        """For a locking trainer: follows the last turn on every way out, while the workers are still alive."""

@@ -43,6 +43,8 @@ class Session:
                 with _only_logged("on_exception"):
                     self._call("on_exception", self._point, error)
             raise
+        finally:
+            self.trainer._leave_gpus()
 
     def take_gpus(self) -> None:
         if self._turn is None:

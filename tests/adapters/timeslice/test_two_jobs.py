@@ -91,13 +91,13 @@ def test_two_jobs_take_turns_and_one_ends_early_while_the_other_trains_on(cpu_cl
         if end == "stopped":
             b.process.send_signal(signal.SIGTERM)  # as `ray job stop` and Kubernetes do
         assert b.process.wait(timeout=600) != 0
-        group.cluster.delete_pods("b")
         assert a.process.wait(timeout=600) == 0
     finally:
         a.process.kill()
         b.process.kill()
 
     group.wait_until(lambda status: not status.holder and not status.waiters)
+    assert group.cluster.states() == {"a": State.SAVED, "b": State.SAVED}, "an end must not fault the group"
     on_gpus = [job for _, job, state in group.cluster.history if state == State.RUNNING]
     assert sum(one != other for one, other in pairwise(on_gpus)) >= 3
     for job in a, b:

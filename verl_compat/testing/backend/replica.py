@@ -79,4 +79,6 @@ class CpuAdapter(BaseRollout):
 
     async def _call(self, method: str, *args: Any) -> None:
         if self.is_leader_rank:
-            await getattr(ray.get_actor(self.server_name), method).remote(*args)
+            # On older Rays a method does not keep its handle alive.
+            server = ray.get_actor(self.server_name)
+            await getattr(server, method).remote(*args)
