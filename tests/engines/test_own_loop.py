@@ -41,11 +41,15 @@ def test_a_second_rollout_serves_a_loaded_checkpoint(loop, job, tmp_path, strate
 
 @pytest.mark.full
 def test_a_second_rollout_gets_the_base_model_under_its_adapter(loop, job):
-    config = job(f"{MODEL}.lora_rank=8", f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.optim.lr=0.03")
+    config = job(f"{MODEL}.lora_rank=8", f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.optim.lr=0.02")
     with Workers.create(config) as workers:
-        for _ in range(2):
-            with Rollout.create(config, workers) as rollout:
-                loop.step(workers, rollout)
+        with Rollout.create(config, workers) as rollout:
+            untrained = loop.sample(rollout)
+        for _ in range(3):
+            workers.update_actor(loop.ready_to_train(workers, untrained))
+        assert not loop.matches(workers, untrained)
+        with Rollout.create(config, workers) as rollout:
+            assert loop.matches(workers, loop.sample(rollout))
 
 
 @pytest.mark.sampled("0.6.1")

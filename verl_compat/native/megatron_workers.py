@@ -14,6 +14,7 @@ def install(*, mbridge: bool) -> None:
     if mbridge:
         _keep_value_head_apart()
         _accept_distributed_filesystem()
+        _accept_untying()
     _accept_enable_mtp()
 
 
@@ -60,6 +61,20 @@ def _accept_distributed_filesystem() -> None:
             return save(bridge, *args, **options)
 
         Bridge.save_weights = save_weights
+
+
+def _accept_untying() -> None:
+    """0.9.0 passes this for a critic, and Megatron has no such setting. The model's own config says the same."""
+    from mbridge.core.bridge import Bridge
+
+    set_extra_args = Bridge.set_extra_args
+
+    def without_it(bridge: Any, **settings: Any) -> None:
+        if not hasattr(bridge.config, "share_embeddings_and_output_weights"):
+            settings.pop("share_embeddings_and_output_weights", None)
+        set_extra_args(bridge, **settings)
+
+    Bridge.set_extra_args = without_it
 
 
 def _accept_enable_mtp() -> None:
