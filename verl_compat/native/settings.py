@@ -61,7 +61,8 @@ def mend_for_no_trainer(config: DictConfig) -> None:
 def _finish_saves(config: DictConfig, verls_loop: bool) -> None:
     from omegaconf import OmegaConf
 
-    if verls_loop and traits.FINISHES_ASYNC_SAVES and not choices.uses_engine(config):
+    # 0.7.0 has the method too, but records a finished save only if a rank runs on Ray's head node.
+    if verls_loop and traits.FINISHES_ASYNC_SAVES and traits.PUSHES_WEIGHTS and not choices.uses_engine(config):
         return
     for role in ("actor_rollout_ref.actor", "critic"):
         key = f"{role}.checkpoint.async_save"
