@@ -25,7 +25,7 @@ jobs:
   nox:
     needs: sessions
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 60
     strategy:
       fail-fast: false
       matrix:

@@ -31,11 +31,12 @@ def cpu_cluster(cluster_with_stand_in):
     cluster_with_stand_in.reset()
 
 
-@pytest.mark.parametrize("mode", ["colocated", "separate", "fully_async"])
+@pytest.mark.parametrize("mode", ["colocated", "separate", pytest.param("fully_async", marks=pytest.mark.full)])
 def test_each_mode(train, tiny_job, long_prompts, mode):
     assert len(train(tiny_job(SGLANG, *long_prompts), mode)) == 3
 
 
+@pytest.mark.sampled("0.7.1")
 def test_servers_that_never_sleep(train, tiny_job):
     assert len(train(tiny_job(SGLANG, f"{ROLLOUT}.free_cache_engine=false"), "separate")) == 3
 

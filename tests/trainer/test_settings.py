@@ -144,3 +144,13 @@ def test_an_old_megatron_checkpoint_is_refused_where_it_cannot_load(tmp_path):
 
     with pytest.raises(ConfigError, match=r"migrate_megatron_checkpoint_layout.py"):
         verl_compat.run(job(f"trainer.default_local_dir='{tmp_path}'"))
+
+
+def test_lora_under_megatron_has_a_reference_model_where_the_adapter_cannot_be_turned_off():
+    from verl_compat.native import choices
+
+    release = verl_compat.detect().release
+    if release < "0.7.0":
+        pytest.skip("this release has no LoRA under Megatron")
+    config = build(overrides=["actor_rollout_ref.model.lora.rank=8"], config_name="ppo_megatron_trainer").config
+    assert choices.ref_is_base_model(config) == (release != "0.7.0")

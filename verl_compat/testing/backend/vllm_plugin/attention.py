@@ -33,7 +33,7 @@ class Step:
     groups: list[Requests]
 
 
-class Builder(_cpu.AttentionMetadataBuilder):  # type: ignore[name-defined,misc]
+class Builder(_cpu.AttentionMetadataBuilder):  # type: ignore[name-defined]
     def __init__(self, kv_cache_spec: Any, *_: Any, **__: Any) -> None:
         self.kv_cache_spec = kv_cache_spec
 
@@ -61,7 +61,7 @@ class Builder(_cpu.AttentionMetadataBuilder):  # type: ignore[name-defined,misc]
         return Step(common.slot_mapping[: common.num_actual_tokens].long(), groups)
 
 
-class Attention(_cpu.AttentionImpl):  # type: ignore[name-defined,misc]
+class Attention(_cpu.AttentionImpl):  # type: ignore[name-defined]
     def __init__(
         self,
         num_heads: int,
