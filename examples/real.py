@@ -1,6 +1,6 @@
 """Trains a published instruction model with GRPO on vLLM, with whichever verl is installed.
 
-The task is to answer a small sum with the number alone. With no GPU, the job runs on the CPU.
+The task is to answer small sums, in as few words as possible. With no GPU, the job runs on the CPU.
 """
 
 import argparse

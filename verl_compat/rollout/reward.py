@@ -71,7 +71,8 @@ def require_router(config: DictConfig) -> None:
 def keep_from_agent_loops(config: DictConfig) -> None:
     """Once a reward worker has its pool. From 0.6.1 the agent loop manager would start the model a second time."""
     model = reward_model_section(config)[1]
-    if model.enable and _is_worker(config):
+    # On 0.6 a `rollout` section is the user's own, and asks for those servers.
+    if model.enable and _is_worker(config) and ("rollout" not in model or "use_reward_loop" in model):
         model.enable_resource_pool = False
 
 
