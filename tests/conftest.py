@@ -1,6 +1,7 @@
 """Chooses the tests that fit this environment; the markers are described in pyproject.toml."""
 
 import importlib.util
+import signal
 
 import pytest
 
@@ -11,6 +12,11 @@ pytest_plugins = ["verl_compat.testing.fixtures"]
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the slow tests that the default run samples")
+
+
+def pytest_configure():
+    # A shell's background job starts with Ctrl-C ignored, and the tests that press it would wait for ever.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):
