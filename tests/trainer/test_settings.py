@@ -36,12 +36,18 @@ def needs(feature):
         ("colocated", "+ray_pg_extra_resources.trainer_pool.a=1", "pools are global_pool"),
         ("separate", "+rollout.nnodes=0", "rollout.nnodes is 0"),
         ("separate", "+rollout.n_gpus_per_node=3", "3 GPUs .* no multiple of the 2"),
-        ("separate", "+actor_rollout_ref.model.lora={rank:8,dropout:0.1}", "Only Megatron reads"),
     ],
 )
 def test_refusals(mode, override, message):
     with pytest.raises(ConfigError, match=message):
         verl_compat.run(job(override), mode=mode)
+
+
+def test_fsdp_refuses_a_lora_key_that_only_megatron_has():
+    config = job()
+    settings.put(config, "actor_rollout_ref.model.lora", {"rank": 8, "dropout": 0.1})
+    with pytest.raises(ConfigError, match="Only Megatron reads"):
+        verl_compat.run(config)
 
 
 def test_megatron_refuses_the_lora_key_of_fsdp():
