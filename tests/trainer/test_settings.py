@@ -46,7 +46,8 @@ def test_refusals(mode, override, message):
 def test_fsdp_refuses_a_lora_key_that_only_megatron_has():
     config = job()
     settings.put(config, "actor_rollout_ref.model.lora", {"rank": 8, "dropout": 0.1})
-    with pytest.raises(ConfigError, match="Only Megatron reads"):
+    cause = "lora.dropout does not exist" if verl_compat.detect().release < "0.7.0" else "Only Megatron reads"
+    with pytest.raises(ConfigError, match=cause):
         verl_compat.run(config)
 
 
