@@ -174,13 +174,19 @@ def test_no_call_runs_where_ctrl_c_can_land(group):
     assert {name for file, name in files if file.endswith("grpc/_channel.py")} <= harmless
 
 
-def stop_in_the_queue(group):
-    """Leaves x holding the lock, with y and then the stopped b in the queue."""
+def queue_y_behind_x(group):
+    """Returns the client that asked, and y's open call."""
     other = group.client()
     group.wait_until(lambda status: not status.holder)
     assert other.ask("x").result().success
-    behind = other.ask("y")
+    call = other.ask("y")
     group.wait_until(lambda status: status.waiters == 1)
+    return other, call
+
+
+def stop_in_the_queue(group):
+    """Leaves x holding the lock, with y and then the stopped b in the queue."""
+    other, behind = queue_y_behind_x(group)
     press_ctrl_c(after=lambda: group.wait_until(lambda status: status.waiters == 2))
     with pytest.raises(KeyboardInterrupt):
         train(group, group.lock("b"))
@@ -288,11 +294,7 @@ def test_a_holder_and_a_waiter_ride_out_a_restart(group, log):
 
 
 def test_a_queued_job_asks_again_after_a_restart(group):
-    other = group.client()
-    group.wait_until(lambda status: not status.holder)
-    assert other.ask("x").result().success
-    lost = other.ask("y")
-    group.wait_until(lambda status: status.waiters == 1)
+    _other, lost = queue_y_behind_x(group)
     waiting = background(train, group, *group.jobs("b"))
     group.wait_until(lambda status: status.waiters == 2)
     group.orchestrator.stop()
