@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import verl_compat
-from verl_compat.names.table import OWN_NAMES, STABLE_NAMES
+from verl_compat.catalog.stable_names import OWN_NAMES, STABLE_NAMES
 
 QUESTIONS = """
 import os, sys

@@ -5,6 +5,7 @@ Importing this package loads no verl, torch or Ray, and patches nothing. Each na
 
 from typing import TYPE_CHECKING
 
+from verl_compat.catalog import stable_names as _table
 from verl_compat.detection import detect as detect
 from verl_compat.errors import (
     ConfigError as ConfigError,
@@ -13,7 +14,6 @@ from verl_compat.errors import (
     VerlCompatWarning as VerlCompatWarning,
     WeightSyncError as WeightSyncError,
 )
-from verl_compat.names import table as _table
 
 __version__ = "0.1.0"
 
@@ -66,8 +66,6 @@ if TYPE_CHECKING:
         register_agent_loop as register_agent_loop,
     )
     from verl_compat.features import has as has, require as require
-    from verl_compat.names.old_manager import FullyAsyncAgentLoopManager as FullyAsyncAgentLoopManager
-    from verl_compat.names.old_trainer import FullyAsyncRayPPOTrainer as FullyAsyncRayPPOTrainer
     from verl_compat.names.ports import get_free_port as get_free_port, get_held_port as get_held_port
     from verl_compat.names.roles import (
         create_resource_pool_manager as create_resource_pool_manager,
@@ -75,7 +73,9 @@ if TYPE_CHECKING:
         need_reference_policy as need_reference_policy,
         need_reward_model as need_reward_model,
     )
-    from verl_compat.names.task_runner import TaskRunner as TaskRunner
+    from verl_compat.native.rollout.old_manager import FullyAsyncAgentLoopManager as FullyAsyncAgentLoopManager
+    from verl_compat.native.trainer.old_trainer import FullyAsyncRayPPOTrainer as FullyAsyncRayPPOTrainer
+    from verl_compat.native.trainer.task_runner import TaskRunner as TaskRunner
     from verl_compat.rollout import Rollout as Rollout, init_agent_loop_manager as init_agent_loop_manager
     from verl_compat.trainer import Trainer as Trainer, register_trainer as register_trainer, run as run
     from verl_compat.workers import Workers as Workers
@@ -87,7 +87,7 @@ else:
 
             return getattr(import_module(_table.OWN_NAMES[name]), name)
         if name in _table.STABLE_NAMES:
-            from verl_compat.names.lookup import load_stable
+            from verl_compat.native.lookup import load_stable
 
             return load_stable(name)
         if name == "__all__":

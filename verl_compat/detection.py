@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import warnings
 from functools import cache, cached_property
@@ -68,7 +69,8 @@ def _installation(folder: str) -> Installation:
     except (OSError, UnicodeError, InvalidVersion) as error:
         message = f"Cannot read verl's version from {file}: {error}. Restore that file, or reinstall verl."
         raise UnavailableError(message, name="verl") from error
-    if version.release[:3] > Version(RELEASES[-1]).release:
+    # Ray passes its workers' output on to the driver, which has had the warning.
+    if version.release[:3] > Version(RELEASES[-1]).release and "RAY_RAYLET_PID" not in os.environ:
         warnings.warn(
             f"verl {version} is newer than {RELEASES[-1]}, the last release that verl_compat knows. Names are "
             "probed and may well work, but changes of meaning since then go unnoticed. Upgrade verl_compat.",

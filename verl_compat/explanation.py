@@ -10,12 +10,12 @@ from functools import cache
 from verl_compat.aliases.resolve import in_package, is_known, resolves_on
 from verl_compat.aliases.table import STAND_INS
 from verl_compat.catalog import KNOWN_RELEASES, RELEASES, history, span
+from verl_compat.catalog.history import releases_with_any
+from verl_compat.catalog.stable_names import SAME_CONTRACT, STABLE_NAMES, is_ours
 from verl_compat.catalog.stored import all_modules, api
 from verl_compat.catalog.verdicts import public_definitions
 from verl_compat.config.history import history as key_history, known_keys
 from verl_compat.features import FEATURES, paths_of
-from verl_compat.names.lookup import is_ours, releases_with_any
-from verl_compat.names.table import SAME_CONTRACT, STABLE_NAMES
 
 _LONGEST_NAME = 300  # the search for near names is quadratic in this
 

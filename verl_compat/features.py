@@ -5,9 +5,9 @@ from __future__ import annotations
 from difflib import get_close_matches
 
 from verl_compat.catalog.history import to_path
+from verl_compat.catalog.stable_names import OWN_NAMES, STABLE_NAMES
 from verl_compat.errors import ConfigError, UnavailableError
-from verl_compat.names.lookup import first_present, unavailable
-from verl_compat.names.table import OWN_NAMES, STABLE_NAMES
+from verl_compat.native.lookup import first_present, unavailable
 
 #: Each feature is there if any of its paths is.
 FEATURES: dict[str, tuple[str, ...]] = {

@@ -14,10 +14,11 @@ from unittest import mock
 import pytest
 
 import verl_compat
-from verl_compat import UnavailableError, aliases, probes
+from verl_compat import UnavailableError, aliases
 from verl_compat.aliases.resolve import is_known, resolves_on
 from verl_compat.catalog import RELEASES
 from verl_compat.catalog.stored import api
+from verl_compat.native import probes
 
 pytestmark = [pytest.mark.verl, pytest.mark.usefixtures("installed")]
 TESTS = Path(__file__).parents[1]

@@ -4,12 +4,13 @@ import pytest
 from omegaconf import OmegaConf
 
 import verl_compat
-from verl_compat import ConfigError, VerlCompatWarning, probes
+from verl_compat import ConfigError, VerlCompatWarning
 from verl_compat.catalog import KNOWN_RELEASES, config_keys
 from verl_compat.config import build, refuse_losses, translate_overrides
 from verl_compat.config.schema import Schema
 from verl_compat.config.tree import flatten, lineage, nest
 from verl_compat.config.verdicts import VALUES
+from verl_compat.native import probes
 
 pytestmark = [pytest.mark.verl, pytest.mark.usefixtures("quiet")]
 

@@ -8,8 +8,9 @@ import pytest
 
 import verl_compat
 from verl_compat.catalog import RELEASES, history
-from verl_compat.names.lookup import first_present, is_ours, releases_with_any
-from verl_compat.names.table import STABLE_NAMES
+from verl_compat.catalog.history import releases_with_any
+from verl_compat.catalog.stable_names import STABLE_NAMES
+from verl_compat.native.lookup import first_present, is_ours
 
 FIRST_RELEASE = {
     "FullyAsyncLLMServerClient": "0.8.0",

@@ -55,8 +55,8 @@ class ToolUser(verl_compat.AgentLoop):
     ],
 )
 def job(request, shared_cluster, tmp_path_factory):
-    from verl_compat import probes
     from verl_compat.agent_loop.registry import LOOPS
+    from verl_compat.native import probes
 
     both_kinds = probes.exists("verl.workers.fsdp_workers") and probes.exists("verl.workers.engine_workers")
     if ENGINE in request.param and not both_kinds:

@@ -5,8 +5,9 @@ from omegaconf import OmegaConf
 
 import verl_compat
 from verl_compat import ConfigError
-from verl_compat.trainer import pinning
-from verl_compat.trainer.pinning import Pool
+from verl_compat.cluster import pinning
+from verl_compat.cluster.pinning import Pool
+from verl_compat_adapters.timeslice.settings import REQUIRE_PINNING
 
 POOLS = [Pool("trainer_pool", 1, 2), Pool("rollout_pool_0", 1, 1), Pool("rollout_pool_1", 1, 1)]
 PINS = {"trainer_pool": {"a": 1}, "rollout_pool": {"b": 1}}
@@ -15,7 +16,7 @@ NODES = {"nodes": [{"GPU": 2}, {"GPU": 2, "trainer_node": 2}, {"GPU": 2, "rollou
 
 @pytest.fixture(autouse=True)
 def not_required(monkeypatch):
-    monkeypatch.delenv(pinning.REQUIRE_VARIABLE, raising=False)
+    monkeypatch.delenv(REQUIRE_PINNING, raising=False)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +49,7 @@ def test_a_prefix_that_matches_nothing_lists_the_pools():
 @pytest.mark.parametrize("value", ["1", "true", "YES "])
 def test_required_pinning_covers_every_pool(monkeypatch, value):
     pinning.check_names({}, POOLS)
-    monkeypatch.setenv(pinning.REQUIRE_VARIABLE, value)
+    monkeypatch.setenv(REQUIRE_PINNING, value)
 
     pinning.check_names(PINS, POOLS)
     with pytest.raises(ConfigError, match="nothing pins trainer_pool, rollout_pool_0, rollout_pool_1"):
@@ -113,7 +114,7 @@ def test_actors_land_on_their_nodes(mode, cpu_cluster, tiny_job, tmp_path, monke
             f"+ray_pg_extra_resources={{trainer_pool: {{{resource}: 1}}, rollout_pool: {{rollout_node: 1}}}}",
         )
 
-    monkeypatch.setenv(pinning.REQUIRE_VARIABLE, "1")
+    monkeypatch.setenv(REQUIRE_PINNING, "1")
     with pytest.raises(ConfigError, match="nothing pins"):
         verl_compat.run(tiny_job(), Locating, mode)
     with pytest.raises(ConfigError, match="'trainer_nod', which no node has"):

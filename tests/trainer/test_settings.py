@@ -6,8 +6,9 @@ import pytest
 from omegaconf import OmegaConf
 
 import verl_compat
-from verl_compat import ConfigError, Trainer, UnavailableError, VerlCompatWarning, probes
+from verl_compat import ConfigError, Trainer, UnavailableError, VerlCompatWarning
 from verl_compat.config import build
+from verl_compat.native import probes
 from verl_compat.trainer import launch, registry, settings
 
 pytestmark = pytest.mark.verl

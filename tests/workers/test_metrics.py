@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from verl_compat.workers import legacy, metrics
+from verl_compat.native.workers import legacy, metrics
 
 
 def reported(**values):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from verl_compat.agent_loop import chat
 from verl_compat.agent_loop.output import AgentOutput
-from verl_compat.native import patches, traits
+from verl_compat.native import agent_loops
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -31,7 +31,7 @@ class Trajectory:
     """One row's link to the servers, and what verl wants to know about its requests."""
 
     def __init__(self, client: Any) -> None:
-        self.client = patches.separate_requests(client)
+        self.client = agent_loops.separate_requests(client)
         # verl sends the requests of one id to one server, which has the earlier turns in its cache.
         self.request_id = uuid.uuid4().hex
         self.metrics: dict[str, float] = {"generate_sequences": 0.0}
@@ -41,11 +41,12 @@ class Trajectory:
         start = time.perf_counter()
         output = await self.client.generate(request_id=self.request_id, **arguments)
         self.metrics["generate_sequences"] += time.perf_counter() - start
-        if (preempted := getattr(output, "num_preempted", None)) is not None:
+        preempted, extra_fields = agent_loops.reply_details(output)
+        if preempted is not None:
             self.metrics["num_preempted"] = self.metrics.get("num_preempted", 0) + preempted
         # As verl's own loops do: the asynchronous trainers judge a sample's staleness by these fields.
         oldest = self.extra_fields.get("min_global_steps")
-        self.extra_fields.update(getattr(output, "extra_fields", {}))
+        self.extra_fields.update(extra_fields)
         if oldest is not None:
             self.extra_fields["min_global_steps"] = oldest
         return output
@@ -102,9 +103,7 @@ class AgentLoop(ABC):
         wants_log_probs = params.get("logprobs")
         if limit < 1:
             return Reply([], [] if wants_log_probs else None, None)
-        # The servers of 0.6 choose the limit themselves, and fail if given one.
-        if traits.SEPARATE_REQUESTS:
-            params["max_tokens"] = limit
+        params.update(agent_loops.token_limit(limit))
         output = await self._trajectory.request(prompt_ids=list(prompt_ids), sampling_params=params, **media)
         # verl's clients mix up None and the empty list.
         log_probs = (output.log_probs or [])[:limit] if wants_log_probs else None

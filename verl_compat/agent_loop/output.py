@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from verl_compat.detection import detect
-from verl_compat.errors import VerlCompatWarning
+from verl_compat.native import agent_loops
 
 
 @dataclass(kw_only=True)
@@ -42,8 +40,6 @@ class AgentOutput:
 
 
 def to_native(output: AgentOutput, prompt_length: int, response_length: int, pad_token: int) -> Any:
-    from verl.experimental.agent_loop import agent_loop
-
     # From 0.8.0 verl's own loops drop the start of such a prompt, and before that batching fails.
     if len(output.prompt_ids) > prompt_length:
         raise ValueError(
@@ -57,14 +53,4 @@ def to_native(output: AgentOutput, prompt_length: int, response_length: int, pad
         values[name] = list(values[name][:response_length]) or [pad_token if name == "response_ids" else 0]
     if output.routed_experts is not None:
         values["routed_experts"] = output.routed_experts[: len(output.prompt_ids) + response_length]
-
-    media = values["multi_modal_data"] = dict(output.multi_modal_data or {})
-    if "images" in media and not hasattr(agent_loop.AgentLoopBase, "process_vision_info"):
-        # The spelling of 0.6.
-        media["image"] = media.pop("images")
-
-    for name in sorted(values.keys() - agent_loop.AgentLoopOutput.model_fields.keys()):
-        if len(values.pop(name)):
-            message = f"verl {detect().version} has no use for AgentOutput.{name}, so it is left out of the batch."
-            warnings.warn(message, VerlCompatWarning, stacklevel=2)
-    return agent_loop.AgentLoopOutput(**values)
+    return agent_loops.build_output({**values, "multi_modal_data": dict(output.multi_modal_data or {})})

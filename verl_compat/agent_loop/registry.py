@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import copy
 import inspect
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from verl_compat.agent_loop import shipping
 from verl_compat.agent_loop.base import AgentLoop
+from verl_compat.cluster import shipping
 from verl_compat.errors import ConfigError
+from verl_compat.native import agent_loops, pools
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -37,10 +37,7 @@ def register_agent_loop(name: str) -> Callable[[Loop], Loop]:
             raise TypeError(f"{loop.__name__} is built without arguments. Do the work in setup(self).") from None
         LOOPS[name] = loop
         # So a module named in VERL_USE_EXTERNAL_MODULES serves verl's own entry points as well.
-        if "verl" in sys.modules:
-            from verl.experimental.agent_loop.agent_loop import _agent_loop_registry
-
-            _agent_loop_registry[name] = {"_target_": BRIDGE, "name": name}
+        agent_loops.register_if_loaded(name, {"_target_": BRIDGE, "name": name})
         return loop
 
     return register
@@ -53,15 +50,13 @@ def with_agent_loops(config: DictConfig) -> DictConfig:
     """
     from omegaconf import OmegaConf
 
-    from verl_compat.workers.placement import connect
-
     config = copy.deepcopy(config)
     if not LOOPS:
         return config
     agent = config.actor_rollout_ref.rollout.agent
     entries = _listed_in(agent.agent_loop_config_path)
     files = {f"{index}.pickle": shipping.pickled(loop) for index, loop in enumerate(LOOPS.values())}
-    connect(config)
+    pools.connect(config)
     folder = shipping.new_folder()
     for name, file in zip(LOOPS, files, strict=True):
         entries.append({"name": name, "_target_": BRIDGE, "pickled": f"{folder}/{file}"})

@@ -13,13 +13,12 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from verl_compat import probes
 from verl_compat.aliases.refusal import refusal
 from verl_compat.aliases.resolve import Resolver, is_known
+from verl_compat.catalog.stable_names import RECIPE
 from verl_compat.catalog.stored import all_modules
 from verl_compat.detection import detect
-from verl_compat.names.lookup import load
-from verl_compat.names.table import RECIPE
+from verl_compat.native import lookup
 
 
 class AliasFinder(MetaPathFinder):
@@ -29,7 +28,7 @@ class AliasFinder(MetaPathFinder):
 
     @cached_property
     def _resolver(self) -> Resolver:
-        return Resolver(probes.installed_api(), detect().release)
+        return Resolver(lookup.installed_api(), detect().release)
 
     def attach(self) -> None:
         sys.meta_path.insert(0, self)
@@ -85,7 +84,7 @@ class AliasFinder(MetaPathFinder):
         for path in (f"{spelling}:{name}" for spelling in (module, *self._other_names[module])):
             submodule = path.replace(":", ".")
             # verl's own name while it is not bound, or a submodule: the import system answers for those.
-            if probes.exists(path) or is_known(submodule) or self._resolver.twin(submodule):
+            if lookup.exists(path) or is_known(submodule) or self._resolver.twin(submodule):
                 break
             if place := self._resolver.name(path):
                 return place
@@ -111,7 +110,7 @@ class _MissingName:
             return []  # verl.utils.tokenizer was a plain module before it became a package
         if place := self._places.get(name) or (not name.startswith("_") and self._stand_in(name)):
             self._places[name] = place
-            return load(place)
+            return lookup.load(place)
         raise AttributeError(f"module {self._module!r} has no attribute {name!r}")
 
     def remove(self, module: ModuleType) -> None:

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from pkgutil import resolve_name
 from typing import Any
 
+from verl_compat.cluster.environment import EXTERNAL_MODULES, join_modules, split_modules
 from verl_compat.errors import VerlCompatWarning
 
-_MODULES = "VERL_USE_EXTERNAL_MODULES"
 _AUTOLOAD = "verl_compat.aliases.autoload"
 # The workers of a running cluster do not inherit our environment. ray.init passes its runtime_env through this hook.
 _HOOK = "RAY_RUNTIME_ENV_HOOK"
@@ -20,21 +20,24 @@ _EARLIER_HOOK = "VERL_COMPAT_EARLIER_RUNTIME_ENV_HOOK"
 
 
 def start() -> None:
-    if _AUTOLOAD not in _modules(os.environ) and _ray_is_running():
+    if _AUTOLOAD not in split_modules(os.environ.get(EXTERNAL_MODULES)) and _ray_is_running():
         warnings.warn(
             "Ray is already running, so its workers do not get the aliases. Call aliases.install() before "
-            f"ray.init(), or set {_MODULES}={_AUTOLOAD} in the job's runtime_env.",
+            f"ray.init(), or set {EXTERNAL_MODULES}={_AUTOLOAD} in the job's runtime_env.",
             VerlCompatWarning,
             stacklevel=3,
         )
-    os.environ[_MODULES] = _with_autoload(os.environ)
+    os.environ[EXTERNAL_MODULES] = _with_autoload(os.environ)
     if os.environ.get(_HOOK) != _OUR_HOOK:
         _set(_EARLIER_HOOK, os.environ.get(_HOOK))
         os.environ[_HOOK] = _OUR_HOOK
 
 
 def stop() -> None:
-    _set(_MODULES, ",".join(module for module in _modules(os.environ) if module != _AUTOLOAD))
+    _set(
+        EXTERNAL_MODULES,
+        ",".join(module for module in split_modules(os.environ.get(EXTERNAL_MODULES)) if module != _AUTOLOAD),
+    )
     if os.environ.get(_HOOK) == _OUR_HOOK:
         _set(_HOOK, os.environ.pop(_EARLIER_HOOK, None))
 
@@ -44,7 +47,7 @@ def add_to_runtime_env(runtime_env: Mapping[str, Any] | None) -> dict[str, Any]:
         runtime_env = resolve_name(earlier)(runtime_env)
     extended = dict(runtime_env or {})
     variables = extended.get("env_vars") or {}
-    extended["env_vars"] = {**variables, _MODULES: _with_autoload({**os.environ, **variables})}
+    extended["env_vars"] = {**variables, EXTERNAL_MODULES: _with_autoload({**os.environ, **variables})}
     # verl reads the variable when it is imported, which is too late for a worker that starts with `recipe`.
     extended.setdefault("worker_process_setup_hook", "verl_compat.aliases.install")
     return extended
@@ -54,13 +57,9 @@ def _ray_is_running() -> bool:
     return hasattr(sys.modules.get("ray"), "is_initialized") and sys.modules["ray"].is_initialized()
 
 
-def _modules(environment: Mapping[str, str]) -> list[str]:
-    return [module for module in environment.get(_MODULES, "").split(",") if module]
-
-
 def _with_autoload(environment: Mapping[str, str]) -> str:
     # First, since the other modules may import old paths.
-    return ",".join(dict.fromkeys([_AUTOLOAD, *_modules(environment)]))
+    return join_modules(_AUTOLOAD, environment.get(EXTERNAL_MODULES))
 
 
 def _set(variable: str, value: str | None) -> None:

@@ -8,10 +8,9 @@ from verl_compat.aliases.table import STAND_INS
 from verl_compat.catalog import history
 from verl_compat.catalog.api import Api
 from verl_compat.catalog.releases import KNOWN_RELEASES
+from verl_compat.catalog.stable_names import FULLY_ASYNC, RECIPE, is_ours, is_present
 from verl_compat.catalog.stored import all_modules, api
 from verl_compat.catalog.verdicts import public_definitions
-from verl_compat.names.lookup import is_ours
-from verl_compat.names.table import FULLY_ASYNC, RECIPE
 
 
 class Resolver:
@@ -29,7 +28,7 @@ class Resolver:
             *history.equivalents(packaged, self.release),
             _in_recipe(packaged),
         )
-        return next((place for place in listed if is_ours(place) or self.present.find(place)), None)
+        return next((place for place in listed if is_present(place, self.present)), None)
 
     def has_anything_of(self, module: str) -> bool:
         """Whether something that ``module`` or a submodule defines has a stand-in."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from verl_compat.names.table import FULLY_ASYNC, RECIPE, SAME_CONTRACT, STABLE_NAMES
+from verl_compat.catalog.stable_names import FULLY_ASYNC, RECIPE, SAME_CONTRACT, STABLE_NAMES
 
 _SEPARATION = "verl.experimental.separation"
 

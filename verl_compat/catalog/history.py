@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
-from verl_compat.catalog.releases import KNOWN_RELEASES
+from verl_compat.catalog.releases import KNOWN_RELEASES, RELEASES
 from verl_compat.catalog.source import SourceTree
+from verl_compat.catalog.stable_names import is_present
 from verl_compat.catalog.stored import StoredRelease, all_modules, api
 from verl_compat.catalog.verdicts import Verdict, public_definitions, rows, verdict
 
@@ -25,6 +27,12 @@ def to_path(dotted: str) -> str:
 @cache
 def releases_with(path: str) -> tuple[str, ...]:
     return tuple(release for release in KNOWN_RELEASES if api(release).find(path))
+
+
+def releases_with_any(paths: Iterable[str]) -> list[str]:
+    """The releases that programs run on and that have one of ``paths``, which may be ours."""
+    paths = tuple(paths)
+    return [release for release in RELEASES if any(is_present(path, api(release)) for path in paths)]
 
 
 def nearest_with(path: str, release: str) -> str | None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import cache
 from itertools import groupby
 from pathlib import Path
 
@@ -31,6 +32,18 @@ def runs(releases: Iterable[str], order: Iterable[str] = KNOWN_RELEASES) -> list
     """``releases``, grouped into stretches with no release missing."""
     chosen = set(releases)
     return [list(run) for inside, run in groupby(order, chosen.__contains__) if inside]
+
+
+def write_ranges(releases: Iterable[str], order: Sequence[str]) -> str:
+    """Releases as ranges, ``0.6.0-0.7.0,0.9.0-``. A range that reaches the newest release is left open."""
+    return ",".join(f"{run[0]}-{'' if run[-1] == order[-1] else run[-1]}" for run in runs(releases, order))
+
+
+@cache
+def read_ranges(ranges: str) -> frozenset[str]:
+    place = KNOWN_RELEASES.index
+    ends = (part.split("-") for part in ranges.split(","))
+    return frozenset(r for a, b in ends for r in KNOWN_RELEASES[place(a) : place(b or KNOWN_RELEASES[-1]) + 1])
 
 
 def span(releases: Iterable[str]) -> str:

@@ -8,11 +8,11 @@ other line has some names, their releases and their spec, with tabs between. Rel
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from functools import cache
 
 from verl_compat.catalog.api import Api
-from verl_compat.catalog.releases import DATA, KNOWN_RELEASES, parse_release, runs
+from verl_compat.catalog.releases import DATA, parse_release, read_ranges as read_ranges, write_ranges as write_ranges
 from verl_compat.catalog.source import SourceTree
 
 
@@ -61,17 +61,6 @@ def dump(trees: Mapping[str, SourceTree]) -> str:
         lines = [f"{' '.join(names)}\t{ranges}\t{spec}" for (ranges, spec), names in rows.items()]
         paragraphs.append("\n".join([f"{module}\t{write_ranges(releases, order)}", *lines]))
     return "\n\n".join(paragraphs) + "\n"
-
-
-def write_ranges(releases: Iterable[str], order: Sequence[str]) -> str:
-    return ",".join(f"{run[0]}-{'' if run[-1] == order[-1] else run[-1]}" for run in runs(releases, order))
-
-
-@cache
-def read_ranges(ranges: str) -> frozenset[str]:
-    place = KNOWN_RELEASES.index
-    ends = (part.split("-") for part in ranges.split(","))
-    return frozenset(r for a, b in ends for r in KNOWN_RELEASES[place(a) : place(b or KNOWN_RELEASES[-1]) + 1])
 
 
 @cache

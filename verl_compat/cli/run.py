@@ -7,13 +7,14 @@ import sys
 
 import click
 
-from verl_compat import probes
 from verl_compat.catalog import parse_release
-from verl_compat.check import absence, start
-from verl_compat.check.launch.command_line import translate_arguments
+from verl_compat.check import absence
 from verl_compat.check.output import printable
 from verl_compat.detection import detect
 from verl_compat.errors import UnavailableError
+from verl_compat.native import lookup
+from verl_compat.running import start
+from verl_compat.running.command_line import translate_arguments
 
 
 @click.command(
@@ -39,7 +40,7 @@ def command(source: str | None, allow_loss: bool, is_module: bool, words: tuple[
         _check_script(program)
     start.search_like_python(None if is_module else program)
     version = detect().version
-    if is_module and program.startswith("verl.") and not probes.exists(program):
+    if is_module and program.startswith("verl.") and not lookup.exists(program):
         raise UnavailableError(f"verl {version} has no {printable(program)}. {absence.advice(program)}")
     translated = translate_arguments(program if is_module else None, arguments, source, "" if is_module else program)
     for line in (*translated.changes, *(f"lost: {loss}" for loss in translated.losses)):

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from verl_compat.catalog import config_keys
+from verl_compat.cluster import environment
 from verl_compat.config.conversions import EXTERNAL_MODULES, WPI_MODULE
 from verl_compat.config.interpolation import referent
 from verl_compat.config.job import Job, Opaque
@@ -54,9 +55,9 @@ def build(
     report_typos(job, {key for override in added for key in override.values})
     announce_losses(job.changes, strict)
     _serve_both_workers(job)
-    if EXTERNAL_MODULES in job.origins and (inherited := os.environ.get("VERL_USE_EXTERNAL_MODULES")):
+    if EXTERNAL_MODULES in job.origins and (inherited := os.environ.get(environment.EXTERNAL_MODULES)):
         # Ray's runtime environment would hide the value that the workers inherit.
-        job.values[EXTERNAL_MODULES] = f"{inherited},{job.values[EXTERNAL_MODULES]}"
+        job.values[EXTERNAL_MODULES] = environment.join_modules(inherited, job.values[EXTERNAL_MODULES])
     _lay_over(tree, job)
     return Translation(to_omegaconf(tree, struct=True), job.changes)
 
@@ -103,8 +104,9 @@ def _compose(package: Path, backend: str, fully_async: bool) -> dict[str, Any]:
     from omegaconf import OmegaConf
 
     base = package / "trainer" / "config"
-    folder, name = base, "ppo_megatron_trainer" if backend == "megatron" else "ppo_trainer"
-    overrides = [] if backend in ("fsdp", "megatron") else [f"model_engine={backend}"]
+    has_own_file = backend == "megatron" and (base / "ppo_megatron_trainer.yaml").exists()
+    folder, name = base, "ppo_megatron_trainer" if has_own_file else "ppo_trainer"
+    overrides = [] if backend == "fsdp" or has_own_file else [f"model_engine={backend}"]
     if fully_async and (experimental := package / "experimental/fully_async_policy/config").is_dir():
         folder, name = experimental, f"fully_async_{name}"
         # Its own search path is relative to verl's checkout, or imports verl.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from verl_compat.cluster import environment
 from verl_compat.config.job import Job
 from verl_compat.config.schema import Schema
 from verl_compat.config.verdicts import ACTOR, CORRECTION, ROLLOUT
@@ -19,7 +20,7 @@ OLD_VETO = "algorithm.rollout_is_veto_threshold"
 _NEEDED = (OLD_IS, OLD_LEVEL, OLD_MODE, RS, RS_UPPER, RS_LOWER)
 _K1 = {"token": "token_k1", "sequence": "seq_sum_k1", "geometric": "seq_mean_k1"}
 
-EXTERNAL_MODULES = "ray_kwargs.ray_init.runtime_env.env_vars.VERL_USE_EXTERNAL_MODULES"
+EXTERNAL_MODULES = f"ray_kwargs.ray_init.runtime_env.env_vars.{environment.EXTERNAL_MODULES}"
 WPI_MODULE = "verl_compat_adapters.wpi"
 
 
@@ -207,5 +208,5 @@ def load_checkpoint_engine(job: Job) -> None:
         job.report(cause, "moved", f"is served by {key}={WPI_MODULE}.", to=(key,))
     module, modules = job.values.get(key), job.values.get(EXTERNAL_MODULES)
     if target.meets("0.7.1") and isinstance(module, str) and module not in str(modules).split(","):
-        job.write(EXTERNAL_MODULES, f"{modules},{module}" if modules else module, key)
+        job.write(EXTERNAL_MODULES, environment.join_modules(modules, module), key)
         job.report(key, "moved", f"is loaded through {EXTERNAL_MODULES} in verl 0.7.1.", to=(EXTERNAL_MODULES,))

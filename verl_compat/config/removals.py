@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from verl_compat import probes
 from verl_compat.catalog import config_keys, span
 from verl_compat.catalog.config_keys import releases_with
 from verl_compat.config.job import Job
@@ -13,6 +12,7 @@ from verl_compat.config.schema import ASYNC_SECTIONS, Schema
 from verl_compat.config.tree import lineage
 from verl_compat.config.verdicts import ACTOR, ALWAYS_READ, CONVERTED, GONE, Gone
 from verl_compat.detection import detect
+from verl_compat.native import lookup
 
 _GONE = {verdict.key: verdict for verdict in GONE}
 
@@ -96,7 +96,7 @@ def _dataclass_takes(job: Job, section: str, name: str) -> bool:
 
 def _installed_dataclass_takes(target: Schema, section: str, name: str) -> bool:
     module, _, dataclass = target.defaults[f"{section}._target_"].rpartition(".")
-    return probes.exists(f"{module}:{dataclass}.{name}")
+    return lookup.exists(f"{module}:{dataclass}.{name}")
 
 
 def _backend_of(key: str) -> str | None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import math
+from typing import TYPE_CHECKING, Any
 
 from verl_compat.native import traits
 
@@ -10,6 +11,7 @@ if TYPE_CHECKING:
     from omegaconf import DictConfig
 
 FSDP = ("fsdp", "fsdp2")
+PARALLEL_SIZES = ("tensor_model_parallel_size", "data_parallel_size", "pipeline_model_parallel_size")
 
 
 def uses_engine(config: DictConfig) -> bool:
@@ -27,6 +29,31 @@ def needs_critic(config: DictConfig) -> bool:
     return config.algorithm.adv_estimator == "gae" if config.critic.enable is None else bool(config.critic.enable)
 
 
+def needs_reference_policy(config: DictConfig) -> bool:
+    return bool(config.algorithm.get("use_kl_in_reward") or config.actor_rollout_ref.actor.get("use_kl_loss"))
+
+
+def has_reward_section(config: DictConfig) -> bool:
+    """From 0.7.1 the reward's keys are under `reward`, and the old ones are only null stubs."""
+    return "reward_model" in (config.get("reward") or ())
+
+
+def reward_model_section(config: DictConfig) -> tuple[str, DictConfig]:
+    """The key and the settings of the reward model."""
+    from omegaconf import OmegaConf
+
+    key = "reward.reward_model" if has_reward_section(config) else "reward_model"
+    return key, OmegaConf.select(config, key, default=OmegaConf.create())
+
+
+def reward_function_key(config: DictConfig) -> str:
+    return "reward.custom_reward_function" if has_reward_section(config) else "custom_reward_function"
+
+
+def needs_reward_model(config: DictConfig) -> bool:
+    return bool(reward_model_section(config)[1].get("enable"))
+
+
 def uses_lora(config: DictConfig) -> bool:
     model = config.actor_rollout_ref.model
     ranks = (model.get("lora_rank", 0), model.get("lora", {}).get("rank", 0))
@@ -42,3 +69,32 @@ def rollout_name(config: DictConfig) -> str | None:
     from omegaconf import OmegaConf
 
     return OmegaConf.select(config, "actor_rollout_ref.rollout.name")
+
+
+def replica_size(rollout: DictConfig) -> int:
+    """The GPUs of one inference server."""
+    return math.prod(getattr(rollout, key) for key in PARALLEL_SIZES)
+
+
+def configured_class(section: DictConfig, key: str, default: Any) -> Any:
+    """The class that the config names under `key`, as verl's trainer would choose it."""
+    if not (name := section.get(key)):
+        return default
+    from verl.utils.import_utils import load_class_from_fqn
+
+    return load_class_from_fqn(name, default.__name__)
+
+
+def tokenizer_and_processor(config: DictConfig) -> tuple[Any, Any]:
+    """As the installed release's own entry point loads them."""
+    from verl.utils import hf_processor, hf_tokenizer
+    from verl.utils.config import omega_conf_to_dataclass
+    from verl.utils.fs import copy_to_local
+
+    model = config.actor_rollout_ref.model
+    if traits.V1_TRAINER:
+        loaded = omega_conf_to_dataclass(model)
+        return loaded.tokenizer, loaded.processor
+    path = copy_to_local(model.path, use_shm=model.get("use_shm", False))
+    trust = config.data.get("trust_remote_code", False)
+    return hf_tokenizer(path, trust_remote_code=trust), hf_processor(path, trust_remote_code=trust, use_fast=True)

@@ -67,12 +67,10 @@ def needs_our_merge(config: DictConfig, *, own_gpus: bool) -> bool:
     return not serves.get(shared.rollout.name, True)
 
 
-def load_base_from_disk(config: DictConfig) -> None:
+def needs_base_from_disk(config: DictConfig) -> bool:
     """With dummy weights, a legacy worker's first sync has only the base model: no resumed or given adapter."""
-    rollout = config.actor_rollout_ref.rollout
     legacy = choices.uses_lora(config) and choices.uses_fsdp(config) and not choices.uses_engine(config)
-    if legacy and "dummy" in rollout.load_format and not needs_our_merge(config, own_gpus=False):
-        rollout.load_format = "auto"
+    return legacy and not needs_our_merge(config, own_gpus=False)
 
 
 def hide_from_servers(config: DictConfig) -> None:

@@ -1,159 +1,182 @@
-"""Changes to verl's living objects. Each acts on the actors that it is given, and none lasts in the user's process."""
+"""Every change that we make to verl's classes, modules or living objects, with its reason and its releases.
+
+None lasts in the user's own process: each is made in an actor of the job, or undone when its call returns.
+A test finds the functions under `native/` that replace something, and fails if one is not listed here.
+The CPU backend has its own list, in `testing/backend/patches.py`, and `aliases.install()` only adds names.
+"""
 
 from __future__ import annotations
 
-import importlib
-import uuid
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from functools import partial
-from importlib import metadata
-from typing import TYPE_CHECKING, Any
-
-from packaging.version import Version
-
-from verl_compat.native import choices, lora, traits
-
-if TYPE_CHECKING:
-    from omegaconf import DictConfig
-
-#: The column that tells agent loops, from verl 0.8.0, whether to sample a row or to decode it greedily.
-SAMPLE_COLUMN = "__do_sample__"
-_GREEDY = {"temperature": 0, "top_p": 1.0, "top_k": -1}
+from typing import NamedTuple
 
 
-def send_merged_lora(group: Any, config: DictConfig, *, own_gpus: bool) -> None:
-    """Where the rollout cannot get or serve the adapter. It comes before the first sync."""
-    if lora.needs_our_merge(config, own_gpus=own_gpus):
-        _in_actor_workers(group, partial(_install, "merged_weights"))
+class Patch(NamedTuple):
+    #: Our function that makes it, under `verl_compat.native`.
+    made_by: str
+    #: What it replaces.
+    target: str
+    releases: str
+    reason: str
 
 
-def copy_snapshots(group: Any, config: DictConfig) -> None:
-    if choices.uses_fsdp(config):
-        _in_actor_workers(group, partial(_install, "snapshots"))
-
-
-def mend_megatron(group: Any, config: DictConfig) -> None:
-    """For a new worker group, before its roles build their models."""
-    roles = [config.actor_rollout_ref.actor, *([config.critic] if choices.needs_critic(config) else [])]
-    if engines := [role.megatron for role in roles if role.strategy == "megatron"]:
-        from verl_compat.native import megatron_workers
-
-        mbridge = any(engine.use_mbridge and engine.get("vanilla_mbridge", True) for engine in engines)
-        _in_each(group.workers, lambda _: megatron_workers.install(mbridge=mbridge))
-
-
-@contextmanager
-def mending_megatron(config: DictConfig) -> Iterator[None]:
-    """For verl's trainers, which start their workers and build the models in one method."""
-    from unittest import mock
-
-    from verl.single_controller.ray import RayWorkerGroup
-
-    spawn = RayWorkerGroup.spawn
-
-    def mend_and_spawn(group: Any, prefix_set: Any) -> Any:
-        mend_megatron(group, config)
-        return spawn(group, prefix_set)
-
-    with mock.patch.object(RayWorkerGroup, "spawn", mend_and_spawn):
-        yield
-
-
-def forget_servers(group: Any) -> None:
-    """A worker keeps its first server's address, and believes that the server has the base model of its LoRA."""
-    _in_actor_workers(group, _forget_server)
-
-
-def allow_greedy_rows(agent_loop_workers: Iterable[Any]) -> None:
-    if not traits.GREEDY_ROWS:
-        _in_each(agent_loop_workers, _read_sample_column)
-
-
-def separate_requests(client: Any) -> Any:
-    """On 0.6 the id that keeps a conversation on one server is also the engine's id of each request."""
-    if not traits.SEPARATE_REQUESTS and hasattr(client, "request_id_to_server"):
-        client.generate = partial(_generate_under_new_id, client)
-    return client
-
-
-def ask_for_raw_scores(reward_loop_manager: Any) -> None:
-    """verl's way to ask is newer than some vLLMs that it allows. Those would answer with probabilities."""
-    rollout = reward_loop_manager.reward_model_manager.config.rollout
-    if rollout.name == "vllm":
-        _in_each(reward_loop_manager.reward_loop_workers, _spell_activation_both_ways)
-
-
-def stream_from_reward_model(reward_loop_manager: Any) -> None:
-    """For a reward model on GPUs of its own, which scores each reply as it ends."""
-    model = reward_loop_manager.reward_model_manager
-    # verl puts the model to sleep when it has built it, and wakes it only to score a whole batch.
-    if model.config.rollout.free_cache_engine:
-        model.wake_up()
-    _in_each(reward_loop_manager.reward_loop_workers, _add_extra_info)
-
-
-def _in_each(actors: Iterable[Any], change: Callable[[Any], None]) -> None:
-    import ray
-
-    ray.get([actor.__ray_call__.remote(change) for actor in actors])
-
-
-def _in_actor_workers(group: Any, change: Callable[[Any], None]) -> None:
-    _in_each(group.workers, partial(_on_actor_role, change))
-
-
-def _on_actor_role(change: Callable[[Any], None], process: Any) -> None:
-    roles = getattr(process, "worker_dict", None) or getattr(process, "fused_worker_dict", None) or {"": process}
-    for worker in roles.values():
-        if getattr(worker, "_is_actor", False):
-            change(worker)
-
-
-def _install(module: str, worker: Any) -> None:
-    importlib.import_module(f"{__package__}.{module}").install(worker)
-
-
-def _forget_server(worker: Any) -> None:
-    adapter = vars(worker.rollout)
-    # vLLM's adapter has the first, and SGLang's the second.
-    adapter.update({name: None for name in ("server_handle", "_engine") if name in adapter})
-    if hasattr(worker, "base_sync_done") and not getattr(worker, "sends_merged_lora", False):
-        worker.base_sync_done = "dummy" not in worker.config.rollout.load_format
-
-
-def _read_sample_column(worker: Any) -> None:
-    run = worker._run_agent_loop
-
-    async def run_agent_loop(sampling_params: dict[str, Any], *args: Any, **row: Any) -> Any:
-        greedy = {} if row.pop(SAMPLE_COLUMN, True) else _GREEDY
-        return await run({**sampling_params, **greedy}, *args, **row)
-
-    worker._run_agent_loop = run_agent_loop
-
-
-async def _generate_under_new_id(client: Any, request_id: str, **arguments: Any) -> Any:
-    new_id = uuid.uuid4().hex
-    client.request_id_to_server[new_id] = client._choose_server(request_id)
-    try:
-        return await type(client).generate(client, new_id, **arguments)
-    finally:
-        client.request_id_to_server.pop(new_id, None)
-
-
-def _spell_activation_both_ways(worker: Any) -> None:
-    if Version(metadata.version("vllm")) < Version("0.12"):
-        post = worker._post_request
-        worker._post_request = lambda payload, *args, **options: post(
-            {"activation": False, **payload}, *args, **options
-        )
-
-
-def _add_extra_info(worker: Any) -> None:
-    """Agent loops read these extra fields, and a model's bare score has none."""
-    score = worker.compute_score_disrm
-
-    async def compute_score_disrm(*args: Any, **options: Any) -> dict[str, Any]:
-        return {"reward_extra_info": {}, **await score(*args, **options)}
-
-    worker.compute_score_disrm = compute_score_disrm
+PATCHES = (
+    # Workers.
+    Patch(
+        "workers.mends:mending_new_groups",
+        "RayWorkerGroup.spawn",
+        "0.6.0-",
+        "verl's trainers start their workers and build the models in one method, and Megatron needs mends in between.",
+    ),
+    Patch(
+        "workers.megatron:_keep_value_head_apart",
+        "mbridge's Bridge.load_weights",
+        "0.6.0-",
+        "With tied embeddings, mbridge cannot load a critic.",
+    ),
+    Patch(
+        "workers.megatron:_accept_distributed_filesystem",
+        "mbridge's Bridge.save_weights",
+        "0.7.0-0.7.0",
+        "verl passes an argument that the released mbridge does not take.",
+    ),
+    Patch(
+        "workers.megatron:_accept_untying",
+        "mbridge's Bridge.set_extra_args",
+        "0.9.0-0.9.0",
+        "verl passes a setting for the critic that Megatron does not have.",
+    ),
+    Patch(
+        "workers.megatron:_accept_enable_mtp",
+        "gptmodel_forward_no_padding",
+        "0.7.1-0.7.1",
+        "The value engine passes an argument under its old name.",
+    ),
+    Patch(
+        "workers.merged_weights:install",
+        "FSDPEngine.get_per_tensor_param",
+        "0.7.0-0.8.0",
+        "Where the rollout cannot get a LoRA adapter, it would sample from the base model.",
+    ),
+    Patch(
+        "workers.merged_weights:_in_legacy_worker",
+        "collect_lora_params, and the rollout's update_weights",
+        "0.6.0-0.7.1",
+        "The same, in a legacy worker.",
+    ),
+    Patch(
+        "workers.snapshots:install",
+        "save_model_to_cpu and restore_model_from_cpu",
+        "0.7.1-",
+        "The fully async trainer's snapshot shares its memory with offloaded weights.",
+    ),
+    Patch(
+        "workers.mends:_forget_server",
+        "the rollout adapter's server handle",
+        "0.6.0-",
+        "A worker would send its weights to the servers of a Rollout that was closed.",
+    ),
+    Patch(
+        "pools:pin",
+        "placement_group, as verl's pools call it",
+        "0.6.0-",
+        "verl has no setting that adds a resource to a pool's bundles.",
+    ),
+    # Rollout and reward.
+    Patch(
+        "rollout.implicit_sync:start",
+        "AgentLoopManager.generate_sequences",
+        "0.6.0-0.7.0",
+        "Generating must not sync the weights or put the servers to sleep, as on later releases.",
+    ),
+    Patch(
+        "rollout.implicit_sync:_over_sleeping_servers",
+        "AgentLoopManager._initialize_llm_servers",
+        "0.6.0-0.7.0",
+        "vLLM starts only once in a worker, so a second Rollout takes over the servers of the first.",
+    ),
+    Patch(
+        "agent_loops:_read_sample_column",
+        "AgentLoopWorker._run_agent_loop",
+        "0.6.0-0.7.1",
+        "Agent loops cannot decode some rows greedily, which ReMax needs.",
+    ),
+    Patch(
+        "agent_loops:separate_requests",
+        "AsyncLLMServerManager.generate",
+        "0.6.0-0.6.1",
+        "Two requests of one conversation would have the same id in the engine.",
+    ),
+    Patch(
+        "reward.reward_loop:_ask_for_raw_scores",
+        "RewardLoopWorker._post_request",
+        "0.7.0-",
+        "vLLM before 0.12 would answer with probabilities, not scores.",
+    ),
+    Patch(
+        "reward.reward_loop:_add_extra_info",
+        "RewardLoopWorker.compute_score_disrm",
+        "0.7.1-",
+        "Agent loops read a field that a reward model's score does not have.",
+    ),
+    # Trainer.
+    Patch(
+        "trainer.launcher:launch",
+        "main_ppo.TaskRunner",
+        "0.6.0-0.6.0",
+        "run_ppo takes no other task runner.",
+    ),
+    Patch(
+        "trainer.lockstep:Lockstep._watch_sampling",
+        "generate_sequences",
+        "0.6.0-",
+        "`fit` is one block, so the sample hooks fire around this call.",
+    ),
+    Patch(
+        "trainer.lockstep:Lockstep._watch_weight_sync",
+        "CheckpointEngineManager.update_weights",
+        "0.6.0-",
+        "The weight hooks fire around this call.",
+    ),
+    Patch(
+        "trainer.lockstep:Lockstep._watch_logging",
+        "Tracking.log",
+        "0.6.0-",
+        "A step's metrics exist only as a local variable of `fit`.",
+    ),
+    Patch(
+        "trainer.remax:mend_baseline",
+        "generate_sequences and sleep_replicas",
+        "0.6.0-0.7.1",
+        "verl asks agent loops for ReMax's greedy baseline in a way that they do not read.",
+    ),
+    Patch(
+        "trainer.v1:V1Trainer._watch_sampling",
+        "ReplayBuffer.sample",
+        "0.9.0-",
+        "The v1 trainer only logs a failed agent loop or reward, and trains on the rest.",
+    ),
+    Patch(
+        "trainer.v1:_keep_failures",
+        "AgentLoopWorker._run_agent_loop",
+        "0.9.0-",
+        "It keeps the error of that failure.",
+    ),
+    Patch(
+        "trainer.separate_wiring:WiredSeparateTrainer._fit_generate",
+        "CheckpointEngineManager.sleep_replicas",
+        "0.7.1-",
+        "verl would put servers to sleep twice, though they have GPUs of their own.",
+    ),
+    Patch(
+        "trainer.separate_wiring:WiredSeparateTrainer._init_async_rollout_manager",
+        "AgentLoopManager.start_profile",
+        "0.8.0-",
+        "The separate trainer calls this method, which has moved to the servers' manager.",
+    ),
+    Patch(
+        "trainer.fully_async:AsyncTrainer._fit_validate",
+        "Tracking.log",
+        "0.7.1-",
+        "The validation's metrics are logged and never returned.",
+    ),
+)

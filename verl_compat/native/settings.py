@@ -30,11 +30,18 @@ def mend(config: DictConfig, *, verls_loop: bool = False) -> None:
     lora.mend_keys(config)
     _finish_saves(config, verls_loop)
     if choices.rollout_name(config) == "vllm":
-        lora.load_base_from_disk(config)
+        if lora.needs_base_from_disk(config):
+            load_from_disk(config)
         _turn_prefix_cache_off(config)
         _fit_largest_weight(config)
     elif choices.rollout_name(config) == "sglang" and config.actor_rollout_ref.rollout.mode == "async":
         _check_uvicorn()
+
+
+def use_servers(config: DictConfig) -> None:
+    """Sample through agent loops, which read each row's messages. From 0.7.0 there is no other way."""
+    put(config, f"{ROLLOUT}.mode", "async")
+    put(config, "data.return_raw_chat", True)
 
 
 def mend_for_syncs_across_gpus(config: DictConfig) -> None:
@@ -51,8 +58,8 @@ def mend_for_syncs_across_gpus(config: DictConfig) -> None:
         put(config, "actor_rollout_ref.model.lora.merge", True)
 
 
-def mend_for_no_trainer(config: DictConfig) -> None:
-    """For servers that never get weights, where verl's default would leave them random."""
+def load_from_disk(config: DictConfig) -> None:
+    """For servers that never get the whole model, where verl's default would leave them random."""
     rollout = config.actor_rollout_ref.rollout
     if "dummy" in rollout.load_format:
         rollout.load_format = "auto"

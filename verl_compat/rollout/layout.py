@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING
 
+from verl_compat.cluster import placement
 from verl_compat.errors import ConfigError
-from verl_compat.workers import placement
+from verl_compat.native.choices import PARALLEL_SIZES, replica_size as replica_size
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
 
 SECTION = "actor_rollout_ref.rollout"
-PARALLEL_SIZES = ("tensor_model_parallel_size", "data_parallel_size", "pipeline_model_parallel_size")
-
-
-def replica_size(section: DictConfig) -> int:
-    return math.prod(getattr(section, key) for key in PARALLEL_SIZES)
 
 
 def check_hybrid(config: DictConfig, gpus: int) -> None:

@@ -8,13 +8,17 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from verl_compat.agent_loop import with_agent_loops
+from verl_compat.cluster import placement
 from verl_compat.errors import VerlCompatError, WeightSyncError
-from verl_compat.native import patches, settings as mends, traits
-from verl_compat.rollout import explicit_sync, implicit_sync, layout, resident, reward
+from verl_compat.native import pools, settings as mends
+from verl_compat.native.reward import scoring as reward
+from verl_compat.native.rollout import generation, resident
+from verl_compat.native.rollout.parts import Parts, own_replicas
+from verl_compat.native.workers import batches, mends as worker_mends
+from verl_compat.rollout import layout
 from verl_compat.rollout.gate import Gate
-from verl_compat.rollout.parts import Parts, own_replicas, owning_strays
 from verl_compat.rollout.threads import blocking, in_new_thread
-from verl_compat.workers import Workers, batches, placement, settings
+from verl_compat.workers import Workers, settings
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -29,7 +33,7 @@ def init_agent_loop_manager(config: DictConfig) -> Rollout:
     layout.check_hybrid(checked, gpus)
     gpus += reward.check(checked, has_pool=True)
     settings.prepare_training(checked)
-    placement.connect(checked)
+    pools.connect(checked)
     placement.require_free(gpus)
     layout.refuse_second_servers(checked)
 
@@ -81,27 +85,25 @@ class Rollout:
         earlier = None if group is None else resident.earlier_servers(group)
         if group is None:
             gpus += layout.place_standalone(config)
-            mends.mend_for_no_trainer(config)
+            mends.load_from_disk(config)
         else:
             layout.check_hybrid(config, group.world_size)
         if earlier:
             resident.check_takeover(earlier, config)
-        placement.connect(config)
+        pools.connect(config)
         placement.require_free(gpus)
         if not (earlier and earlier.replicas):
             layout.refuse_second_servers(config)
         config = with_agent_loops(config)
 
         if earlier and not earlier.replicas:
-            patches.forget_servers(group)
+            worker_mends.forget_servers(group)
         if group is not None:
-            patches.send_merged_lora(group, config, own_gpus=False)
+            worker_mends.send_merged_lora(group, config, own_gpus=False)
         with ExitStack() as cleanup:
-            with owning_strays(cleanup):
+            with placement.owning_strays(cleanup):
                 scoring = reward.start(config, pool, cleanup)
-                generation = explicit_sync if traits.PUSHES_WEIGHTS else implicit_sync
                 parts = generation.start(config, group, pool, scoring, cleanup)
-            patches.allow_greedy_rows(parts.manager.agent_loop_workers)
             if workers is not None:
                 stays = resident.stays_in_workers(config)
                 servers = resident.Servers(config.actor_rollout_ref.rollout, parts.replicas if stays else None)

@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import verl_compat
+from verl_compat.cluster.environment import EXTERNAL_MODULES, join_modules
+from verl_compat.detection import detect
 from verl_compat.errors import ConfigError, VerlCompatError
 from verl_compat.testing.backend import vllm_plugin
 
@@ -104,7 +105,7 @@ def cpu_cluster(
     layout = [{"GPU": gpus}] if nodes is None else nodes
     if not layout or any(amount < 0 for node in layout for amount in node.values()):
         raise ConfigError(f"cpu_cluster needs at least one node and no negative resource; got {list(layout)}.")
-    verl_compat.detect()
+    detect()
 
     from verl_compat.testing import fork_server
 
@@ -155,12 +156,11 @@ def _explained() -> Iterator[None]:
 
 def _variables(folder: Path) -> dict[str, str | None]:
     """What the cluster changes in the environment. None unsets."""
-    modules = [PLUGIN, *os.environ.get("VERL_USE_EXTERNAL_MODULES", "").split(",")]
     return {
         **ENVIRONMENT,
         "VERL_COMPAT_CLUSTER": str(folder),
         "HF_DATASETS_CACHE": str(folder / "datasets"),
-        "VERL_USE_EXTERNAL_MODULES": ",".join(dict.fromkeys(filter(None, modules))),
+        EXTERNAL_MODULES: join_modules(PLUGIN, os.environ.get(EXTERNAL_MODULES)),
         # The fork server imports those modules, so it must find whatever this process can.
         "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),
         "VLLM_CACHE_ROOT": str(folder / "vllm"),

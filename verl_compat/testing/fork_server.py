@@ -19,7 +19,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-from verl_compat import probes
+from verl_compat.cluster.environment import EXTERNAL_MODULES, split_modules
+from verl_compat.native import probes
 from verl_compat.testing import engines
 from verl_compat.testing.launcher import SOCKET_NAME
 
@@ -114,7 +115,7 @@ def _become_worker(launcher: socket.socket) -> None:
     numpy.random.seed()
     torch.seed()
     # A job may name more modules than the cluster did. If one fails here, the launcher starts a plain worker.
-    for name in filter(None, os.environ.get("VERL_USE_EXTERNAL_MODULES", "").split(",")):
+    for name in split_modules(os.environ.get(EXTERNAL_MODULES)):
         importlib.import_module(name)
 
     def exit_with_launcher() -> None:

@@ -7,10 +7,10 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from verl_compat import probes
 from verl_compat.config import build
 from verl_compat.config.tree import leaves
 from verl_compat.errors import ConfigError
+from verl_compat.native import probes
 from verl_compat.testing import engines
 
 if TYPE_CHECKING:

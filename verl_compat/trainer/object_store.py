@@ -10,7 +10,7 @@ import ray
 import torch
 
 from verl_compat.errors import WeightSyncError
-from verl_compat.trainer.engines import DEFAULT_BACKEND, register_checkpoint_engine
+from verl_compat.native.checkpoint_engines import DEFAULT_BACKEND, register_checkpoint_engine
 from verl_compat.trainer.relay import Relay
 
 # verl's default of 2 GiB suits a GPU buffer. Here small buckets overlap better, and spare the store.

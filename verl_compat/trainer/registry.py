@@ -6,13 +6,13 @@ from importlib.metadata import entry_points
 from typing import TypeVar
 
 from verl_compat.errors import ConfigError
+from verl_compat.shipped import TRAINERS
 from verl_compat.trainer.base import Trainer
 
 T = TypeVar("T", bound=type[Trainer])
 
-# Ray's py_modules carry no package metadata, so our own trainers cannot rely on entry points.
 _SHIPPED = {
-    "timeslice": "verl_compat_adapters.timeslice:TimesliceTrainer",
+    **TRAINERS,
     # The default of trainer_name in the llm-d fork of verl, where it means no hooks.
     "fully_async": "verl_compat.trainer.base:Trainer",
 }

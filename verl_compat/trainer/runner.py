@@ -1,7 +1,6 @@
 """The Ray actor that holds verl's trainer and the user's hooks, in every mode."""
 
 import _thread
-import importlib
 import os
 import pickle
 import threading
@@ -11,13 +10,18 @@ from dataclasses import dataclass
 
 from omegaconf import DictConfig
 
-from verl_compat.trainer import pinning, reward, shipping
+from verl_compat.cluster import shipping
+from verl_compat.native import pools
+from verl_compat.native.reward import function as reward
+from verl_compat.native.trainer import loops
 from verl_compat.trainer.base import Metrics, Mode, Trainer
 from verl_compat.trainer.session import Session
 
 
 @dataclass(frozen=True)
-class Job:
+class Orders:
+    """What the driver gives the actor, apart from the config."""
+
     mode: Mode
     trainer: bytes
     variables: dict[str, str]
@@ -25,19 +29,21 @@ class Job:
     reward_key: str | None
 
 
+#: The released name.
+Job = Orders
+
+
 class Runner:
-    def run(self, config: DictConfig, job: Job) -> Metrics:
-        os.environ.update(job.variables)
-        if job.reward_key:
-            reward.point_config_at(config, job.reward_key)
-        chosen = pickle.loads(job.trainer)
+    def run(self, config: DictConfig, orders: Orders) -> Metrics:
+        os.environ.update(orders.variables)
+        if orders.reward_key:
+            reward.point_config_at(config, orders.reward_key)
+        chosen = pickle.loads(orders.trainer)
         native_subclass = isinstance(chosen, type) and not issubclass(chosen, Trainer)
-        session = Session(_with_config(Trainer if native_subclass else chosen, config, job.mode))
-        with session.running(), _interruptible(job.stop_key):
-            pinning.install(config)
-            name = "v1" if job.mode == "colocated" and config.trainer.get("use_v1") else job.mode
-            loop = importlib.import_module(f"verl_compat.trainer.loops.{name}")
-            loop.train(config, session, *([chosen] if native_subclass else []))
+        session = Session(_with_config(Trainer if native_subclass else chosen, config, orders.mode))
+        with session.running(), _interruptible(orders.stop_key):
+            pools.pin(config)
+            loops.train(config, session, *([chosen] if native_subclass else []))
         return session.last_metrics
 
 

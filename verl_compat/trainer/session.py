@@ -8,14 +8,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
-from verl_compat.trainer.background import BackgroundLoop
+from verl_compat._background import BackgroundLoop
+from verl_compat.native.trainer.loops import Finished as Finished
 from verl_compat.trainer.base import Metrics, Trainer
 
 logger = logging.getLogger(__name__)
-
-
-class Finished(Exception):
-    """Leaves verl's loop where it would go past the last step."""
 
 
 class Session:

@@ -1,21 +1,21 @@
 """The keys that each mode needs, and the settings that it cannot honour."""
 
-import importlib.util
 import warnings
 from copy import deepcopy
 from typing import Any, get_args
 
 from omegaconf import DictConfig, OmegaConf
 
-import verl_compat
 from verl_compat.agent_loop.registry import LOOPS
 from verl_compat.config import build, refuse_losses
-from verl_compat.errors import ConfigError, UnavailableError, VerlCompatWarning
-from verl_compat.native import settings as mends, traits
-from verl_compat.native.settings import put as put
-from verl_compat.rollout import reward
-from verl_compat.rollout.layout import replica_size
-from verl_compat.trainer import engines
+from verl_compat.detection import detect
+from verl_compat.errors import ConfigError, VerlCompatWarning
+from verl_compat.native import checkpoint_engines as engines, roles, settings as mends
+from verl_compat.native.checkpoint_engines import engine_key as engine_key, engine_module as engine_module
+from verl_compat.native.choices import replica_size
+from verl_compat.native.reward import scoring
+from verl_compat.native.settings import put as put, use_servers as use_servers
+from verl_compat.native.trainer import loops
 from verl_compat.trainer.base import Mode
 
 ROLLOUT = "actor_rollout_ref.rollout"
@@ -38,60 +38,26 @@ def for_mode(config: DictConfig, mode: Mode) -> DictConfig:
             f"run takes the installed verl's complete config, with {ROLLOUT}.name set. "
             "Make one with verl_compat.config.build(settings).config."
         )
-    if mode == "fully_async":
-        _require_fully_async()
+    loops.require(mode)
     config = deepcopy(config) if mode == "colocated" else _with_engine_workers(config)
     OmegaConf.set_readonly(config, False)
     if (steps := config.trainer.total_training_steps) is not None:
         _count("trainer.total_training_steps", steps)
     {"colocated": _colocated, "separate": _separate, "fully_async": _fully_async}[mode](config)
-    _check_remax(config)
-    reward.require_router(config)
+    loops.choose(config, mode)
+    scoring.require_router(config)
     refuse_losses(config)
     OmegaConf.resolve(config)
     mends.mend(config, verls_loop=mode != "fully_async")
     return config
 
 
-def use_servers(config: DictConfig) -> None:
-    """Sample through agent loops, which read each row's messages. From 0.7.0 there is no other way."""
-    put(config, f"{ROLLOUT}.mode", "async")
-    put(config, "data.return_raw_chat", True)
-
-
-def engine_key() -> str:
-    # Older releases' RolloutConfig refuses keys that it does not know.
-    return f"{ROLLOUT}.checkpoint_engine" if engines.verl_has_engines() else "checkpoint_engine"
-
-
-def engine_module(config: DictConfig) -> str | None:
-    """The module whose import registers the job's checkpoint engine, if it needs one."""
-    for node in (engine_key(), "checkpoint_engine"):
-        if module := OmegaConf.select(config, f"{node}.custom_backend_module"):
-            return module
-    shipped = engines.SHIPPED.get(OmegaConf.select(config, f"{engine_key()}.backend"))
-    return shipped and shipped.partition(":")[0]
-
-
 def _colocated(config: DictConfig) -> None:
     if not config.actor_rollout_ref.hybrid_engine:
         _warn("actor_rollout_ref.hybrid_engine=false is not used in colocated mode. Pass another mode to run.")
         put(config, "actor_rollout_ref.hybrid_engine", True)
-    if config.trainer.get("use_v1") and (v1_mode := config.trainer.v1.trainer_mode) != "sync":
-        raise ConfigError(
-            f"trainer.v1.trainer_mode={v1_mode} has no counterpart on other releases, and hooks cannot "
-            "follow it. Leave it at sync, and choose mode='separate' or mode='fully_async' in run."
-        )
-    if config.trainer.get("use_v1") and config.algorithm.adv_estimator == "remax":
-        # Only the earlier trainer generates the baseline.
-        put(config, "trainer.use_v1", False)
     if config.actor_rollout_ref.rollout.mode == "async" or _needs_servers(config):
         use_servers(config)
-    if config.trainer.get("use_v1") and importlib.util.find_spec("transfer_queue") is None:
-        raise UnavailableError(
-            f"The default trainer of verl {verl_compat.detect().version} needs TransferQueue. "
-            "Run `pip install TransferQueue`, or set trainer.use_v1=false."
-        )
     # Colocated workers hand their weights straight to the rollout; any other engine would wait for ever.
     if OmegaConf.select(config, key := f"{engine_key()}.backend", default="naive") != "naive":
         _warn(f"{key} is not used in colocated mode. Choose mode='separate' to use it.")
@@ -113,32 +79,9 @@ def _needs_servers(config: DictConfig) -> bool:
 def _separate(config: DictConfig) -> None:
     if OmegaConf.select(config, "distillation.enabled"):
         raise ConfigError("verl's separate trainer starts no teacher. Distil in colocated mode.")
-    if verl_compat.need_reward_model(config) and not engines.verl_has_engines():
-        raise ConfigError(
-            f"Separate mode cannot use a reward model on verl {verl_compat.detect().version}. "
-            "Use colocated mode, or verl 0.7.1 or later."
-        )
     # verl's constructor insists on this, also for its separate trainer.
     put(config, "actor_rollout_ref.hybrid_engine", True)
     _own_rollout_gpus(config)
-
-
-def _check_remax(config: DictConfig) -> None:
-    remax = config.algorithm.adv_estimator == "remax"
-    if remax and traits.PUSHES_WEIGHTS and not traits.GREEDY_ROWS and verl_compat.need_reward_model(config):
-        raise ConfigError(
-            f"With a reward model, ReMax on verl {verl_compat.detect().version} would take the baseline's score "
-            "for every reply's. Score with a function, or move to verl 0.8.0 or later."
-        )
-
-
-def _require_fully_async() -> None:
-    if not verl_compat.has("fully_async"):
-        raise UnavailableError(
-            f"mode='fully_async' needs verl's fully async trainer, which this verl "
-            f"{verl_compat.detect().version} does not contain. It is in the wheels from 0.8.0 and in a 0.7.1 "
-            "checkout. Install one of those, or use mode='separate'."
-        )
 
 
 def _fully_async(config: DictConfig) -> None:
@@ -204,17 +147,10 @@ def _rollout_layout(config: DictConfig) -> None:
 
 
 def _with_engine_workers(config: DictConfig) -> DictConfig:
-    """A copy. On 0.7.1 the default workers have no checkpoint engine, and the others read other keys."""
-    workers = config.trainer.get("use_legacy_worker_impl", "disable")
-    if workers == "disable" or not engines.verl_has_engines():
+    """A copy. Engine workers read other keys than legacy ones."""
+    if not roles.must_switch_workers(config):
         return deepcopy(config)
-    if workers == "enable":
-        raise ConfigError(
-            f"On verl {verl_compat.detect().version} only engine workers can reach a rollout on other GPUs. "
-            "Set trainer.use_legacy_worker_impl=disable."
-        )
-    switch = ["trainer.use_legacy_worker_impl=disable"]
-    return build(config, switch, source=verl_compat.detect().release, strict=True).config
+    return build(config, [f"{roles.WORKER_CHOICE}=disable"], source=detect().release, strict=True).config
 
 
 def _count(key: str, value: Any) -> int:

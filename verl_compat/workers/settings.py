@@ -5,17 +5,17 @@ from __future__ import annotations
 import copy
 from typing import TYPE_CHECKING
 
+from verl_compat.cluster.placement import pool_shape
 from verl_compat.detection import detect
 from verl_compat.errors import ConfigError
-from verl_compat.names.roles import need_reference_policy
 from verl_compat.native import settings as mends
 from verl_compat.native.choices import (
     FSDP as FSDP,
     needs_critic as needs_critic,
+    needs_reference_policy,
     uses_engine as uses_engine,
     uses_lora as uses_lora,
 )
-from verl_compat.workers.placement import pool_shape
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -78,7 +78,7 @@ def prepare_training(config: DictConfig) -> None:
     trial = copy.deepcopy(config)
     trial.data.train_batch_size = max(role.ppo_mini_batch_size for role in trained.values())
     try:
-        validate_config(trial, use_reference_policy=need_reference_policy(config), use_critic=needs_critic(config))
+        validate_config(trial, use_reference_policy=needs_reference_policy(config), use_critic=needs_critic(config))
     except (AssertionError, ValueError, InstantiationException) as error:
         raise ConfigError(f"verl {detect().version} refuses this config: {error}") from error
 

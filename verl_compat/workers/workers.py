@@ -8,8 +8,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from verl_compat.cluster import placement
 from verl_compat.errors import ConfigError, VerlCompatError
-from verl_compat.workers import batches, engine, legacy, metrics, placement, settings
+from verl_compat.native import pools
+from verl_compat.native.workers import batches, generation, metrics
+from verl_compat.workers import settings
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -32,9 +35,7 @@ class Workers:
     ) -> None:
         self.config = settings.checked_copy(config, rollout=False)
         self.actor, self.ref, self.critic, self.pool = actor, ref, critic, pool
-        # The group decides, not the config: projects bring workers of their own.
-        generation = engine if hasattr(actor, "set_loss_fn") else legacy
-        self._calls = generation.Calls(self.config, actor, ref, critic)
+        self._calls = generation.calls(self.config, actor, ref, critic)
         self._cleanup = ExitStack()
         self._closed = False
 
@@ -45,10 +46,9 @@ class Workers:
         if checked.actor_rollout_ref.hybrid_engine:
             settings.check_servers(checked)
         settings.prepare_training(checked)
-        placement.connect(checked)
+        pools.connect(checked)
         with ExitStack() as cleanup:
-            pool = placement.create_pool("global_pool", placement.pool_shape(checked.trainer, "trainer"), cleanup)
-            generation = engine if settings.uses_engine(checked) else legacy
+            pool = pools.create_pool("global_pool", placement.pool_shape(checked.trainer, "trainer"), cleanup)
             workers = cls(config, pool=pool, **generation.start(checked, pool, cleanup))
             workers._cleanup = cleanup.pop_all()
         return workers

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from verl_compat import ConfigError
 
+REQUIRE_PINNING = "TIMESLICE_REQUIRE_PG_PINNING"
 _VARIABLES = ("TIMESLICE_ORCH_ADDR", "TIMESLICE_JOB_ID", "TIMESLICE_GROUP")
 _ANSWERS = {**dict.fromkeys(("1", "true", "yes"), True), **dict.fromkeys(("0", "false", "no"), False)}
 
@@ -35,3 +36,12 @@ def read_switch(variable: str, default: bool) -> bool:
     if value and value not in _ANSWERS:
         raise ConfigError(f"{variable} is {os.environ[variable]!r}. Use one of {', '.join(_ANSWERS)}.")
     return _ANSWERS.get(value, default)
+
+
+def job_variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.startswith("TIMESLICE_")}
+
+
+def pinning_required_by() -> str | None:
+    is_off = os.environ.get(REQUIRE_PINNING, "").strip().lower() in ("", "0", "false", "no", "off")
+    return None if is_off else REQUIRE_PINNING

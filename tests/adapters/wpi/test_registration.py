@@ -7,7 +7,7 @@ from importlib.metadata import entry_points
 
 import pytest
 
-from verl_compat import probes
+from verl_compat.native import probes
 from verl_compat_adapters.wpi import WPICheckpointEngine
 
 MODULE = "verl_compat_adapters.wpi"

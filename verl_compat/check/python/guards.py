@@ -10,11 +10,11 @@ from typing import Any
 from packaging.version import Version
 
 from verl_compat.catalog import RELEASES
+from verl_compat.catalog.history import releases_with_any
 from verl_compat.check.findings import Releases
 from verl_compat.check.python.values import NOTHING, OPAQUE, Known, Named, Ours, Values, last_name, text_of
 from verl_compat.errors import ConfigError
 from verl_compat.features import paths_of
-from verl_compat.names.lookup import releases_with_any
 
 _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Eq: operator.eq,

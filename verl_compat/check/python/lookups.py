@@ -9,6 +9,8 @@ from functools import cache
 from pathlib import Path
 
 from verl_compat.catalog import KNOWN_RELEASES, history, span
+from verl_compat.catalog.history import releases_with_any
+from verl_compat.catalog.stable_names import STABLE_NAMES, is_ours
 from verl_compat.catalog.stored import api
 from verl_compat.check import absence
 from verl_compat.check.absence import dotted
@@ -27,8 +29,6 @@ from verl_compat.check.python.values import (
     child,
     named,
 )
-from verl_compat.names.lookup import is_ours, releases_with_any
-from verl_compat.names.table import STABLE_NAMES
 
 _DOTTED = re.compile(r"verl(\.\w+)*(:\w+(\.\w+)*)?")
 #: Bases from other packages that bring no methods.

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
-from verl_compat import probes
-from verl_compat.names.roles import reward_model_section
+from verl_compat.native import probes
+from verl_compat.native.choices import reward_model_section
 from verl_compat.testing import engines
 from verl_compat.testing.backend import megatron_plugin
 

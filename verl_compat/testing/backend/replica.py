@@ -14,7 +14,7 @@ from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.replica import RolloutReplica
 
 from verl_compat.native import traits
-from verl_compat.rollout.layout import replica_size
+from verl_compat.native.choices import replica_size
 from verl_compat.testing.backend.server import NAME_PREFIX, CpuServer
 
 Weight = tuple[str, torch.Tensor]

@@ -15,7 +15,7 @@ import torch
 from transformers import AutoTokenizer
 from verl.workers.rollout.replica import TokenOutput
 
-from verl_compat import probes
+from verl_compat.native import probes
 from verl_compat.testing.backend import classifier
 from verl_compat.testing.backend.engine import StrictEngine
 from verl_compat.testing.backend.memory import EVERYTHING, KV_CACHE

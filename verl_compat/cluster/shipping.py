@@ -1,0 +1,98 @@
+"""Carries the user's code to Ray's workers: as bytes in Ray's cluster-wide store, or as files on every node."""
+
+from __future__ import annotations
+
+import sys
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from verl_compat.errors import ConfigError
+
+_NAMESPACE = "verl_compat"
+
+
+def pickled(value: object) -> bytes:
+    """A class, instance or function: by name if workers can import its module, and otherwise whole."""
+    from ray import cloudpickle
+
+    classes = (value if isinstance(value, type) else type(value)).__mro__
+    names = {getattr(part, "__module__", "builtins") for part in (value, getattr(value, "func", None), *classes)}
+    names -= cloudpickle.cloudpickle.list_registry_pickle_by_value()
+    modules = [sys.modules[name] for name in names & sys.modules.keys() if not _importable(name)]
+    for module in modules:
+        cloudpickle.register_pickle_by_value(module)
+    try:
+        return cloudpickle.dumps(value)
+    except Exception as error:
+        raise ConfigError(
+            f"{getattr(value, '__name__', value)} cannot be sent to Ray's workers: {error}. "
+            "Create that object where it is used, or move the code into a module that the workers can import."
+        ) from error
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def _importable(name: str) -> bool:
+    """False for a script, and for a module that was loaded from a path, as pytest loads tests."""
+    if name == "__main__":
+        return False
+    if (file := getattr(sys.modules[name], "__file__", None)) is None:
+        return True
+    found = (finder.find_spec(name.partition(".")[0], None) for finder in sys.meta_path)
+    if (spec := next(filter(None, found), None)) is None:
+        return False
+    roots = spec.submodule_search_locations or [spec.origin or ""]
+    return spec.origin == "frozen" or any(Path(file).is_relative_to(root) for root in roots)
+
+
+@contextmanager
+def slot() -> Iterator[str]:
+    """A fresh key in Ray's cluster-wide store, emptied on exit."""
+    import ray
+    from ray.experimental import internal_kv
+
+    key = uuid.uuid4().hex
+    try:
+        yield key
+    finally:
+        if ray.is_initialized():
+            internal_kv._internal_kv_del(key, namespace=_NAMESPACE)
+
+
+def write(key: str, data: bytes) -> None:
+    from ray.experimental import internal_kv
+
+    internal_kv._internal_kv_put(key, data, namespace=_NAMESPACE)
+
+
+def read(key: str) -> bytes | None:
+    from ray.experimental import internal_kv
+
+    return internal_kv._internal_kv_get(key, namespace=_NAMESPACE)
+
+
+def new_folder() -> str:
+    """A path inside Ray's session folder, which is the same on each node and goes when the cluster does."""
+    import ray
+
+    def session_folder() -> str:
+        return ray._private.worker._global_node.get_session_dir_path()
+
+    return f"{ray.get(ray.remote(num_cpus=0)(session_folder).remote())}/agent_loops_{uuid.uuid4().hex}"
+
+
+def write_on_every_node(folder: str, files: Mapping[str, bytes]) -> None:
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    def write() -> None:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        for name, content in files.items():
+            Path(folder, name).write_bytes(content)
+
+    task = ray.remote(num_cpus=0)(write)
+    nodes = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in ray.nodes() if node["Alive"]]
+    ray.get([task.options(scheduling_strategy=node).remote() for node in nodes])

@@ -1,0 +1,78 @@
+"""Joins Ray and makes resource pools, as the installed verl does."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from verl_compat.cluster import pinning, placement
+from verl_compat.native import choices, traits
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+
+    from verl_compat.trainer.base import Mode
+
+
+def connect(config: DictConfig) -> None:
+    """Start or join Ray as verl's entry point does, unless this process is connected already."""
+    import ray
+    from omegaconf import OmegaConf
+    from verl.trainer.constants_ppo import get_ppo_ray_runtime_env
+
+    if ray.is_initialized():
+        return
+    rollout = config.actor_rollout_ref.rollout
+    if rollout.get("full_determinism"):
+        # verl's runtime environment carries these to the workers.
+        os.environ.update(VERL_FULL_DETERMINISM="1", VLLM_BATCH_INVARIANT="1", PYTHONHASHSEED=str(rollout.seed))
+    arguments = [config] if traits.RUNTIME_ENV_TAKES_CONFIG else []
+    options = OmegaConf.merge({"runtime_env": get_ppo_ray_runtime_env(*arguments)}, config.ray_kwargs.ray_init)
+    plain: Any = OmegaConf.to_container(options, resolve=True)
+    ray.init(**plain)
+
+
+def create_pool(name: str, shape: list[int], cleanup: ExitStack) -> Any:
+    from verl.single_controller.ray import RayResourcePool
+
+    placement.require_room(name, shape)
+    pool = RayResourcePool(shape, name_prefix=name, max_colocate_count=placement.GROUPS_PER_GPU)
+    cleanup.callback(lambda: placement.remove_groups(pool.pgs or []))
+    return pool
+
+
+def job_pools(config: DictConfig, mode: Mode) -> list[pinning.Pool]:
+    """The pools that `run` will make, the trainer's first."""
+    from omegaconf import OmegaConf
+
+    name = "global_pool" if mode == "colocated" else "trainer_pool"
+    pools = [pinning.Pool(name, config.trainer.nnodes, config.trainer.n_gpus_per_node)]
+    if mode != "colocated":
+        size = choices.replica_size(config.actor_rollout_ref.rollout)
+        per_node = min(size, config.rollout.n_gpus_per_node)
+        replicas = config.rollout.nnodes * config.rollout.n_gpus_per_node // size
+        pools += [pinning.Pool(f"rollout_pool_{rank}", size // per_node, per_node) for rank in range(replicas)]
+    _, reward = choices.reward_model_section(config)
+    if reward.enable and reward.enable_resource_pool:
+        name = "rollout_pool_reward_0" if mode == "fully_async" else "reward_pool"
+        pools.append(pinning.Pool(name, reward.nnodes, reward.n_gpus_per_node))
+    if OmegaConf.select(config, "distillation.enabled"):
+        pools.append(pinning.Pool("teacher_pool", config.distillation.nnodes, config.distillation.n_gpus_per_node))
+    return pools
+
+
+def pin(config: DictConfig) -> None:
+    """Pin the pools that this process makes from now on. For our own actors, which end with the run."""
+    if not (pins := pinning.read_pins(config)):
+        return
+    from verl.single_controller.ray import base
+
+    def place_pinned(bundles: Iterable[pinning.Resources], name: str, **options: Any) -> Any:
+        pool = name.partition(placement.GROUP_MARK)[0]
+        if traits.FIRST_REWARD_SERVERS:
+            pool = pool.replace("rollout_pool_reward_", "rollout_pool_")
+        return pinning.place(pool, pins, bundles, name=name, **options)
+
+    base.placement_group = place_pinned

@@ -1,0 +1,51 @@
+"""Lets verl load a Python callable as its custom reward function.
+
+verl takes a file and a name. It is given this file, and a name that holds the key of the pickled callable.
+The pickle stays out of the config, which verl sends to experiment trackers.
+"""
+
+import asyncio
+import inspect
+import pickle
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any
+
+from omegaconf import DictConfig
+
+from verl_compat.cluster import shipping
+from verl_compat.native import choices, settings, traits
+
+_PREFIX = "shipped_"
+
+
+def point_config_at(config: DictConfig, key: str) -> None:
+    node = choices.reward_function_key(config)
+    settings.put(config, f"{node}.path", __file__)
+    settings.put(config, f"{node}.name", _PREFIX + key)
+
+
+@cache
+def _load(key: str) -> Callable[..., Any]:
+    data = shipping.read(key)
+    if data is None:
+        raise AttributeError("This config names the reward callable of a run that has ended. Pass it again.")
+    score = pickle.loads(data)
+    if not (inspect.iscoroutinefunction(score) or inspect.iscoroutinefunction(score.__call__)):
+        return score
+
+    async def awaited(*args: Any, **kwargs: Any) -> Any:
+        return await score(*args, **kwargs)
+
+    def blocking(*args: Any, **kwargs: Any) -> Any:
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(asyncio.run, awaited(*args, **kwargs)).result()
+
+    return awaited if traits.REWARD_SECTION else blocking
+
+
+def __getattr__(name: str) -> Callable[..., Any]:
+    if not name.startswith(_PREFIX):
+        raise AttributeError(name)
+    return _load(name.removeprefix(_PREFIX))

@@ -1,0 +1,114 @@
+"""Arranges that every generated batch comes with `rm_scores`, from a function or from a reward model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from verl_compat.catalog.stable_names import STABLE_NAMES
+from verl_compat.cluster import placement
+from verl_compat.detection import detect
+from verl_compat.errors import ConfigError, UnavailableError
+from verl_compat.native import choices, lookup, pools, traits
+from verl_compat.native.reward import legacy, reward_loop
+from verl_compat.native.rollout.parts import own_replicas
+from verl_compat.native.workers import batches
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+
+
+@dataclass(frozen=True)
+class Reward:
+    # verl's reward workers, if they are to score each reply as it ends.
+    streaming_workers: list[Any] | None = None
+    # For scoring a batch after generation.
+    score: Callable[[Any], Any] | None = None
+    # Whether `score` needs the memory that the rollout holds while it is awake.
+    shares_gpus: bool = False
+
+
+def check(config: DictConfig, *, has_pool: bool) -> int:
+    """Refuse what cannot work. Returns the number of GPUs that the reward model takes for itself."""
+    name, model = choices.reward_model_section(config)
+    own_gpus = sum(placement.pool_shape(model, name)) if model.enable_resource_pool else 0
+    if not model.enable:
+        _check_manager(config)
+        return 0
+    if not own_gpus and not has_pool:
+        raise ConfigError(
+            "The reward model is to share the trainer's GPUs, and this rollout was given no resource pool. "
+            f"Pass Workers with a pool, or set {name}.enable_resource_pool=true with its nnodes and n_gpus_per_node."
+        )
+    if legacy.model_is_worker(config) and config.custom_reward_function.path:
+        raise ConfigError(
+            f"With a reward model, verl {detect().version} scores rollouts without custom_reward_function. "
+            "Unset one of the two, or move to verl 0.8.0 or later, where the function can ask the model."
+        )
+    require_router(config)
+    return own_gpus
+
+
+def require_router(config: DictConfig) -> None:
+    if choices.needs_reward_model(config) and not legacy.model_is_worker(config) and not traits.REWARD_ROUTER:
+        on_workers = "set reward_model.use_reward_loop=false, " if not choices.has_reward_section(config) else ""
+        raise UnavailableError(
+            f"A reward model needs verl.experimental.reward_loop.router, which the verl {detect().version} wheel "
+            f"leaves out. To use one, {on_workers}install verl from its git tag, or move to 0.8.0 or later."
+        )
+
+
+def start(config: DictConfig, trainer_pool: Any, cleanup: ExitStack) -> Reward:
+    name, model = choices.reward_model_section(config)
+    shares_gpus = model.enable and not model.enable_resource_pool
+    pool = None
+    if shares_gpus:
+        pool = trainer_pool
+        model.nnodes, model.n_gpus_per_node = len(pool.store), pool.store[0]
+    elif model.enable:
+        pool = pools.create_pool("reward_pool", placement.pool_shape(model, name), cleanup)
+
+    if model.enable and legacy.model_is_worker(config):
+        return Reward(score=legacy.start_worker(config, pool, cleanup), shares_gpus=shares_gpus)
+    if not choices.has_reward_section(config) and not model.enable:
+        # Up to 0.7.0 the agent loop workers start their own scorers, unless 0.7.0 is told not to.
+        return Reward() if model.get("use_reward_loop", True) else Reward(score=legacy.in_this_process(config))
+
+    from verl.experimental.reward_loop import RewardLoopManager
+
+    manager = RewardLoopManager(config=config, rm_resource_pool=pool)
+    scorers = manager.reward_loop_workers
+    if model.enable:
+        own_replicas(manager.reward_model_manager.rollout_replicas, cleanup)
+    cleanup.callback(placement.kill, scorers)
+    reward_loop.mend(manager, config)
+    if reward_loop.streams(config):
+        return Reward(streaming_workers=scorers)
+    return Reward(score=partial(batches.evenly, manager.compute_rm_score, len(scorers)), shares_gpus=shares_gpus)
+
+
+def _check_manager(config: DictConfig) -> None:
+    """From 0.6.1 agent loops look reward managers up in a second registry, and would fail at the first batch."""
+    if choices.has_reward_section(config):
+        name, source = config.reward.reward_manager.name, config.reward.reward_manager.source
+    else:
+        name, source = config.reward_model.reward_manager, config.reward_model.get("reward_loop_source", "register")
+        if not config.reward_model.get("use_reward_loop", True):
+            return
+    registry = lookup.first_present(STABLE_NAMES["get_reward_manager_cls"])
+    if registry is None or source != "register":
+        return
+    from verl.workers.reward_manager.registry import REWARD_MANAGER_REGISTRY
+
+    try:
+        lookup.load(registry)(name)
+    except ValueError:
+        # A name in neither may yet be registered in the workers.
+        if name in REWARD_MANAGER_REGISTRY:
+            raise ConfigError(
+                f"The agent loops of verl {detect().version} cannot use the reward manager {name}, which scores whole "
+                f"batches. Port it to RewardManagerBase.run_single and register it in {registry.partition(':')[0]}."
+            ) from None

@@ -1,0 +1,114 @@
+"""The set-up seams of SeparateRayPPOTrainer, under the names that verl gave them in 0.7.1."""
+
+from contextlib import ExitStack
+from copy import deepcopy
+from typing import Any
+
+from omegaconf import OmegaConf
+from verl.single_controller.ray import RayClassWithInitArgs
+from verl.single_controller.ray.base import create_colocated_worker_cls
+from verl.trainer.ppo.utils import Role
+from verl.utils.config import omega_conf_to_dataclass
+
+from verl_compat.detection import detect
+from verl_compat.errors import ConfigError
+from verl_compat.native import (
+    choices,
+    lora,
+)
+from verl_compat.native.rollout import implicit_sync
+from verl_compat.native.trainer.backport.algorithms import BaseTrainer
+from verl_compat.native.trainer.backport.weight_sync import CheckpointEngineManager
+from verl_compat.native.workers import engine, mends
+from verl_compat.native.workers.groups import group_options
+
+
+class SetUp(BaseTrainer):
+    def init_workers(self) -> None:
+        self._init_resource_pools()
+        self._create_worker_classes()
+        self._init_worker_groups()
+        self._init_models()
+        self._init_reward_loop()
+        self._init_async_rollout_manager()
+        self.checkpoint_manager = CheckpointEngineManager(
+            self.config, self.actor_rollout_wg, self.async_rollout_manager.rollout_replicas
+        )
+
+    def _init_resource_pools(self) -> None:
+        self.resource_pool_manager.create_resource_pool()
+        pools = self.resource_pool_manager.resource_pool_dict.values()
+        self.resource_pool_to_cls: dict[Any, dict[str, Any]] = {pool: {} for pool in pools}
+
+    def _create_worker_classes(self) -> None:
+        self._create_actor_rollout_classes()
+        self._create_critic_class()
+        self._create_reference_policy_class()
+        self._create_reward_model_class()
+
+    def _add_worker(self, of_role: Role, **arguments: Any) -> None:
+        pool = self.resource_pool_manager.get_resource_pool(of_role)
+        worker = RayClassWithInitArgs(cls=self.role_worker_mapping[of_role], **arguments)
+        self.resource_pool_to_cls[pool][str(of_role)] = worker
+
+    def _create_actor_rollout_classes(self) -> None:
+        self._add_worker(Role.ActorRollout, config=self.config.actor_rollout_ref, role="actor")
+
+    def _create_critic_class(self) -> None:
+        if not self.use_critic:
+            return
+        self.orig_critic_cfg = critic = omega_conf_to_dataclass(self.config.critic)
+        self._add_worker(
+            Role.Critic, config=engine.value_worker(critic) if choices.uses_engine(self.config) else critic
+        )
+
+    @property
+    def _has_reference_model(self) -> bool:
+        return self.use_reference_policy and not choices.ref_is_base_model(self.config)
+
+    def _create_reference_policy_class(self) -> None:
+        if self._has_reference_model:
+            self._add_worker(Role.RefPolicy, config=self.config.actor_rollout_ref, role="ref")
+
+    def _create_reward_model_class(self) -> None:
+        if self.config.reward_model.enable:
+            raise ConfigError(
+                f"SeparateRayPPOTrainer cannot use a reward model on verl {detect().version}. "
+                "Use RayPPOTrainer, or verl 0.7.1 or later."
+            )
+
+    def _init_worker_groups(self) -> None:
+        options = {**group_options(self.config), "device_name": self.device_name}
+        self.all_wg: dict[str, Any] = {}
+        for pool, workers in self.resource_pool_to_cls.items():
+            if workers:
+                fused = create_colocated_worker_cls(class_dict=workers)
+                group = self.ray_worker_group_cls(resource_pool=pool, ray_cls_with_init=fused, **options)
+                self.all_wg.update(group.spawn(prefix_set=workers.keys()))
+
+    def _init_models(self) -> None:
+        if self.use_critic:
+            self.critic_wg = self.all_wg[str(Role.Critic)]
+            if choices.uses_engine(self.config):
+                engine.build_critic(self.critic_wg, self.orig_critic_cfg)
+            else:
+                self.critic_wg.init_model()
+        self.ref_policy_wg = self.actor_rollout_wg = self.all_wg[str(Role.ActorRollout)]
+        if self._has_reference_model:
+            self.ref_policy_wg = self.all_wg[str(Role.RefPolicy)]
+            self.ref_policy_wg.init_model()
+        self.actor_rollout_wg.init_model()
+        mends.send_merged_lora(self.actor_rollout_wg, self.config, own_gpus=True)
+
+    def _init_reward_loop(self) -> None:
+        """These releases' agent loop workers start their own."""
+
+    def _init_async_rollout_manager(self) -> None:
+        # The manager takes the size of a standalone rollout from the trainer's keys.
+        config = deepcopy(self.config)
+        for key in ("nnodes", "n_gpus_per_node"):
+            config.trainer[key] = OmegaConf.select(config, f"rollout.{key}", default=config.trainer[key])
+        lora.hide_from_servers(config)
+        self.async_rollout_mode = True
+        # Nothing to clean up: what this starts ends with the trainer's actor.
+        self.async_rollout_manager = implicit_sync.start_agent_loops(config, None, ExitStack())

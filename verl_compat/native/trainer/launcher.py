@@ -1,0 +1,44 @@
+"""Starts an actor of ours through verl's `run_ppo`, which joins Ray and sets up profiling."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from verl_compat.native import traits
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+
+    #: Takes the config and the actor's runtime environment, and returns Ray's reference to the job's result.
+    Start = Callable[[DictConfig, dict[str, Any]], Any]
+
+
+def launch(config: DictConfig, start: Start) -> None:
+    """Returns when the job has ended."""
+    from unittest import mock
+
+    from verl.trainer import main_ppo
+    from verl.utils import device
+
+    if traits.CHOOSES_DEVICE:
+        device.auto_set_device(config)
+    if traits.LAUNCHER_TAKES_RUNNER:
+        main_ppo.run_ppo(config, task_runner_class=_TaskRunner(start, {}))
+    else:
+        with mock.patch.object(main_ppo, "TaskRunner", _TaskRunner(start, {})):
+            main_ppo.run_ppo(config)
+
+
+class _TaskRunner:
+    """Stands where `run_ppo` expects an actor class."""
+
+    def __init__(self, start: Start, runtime_env: dict[str, Any]) -> None:
+        self._start, self._runtime_env = start, runtime_env
+
+    def options(self, runtime_env: dict[str, Any]) -> _TaskRunner:
+        return _TaskRunner(self._start, runtime_env)
+
+    def remote(self) -> Any:
+        return SimpleNamespace(run=SimpleNamespace(remote=lambda config: self._start(config, self._runtime_env)))

@@ -1,0 +1,155 @@
+"""Hooks for the trainers that sample, train and sync in turn: RayPPOTrainer, its separate form, and v1."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from verl.utils.tracking import Tracking
+
+from verl_compat.native import traits
+from verl_compat.native.trainer import parts, remax
+from verl_compat.native.trainer.loops import Finished
+from verl_compat.native.workers import mends
+
+if TYPE_CHECKING:
+    from verl.trainer.ppo.ray_trainer import RayPPOTrainer as Native
+
+    from verl_compat.trainer.session import Session
+else:
+    Native = object
+
+
+class Lockstep(Native):
+    """Goes before verl's trainer in the bases. Their `fit` is one block, so this wraps what it calls."""
+
+    session: Session
+    rollout_on_own_gpus = False
+    _save_postponed = False
+
+    def train(self, session: Session) -> None:
+        self.session = session
+        session.begin_init(self)
+        with mends.mending_new_groups(self.config):
+            self.init_workers()
+        self._patch_workers()
+        session.end_init()
+        self._watch_sampling()
+        self._watch_weight_sync()
+        self._watch_logging()
+        with parts.closing_tracker(self):
+            try:
+                self.fit()
+            except Finished:
+                return
+            self._settle_weights()
+
+    def _patch_workers(self) -> None:
+        mends.send_merged_lora(self.actor_rollout_wg, self.config, own_gpus=self.rollout_on_own_gpus)
+        parts.mend_reward_model(self)
+        if self.config.algorithm.adv_estimator == "remax" and not traits.GREEDY_ROWS and self.async_rollout_mode:
+            remax.mend_baseline(self)
+
+    def _watch_sampling(self) -> None:
+        sampler = self.async_rollout_manager if self.async_rollout_mode else self.actor_rollout_wg
+        generate = sampler.generate_sequences
+
+        def generate_with_hooks(*args: Any, **kwargs: Any) -> Any:
+            # Validation and ReMax's baseline generate too.
+            if not self.session.sample_due:
+                return generate(*args, **kwargs)
+            self.session.begin_sample(self.rollout_on_own_gpus)
+            output = generate(*args, **kwargs)
+            self.session.end_sample()
+            return output
+
+        sampler.generate_sequences = generate_with_hooks
+
+    def _watch_weight_sync(self) -> None:
+        if (manager := getattr(self, "checkpoint_manager", None)) is None:
+            return
+        update: Callable[..., Any] = manager.update_weights
+
+        def update_with_hooks(*args: Any, **kwargs: Any) -> Any:
+            # verl also calls this just to wake a rollout that it put to sleep.
+            if not self.session.sync_due:
+                return update(*args, **kwargs)
+            with self.session.updating_weights():
+                return update(*args, **kwargs)
+
+        manager.update_weights = update_with_hooks
+
+    def _watch_logging(self) -> None:
+        """A step's metrics exist only as a local of `fit`, which makes its own tracker. The process is ours."""
+        log = Tracking.log
+
+        def log_and_end_step(tracker: Any, data: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+            if self.session.step is None or "training/global_step" not in data:
+                log(tracker, data, *args, **kwargs)
+                return
+            self._settle_weights()
+            self._save_if_postponed(data)
+            log(tracker, data, *args, **kwargs)
+            self.session.end_step(data)
+
+        Tracking.log = log_and_end_step
+
+    def _load_checkpoint(self) -> None:
+        super()._load_checkpoint()
+        self._leave_finished_epoch()
+        self.session.begin_training()
+
+    def _leave_finished_epoch(self) -> None:
+        """A loader saved on its last batch resumes empty, and verl would count that as a whole epoch."""
+        loader = self.train_dataloader
+        if self.global_steps % len(loader) == 0 and getattr(loader, "next_iter_state", None):
+            next(iter(loader), None)
+
+    def _start_profiling(self, *args: Any, **kwargs: Any) -> None:
+        self._settle_weights()
+        self.session.begin_step(self.global_steps, self.total_training_steps)
+        super()._start_profiling(*args, **kwargs)
+
+    def _validate(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        self._settle_weights()
+        with self.session.validating(self.rollout_on_own_gpus and not getattr(self, "use_rm", False)) as metrics:
+            metrics.update(super()._validate(*args, **kwargs))
+        return metrics
+
+    def _save_checkpoint(self) -> None:
+        manager = getattr(self, "checkpoint_manager", None)
+        if manager is not None and self.session.sync_due and not self.rollout_on_own_gpus:
+            # From 0.7.1 verl saves before it syncs and validates. The hook is promised a turn after both.
+            self._save_postponed = self.session.can_veto_saves
+            if not self._save_postponed:
+                super()._save_checkpoint()
+            return
+        self._settle_weights()
+        if self.session.may_save(self.global_steps >= self.total_training_steps):
+            super()._save_checkpoint()
+
+    def _save_if_postponed(self, metrics: dict[str, Any]) -> None:
+        postponed, self._save_postponed = self._save_postponed, False
+        if postponed and self.session.may_save(self.global_steps >= self.total_training_steps):
+            started = time.perf_counter()
+            # Saving needs the GPU memory that the rollout has taken back by now.
+            self.checkpoint_manager.sleep_replicas()
+            super()._save_checkpoint()
+            self.checkpoint_manager.update_weights(self.global_steps)
+            metrics["timing_s/save_checkpoint"] = time.perf_counter() - started
+
+    def _settle_weights(self) -> None:
+        """Fire the weight hooks where verl has gone past the sync without one."""
+        if not self.session.sync_due:
+            return
+        if getattr(self, "checkpoint_manager", None) is not None:
+            # During critic warm-up; 0.7.1 would leave its rollout asleep.
+            self.checkpoint_manager.update_weights(self.global_steps)
+            return
+        # Up to 0.7.0 the weights travel when the rollout wakes to generate.
+        with self.session.updating_weights():
+            if self.async_rollout_mode and not self.config.actor_rollout_ref.rollout.free_cache_engine:
+                # 0.6 then never wakes it, and would sample from the first weights for ever.
+                self.async_rollout_manager.wake_up()
+                self.async_rollout_manager.sleep()

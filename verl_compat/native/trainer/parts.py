@@ -1,0 +1,64 @@
+"""What verl's trainers are built from, made as the installed release's own entry point makes it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from omegaconf import DictConfig
+from verl.trainer.ppo.utils import need_critic
+from verl.utils.config import validate_config
+
+from verl_compat.native import (
+    choices,
+    lookup,
+    traits,
+)
+from verl_compat.native.reward import legacy as legacy_reward, reward_loop
+
+
+def validate(config: DictConfig) -> None:
+    validate_config(
+        config=config,
+        use_reference_policy=choices.needs_reference_policy(config),
+        use_critic=need_critic(config),
+    )
+
+
+def data_and_rewards(config: DictConfig) -> dict[str, Any]:
+    """The arguments of RayPPOTrainer other than its roles and pools."""
+    tokenizer, processor = choices.tokenizer_and_processor(config)
+    arguments = {"config": config, "tokenizer": tokenizer, "processor": processor}
+    for split in ("train", "val"):
+        limit = f"{split}_max_samples"
+        arguments[f"{split}_dataset"] = lookup.load_stable("create_rl_dataset")(
+            config.data[f"{split}_files"],
+            config.data,
+            tokenizer,
+            processor,
+            is_train=split == "train",
+            **({"max_samples": config.data[limit]} if limit in config.data else {}),
+        )
+    if traits.TRAINER_TAKES_REWARD:
+        arguments["reward_fn"] = legacy_reward.manager(config, tokenizer)
+        arguments["val_reward_fn"] = legacy_reward.manager(config, tokenizer, validation=True)
+    return arguments
+
+
+def mend_reward_model(native: Any) -> None:
+    """`native` is the trainer or the rollouter. Up to 0.7.0 the agent loop manager wakes the model by itself."""
+    if choices.has_reward_section(native.config):
+        reward_loop.mend(native.reward_loop_manager, native.config)
+
+
+@contextmanager
+def closing_tracker(native: Any) -> Iterator[None]:
+    """The actor is killed after the run, which would leave trackers such as wandb unfinished."""
+    exit_code = 1
+    try:
+        yield
+        exit_code = 0
+    finally:
+        if hasattr(getattr(native, "logger", None), "finish"):
+            native.logger.finish(exit_code=exit_code)
+        # Older trackers finish when they are dropped.
+        native.logger = None

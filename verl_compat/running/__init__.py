@@ -1,0 +1,1 @@
+"""`verl-compat run`: starts an unmodified program on the installed verl."""

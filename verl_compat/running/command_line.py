@@ -1,0 +1,192 @@
+"""Translates the arguments of a job for the installed verl, and carries the keys of its own YAML over."""
+
+from __future__ import annotations
+
+import re
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from verl_compat.catalog import config_files, config_keys
+from verl_compat.check.launch import jobs
+from verl_compat.check.launch.configs import Composed, Configs, Program
+from verl_compat.check.launch.keys import Setting, hydra_takes, schema_of
+from verl_compat.check.launch.reads import is_read, keys_read_under
+from verl_compat.check.launch.shell_scripts import ENTRY_POINTS
+from verl_compat.check.launch.shell_words import option
+from verl_compat.check.output import shown
+from verl_compat.check.survey import Request, survey
+from verl_compat.config import Change, translate_overrides
+from verl_compat.config.composition import Composition
+from verl_compat.config.moves import spellings
+from verl_compat.config.overrides import parse_overrides, spelled
+from verl_compat.config.schema import Schema
+from verl_compat.config.translation import CONFIG_NAMES, run_job, schema_for
+from verl_compat.config.tree import without_empty_sections
+from verl_compat.detection import detect
+from verl_compat.errors import ConfigError, VerlCompatWarning
+
+_OVERRIDE = re.compile(r"(?:\+\+?|(~))?(\w+)[\w.]*(?(1)(?:=|$)|=)")
+
+
+class Translated(NamedTuple):
+    arguments: list[str]
+    changes: list[str]
+    losses: list[str]
+    #: The module to start in place of verl's, which would not read some of the keys.
+    module: str | None = None
+
+
+def translate_arguments(
+    module: str | None, arguments: Sequence[str], source: str | None, script: str = ""
+) -> Translated:
+    """Only overrides of verl's keys change. ``module`` is None for a script."""
+    program, configs, release = Program(module or script, bool(module)), Configs(map(Path, sys.path)), detect().release
+    try:
+        composed: Composed | None = configs.compose(program, arguments, Path.cwd(), release)
+    except ConfigError:
+        composed = None
+    tree = composed.composition if composed else None
+    if program.is_verls and not (tree.has_trainer if tree else module in ENTRY_POINTS or _is_trainer(module)):
+        return Translated(list(arguments), [f"{module} does not take the trainer's config. Its arguments stay."], [])
+    if tree and not tree.has_trainer and not any(jobs.is_only_verls(word.lstrip("+~")) for word in arguments):
+        return Translated(list(arguments), [], [])
+    file = None if program.is_verls else configs.file_of(program, Path.cwd())
+    keys_read = cache(lambda: keys_read_under(file.parent) if file else set())
+    name = (option(arguments, "--config-name", "-cn") or ENTRY_POINTS.get(module or "", "")).removesuffix(".yaml")
+    choices = set(composed.choices if composed else ()) - {word for word in arguments if "model_engine" in word}
+    places = {place for place, argument in enumerate(arguments) if _is_verls(argument) and argument not in choices}
+    given = [arguments[place] for place in sorted(places)]
+    job = _Translation(given, source, name, tree, lambda key: is_read(key, keys_read()))
+    overrides = [*job.carried(), *job.translated()]
+    overrides += [jobs.SEARCH_PATH] if composed and composed.needs_checkout else []
+    changes = [change.message for change in job.changes if not change.lost]
+    losses = [change.message for change in job.changes if change.lost]
+    new = list(arguments)
+    if overrides != given:
+        new = [argument for place, argument in enumerate(arguments) if place not in places]
+        first = min(places, default=len(new))
+        new[first:first] = overrides
+        changes += _differences(given, overrides)
+    translated = Translated(new, changes, losses + ([] if tree else _faults_of_own_config(arguments, name)))
+    return _with_our_keys(translated, module or "", name) if program.is_verls else translated
+
+
+class _Translation:
+    def __init__(
+        self, given: list[str], source: str | None, name: str, tree: Composition | None, reads: Callable[[str], bool]
+    ) -> None:
+        self.given, self.source, self.tree, self.reads = parse_overrides(given), source, tree, reads
+        self.values = {key: value for override in self.given for key, value in override.values.items()}
+        self.is_own_tree = tree is not None and not tree.verl_files
+        self.schema: Schema = (
+            schema_of(tree, self.values, detect().release)
+            if tree
+            else schema_for(self.values, None, name if name in CONFIG_NAMES else None)
+        )
+        self.changes: list[Change] = []
+
+    def translated(self) -> list[str]:
+        """The overrides. One that the project reads, or whose tree is its own, stays beside its new name."""
+        name = "ppo_megatron_trainer" if self.schema.backend == "megatron" else "ppo_trainer"
+        name = f"fully_async_{name}" if self.schema.fully_async else name
+        texts = [override.text for override in self.given]
+        is_named = self.tree or self.schema.fully_async or self.schema.backend == "megatron"
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", VerlCompatWarning)
+            result = translate_overrides(texts, source=self.source, config_name=name if is_named else None)
+        written = parse_overrides(result.overrides)
+        now = {key for override in written for key in override.values}
+        staying = [
+            override
+            for override in self.given
+            if not now.issuperset(override.values) and self._must_stay(override.prefix, override.key)
+        ]
+        self._note(result.changes, {key for override in staying for key in override.values})
+        return [override.text for override in staying] + [
+            o.text if o.text in texts or self._takes(o.prefix, o.key) else "++" + o.text.lstrip("+") for o in written
+        ]
+
+    def carried(self) -> list[str]:
+        """Overrides that do to the project's own YAML what translation would."""
+        own = without_empty_sections(self.tree.own_values) if self.tree else {}
+        if not own:
+            return []
+        job = run_job(dict(own), None, self.schema)
+        hidden = {*self.values, *(name.key for key in self.values for name in spellings(key))}
+        gone = [key for key in own if key not in job.values]
+        staying = {key for key in gone if self._must_stay("", key)}
+        self._note([c for c in job.changes if c.key not in hidden and (c.lost or c.to)], staying)
+        lines = [
+            f"++{key}={spelled(value)}"
+            for key, value in job.values.items()
+            if job.origin(key) not in hidden and (key not in own or (own[key] != value and not self.is_own_tree))
+        ]
+        # verl's dataclasses refuse what is left behind. Hydra deletes no null, so that gets a value first.
+        refused = dict.fromkeys(".".join(f) for key in gone if key not in staying and (f := self.schema.field(key)))
+        return lines + [line for key in refused for line in (f"++{key}=0",) * (own.get(key, 0) is None) + (f"~{key}",)]
+
+    def _note(self, changes: list[Change], staying: set[str]) -> None:
+        """What the project's own code reads is not lost."""
+        self.changes += [c for c in changes if not (c.lost and c.key in staying and self.reads(c.key))]
+
+    def _must_stay(self, prefix: str, key: str) -> bool:
+        if self.is_own_tree:
+            return self._takes(prefix, key)
+        is_taken = self._takes(prefix, key) if self.tree else "+" in prefix or self.schema.declares(key)
+        return is_taken and not self.schema.field(key) and self.reads(key)
+
+    def _takes(self, prefix: str, key: str) -> bool:
+        is_added = any("+" in override.prefix and override.key == key for override in self.given)
+        return not self.tree or prefix == "~" or hydra_takes(Setting(key, 0, 0, prefix, is_added=is_added), self.tree)
+
+
+def _is_trainer(module: str | None) -> bool:
+    entry = config_files.entry_points(detect().release).get(module or "")
+    return entry is not None and entry.config_name.endswith("ppo_trainer")
+
+
+def _with_our_keys(translated: Translated, module: str, name: str) -> Translated:
+    """Has `verl_compat.run` train in place of verl's entry point, if the job has keys that only it reads."""
+    arguments, changes, losses, _ = translated
+    ours = [key for key in jobs.OUR_KEYS if any(word.lstrip("+").startswith(key) for word in arguments)]
+    if not ours:
+        return translated
+    flags = (word.partition("=")[0] for word in arguments if word.startswith("-"))
+    path = option(arguments, "--config-path", "-cp") or "config"
+    is_plain = set(flags) <= {"--config-name", "-cn", "--config-path", "-cp"} and Path(path) == Path("config")
+    if module not in ENTRY_POINTS or name not in CONFIG_NAMES or not is_plain:
+        loss = f"{module} does not read {' or '.join(ours)}. With this config, call verl_compat.run from Python."
+        return Translated(arguments, changes, [*losses, loss])
+    overrides = [word for word in arguments if re.match(r"~|[^-].*=", word)]
+    change = f"{module} does not read {' or '.join(ours)}, so verl_compat.run trains in its place."
+    return Translated([name, *overrides], [*changes, change], losses, "verl_compat.running.train")
+
+
+def _is_verls(argument: str) -> bool:
+    match = _OVERRIDE.match(argument)
+    return bool(match and (match[2] in config_keys.sections() or match[2] in config_keys.all_keys()))
+
+
+def _differences(old: list[str], new: list[str]) -> list[str]:
+    before, after = set(old), set(new)
+    return [*(f"- {word}" for word in old if word not in after), *(f"+ {word}" for word in new if word not in before)]
+
+
+def _faults_of_own_config(arguments: Sequence[str], name: str) -> list[str]:
+    """For a config that could not be composed. What would need translating there is lost."""
+    folders = option(arguments, "--config-path", "-cp"), option(arguments, "--config-dir", "-cd")
+    files = (Path(folder, f"{name}.yaml") for folder in folders if folder)
+    file = next((file for file in files if file.is_file()), None)
+    if file is None or file.resolve().is_relative_to(detect().path.resolve()):
+        return []
+    release = detect().release
+    return [
+        f"{shown(finding.path)}:{finding.line}: {finding.message}"
+        + f" `verl-compat fix --to {release}` may mend it." * bool(finding.fails_on)
+        for finding in survey([file], Request(frozenset([release]))).findings
+        if finding.severity == "error"
+    ]

@@ -1,0 +1,33 @@
+"""The adapters that come with this package. The core knows them only by these paths, and loads them when it must.
+
+Entry points would not do: Ray's `py_modules` carry no package metadata.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from importlib.util import find_spec
+
+TRAINERS = {"timeslice": "verl_compat_adapters.timeslice:TimesliceTrainer"}
+#: Importing the module of one of these enters the engine in verl's registry.
+CHECKPOINT_ENGINES = {
+    "object_store": "verl_compat.trainer.object_store:ObjectStoreEngine",
+    "wpi": "verl_compat_adapters.wpi:WPICheckpointEngine",
+}
+#: Modules with a `job_variables()` and a `pinning_required_by()`.
+_SETTINGS = ("verl_compat_adapters.timeslice.settings",)
+
+
+def job_variables() -> dict[str, str]:
+    """The variables of this process that the adapters need in the job's actor."""
+    return {name: value for module in _settings() for name, value in import_module(module).job_variables().items()}
+
+
+def pinning_required_by() -> str | None:
+    """The name of an adapter's setting that demands a pin for every pool, if one is on."""
+    return next(filter(None, (import_module(module).pinning_required_by() for module in _settings())), None)
+
+
+def _settings() -> tuple[str, ...]:
+    # A job may send only the core to its cluster.
+    return _SETTINGS if find_spec("verl_compat_adapters") else ()
