@@ -146,7 +146,7 @@ class TestVerlsEntryPoints:
         module = "verl.experimental.fully_async_policy.fully_async_main"
         translated = translate_arguments(module, ["+async_training.trainer_name=timeslice", OLD], None)
         started = []
-        monkeypatch.setitem(vars(verl_compat), "run", lambda config, mode: started.append((config, mode)))
+        monkeypatch.setattr("verl_compat.trainer.run", lambda config, mode: started.append((config, mode)))
         monkeypatch.setattr(sys, "argv", ["", *translated.arguments])
         runpy.run_module(translated.module, run_name="__main__")
         ((config, mode),) = started

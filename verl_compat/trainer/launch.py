@@ -16,6 +16,7 @@ from verl_compat.native.trainer import launcher
 from verl_compat.rollout import layout
 from verl_compat.shipped import job_variables
 from verl_compat.trainer import settings
+from verl_compat.trainer.algorithm import Algorithm
 from verl_compat.trainer.base import Metrics, Mode, Trainer
 from verl_compat.trainer.registry import find_trainer
 from verl_compat.trainer.runner import Orders, Runner
@@ -29,18 +30,25 @@ def run(
     mode: Mode = "colocated",
     *,
     reward: Callable[..., Any] | None = None,
+    batch_reward: Callable[[Any], Any] | None = None,
+    train_dataset: Any = None,
+    val_dataset: Any = None,
+    sampler: Any = None,
 ) -> Metrics:
     """Train with verl's own loop, and return the last step's metrics. `config` is left as it is.
 
     `trainer` is a `Trainer` subclass, instance or registered name, by default `async_training.trainer_name`.
     In separate mode it may also be a subclass of `SeparateRayPPOTrainer`.
     `reward` takes the place of the config's custom reward function, and has the same signature.
+    `batch_reward` takes a step's whole batch, and returns a score for each reply.
+    `train_dataset` and `val_dataset` take the place of the config's files: each is a list of dicts, a Hugging Face
+    `Dataset` or a torch one. `sampler` gives the order of the training rows. See docs/algorithms.md.
     """
     detect()
     config = settings.for_mode(config, mode)
     chosen = _choose(trainer, config, mode)
-    if reward is not None and not callable(reward):
-        raise TypeError(f"reward must be callable, not {reward!r}.")
+    data = {"train_dataset": train_dataset, "val_dataset": val_dataset, "sampler": sampler}
+    algorithm = Algorithm(config, mode, chosen, reward=reward, batch_reward=batch_reward, **data)
     pinning.check_names(pinning.read_pins(config), pools.job_pools(config, mode))
     resuming.refuse_old_megatron_layout(config)
 
@@ -52,9 +60,10 @@ def run(
             trainer=pickled(chosen),
             variables=job_variables(),
             stop_key=stack.enter_context(shipping.slot()),
-            reward_key=None if reward is None else stack.enter_context(shipping.slot()),
+            reward_key=stack.enter_context(shipping.slot()),
+            algorithm=algorithm,
         )
-        launch = _Launch(orders, None if reward is None else pickled(reward), stack)
+        launch = _Launch(orders, stack)
         try:
             return launch.through_verl(config)
         except (KeyboardInterrupt, SystemExit):
@@ -94,8 +103,8 @@ def _choose(trainer: type | Trainer | str | None, config: DictConfig, mode: Mode
 class _Launch:
     """Keeps hold of the job's actor, and has `cleanup` end all that the job started."""
 
-    def __init__(self, orders: Orders, reward: bytes | None, cleanup: ExitStack) -> None:
-        self._orders, self._reward, self._cleanup = orders, reward, cleanup
+    def __init__(self, orders: Orders, cleanup: ExitStack) -> None:
+        self._orders, self._cleanup = orders, cleanup
         self._result: Any = None
 
     def through_verl(self, config: DictConfig) -> Metrics:
@@ -114,8 +123,6 @@ class _Launch:
         placement.require_free(sum(pool.nodes * pool.gpus_per_node for pool in needed))
         layout.refuse_second_servers(config)
         config = with_agent_loops(config)
-        if self._orders.reward_key and self._reward:
-            shipping.write(self._orders.reward_key, self._reward)
         # The job's actors end with the runner, but its pools would last as long as this process.
         self._cleanup.callback(placement.wait_for_names, set(ray.util.list_named_actors()))
         earlier = placement.group_names()

@@ -12,8 +12,8 @@ from omegaconf import DictConfig
 
 from verl_compat.cluster import shipping
 from verl_compat.native import pools
-from verl_compat.native.reward import function as reward
 from verl_compat.native.trainer import loops
+from verl_compat.trainer.algorithm import Algorithm
 from verl_compat.trainer.base import Metrics, Mode, Trainer
 from verl_compat.trainer.session import Session
 
@@ -27,6 +27,7 @@ class Orders:
     variables: dict[str, str]
     stop_key: str
     reward_key: str | None
+    algorithm: Algorithm | None = None
 
 
 #: The released name.
@@ -36,13 +37,13 @@ Job = Orders
 class Runner:
     def run(self, config: DictConfig, orders: Orders) -> Metrics:
         os.environ.update(orders.variables)
-        if orders.reward_key:
-            reward.point_config_at(config, orders.reward_key)
         chosen = pickle.loads(orders.trainer)
         native_subclass = isinstance(chosen, type) and not issubclass(chosen, Trainer)
         session = Session(_with_config(Trainer if native_subclass else chosen, config, orders.mode))
         with session.running(), _interruptible(orders.stop_key):
             pools.pin(config)
+            if orders.algorithm and orders.reward_key:
+                orders.algorithm.start(config, session, orders.reward_key)
             loops.train(config, session, *([chosen] if native_subclass else []))
         return session.last_metrics
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from verl.utils.tracking import Tracking
 
 from verl_compat.native import traits
-from verl_compat.native.trainer import parts, remax
+from verl_compat.native.trainer import parts, place_in_data, remax
 from verl_compat.native.trainer.loops import Finished
 from verl_compat.native.workers import mends
 
@@ -96,15 +96,8 @@ class Lockstep(Native):
         Tracking.log = log_and_end_step
 
     def _load_checkpoint(self) -> None:
-        super()._load_checkpoint()
-        self._leave_finished_epoch()
+        place_in_data.resume(self, super()._load_checkpoint, counts_epochs=True)
         self.session.begin_training()
-
-    def _leave_finished_epoch(self) -> None:
-        """A loader saved on its last batch resumes empty, and verl would count that as a whole epoch."""
-        loader = self.train_dataloader
-        if self.global_steps % len(loader) == 0 and getattr(loader, "next_iter_state", None):
-            next(iter(loader), None)
 
     def _start_profiling(self, *args: Any, **kwargs: Any) -> None:
         self._settle_weights()

@@ -15,6 +15,9 @@ from verl_compat.native import (
 )
 from verl_compat.native.reward import legacy as legacy_reward, reward_loop
 
+#: The released name.
+tokenizer_and_processor = choices.tokenizer_and_processor
+
 
 def validate(config: DictConfig) -> None:
     validate_config(

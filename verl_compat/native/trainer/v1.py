@@ -12,7 +12,7 @@ from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 from verl_compat.native import (
     actors,
 )
-from verl_compat.native.trainer import parts
+from verl_compat.native.trainer import parts, place_in_data
 from verl_compat.native.trainer.lockstep import Lockstep
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class V1Trainer(Lockstep, PPOTrainerSync):
         """`_setup` calls this, but the other trainers load in `fit`."""
 
     def fit(self) -> None:
-        PPOTrainerSync._load_checkpoint(self)
+        place_in_data.resume(self, lambda: PPOTrainerSync._load_checkpoint(self), counts_epochs=False)
         self.session.begin_training()
         self.on_init_end()
         super().fit(self.agent_loop_manager)
