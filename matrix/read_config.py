@@ -9,6 +9,8 @@ from typing import Any
 from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 
+from verl_compat.catalog.releases import runs, write_ranges
+
 FULLY_ASYNC = "experimental/fully_async_policy/config"
 VARIANTS = {
     "fsdp": ("trainer/config", "ppo_trainer"),
@@ -46,7 +48,7 @@ def read(trees: dict[str, Path]) -> dict[str, str]:
         "config_keys.json": _one_a_line({key: _rows(seen, order) for key, seen in defaults.items()}),
         "config_fields.json": _one_a_line(
             {
-                f"{name}.{field}": _runs(releases, order)
+                f"{name}.{field}": write_ranges(releases, order)
                 for name, members in fields.items()
                 for field, releases in members.items()
             }
@@ -94,27 +96,15 @@ def _fields(name: str, classes: dict[str, ast.ClassDef]) -> set[str]:
 
 
 def _rows(seen: dict[tuple[str, str], list[str]], order: list[str]) -> list[list[Any]]:
-    """Rows of (variants, first release, last release, default). Variants that agree share a row."""
-    shared: dict[tuple[str, str, str], list[str]] = {}
+    """Rows of (variants, a range of releases, default), oldest first. Variants that agree share a row."""
+    shared: dict[tuple[int, int, str], list[str]] = {}
     for (variant, value), releases in seen.items():
-        for first, last in _runs(releases, order):
-            shared.setdefault((first, last, value), []).append(variant)
+        for run in runs(releases, order):
+            shared.setdefault((order.index(run[0]), order.index(run[-1]), value), []).append(variant)
     return [
-        [" ".join(name for name in VARIANTS if name in variants), first, last, json.loads(value)]
-        for (first, last, value), variants in sorted(
-            shared.items(), key=lambda row: (order.index(row[0][0]), order.index(row[0][1]), row[0][2])
-        )
+        [" ".join(v for v in VARIANTS if v in variants), write_ranges(order[first : last + 1], order), json.loads(text)]
+        for (first, last, text), variants in sorted(shared.items())
     ]
-
-
-def _runs(releases: list[str], order: list[str]) -> list[list[str]]:
-    runs: list[list[str]] = []
-    for release in releases:
-        if runs and order.index(release) == order.index(runs[-1][1]) + 1:
-            runs[-1][1] = release
-        else:
-            runs.append([release, release])
-    return runs
 
 
 def _one_a_line(table: Mapping[str, Any]) -> str:

@@ -21,7 +21,7 @@ MODULES: dict[str, tuple[str, ...]] = {
     "names.lookup": ("native.lookup", "catalog.history"),
     "names.old_manager": ("native.rollout.old_manager",),
     "names.old_trainer": ("native.trainer.old_trainer",),
-    "names.table": ("catalog.stable_names",),
+    "names.table": ("catalog.stable_names", "catalog.verdicts"),
     "names.task_runner": ("native.trainer.task_runner",),
     "rollout.explicit_sync": ("native.rollout.explicit_sync",),
     "rollout.implicit_sync": ("native.rollout.implicit_sync",),

@@ -8,12 +8,11 @@ from difflib import get_close_matches
 from functools import cache
 
 from verl_compat.aliases.resolve import in_package, is_known, resolves_on
-from verl_compat.aliases.table import STAND_INS
 from verl_compat.catalog import KNOWN_RELEASES, RELEASES, history, span
 from verl_compat.catalog.history import releases_with_any
-from verl_compat.catalog.stable_names import SAME_CONTRACT, STABLE_NAMES, is_ours
+from verl_compat.catalog.stable_names import STABLE_NAMES, is_ours
 from verl_compat.catalog.stored import all_modules, api
-from verl_compat.catalog.verdicts import public_definitions
+from verl_compat.catalog.verdicts import ALIASES, SAME_CONTRACT, public_definitions
 from verl_compat.config.history import history as key_history, known_keys
 from verl_compat.features import FEATURES, paths_of
 
@@ -82,6 +81,6 @@ def _definitions() -> dict[str, list[str]]:
         path for release in KNOWN_RELEASES for module in all_modules() for path in public_definitions(module, release)
     )
     by_name = defaultdict(list)
-    for path in dict.fromkeys((*paths, *STAND_INS)):
+    for path in dict.fromkeys((*paths, *ALIASES)):
         by_name[path.partition(":")[2]].append(path)
     return dict(by_name)

@@ -14,8 +14,19 @@ CHECKPOINT_ENGINES = {
     "object_store": "verl_compat.trainer.object_store:ObjectStoreEngine",
     "wpi": "verl_compat_adapters.wpi:WPICheckpointEngine",
 }
+#: The upstream plugins that those engines replace.
+_REPLACED_PLUGINS = {"wpi_verl_plugin": "wpi"}
+#: The commands of `verl-compat` that adapters define.
+COMMANDS = {"wpi-driver": "verl_compat_adapters.wpi.command:command"}
 #: Modules with a `job_variables()` and a `pinning_required_by()`.
 _SETTINGS = ("verl_compat_adapters.timeslice.settings",)
+
+
+def engine_module(backend: object, module: object = None) -> str | None:
+    """The adapter to name as `custom_backend_module`, for this backend or in place of this module."""
+    name = backend if module is None else _REPLACED_PLUGINS.get(str(module).partition(".")[0])
+    path = CHECKPOINT_ENGINES.get(str(name), "")
+    return path.partition(":")[0] if path.startswith("verl_compat_adapters.") else None
 
 
 def job_variables() -> dict[str, str]:

@@ -10,8 +10,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
-from verl_compat.catalog.releases import DATA
-from verl_compat.catalog.stored import read_ranges
+from verl_compat.catalog.releases import DATA, read_ranges
 
 TRAINER = "trainer/config"
 #: The entry that holds a file's `# @package` header.

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
 
-from verl_compat.catalog.releases import DATA, KNOWN_RELEASES
+from verl_compat.catalog.releases import DATA, KNOWN_RELEASES, read_ranges
 
 VARIANTS = ("fsdp", "megatron", "fully_async", "fully_async_megatron")
 
@@ -28,15 +28,15 @@ def defaults(release: str, variant: str | None = None) -> Mapping[str, Any]:
     return {
         key: default
         for key, rows in _table("config_keys.json").items()
-        for variants, first, last, default in rows
-        if release in _between(first, last) and variant in variants.split()
+        for variants, ranges, default in rows
+        if release in read_ranges(ranges) and variant in variants.split()
     }
 
 
 def rows(key: str) -> Iterator[tuple[list[str], tuple[str, ...], Any]]:
     """Each default that ``key`` has had, as (variants, releases, default)."""
-    for variants, first, last, default in _table("config_keys.json").get(key, ()):
-        yield variants.split(), _between(first, last), default
+    for variants, ranges, default in _table("config_keys.json").get(key, ()):
+        yield variants.split(), _in_order(ranges), default
 
 
 def releases_with(key: str, variant: str | None = None) -> set[str]:
@@ -53,15 +53,15 @@ def sections() -> frozenset[str]:
 
 def releases_with_field(dataclass: str, field: str) -> set[str]:
     """The releases whose config class of that name takes ``field``."""
-    runs = _table("config_fields.json").get(f"{dataclass}.{field}", ())
-    return {release for first, last in runs for release in _between(first, last)}
+    ranges = _table("config_fields.json").get(f"{dataclass}.{field}")
+    return set(read_ranges(ranges) if ranges else ())
 
 
 @cache
-def _between(first: str, last: str) -> tuple[str, ...]:
-    return KNOWN_RELEASES[KNOWN_RELEASES.index(first) : KNOWN_RELEASES.index(last) + 1]
+def _in_order(ranges: str) -> tuple[str, ...]:
+    return tuple(filter(read_ranges(ranges).__contains__, KNOWN_RELEASES))
 
 
 @cache
-def _table(name: str) -> dict[str, list[list[Any]]]:
+def _table(name: str) -> dict[str, Any]:
     return json.loads((DATA / name).read_bytes())

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from packaging.requirements import Requirement
 
 from verl_compat.catalog import bounds
-from verl_compat.catalog.releases import DATA, engine_pins_file
-from verl_compat.catalog.stored import read_ranges, write_ranges
+from verl_compat.catalog.releases import DATA, engine_pins_file, read_ranges, write_ranges
 
 #: The module of each, by the name that pip knows.
 NEIGHBOURS = {

@@ -41,9 +41,12 @@ def write_ranges(releases: Iterable[str], order: Sequence[str]) -> str:
 
 @cache
 def read_ranges(ranges: str) -> frozenset[str]:
-    place = KNOWN_RELEASES.index
-    ends = (part.split("-") for part in ranges.split(","))
-    return frozenset(r for a, b in ends for r in KNOWN_RELEASES[place(a) : place(b or KNOWN_RELEASES[-1]) + 1])
+    """The releases in ``0.6.0-0.7.0,0.9.0-``. Either end may be left open, and ``0.7.0`` is that release alone."""
+    place, found = KNOWN_RELEASES.index, set[str]()
+    for part in ranges.split(","):
+        first, last = part.split("-") if "-" in part else (part, part)
+        found.update(KNOWN_RELEASES[place(first) if first else 0 : place(last) + 1 if last else None])
+    return frozenset(found)
 
 
 def span(releases: Iterable[str]) -> str:

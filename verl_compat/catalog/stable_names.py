@@ -118,19 +118,6 @@ _BUILT_ON: dict[str, tuple[str, ...]] = {
     _SEPARATE_TRAINER[-1]: (_LEGACY_WORKER,),
 }
 
-#: verl's paths that an import can swap for the stable name of ours with no change of meaning.
-SAME_CONTRACT: dict[str, str] = {
-    "verl.trainer.main_ppo:TaskRunner": "TaskRunner",
-    "verl.utils.net_utils:get_free_port": "get_free_port",
-    "verl.workers.rollout.utils:get_free_port": "get_held_port",
-    f"{FULLY_ASYNC}.agent_loop:FullyAsyncAgentLoopManager": "FullyAsyncAgentLoopManager",
-    f"{FULLY_ASYNC}.agent_loop.agent_loop:FullyAsyncAgentLoopManager": "FullyAsyncAgentLoopManager",
-    f"{FULLY_ASYNC}.ray_trainer:FullyAsyncRayPPOTrainer": "FullyAsyncRayPPOTrainer",
-    f"{FULLY_ASYNC}.fully_async_main:create_resource_pool_manager": "create_resource_pool_manager",
-    f"{FULLY_ASYNC}.fully_async_main:create_role_worker_mapping": "create_role_worker_mapping",
-    "verl.experimental.separation.utils:create_role_worker_mapping": "create_role_worker_mapping",
-}
-
 #: Our own interface, loaded on first use like the stable names.
 OWN_NAMES: dict[str, str] = {
     "AgentLoop": "verl_compat.agent_loop",

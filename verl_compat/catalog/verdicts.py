@@ -9,10 +9,36 @@ import json
 from collections.abc import Iterator
 from functools import cache
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from verl_compat.catalog.releases import DATA, KNOWN_RELEASES
+from verl_compat.catalog.stable_names import STABLE_NAMES
 from verl_compat.catalog.stored import StoredRelease, api
+
+_CURATED = json.loads((DATA / "verdicts.json").read_bytes())
+
+
+def _paths(text: str) -> Iterator[str]:
+    for word in text.split():
+        module, colon, names = word.partition(":")
+        yield from (module + colon + name for name in names.split(","))
+
+
+def _section(name: str) -> dict[str, Any]:
+    return {path: value for paths, value in _CURATED[name].items() for path in _paths(paths)}
+
+
+# The sections of verdicts.yaml that are not about one release. It describes them.
+SAME_CONTRACT: dict[str, str] = _section("same contract")
+#: The places to look, in order, as in the table of stable names.
+ALIASES: dict[str, tuple[str, ...]] = {
+    path: tuple(place for word in words.split() for place in STABLE_NAMES.get(word, (word,)))
+    for path, words in (SAME_CONTRACT | _section("aliases")).items()
+}
+ADVICE: dict[str, str] = _section("advice")
+RECIPE_RPCS: list[str] = _CURATED["recipe worker methods"]
+GONE_NAMES: dict[str, str] = _section("transformers names")
+GONE_METHODS: dict[str, str] = _section("tokenizer methods")
 
 
 class Verdict(NamedTuple):
@@ -21,6 +47,8 @@ class Verdict(NamedTuple):
     kind: str  # identical, changed or gone
     successor: str | None = None
     note: str = ""
+    #: Only the order of the parameters after the first has changed.
+    same_by_keyword: bool = False
 
     def __str__(self) -> str:
         successor = f" {self.successor.replace(':', '.')}" if self.successor not in (None, self.path) else ""
@@ -36,14 +64,14 @@ def rows() -> dict[tuple[str, str], Verdict]:
     """The verdicts as they are written down, by release and path."""
     moves = (line.split() for line in (DATA / "moves.txt").read_text("utf-8").splitlines())
     table = {(release, old): Verdict(release, old, "identical", new) for release, old, new in moves}
-    for release, entries in json.loads((DATA / "verdicts.json").read_bytes()).items():
-        if release not in KNOWN_RELEASES:
-            continue
-        for entry in entries:
+    for release, entries in _CURATED.items():
+        for entry in entries if release in KNOWN_RELEASES else ():
             kind = next(kind for kind in ("identical", "changed", "gone") if kind in entry)
             successor, note = (entry[kind], "") if kind == "identical" else (entry.get("use"), entry[kind])
             for path in _paths(entry["paths"]):
-                table[release, path] = Verdict(release, path, kind, successor, note)
+                table[release, path] = Verdict(
+                    release, path, kind, successor, note, entry.get("same by keyword", False)
+                )
     return table
 
 
@@ -84,9 +112,3 @@ def departures() -> Iterator[tuple[str, str]]:
 
 def without_verdict() -> list[tuple[str, str]]:
     return [(release, path) for release, path in departures() if verdict(path, release) is None]
-
-
-def _paths(text: str) -> Iterator[str]:
-    for word in text.split():
-        module, colon, names = word.partition(":")
-        yield from (module + colon + name for name in names.split(","))

@@ -7,8 +7,9 @@ from functools import cache
 
 from verl_compat.catalog import KNOWN_RELEASES, RELEASES, history, span, verdicts
 from verl_compat.catalog.history import releases_with_any
-from verl_compat.catalog.stable_names import SAME_CONTRACT, STABLE_NAMES, is_ours
+from verl_compat.catalog.stable_names import STABLE_NAMES, is_ours
 from verl_compat.catalog.stored import all_modules, api
+from verl_compat.catalog.verdicts import SAME_CONTRACT
 from verl_compat.check.findings import Releases, Source
 from verl_compat.check.project import Job
 

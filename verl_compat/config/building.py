@@ -12,7 +12,7 @@ from typing import Any
 
 from verl_compat.catalog import config_keys
 from verl_compat.cluster import environment
-from verl_compat.config.conversions import EXTERNAL_MODULES, WPI_MODULE
+from verl_compat.config.conversions import EXTERNAL_MODULES
 from verl_compat.config.interpolation import referent
 from verl_compat.config.job import Job, Opaque
 from verl_compat.config.model_files import misread_models
@@ -26,6 +26,7 @@ from verl_compat.config.typos import report_typos
 from verl_compat.config.verdicts import REF
 from verl_compat.detection import detect
 from verl_compat.errors import ConfigError
+from verl_compat.shipped import CHECKPOINT_ENGINES, engine_module
 
 
 def build(
@@ -79,7 +80,8 @@ def refuse_losses(config: Any) -> None:
 
 def _was_missed(job: Job, key: str) -> bool:
     before = Job(job.given, None, job.target).value(key)
-    if key.endswith("._target_") or key == EXTERNAL_MODULES or (before is None and job.value(key) == WPI_MODULE):
+    is_our_engine = before is None and job.value(key) in map(engine_module, CHECKPOINT_ENGINES)
+    if key.endswith("._target_") or key == EXTERNAL_MODULES or is_our_engine:
         return False  # The program may import the engine by itself.
     return bool(before != job.value(key))
 

@@ -160,10 +160,8 @@ def compose(folders: tuple[Folder, ...], name: str, choices: tuple[str, ...] = (
             overrides = OverridesParser.create().parse_overrides(list(choices))
             found = create_defaults_list(repository, name, overrides, prepend_hydra=False, skip_missing=True)
     except MissingConfigException as error:
-        named_in = re.match(r"In '(.*?)':", str(error))
-        holder = find(folders, named_in[1]) if named_in else None
-        place = holder.place if holder and isinstance(holder.place, Path) else None
-        raise MissingConfigError(posixpath.normpath(error.missing_cfg_file or name), place) from None
+        missing = posixpath.normpath(error.missing_cfg_file or name)
+        raise MissingConfigError(missing, _holder(repository.loaded, missing)) from None
     except (HydraException, OmegaConfBaseException, ValueError, AssertionError, RecursionError) as error:
         raise ConfigError(str(error).strip().partition("\n")[0] or type(error).__name__) from None
     files = ((find(folders, default.config_path or ""), default) for default in found.defaults)
@@ -187,6 +185,15 @@ def hydra_main(code: str) -> tuple[str, str] | None:
     return None
 
 
+def _holder(loaded: list[ConfigFile], missing: str) -> Path | None:
+    """The project's file whose defaults list names ``missing``, or else its group. None if that file is verl's."""
+    for part in reversed(missing.removesuffix(".yaml").split("/")):
+        for file in reversed(loaded):
+            if re.search(rf"[/' ]{re.escape(part)}(\.yaml)?['@/]", repr(file.values.get("defaults"))):
+                return file.place if isinstance(file.place, Path) else None
+    return None
+
+
 @cache
 def _groups(release: str) -> set[str]:
     return {posixpath.dirname(file) for file in config_files.files(release)}
@@ -201,6 +208,7 @@ def _repository(folders: tuple[Folder, ...]) -> Any:
         def __init__(self) -> None:
             self.sources = []
             self.loads = 0
+            self.loaded: list[ConfigFile] = []
 
         def config_exists(self, config_path: str) -> bool:
             return find(folders, config_path) is not None
@@ -214,6 +222,7 @@ def _repository(folders: tuple[Folder, ...]) -> Any:
                 raise ConfigError(f"its defaults lists name more than {_MOST_LOADS} files")
             if (file := find(folders, config_path)) is None:
                 return None
+            self.loaded.append(file)
             listed = file.values.get("defaults") or []
             if not isinstance(listed, list):
                 raise ConfigError(f"the defaults of {config_path} are not a list")

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from verl_compat.catalog.generations import REWARD_SECTION
 from verl_compat.cluster import environment
 from verl_compat.config.job import Job
+from verl_compat.config.report import SettingError
 from verl_compat.config.schema import Schema
-from verl_compat.config.verdicts import ACTOR, CORRECTION, ROLLOUT
-from verl_compat.errors import ConfigError
+from verl_compat.config.verdicts import ACTOR, CORRECTION, REJECTION_LEVELS, ROLLOUT
+from verl_compat.shipped import engine_module
 
 IS, IS_THRESHOLD = f"{CORRECTION}.rollout_is", f"{CORRECTION}.rollout_is_threshold"
 RS, RS_UPPER, RS_LOWER = (f"{CORRECTION}.rollout_rs{end}" for end in ("", "_threshold", "_threshold_lower"))
@@ -18,10 +20,8 @@ OLD_IS, OLD_LEVEL, OLD_MODE, OLD_UPPER, OLD_LOWER = (
 )
 OLD_VETO = "algorithm.rollout_is_veto_threshold"
 _NEEDED = (OLD_IS, OLD_LEVEL, OLD_MODE, RS, RS_UPPER, RS_LOWER)
-_K1 = {"token": "token_k1", "sequence": "seq_sum_k1", "geometric": "seq_mean_k1"}
 
 EXTERNAL_MODULES = f"ray_kwargs.ray_init.runtime_env.env_vars.{environment.EXTERNAL_MODULES}"
-WPI_MODULE = "verl_compat_adapters.wpi"
 
 
 def convert_settings(job: Job) -> None:
@@ -61,9 +61,10 @@ def _convert_correction(job: Job) -> None:
 def _set(job: Job, key: str, value: Any, because_of: str) -> None:
     """Writes ``key``, unless the user gave it another value under its new name."""
     if job.values.get(key) not in (None, value) and (key in job.explicit or not job.is_default(key)):
-        raise ConfigError(
+        raise SettingError(
+            job.origin(because_of),
             f"{job.origin(because_of)} asks for {key}={value!r}, but {key}={job.values[key]!r} is set too. "
-            "Keep one of them."
+            "Keep one of them.",
         )
     job.write(key, value, because_of)
 
@@ -81,7 +82,7 @@ def _split_checkpoint_contents(job: Job) -> None:
 
 def _name_reward_manager_class(job: Job) -> None:
     old, new = "reward_model.reward_loop_class_name", "reward.reward_manager.name"
-    if job.target.meets("0.7.1-") and job.values.get(old) is not None:
+    if job.target.meets(REWARD_SECTION) and job.values.get(old) is not None:
         _set(job, new, job.values.pop(old), old)
         job.report(old, "moved", f"is {new} in verl {job.target.release}.", to=(new,))
     by_path = job.values.get("reward.reward_manager.source") == "importlib"
@@ -143,9 +144,9 @@ def _importance_sampling_back(job: Job) -> None:
 def _rejection_sampling_forward(job: Job) -> None:
     """The k1 levels bound the reciprocal of the ratio that the earlier levels bound."""
     level, release = job.value(RS), job.target.release
-    if isinstance(level, str) and level in _K1:
-        job.values[RS] = _K1[level]
-        job.report(RS, "meaning", f"is {_K1[level]} in verl {release}, in place of {level}.")
+    if isinstance(level, str) and level in REJECTION_LEVELS:
+        job.values[RS] = REJECTION_LEVELS[level]
+        job.report(RS, "meaning", f"is {level}, which verl {release} calls {REJECTION_LEVELS[level]}.")
     if job.values.get(RS_LOWER) is None or job.values.get(RS_UPPER) is None:
         return  # A single bound stands for itself and its reciprocal on every release.
     lower, upper = _bound(job, RS_LOWER, job.value(RS_LOWER)), _bound(job, RS_UPPER, job.value(RS_UPPER))
@@ -158,14 +159,16 @@ def _rejection_sampling_forward(job: Job) -> None:
 
 def _rejection_sampling_back(job: Job) -> None:
     level, bounds, release = job.value(RS), job.value(RS_UPPER), job.target.release
-    old_level = next((old for old, new in _K1.items() if new == level), None)
+    old_level = next((old for old, new in REJECTION_LEVELS.items() if new == level), None)
     if old_level:
         job.values[RS] = old_level
-        job.report(RS, "meaning", f"is {old_level} in verl {release}, in place of {level}.")
-    elif isinstance(level, str) and level not in _K1:
+        job.report(RS, "meaning", f"is {level}, which verl {release} calls {old_level}.")
+    elif isinstance(level, str) and level not in REJECTION_LEVELS:
         for key in (RS, RS_UPPER):
             if key in job.values:
-                text = f"is lost: verl {release} cannot reject by {level}, only by one k1 level."
+                text = (
+                    f"is lost: verl {release} cannot reject by {level}. It takes {', '.join(REJECTION_LEVELS)}."
+                )
                 job.report(key, "invalid", text, lost=True)
                 job.drop(key)
         return
@@ -185,7 +188,8 @@ def _bound(job: Job, key: str, value: Any) -> float:
     try:
         return float(value)
     except (TypeError, ValueError):
-        raise ConfigError(f"{job.origin(key)} must be written as a number, not {value!r}.") from None
+        origin = job.origin(key)
+        raise SettingError(origin, f"{origin} must be written as a number, not {value!r}.") from None
 
 
 def _reciprocal(bound: float) -> float:
@@ -202,10 +206,10 @@ def load_checkpoint_engine(job: Job) -> None:
     backend = f"{native if target.meets('0.7.1-') else 'checkpoint_engine'}.backend"
     key = f"{native if target.meets('0.8.0-') else 'checkpoint_engine'}.custom_backend_module"
     module = job.values.get(key)
-    if str(module).partition(".")[0] == "wpi_verl_plugin" or (module is None and job.values.get(backend) == "wpi"):
+    if ours := engine_module(job.values.get(backend), module):
         cause = key if module else backend
-        job.write(key, WPI_MODULE, cause)
-        job.report(cause, "moved", f"is served by {key}={WPI_MODULE}.", to=(key,))
+        job.write(key, ours, cause)
+        job.report(cause, "moved", f"needs {key}={ours}, which loads the engine.", to=(key,))
     module, modules = job.values.get(key), job.values.get(EXTERNAL_MODULES)
     if target.meets("0.7.1") and isinstance(module, str) and module not in str(modules).split(","):
         job.write(EXTERNAL_MODULES, environment.join_modules(modules, module), key)

@@ -12,6 +12,7 @@ from verl_compat.config.interpolation import has_reference, resolve
 from verl_compat.config.report import Change, Kind
 from verl_compat.config.schema import Schema
 from verl_compat.config.tree import Flat, Opaque as Opaque
+from verl_compat.config.verdicts import Meaning
 
 
 @dataclass
@@ -26,6 +27,8 @@ class Job:
     origins: dict[str, str] = field(default_factory=dict)
     #: The values of the keys that were taken out and have no successor.
     dropped: Flat = field(default_factory=dict)
+    #: The verdict behind each change that says that a value means something else.
+    meanings: dict[Change, Meaning] = field(default_factory=dict)
     retracted: set[tuple[str, str]] = field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -59,10 +62,11 @@ class Job:
         self.dropped[self.origin(key)] = self.value(key)
         del self.values[key]
 
-    def report(self, key: str, kind: Kind, text: str, *, lost: bool = False, to: tuple[str, ...] = ()) -> None:
+    def report(self, key: str, kind: Kind, text: str, *, lost: bool = False, to: tuple[str, ...] = ()) -> Change:
         origin = self.origin(key)
         lost = lost and not self.is_switched_off(origin)
         self.changes.append(Change(origin, kind, f"{origin} {text}", lost, to))
+        return self.changes[-1]
 
     def retract_move(self, key: str) -> None:
         """Unsays that a setting moved to ``key``, which the target turned out not to have."""

@@ -8,10 +8,10 @@ from typing import Any
 from verl_compat.catalog import config_keys
 from verl_compat.config.interpolation import has_reference, referent, repoint
 from verl_compat.config.job import Job
+from verl_compat.config.report import SettingError
 from verl_compat.config.schema import Schema
 from verl_compat.config.tree import lineage
 from verl_compat.config.verdicts import ACTOR, REF, SPELLINGS, Spelling
-from verl_compat.errors import ConfigError
 
 Names = tuple[Spelling, ...]
 
@@ -104,9 +104,10 @@ def _choose(job: Job, names: Names, given: list[Spelling], live: list[Spelling],
     first = given[0]
     for other in given[1:]:
         if not (first in live and other in live) and not _agree(job, first, other):
-            raise ConfigError(
+            raise SettingError(
+                job.origin(first.key),
                 f"{job.origin(first.key)}={job.values[first.key]!r} and {job.origin(other.key)}="
-                f"{job.values[other.key]!r} are the same setting with different values. Keep one of them."
+                f"{job.values[other.key]!r} are the same setting with different values. Keep one of them.",
             )
     read = [name for name in given if name in live] or given
     return next((name for name in read if not _repeats_default(job, name)), read[0])
@@ -127,7 +128,7 @@ def _needs_value(job: Job, name: Spelling, chosen: Spelling, given: list[Spellin
 def _may_stay(job: Job, name: Spelling, live: list[Spelling], beside_live: bool) -> bool:
     if name in live:
         return True
-    if _is_stub(job.target, name.key):
+    if job.target.is_stub(name.key):
         return job.values[name.key] is None
     if job.target.declares(name.key):
         return name.stays or beside_live
@@ -169,12 +170,6 @@ def _coexist(one: Spelling, other: Spelling) -> bool:
     return not others or not others.isdisjoint(config_keys.releases_with(one.key))
 
 
-def _is_stub(schema: Schema, key: str) -> bool:
-    """From 0.7.1 the old reward keys remain, as nulls that nothing reads."""
-    is_legacy = key.partition(".")[0] in ("reward_model", "custom_reward_function", "sandbox_fusion")
-    return is_legacy and schema.meets("0.7.1-") and schema.declares(key)
-
-
 def _is_placeholder(key: str, value: Any) -> bool:
     """Whether ``value`` is the null of a name that has another, where null is not a value."""
     others = (name.key for name in spellings(key) if name.key != key)
@@ -192,7 +187,7 @@ def _reworded(job: Job, old: Spelling, new: Spelling) -> Any:
 
 def _report(job: Job, chosen: Spelling, written: tuple[str, ...]) -> None:
     release, new = job.target.release, " and ".join(written)
-    if job.target.declares(chosen.key) and not _is_stub(job.target, chosen.key):
+    if job.target.declares(chosen.key) and not job.target.is_stub(chosen.key):
         job.report(chosen.key, "inert", f"is not what verl {release} reads here. It reads {new}.", to=written)
     else:
         job.report(chosen.key, "moved", f"is {new} in verl {release}.", to=written)

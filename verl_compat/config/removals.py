@@ -10,6 +10,7 @@ from verl_compat.config.job import Job
 from verl_compat.config.moves import home
 from verl_compat.config.schema import ASYNC_SECTIONS, Schema
 from verl_compat.config.tree import lineage
+from verl_compat.config.typos import suggestion
 from verl_compat.config.verdicts import ACTOR, ALWAYS_READ, CONVERTED, GONE, Gone
 from verl_compat.detection import detect
 from verl_compat.native import lookup
@@ -125,7 +126,7 @@ def _remove(job: Job, key: str) -> None:
         text = f"does not exist in verl {target.release}. {advice}"
     elif field:
         text = f"is rejected by the dataclass of {field[0]} in verl {target.release}. "
-        text += "Check the spelling, or keep your own keys in a section of your own."
+        text += f"{suggestion(key, target)} Keep your own keys in a section of your own."
     else:
         text = f"does not exist in verl {target.release}."
     job.retract_move(key)

@@ -12,6 +12,17 @@ from verl_compat.errors import ConfigError, VerlCompatWarning
 Kind = Literal["moved", "split", "removed", "invalid", "meaning", "default", "inert"]
 
 
+class SettingError(ConfigError):
+    """The setting or section ``key`` is wrong, and the others may be right."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(key, message)
+        self.key, self.message = key, message
+
+    def __str__(self) -> str:
+        return self.message
+
+
 @dataclass(frozen=True)
 class Change:
     """Something that happened to the setting ``key``, named as the user wrote it."""

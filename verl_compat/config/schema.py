@@ -8,13 +8,11 @@ from functools import cache, cached_property
 from typing import Any
 
 from verl_compat.catalog import config_keys
+from verl_compat.catalog.generations import ENGINE_WORKERS, LEGACY_WORKERS, REWARD_SECTION
+from verl_compat.catalog.releases import read_ranges
 from verl_compat.config.interpolation import referent, resolve
 from verl_compat.config.tree import lineage
-from verl_compat.config.verdicts import ACTOR, MODEL, REF, ROLLOUT
-
-#: The sections that verl turns into dataclasses, which reject a key that they do not declare.
-_INSTANTIATED = (ACTOR, REF, ROLLOUT, MODEL, "critic", "reward.reward_model.rollout", "reward_model.rollout")
-ASYNC_SECTIONS = ("async_training.", "rollout.")
+from verl_compat.config.verdicts import ASYNC_SECTIONS as ASYNC_SECTIONS, INSTANTIATED, OLD_REWARD, WORKERS
 
 
 @cache
@@ -59,8 +57,8 @@ class Schema:
     @cached_property
     def engine(self) -> bool:
         """Whether the engine workers train, and not the legacy ones."""
-        impl = self.worker_impl or self.defaults.get("trainer.use_legacy_worker_impl")
-        return self.meets("0.8.0-") or (self.meets("0.7.0-") and impl == "disable")
+        impl = self.worker_impl or self.defaults.get(WORKERS)
+        return self.meets(ENGINE_WORKERS) and (impl == "disable" or not self.meets(LEGACY_WORKERS))
 
     def meets(self, condition: str) -> bool:
         """Evaluates a condition of `verdicts.py`."""
@@ -77,12 +75,15 @@ class Schema:
             return self.engine == (term == "engine")
         if term == "async":
             return self.rollout_mode == "async" or self.meets("0.7.0-")
-        if term.isalpha():
-            return self.backend == term
-        first, dash, last = term.partition("-")
-        if not dash:
-            return self.release == term
-        return version(first or self.release) <= version(self.release) <= version(last or self.release)
+        return self.backend == term if term.isalpha() else self.release in read_ranges(term)
+
+    def is_old_reward(self, key: str) -> bool:
+        """Whether ``key`` is one of the reward's old keys, on a release that reads the new ones."""
+        return key.partition(".")[0] in OLD_REWARD and self.meets(REWARD_SECTION)
+
+    def is_stub(self, key: str) -> bool:
+        """Whether the config keeps such a key, as a null that nothing reads."""
+        return self.is_old_reward(key) and self.declares(key)
 
     def declares(self, key: str) -> bool:
         return key in self.defaults or key in self.sections
@@ -106,7 +107,7 @@ class Schema:
 
     def field(self, key: str) -> tuple[str, str] | None:
         """The section and the name by which ``key`` reaches one of verl's dataclasses, if no YAML has it."""
-        if not any(section in _INSTANTIATED for section in lineage(key)) or self.declares(key):
+        if not any(section in INSTANTIATED for section in lineage(key)) or self.declares(key):
             return None
         section = self._innermost(key)
         if f"{section}._target_" not in self.defaults:

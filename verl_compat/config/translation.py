@@ -19,7 +19,7 @@ from verl_compat.config.schema import Schema
 from verl_compat.config.sharing import close_sections, open_sections, sweep_once
 from verl_compat.config.tree import Flat, flatten, is_omegaconf, nest, without_empty_sections
 from verl_compat.config.values import check_types, check_values, drop_nulls
-from verl_compat.config.verdicts import ACTOR, ROLLOUT, A
+from verl_compat.config.verdicts import ACTOR, ROLLOUT, WORKERS, A
 from verl_compat.detection import detect
 from verl_compat.errors import ConfigError
 
@@ -82,7 +82,7 @@ def schema_for(values: Mapping[str, Any], target: str | None, config_name: str |
         release=detect().release if target is None else parse_release(target),
         backend=backend or _backend(values),
         fully_async=fully_async,
-        worker_impl=resolve("trainer.use_legacy_worker_impl", values),
+        worker_impl=resolve(WORKERS, values),
         rollout_mode=resolve(f"{ROLLOUT}.mode", values),
     )
 

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 
 from verl_compat.catalog import config_keys
 from verl_compat.config.job import Job
-from verl_compat.config.schema import ASYNC_SECTIONS
+from verl_compat.config.schema import ASYNC_SECTIONS, Schema
 from verl_compat.config.tree import lineage
 from verl_compat.config.verdicts import ALWAYS_READ
 
@@ -28,6 +28,12 @@ def near_key(key: str, known: Iterable[str]) -> str | None:
         for near in get_close_matches(parts[place], others[place], 1, _LIKENESS):
             return ".".join([*parts[:place], near, *parts[place + 1 :]])
     return None
+
+
+def suggestion(key: str, target: Schema) -> str:
+    """A sentence for the user who wrote ``key``, which no release has."""
+    near = near_key(key, target.defaults) or near_key(key, config_keys.all_keys())
+    return f"Did you mean {near}?" if near else "Check the spelling."
 
 
 def report_typos(job: Job, added: set[str]) -> None:

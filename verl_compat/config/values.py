@@ -7,13 +7,10 @@ from typing import Any
 
 from verl_compat.catalog import config_keys
 from verl_compat.config.job import Job, Opaque
+from verl_compat.config.report import SettingError
 from verl_compat.config.schema import version
 from verl_compat.config.tree import Flat
-from verl_compat.config.verdicts import ACTOR, MEANINGS, MODEL, NEVER_NULL, ROLLOUT, UNREAD, VALUES
-from verl_compat.errors import ConfigError
-
-# Their defaults are of one type, and verl takes others as well.
-_LOOSE = ("rollout_is", "rollout_is_threshold", "reshard_after_forward")
+from verl_compat.config.verdicts import ACTOR, LOOSELY_TYPED, MEANINGS, MODEL, NEVER_NULL, ROLLOUT, UNREAD, VALUES
 
 
 def check_types(values: Flat) -> None:
@@ -23,27 +20,27 @@ def check_types(values: Flat) -> None:
             continue
         types = {type(default) for _, _, default in config_keys.rows(key)} - {type(None)}
         if not types and key in config_keys.sections() and key not in config_keys.all_keys() and value != {}:
-            raise ConfigError(f"{key} is a section of settings, so it cannot be {value!r}.")
-        if key.rpartition(".")[2] in _LOOSE or not types:
+            raise SettingError(key, f"{key} is a section of settings, so it cannot be {value!r}.")
+        if key.rpartition(".")[2] in LOOSELY_TYPED or not types:
             continue
         if types == {bool}:
             values[key] = _boolean(key, value)
         elif types <= {int, float}:
             values[key] = _number(key, value)
         elif types == {dict} and not isinstance(value, dict):
-            raise ConfigError(f"{key} must be a mapping, not {value!r}.")
+            raise SettingError(key, f"{key} must be a mapping, not {value!r}.")
     for key in values:
         parent = key.rpartition(".")[0]
         types = {type(default) for _, _, default in config_keys.rows(parent)}
         if types and types <= {bool, int, float} and parent not in config_keys.sections():
-            raise ConfigError(f"{parent} must be a single value, not a mapping.")
+            raise SettingError(parent, f"{parent} must be a single value, not a mapping.")
 
 
 def _boolean(key: str, value: Any) -> Any:
     if isinstance(value, str) and value.lower() in ("true", "false"):
         return value.lower() == "true"
     if value not in (True, False):
-        raise ConfigError(f"{key} must be true or false, not {value!r}.")
+        raise SettingError(key, f"{key} must be true or false, not {value!r}.")
     return value
 
 
@@ -53,7 +50,7 @@ def _number(key: str, value: Any) -> Any:
     for number in (int, float):
         with suppress(TypeError, ValueError):
             return number(value) if isinstance(value, str) or hasattr(value, "__index__") else float(value)
-    raise ConfigError(f"{key} must be a number, not {value!r}.")
+    raise SettingError(key, f"{key} must be a number, not {value!r}.")
 
 
 def drop_nulls(job: Job) -> None:
@@ -77,14 +74,14 @@ def _check_allowed(job: Job) -> None:
         value = job.value_among(verdict.key, verdict.values)
         if value is None or target.meets(verdict.works):
             continue
-        if "Register" in verdict.advice and job.source and not job.source.meets(verdict.works):
+        if verdict.can_register and job.source and not job.source.meets(verdict.works):
             continue  # The source lacks it too, so the project registers it.
         if target.meets("0.7.0") and job.value("reward_model.use_reward_loop") is False and value in ("batch", "prime"):
             continue  # Without the reward loop, 0.7.0 still looks in the old registry.
         text = f"cannot be {value} in verl {target.release}. {verdict.advice}"
-        can_mend = verdict.instead is not None and job.is_readable(verdict.key)
-        job.report(verdict.key, "invalid", text, lost=verdict.lost or not can_mend)
-        if can_mend:
+        can_replace = verdict.instead is not None and job.is_readable(verdict.key)
+        job.report(verdict.key, "invalid", text, lost=verdict.lost or not can_replace)
+        if can_replace:
             job.values[verdict.key] = verdict.instead
 
 
@@ -100,7 +97,7 @@ def _check_meanings(job: Job) -> None:
             continue
         advice = "Check the value." if job.source else "Give the release that it was written for as the source."
         text = f"is {value}, whose meaning changed: from verl {verdict.since}, {verdict.how}. {advice}"
-        job.report(verdict.key, "meaning", text, lost=True)
+        job.meanings[job.report(verdict.key, "meaning", text, lost=True)] = verdict
 
 
 def _check_unread(job: Job) -> None:

@@ -1,8 +1,8 @@
 """What became of each config key. Translation, `explain` and the checker all read these tables.
 
 A key also stands for everything under it. A condition is a set of alternatives joined by `|`, each of which
-is a list of terms that must all hold: a release (`0.7.0`), a span (`-0.7.0`, `0.7.1-`, `0.6.1-0.7.0`), the
-workers in use (`legacy`, `engine`), the training backend (`fsdp`, `megatron`) or the rollout mode (`async`).
+is a list of terms that must all hold: releases as `catalog.releases.read_ranges` reads them (`-0.7.0`, `0.7.1-`),
+the workers in use (`legacy`, `engine`), the training backend (`fsdp`, `megatron`) or the rollout mode (`async`).
 An empty one always holds.
 """
 
@@ -15,6 +15,14 @@ A = "actor_rollout_ref"
 ACTOR, REF, ROLLOUT, MODEL = f"{A}.actor", f"{A}.ref", f"{A}.rollout", f"{A}.model"
 CORRECTION = "algorithm.rollout_correction"
 NEVER = "never"
+#: Up to 0.7.1 it chooses the workers, and so which name of a setting is read.
+WORKERS = "trainer.use_legacy_worker_impl"
+#: The sections that held the reward's keys before `generations.REWARD_SECTION`.
+OLD_REWARD = ("custom_reward_function", "reward_model", "sandbox_fusion")
+#: The sections that only the fully async configs have.
+ASYNC_SECTIONS = ("async_training.", "rollout.")
+#: The sections that verl turns into dataclasses, which reject a key that they do not declare.
+INSTANTIATED = (ACTOR, REF, ROLLOUT, MODEL, "critic", "reward.reward_model.rollout", "reward_model.rollout")
 
 
 class Spelling(NamedTuple):
@@ -62,6 +70,8 @@ class Value(NamedTuple):
     #: What to write where they do not work. With None they stay, so that verl refuses them too.
     instead: Any = None
     lost: bool = True
+    #: They are names in one of verl's registries, where a project may have entered its own.
+    can_register: bool = False
 
 
 class Meaning(NamedTuple):
@@ -216,13 +226,16 @@ CONVERTED = {
     "algorithm.rollout_is_level": f"From 0.6.1 it is the value of {CORRECTION}.rollout_is.",
     "algorithm.rollout_is_mode": f"From 0.6.1, masking is {CORRECTION}.rollout_rs.",
     "algorithm.rollout_is_threshold_lower": f"From 0.6.1 it is a bound of {CORRECTION}.rollout_rs.",
-    f"{CORRECTION}.rollout_rs": "From 0.7.1 the levels are token_k1, seq_sum_k1 and seq_mean_k1.",
+    f"{CORRECTION}.rollout_rs": "It came with 0.6.1, as token, sequence or geometric. From 0.7.1 those are called "
+    "token_k1, seq_sum_k1 and seq_mean_k1, and there are k2 and k3 options too.",
     f"{CORRECTION}.rollout_rs_threshold": "From 0.7.1 it is 'lower_upper', and bounds the reciprocal ratio.",
     f"{CORRECTION}.rollout_rs_threshold_lower": "From 0.7.1 it is a part of rollout_rs_threshold.",
     "reward_model.reward_loop_class_name": "From 0.7.1, reward.reward_manager.name names the class.",
     f"{ACTOR}.checkpoint.contents": "It is split into save_contents and load_contents.",
     "critic.checkpoint.contents": "It is split into save_contents and load_contents.",
 }
+#: The values of rollout_rs up to 0.7.0, with their later names.
+REJECTION_LEVELS = {"token": "token_k1", "sequence": "seq_sum_k1", "geometric": "seq_mean_k1"}
 
 
 def _gone(parents: str, names: str, advice: str, *harmless: Any) -> Iterator[Gone]:
@@ -261,7 +274,7 @@ GONE = (
     *_gone(
         f"{MODEL} critic.model",
         "enable_gradient_checkpointing gradient_checkpointing_kwargs",
-        "With Megatron, use megatron.override_transformer_config.recompute_granularity and its kin.",
+        "With Megatron, use megatron.override_transformer_config.recompute_granularity and the other recompute keys.",
     ),
     Gone("critic.kl_ctrl", "Use algorithm.kl_ctrl."),
     Gone(f"{REF}.model", f"The engine workers load the reference policy from {MODEL}.path.", (), "legacy"),
@@ -275,11 +288,11 @@ GONE = (
     Gone("data.datagen", "Generate data in a dataset class, named by data.custom_cls."),
     Gone("data.continuous_token", "From 0.9.1 continuous tokens are always on."),
     Gone(f"{CORRECTION}.rollout_token_veto_threshold", "The veto has no successor. See rollout_rs."),
-    Gone("trainer.use_legacy_worker_impl", "From 0.8.0 there are only the engine workers.", ("disable",)),
+    Gone(WORKERS, "From 0.8.0 there are only the engine workers.", ("disable",)),
     Gone("trainer.use_v1", "Before 0.9.0 there is only RayPPOTrainer.", (False,)),
     Gone("reward_model.num_workers", "Before 0.7.0 the agent loop's workers compute the rewards.", (...,)),
     Gone("reward_model.use_reward_loop", "From 0.7.1 the reward loop is always used."),
-    Gone("reward_model.launch_reward_fn_async", "From 0.7.1 rewards are always computed so.", (True,)),
+    Gone("reward_model.launch_reward_fn_async", "From 0.7.1 rewards are always computed asynchronously.", (True,)),
     *_gone(
         "reward_model",
         "strategy micro_batch_size micro_batch_size_per_gpu max_length use_dynamic_bsz profiler megatron "
@@ -341,9 +354,13 @@ UNREAD = (
 )
 
 _LOSS_MODE = f"{ACTOR}.policy_loss.loss_mode"
-_REGISTER = "Register your own under that name, or choose another."
 _PORT_MANAGER = "Only managers with RewardManagerBase.run_single are found. Port it, or use naive or dapo."
 _MANAGERS = ("reward_model.reward_manager", "reward.reward_manager.name")
+
+
+def _registered(key: str, values: tuple[str, ...], works: str) -> Value:
+    return Value(key, values, works, "Register your own under that name, or choose another.", can_register=True)
+
 
 VALUES = (
     Value(f"{ROLLOUT}.mode", ("sync",), "-0.6.1", "Only async exists from 0.7.0.", "async"),
@@ -359,18 +376,13 @@ VALUES = (
         lost=False,
     ),
     *(Value(key, ("batch", "prime"), "-0.6.1", _PORT_MANAGER) for key in _MANAGERS),
-    *(Value(key, ("remote",), "0.7.0-", _REGISTER) for key in _MANAGERS),
-    *(Value(key, ("gdpo",), "0.7.1-", _REGISTER) for key in _MANAGERS),
+    *(_registered(key, ("remote",), "0.7.0-") for key in _MANAGERS),
+    *(_registered(key, ("gdpo",), "0.7.1-") for key in _MANAGERS),
     Value(_LOSS_MODE, ("rollout_correction",), "0.6.1", f"Set {CORRECTION}.bypass_mode."),
-    Value(_LOSS_MODE, ("sapo", "cispo", "bypass_mode"), "0.7.0-", _REGISTER),
-    Value(_LOSS_MODE, ("dppo_tv", "dppo_kl"), "0.7.1-", _REGISTER),
-    Value(_LOSS_MODE, ("dro",), "0.9.0-", _REGISTER),
-    Value(
-        "algorithm.adv_estimator",
-        ("optimal_token_baseline", "tir_optimal_token_baseline", "gdpo"),
-        "0.7.1-",
-        _REGISTER,
-    ),
+    _registered(_LOSS_MODE, ("sapo", "cispo", "bypass_mode"), "0.7.0-"),
+    _registered(_LOSS_MODE, ("dppo_tv", "dppo_kl"), "0.7.1-"),
+    _registered(_LOSS_MODE, ("dro",), "0.9.0-"),
+    _registered("algorithm.adv_estimator", ("optimal_token_baseline", "tir_optimal_token_baseline", "gdpo"), "0.7.1-"),
     *(Value(f"{role}.loss_agg_mode", ("token-sum",), "0.9.0-", "Choose another mode.") for role in (ACTOR, "critic")),
     Value(
         "checkpoint_engine.backend",
@@ -381,7 +393,7 @@ VALUES = (
     Value("model_engine", ("mindspeed",), "0.8.0-0.9.0", "Use the Megatron engine."),
     # On 0.6.x it swaps only the critic and the reward model, for experimental workers.
     Value(
-        "trainer.use_legacy_worker_impl",
+        WORKERS,
         ("disable",),
         "0.7.0-",
         "The legacy workers do the same job.",
@@ -419,6 +431,9 @@ NEVER_NULL = (
     "ppo_max_token_len_per_gpu",
     "log_prob_max_token_len_per_gpu",
 )
+
+#: The last parts of keys whose defaults are of one type, and that take others as well.
+LOOSELY_TYPED = ("rollout_is", "rollout_is_threshold", "reshard_after_forward")
 
 #: Defaults that differ between releases while the behaviour does not, or that `conversions.py` accounts for.
 SAME_DEFAULTS = (

@@ -6,8 +6,10 @@
 #   identical: PATH   the same thing lives at PATH; for a module, each name keeps its name there
 #   changed: HOW      there is a successor (`use`, or the same path) with another contract
 #   gone: ADVICE      there is no successor
+# `same by keyword: true` on a changed function: a call with at most one positional argument is not affected.
 # A module's row covers whatever left it, and its submodules, in that release and has no closer row.
 # `module:A,B` is short for `module:A module:B`.
+# The sections after the releases are not about one release.
 
 "0.5.0":
   - paths: verl.tools.base_tool:initialize_tools_from_config
@@ -80,6 +82,7 @@
     gone: A reward model runs as a server that the reward function calls. verl_compat.init_agent_loop_manager starts it.
   - paths: verl.utils.dataset.vision_utils:process_video
     changed: image_patch_size became the second parameter. Pass the others by keyword.
+    same by keyword: true
   - paths: verl.workers.rollout.replica:RolloutReplica.init_colocated
     changed: It takes a worker group where it took a resource pool, in 0.6.1 only.
 
@@ -296,3 +299,70 @@
   - paths: verl.experimental.agent_loop.agent_loop:AgentLoopBase.ct_merge_non_assistant_msg
     changed: It was renamed.
     use: verl.experimental.agent_loop.agent_loop:AgentLoopBase.ct_merge_context_msg
+
+# verl's paths that an import can swap for a stable name of ours with no change of meaning. Each is an alias too.
+same contract:
+  verl.trainer.main_ppo:TaskRunner: TaskRunner
+  verl.utils.net_utils:get_free_port: get_free_port
+  verl.workers.rollout.utils:get_free_port: get_held_port
+  verl.experimental.fully_async_policy.agent_loop:FullyAsyncAgentLoopManager: FullyAsyncAgentLoopManager
+  verl.experimental.fully_async_policy.agent_loop.agent_loop:FullyAsyncAgentLoopManager: FullyAsyncAgentLoopManager
+  verl.experimental.fully_async_policy.ray_trainer:FullyAsyncRayPPOTrainer: FullyAsyncRayPPOTrainer
+  verl.experimental.fully_async_policy.fully_async_main:create_resource_pool_manager: create_resource_pool_manager
+  verl.experimental.fully_async_policy.fully_async_main:create_role_worker_mapping: create_role_worker_mapping
+  verl.experimental.separation.utils:create_role_worker_mapping: create_role_worker_mapping
+
+# Further aliases that the rows above do not give: the places to look, in order. A stable name means all its places.
+aliases:
+  verl.experimental.fully_async_policy.fully_async_main:create_resource_pool_manager: >-
+    recipe.fully_async_policy.fully_async_main:create_resource_pool_manager create_resource_pool_manager
+  verl.experimental.fully_async_policy.fully_async_main:create_role_worker_mapping: >-
+    recipe.fully_async_policy.fully_async_main:create_role_worker_mapping create_role_worker_mapping
+  verl.experimental.separation.utils:create_resource_pool_manager: create_resource_pool_manager
+  verl.experimental.separation.ray_trainer:SeparateRayPPOTrainer: SeparateRayPPOTrainer
+  verl.trainer.main_ppo_v0:BaseTaskRunner: TaskRunner
+  verl.trainer.main_ppo_v0:TaskRunner: verl_compat.aliases.runner_actor:TaskRunnerActor
+
+# What `check` advises where a member is missing or is called in another way.
+advice:
+  SeparateRayPPOTrainer._log_rollout: >-
+    Its successor is _fit_dump_data. FullyAsyncRayPPOTrainer had it, and verl_compat's class of that name still does.
+  SeparateRayPPOTrainer._collect_metrics: >-
+    Its successor is _fit_collect_metrics. FullyAsyncRayPPOTrainer had it, and verl_compat's class of that name still does.
+  ? SeparateRayPPOTrainer._prepare_generate_batch SeparateRayPPOTrainer._post_generate_batch
+    SeparateRayPPOTrainer._process_batch_common
+  : FullyAsyncRayPPOTrainer had it. Its steps are the _fit_ methods now.
+  AgentLoopManager.sleep AgentLoopManager.wake_up: >-
+    From 0.7.1 the checkpoint manager does this. verl_compat.Rollout has .sleep() and .wake() on every release.
+  ? AgentLoopManager.server_addresses AgentLoopManager.server_handles AgentLoopManager.rollout_replicas
+    AgentLoopManager.clear_kv_cache
+  : From 0.8.0 LLMServerManager owns the servers. verl_compat.Rollout has .addresses, .client and .sync_weights() on
+    every release.
+  AgentLoopManager.create AgentLoopManager.__init__: >-
+    verl_compat.Rollout.create(config, workers) starts it on every release.
+  RayPPOTrainer.__init__: >-
+    From 0.7.1 the reward comes from reward.custom_reward_function, not from reward_fn. verl_compat.run takes it on
+    every release.
+  register_policy_loss: It wants (loss, metrics) from 0.6.1, and four values before.
+
+# The fully async recipe's workers had these, and no wheel did.
+recipe worker methods:
+  - get_actor_weights_info
+  - set_actor_weights_info
+  - create_weight_sync_group
+  - init_checkpoint_engine
+  - sync_rollout_weights
+  - sync_rollout_weights_by_checkpoint
+
+# Names that transformers 4.57 has at its top and 5 has not, with what to use. Only those that training code uses.
+transformers names:
+  AutoModelForVision2Seq: AutoModelForImageTextToText
+  AutoModelWithLMHead: AutoModelForCausalLM
+  MODEL_FOR_VISION_2_SEQ_MAPPING: MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+  SpecialTokensMixin: PreTrainedTokenizerBase
+  HybridCache HybridChunkedCache OffloadedCache OffloadedStaticCache SinkCache SlidingWindowCache: DynamicCache
+
+# The same for a tokenizer's methods.
+tokenizer methods:
+  batch_encode_plus prepare_for_model: Call the tokenizer itself.
+  build_inputs_with_special_tokens: Call the tokenizer with add_special_tokens=True.

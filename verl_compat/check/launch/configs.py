@@ -15,7 +15,16 @@ from verl_compat.check.files import read_bytes
 from verl_compat.check.findings import UnreadableError
 from verl_compat.check.launch.shell_text import PASSED, UNSEEN, is_known
 from verl_compat.check.launch.shell_words import option
-from verl_compat.config.composition import Composition, Folder, OwnFolder, VerlFolder, compose, find, hydra_main
+from verl_compat.config.composition import (
+    Composition,
+    Folder,
+    MissingConfigError,
+    OwnFolder,
+    VerlFolder,
+    compose,
+    find,
+    hydra_main,
+)
 from verl_compat.errors import ConfigError
 
 #: Hydra reads it from the current folder, so it works only in a checkout of verl.
@@ -78,14 +87,14 @@ class Configs:
         if unknown := next((text for text in choices if not is_known(text) or re.search(r"=[^[]*,", text)), None):
             raise ConfigError(f"{_shown(unknown)} chooses among configs as it runs")
         name = name.removesuffix(".yaml")
+        others = tuple(text for text in choices if not text.startswith("model_engine="))
         try:
             return Composed(self.composition(search, name, choices), choices, needs_checkout)
         except ConfigError as error:
-            if not str(error).startswith("Could not override 'model_engine'"):
+            if others == choices or isinstance(error, MissingConfigError):
                 raise
         # The project has a folder of that name, but this release has no such group. It counts as a key, then.
-        choices = tuple(text for text in choices if not text.startswith("model_engine="))
-        return Composed(self.composition(search, name, choices), choices, needs_checkout)
+        return Composed(self.composition(search, name, others), others, needs_checkout)
 
     def search_path(
         self, folders: tuple[Folder, ...], name: str, near: Path, release: str, listed: list[str] | None = None

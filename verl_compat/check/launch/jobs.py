@@ -19,6 +19,7 @@ from verl_compat.check.project import Job
 from verl_compat.config.composition import Composition, MissingConfigError
 from verl_compat.config.job import Opaque
 from verl_compat.config.overrides import parse_overrides
+from verl_compat.config.verdicts import WORKERS
 from verl_compat.errors import ConfigError
 
 OVERRIDE = re.compile(r"(\+\+|\+|(~)|)([A-Za-z_]\w*(?:\.[\w-]+)*)(?(2)(?:=|$)|=)")
@@ -152,9 +153,9 @@ def _as_meant(compositions: dict[str, Composition], arguments: list[Word]) -> di
 
 
 def _note_workers(job: Job, settings: list[Setting], compositions: Iterable[Composition]) -> None:
-    given = [setting.value for setting in settings if setting.key == keys.WORKERS]
+    given = [setting.value for setting in settings if setting.key == WORKERS]
     for composition in compositions:
-        chosen = given[-1] if given else composition.own_values.get(keys.WORKERS)
+        chosen = given[-1] if given else composition.own_values.get(WORKERS)
         for place in (part.file.place for part in composition.parts):
             if isinstance(place, Path):
                 job.project.workers.setdefault(place, set()).add(chosen and str(chosen))

@@ -10,23 +10,22 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from verl_compat.catalog import KNOWN_RELEASES, config_keys
+from verl_compat.catalog.releases import read_ranges
 from verl_compat.check.findings import Finding, Releases, Source
 from verl_compat.check.project import REFERENCE, Job
 from verl_compat.config.composition import Composition
 from verl_compat.config.interpolation import resolve
 from verl_compat.config.removals import is_other_backends
-from verl_compat.config.report import Change
+from verl_compat.config.report import Change, SettingError
 from verl_compat.config.schema import ASYNC_SECTIONS, Schema
 from verl_compat.config.translation import CONFIG_NAMES, run_job, schema_for
 from verl_compat.config.tree import Flat, lineage
-from verl_compat.config.verdicts import ACTOR, ALWAYS_READ, MEANINGS
+from verl_compat.config.typos import suggestion
+from verl_compat.config.verdicts import ACTOR, ALWAYS_READ, Meaning
 from verl_compat.errors import ConfigError
 
 #: Translation leaves a reference to the environment alone, so it stands for any value that is not written out.
 UNKNOWN = "${oc.env:UNKNOWN}"
-
-#: Up to 0.7.1 it chooses the workers, and so which name of a setting is read.
-WORKERS = "trainer.use_legacy_worker_impl"
 
 _RULES = {"moved": "moved-key", "split": "moved-key", "removed": "removed-key", "inert": "inert-key"}
 _PROBLEMS = {
@@ -36,12 +35,10 @@ _PROBLEMS = {
     "invalid-value": "has a value that does not work",
     "changed-meaning": "means something else",
 }
-_LEGACY_REWARD = ("custom_reward_function.", "reward_model.", "sandbox_fusion.")
 #: These are converted together, so ``fix`` rewrites all of them or none.
 _CORRECTION = "algorithm.rollout_"
 _MOST_REFUSALS = 20
 BOTH = "`++` works on every release."
-NEVER = "No release has it. Check the spelling, or add a key of your own with `+`."
 
 
 @dataclass(eq=False)
@@ -90,6 +87,10 @@ class _Fault(NamedTuple):
     rule: str
     problem: str
     advice: str
+    #: Writing `++` before the key is all that it takes.
+    needs_plus: bool = False
+    #: No release has the key, so nothing can take its place.
+    is_unknown: bool = False
 
 
 @dataclass
@@ -100,6 +101,7 @@ class _Outcome:
     given: Flat
     changes: dict[str, list[Change]] = field(default_factory=dict)
     results: dict[str, Flat] = field(default_factory=dict)
+    meanings: dict[Change, Meaning] = field(default_factory=dict)
 
 
 def judge(source: Source, job: Job, launch: Launch) -> dict[Setting, Rewrite]:
@@ -109,8 +111,9 @@ def judge(source: Source, job: Job, launch: Launch) -> dict[Setting, Rewrite]:
     outcomes = [_translate(launch, release) for release in reversed(KNOWN_RELEASES) if release in launch.releases]
     rewrites, left = {}, []
     for setting in launch.settings:
-        findings = _report(source, job, launch, setting, outcomes) if setting.offset >= 0 else []
-        new = _rewritten(job, launch, setting, findings, outcomes[0]) if findings and launch.may_rewrite else None
+        reported = _report(source, job, launch, setting, outcomes) if setting.offset >= 0 else {}
+        findings = list(reported.values())
+        new = _rewritten(job, launch, setting, list(reported), outcomes[0]) if findings and launch.may_rewrite else None
         if new is not None and all(job.wants(source, finding) for finding in findings):
             rewrites[setting] = Rewrite(findings, new)
         if (findings and setting not in rewrites) or not setting.is_literal:
@@ -168,16 +171,19 @@ def _is_own(launch: Launch, setting: Setting) -> bool:
     return all(hydra_takes(setting, composition) for composition in found)
 
 
-def _report(source: Source, job: Job, launch: Launch, setting: Setting, outcomes: list[_Outcome]) -> list[Finding]:
+def _report(
+    source: Source, job: Job, launch: Launch, setting: Setting, outcomes: list[_Outcome]
+) -> dict[_Fault, Finding]:
     """One finding for each kind of fault, with the advice of the newest release that has it."""
-    found: dict[tuple[str, str], Finding] = {}
+    newest: dict[tuple[str, str], _Fault] = {}
+    found: dict[_Fault, Finding] = {}
     for outcome in outcomes:
-        for rule, problem, advice in _faults(job, launch, setting, outcome):
-            if (rule, problem) not in found:
-                place = setting.offset, rule, setting.key, (), f"`{setting.key}` {problem}"
-                found[rule, problem] = source.add(*place, advice, setting.statement_line)
-            found[rule, problem].fails_on |= {outcome.schema.release}
-    return list(found.values())
+        for each in _faults(job, launch, setting, outcome):
+            if (fault := newest.setdefault((each.rule, each.problem), each)) not in found:
+                place = setting.offset, fault.rule, setting.key, (), f"`{setting.key}` {fault.problem}"
+                found[fault] = source.add(*place, fault.advice, setting.statement_line)
+            found[fault].fails_on |= {outcome.schema.release}
+    return found
 
 
 def schema_of(composition: Composition, given: Flat, release: str) -> Schema:
@@ -202,12 +208,12 @@ def _translate(launch: Launch, release: str) -> _Outcome:
         try:
             done = run_job(dict(usable), None, outcome.schema, explicit=explicit)
         except ConfigError as error:
-            # A wrong type, or two names of one setting. The message begins with the key.
-            subject = str(error).replace("=", " ").partition(" ")[0]
+            subject = error.key if isinstance(error, SettingError) else ""
             for key in [key for key in usable if subject in lineage(key)] or list(usable)[:1]:
                 outcome.changes[key] = [Change(key, "invalid", str(error), lost=True)]
                 del usable[key]
             continue
+        outcome.meanings = done.meanings
         for change in done.changes:
             outcome.changes.setdefault(change.key, []).append(change)
         for key, value in done.values.items():
@@ -235,11 +241,14 @@ def _faults(job: Job, launch: Launch, setting: Setting, outcome: _Outcome) -> It
             yield _Fault("moved-key", "refers to a key that has another name", f"Write {result[key]}.")
     if key in result and setting.prefix is not None and not _takes_prefix(job, launch, setting, outcome.schema):
         if setting.prefix == "+":
-            yield _Fault("override-prefix", "is already in the config, so Hydra refuses the `+`", BOTH)
+            yield _Fault(
+                "override-prefix", "is already in the config, so Hydra refuses the `+`", BOTH, needs_plus=True
+            )
         elif _is_verls(key, outcome.schema):
-            yield _Fault("override-prefix", "is not in the YAML, so Hydra needs a `+`", BOTH)
+            yield _Fault("override-prefix", "is not in the YAML, so Hydra needs a `+`", BOTH, needs_plus=True)
         else:
-            yield _Fault("override-prefix", "is not in the config, so Hydra refuses it", NEVER)
+            advice = f"No release has it. {suggestion(key, outcome.schema)} Add a key of your own with `+`."
+            yield _Fault("override-prefix", "is not in the config, so Hydra refuses it", advice, is_unknown=True)
 
 
 def _fault(job: Job, launch: Launch, setting: Setting, outcome: _Outcome, change: Change) -> _Fault | None:
@@ -247,12 +256,10 @@ def _fault(job: Job, launch: Launch, setting: Setting, outcome: _Outcome, change
     rule, advice = _RULES.get(change.kind, "invalid-value"), change.message
     if change.kind == "meaning" and change.lost:
         rule = "changed-meaning"
-        for meaning in MEANINGS:
-            if meaning.key == key and meaning.how in change.message:
-                since = KNOWN_RELEASES.index(meaning.since)
-                if schema.meets(f"{meaning.since}-") and (job.releases | job.written_for) & set(KNOWN_RELEASES[:since]):
-                    return _Fault(rule, _PROBLEMS[rule], f"From {meaning.since}, {meaning.how}.")
-                return None
+        if meaning := outcome.meanings.get(change):
+            later = read_ranges(f"{meaning.since}-")
+            is_changed = schema.release in later and not (job.releases | job.written_for) <= later
+            return _Fault(rule, _PROBLEMS[rule], f"From {meaning.since}, {meaning.how}.") if is_changed else None
     if change.kind in ("invalid", "meaning") and setting.value != outcome.given[key]:
         return None  # a later override takes its place
     is_beside_new = change.to and all(name in outcome.given for name in change.to)
@@ -278,7 +285,7 @@ def _must_stay(job: Job, launch: Launch, setting: Setting, schema: Schema) -> bo
 def _is_legacy_reward(job: Job, launch: Launch, setting: Setting, schema: Schema) -> bool:
     """Whether this is an old reward key, on a release that still takes it without a word."""
     is_taken = setting.prefix is None or _takes_prefix(job, launch, setting, schema, is_known=True)
-    return setting.key.startswith(_LEGACY_REWARD) and schema.meets("0.7.1-") and is_taken
+    return schema.is_old_reward(setting.key) and is_taken
 
 
 def _is_migrated(launch: Launch, outcome: _Outcome, key: str) -> bool:
@@ -323,12 +330,12 @@ def _is_verls(key: str, schema: Schema) -> bool:
 
 
 def _rewritten(
-    job: Job, launch: Launch, setting: Setting, findings: list[Finding], outcome: _Outcome
+    job: Job, launch: Launch, setting: Setting, faults: list[_Fault], outcome: _Outcome
 ) -> list[tuple[str, str, Any]] | None:
     key, prefix = setting.key, setting.prefix
-    if all(finding.advice == BOTH for finding in findings) and job.target is None and prefix != "~":
+    if all(fault.needs_plus for fault in faults) and job.target is None and prefix != "~":
         return [("++", key, setting.value)]
-    if job.target is None or any(finding.advice == NEVER for finding in findings):
+    if job.target is None or any(fault.is_unknown for fault in faults):
         return None
     if is_other_backends(key, outcome.schema):
         return None  # as likely, the backend is chosen in a way that we do not see

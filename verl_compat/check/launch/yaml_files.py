@@ -12,13 +12,14 @@ from verl_compat.check import absence
 from verl_compat.check.findings import Edit, Source, UnreadableError
 from verl_compat.check.launch import jobs, keys, other_configs, shell_scripts, yaml_edits
 from verl_compat.check.launch.configs import CHECKOUT_PATH
-from verl_compat.check.launch.keys import UNKNOWN, WORKERS, Launch, Setting
+from verl_compat.check.launch.keys import UNKNOWN, Launch, Setting
 from verl_compat.check.launch.shell_text import Piece, Word
 from verl_compat.check.launch.yaml_tree import Entry, entries
 from verl_compat.check.project import REFERENCE, Job
 from verl_compat.config.comments import package_of
 from verl_compat.config.composition import MissingConfigError
 from verl_compat.config.translation import CONFIG_NAMES
+from verl_compat.config.verdicts import WORKERS
 from verl_compat.errors import ConfigError
 
 _OWN_SECTIONS = ("actor_rollout_ref", "custom_reward_function")

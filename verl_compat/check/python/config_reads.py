@@ -6,7 +6,7 @@ import ast
 import re
 from functools import cache
 
-from verl_compat.catalog import KNOWN_RELEASES, RELEASES, config_files, config_keys, span
+from verl_compat.catalog import KNOWN_RELEASES, RELEASES, config_keys, span
 from verl_compat.check.findings import Releases
 from verl_compat.check.project import Project
 from verl_compat.check.python import guards
@@ -30,8 +30,6 @@ SECTIONS = frozenset(
         "trainer",
     ]
 )
-_OLD_REWARD = ("custom_reward_function.", "reward_model.")
-_STUBS = f"{config_files.TRAINER}/legacy_reward_impl"
 _CHAIN = re.compile(rf"\.(?:(?<=config\.)|(?<=cfg\.)|(?<=conf\.))((?:{'|'.join(SECTIONS)})(?:\.\w+){{2,}})".encode())
 _QUOTED = re.compile(rb"""actor_rollout_ref(?<=["']actor_rollout_ref)[\w.]+(?=["'])""")
 
@@ -92,7 +90,7 @@ def get(context: Context, call: ast.Call, section: str, name: str) -> Values:
 
 def _check_stub(context: Context, node: ast.expr, key: str) -> None:
     """From 0.7.1 the old reward keys are there and hold None, so that a read neither fails nor gets the value."""
-    empty = context.live & _stub_releases(key) if key.startswith(_OLD_REWARD) else ()
+    empty = context.live & _stub_releases(key)
     if empty and not context.is_muted and not context.project.has_key(key):
         # Code that reads the new name too is written for both.
         context.report(
@@ -101,14 +99,18 @@ def _check_stub(context: Context, node: ast.expr, key: str) -> None:
             key,
             empty,
             f"`{key}` is always None",
-            _advice(key, _stub_releases(key)).partition(". ")[2],
+            _new_names(key, _stub_releases(key)),
             unless=lambda: bool(re.search(r"""(?:config|cfg)(?:\.|\W+(?:get\W+)?["'])reward\b""", context.source.text)),
         )
 
 
 @cache
 def _stub_releases(key: str) -> Releases:
-    return frozenset(release for release in KNOWN_RELEASES if key in config_files.values(_STUBS, release))
+    if "reward" not in key or key not in config_keys.all_keys():
+        return frozenset()  # a quick no, which spares most projects the import of the translator
+    from verl_compat.config.schema import Schema
+
+    return frozenset(release for release in KNOWN_RELEASES if Schema(release).is_stub(key))
 
 
 def having(context: Context, section: str, name: str) -> Values:
@@ -137,8 +139,12 @@ def _releases_with(key: str) -> Releases:
     return frozenset(found)
 
 
-@cache
 def _advice(key: str, missing: Releases) -> str:
+    return f"It is in {span(_releases_with(key))}. {_new_names(key, missing)}".rstrip()
+
+
+@cache
+def _new_names(key: str, missing: Releases) -> str:
     from verl_compat.config.moves import home
     from verl_compat.config.removals import gone_verdict
     from verl_compat.config.schema import Schema
@@ -146,8 +152,7 @@ def _advice(key: str, missing: Releases) -> str:
     homes: dict[str, list[str]] = {}
     for release in sorted(missing):
         homes.setdefault(home(key, Schema(release)), []).append(release)
-    words = [f"It is in {span(_releases_with(key))}."]
-    words += [f"On {span(releases)} read {name}." for name, releases in homes.items() if name != key]
+    words = [f"On {span(releases)} read {name}." for name, releases in homes.items() if name != key]
     if key in homes and (verdict := gone_verdict(key)):
         words.append(verdict.advice)
     return " ".join(words)

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from functools import cache
 
 from verl_compat.catalog import KNOWN_RELEASES, span, usage, verdicts
+from verl_compat.catalog.generations import LEGACY_WORKERS
+from verl_compat.catalog.releases import read_ranges
 from verl_compat.check.absence import dotted
 from verl_compat.check.python import guards
 from verl_compat.check.python.context import Context
@@ -23,46 +25,11 @@ WORKER_GROUP = re.compile(r"(^|_)(wg|worker_group)$")
 _BATCH_RPCS = ("compute_log_prob", "compute_ref_log_prob", "compute_values", "update_actor", "update_critic")
 _DATAPROTO_PARTS = ("batch", "meta_info", "non_tensor_batch")
 _WORKERS = "verl_compat.Workers and verl_compat.Rollout drive the workers of every release."
-_SYNC = "Weights travel through a checkpoint engine. verl_compat.Rollout.sync_weights works on every release."
-#: The fully async recipe's workers had these, and no wheel did.
-_RECIPE_RPCS = (
-    "get_actor_weights_info",
-    "set_actor_weights_info",
-    "create_weight_sync_group",
-    "init_checkpoint_engine",
-    "sync_rollout_weights",
-    "sync_rollout_weights_by_checkpoint",
-)
-
-_OLD_TRAINER = "FullyAsyncRayPPOTrainer had it, and verl_compat's class of that name still does."
-_MEMBER_NOTES = {
-    "SeparateRayPPOTrainer._log_rollout": f"Its successor is _fit_dump_data. {_OLD_TRAINER}",
-    "SeparateRayPPOTrainer._collect_metrics": f"Its successor is _fit_collect_metrics. {_OLD_TRAINER}",
-    **{
-        f"SeparateRayPPOTrainer.{name}": "FullyAsyncRayPPOTrainer had it. Its steps are the _fit_ methods now."
-        for name in ("_prepare_generate_batch", "_post_generate_batch", "_process_batch_common")
-    },
-    **{
-        f"AgentLoopManager.{name}": "From 0.7.1 the checkpoint manager does this. verl_compat.Rollout has "
-        ".sleep() and .wake() on every release."
-        for name in ("sleep", "wake_up")
-    },
-    **{
-        f"AgentLoopManager.{name}": "From 0.8.0 LLMServerManager owns the servers. verl_compat.Rollout has "
-        ".addresses, .client and .sync_weights() on every release."
-        for name in ("server_addresses", "server_handles", "rollout_replicas", "clear_kv_cache")
-    },
-    **{
-        f"AgentLoopManager.{name}": "verl_compat.Rollout.create(config, workers) starts it on every release."
-        for name in ("create", "__init__")
-    },
-    "RayPPOTrainer.__init__": "From 0.7.1 the reward comes from reward.custom_reward_function, not from "
-    "reward_fn. verl_compat.run takes it on every release.",
-}
+_SYNC = "A checkpoint engine sends the weights. verl_compat.Rollout.sync_weights works on every release."
 
 
 def note_on_member(class_path: str, name: str) -> str:
-    return _MEMBER_NOTES.get(f"{class_path.partition(':')[2]}.{name}", "")
+    return verdicts.ADVICE.get(f"{class_path.partition(':')[2]}.{name}", "")
 
 
 def check_use(context: Context, node: ast.expr, things: Values) -> None:
@@ -93,7 +60,7 @@ def check_call(context: Context, call: ast.Call, origin: str, release: str) -> N
     if origin == f"{_SEPARATION}:create_resource_pool_manager" and any(map(_is_rollout_role, ast.walk(call))):
         problem = f"`{subject}` builds no pool for Role.Rollout"
         context.report("changed-contract", call, subject, [release], problem, f"{ours} does.")
-    if origin == _ROLE_MAPPING[0] and named("verl.workers.fsdp_workers", release):
+    if origin == _ROLE_MAPPING[0] and release in read_ranges(LEGACY_WORKERS):
         problem = f"`{subject}` raises unless trainer.use_legacy_worker_impl=disable"
         context.report("changed-contract", call, subject, [release], problem, f"{ours} sets that key.")
 
@@ -131,14 +98,14 @@ def check_subscript(context: Context, node: ast.Subscript, owners: Values) -> No
 def having_rpc(name: str, live: frozenset[str]) -> Values:
     """What ``hasattr(worker_group, name)`` says. Which workers the group holds is unknown, so only a no is certain."""
     true = frozenset(release for release in live if name in usage.rpcs(release))
-    is_verls = name in _RECIPE_RPCS or any(name in usage.rpcs(release) for release in KNOWN_RELEASES)
+    is_verls = name in verdicts.RECIPE_RPCS or any(name in usage.rpcs(release) for release in KNOWN_RELEASES)
     return guards.answer(true, live, live) if is_verls else {}
 
 
 def check_rpc(context: Context, call: ast.Call, name: str, arguments: list[Values]) -> Values:
     """A call on something that is named like a worker group, whose methods are those of its workers."""
     present = [release for release in KNOWN_RELEASES if name in usage.rpcs(release)]
-    missing = context.live.difference(present) if present or name in _RECIPE_RPCS else ()
+    missing = context.live.difference(present) if present or name in verdicts.RECIPE_RPCS else ()
     if missing and not any(named(f"verl.single_controller.ray.base:RayWorkerGroup.{name}", r) for r in missing):
         context.report(
             "missing-member",
@@ -161,7 +128,7 @@ def check_rpc(context: Context, call: ast.Call, name: str, arguments: list[Value
 def check_reply(context: Context, replies: Values, attribute: str) -> None:
     """A worker's reply that is used as a DataProto."""
     for release, reply in replies.items() if attribute in _DATAPROTO_PARTS else ():
-        if isinstance(reply, Reply) and reply.origin in _BATCH_RPCS and not named("verl.workers.fsdp_workers", release):
+        if isinstance(reply, Reply) and reply.origin in _BATCH_RPCS and release not in read_ranges(LEGACY_WORKERS):
             name = reply.origin
             context.report(
                 "changed-contract",
@@ -184,7 +151,7 @@ def _changes() -> dict[str, list[verdicts.Verdict]]:
 
 
 def _from(first: str, releases: Iterable[str]) -> frozenset[str]:
-    return frozenset(KNOWN_RELEASES[KNOWN_RELEASES.index(first) :]).intersection(releases)
+    return read_ranges(f"{first}-").intersection(releases)
 
 
 def _check_config_or_roles(context: Context, call: ast.Call, used: Values, verdict: verdicts.Verdict) -> bool:
@@ -203,7 +170,7 @@ def _check_config_or_roles(context: Context, call: ast.Call, used: Values, verdi
 
 
 def _is_keywords_only(node: ast.expr, verdict: verdicts.Verdict) -> bool:
-    return "by keyword" in verdict.note and isinstance(node, ast.Call) and len(node.args) <= 1
+    return verdict.same_by_keyword and isinstance(node, ast.Call) and len(node.args) <= 1
 
 
 def _is_rollout_role(node: ast.AST) -> bool:

@@ -7,26 +7,12 @@ import re
 from typing import TYPE_CHECKING
 
 from verl_compat.catalog import KNOWN_RELEASES, bounds
+from verl_compat.catalog.verdicts import GONE_METHODS as GONE_METHODS, GONE_NAMES as GONE_NAMES
 from verl_compat.check.python.values import last_name
 
 if TYPE_CHECKING:
     from verl_compat.check.python.context import Context, Located
 
-_CACHES = "HybridCache HybridChunkedCache OffloadedCache OffloadedStaticCache SinkCache SlidingWindowCache"
-#: Names that 4.57 has at its top and 5 has not, with what to use. Only those that training code uses.
-GONE_NAMES = {
-    "AutoModelForVision2Seq": "AutoModelForImageTextToText",
-    "AutoModelWithLMHead": "AutoModelForCausalLM",
-    "MODEL_FOR_VISION_2_SEQ_MAPPING": "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING",
-    "SpecialTokensMixin": "PreTrainedTokenizerBase",
-    **dict.fromkeys(_CACHES.split(), "DynamicCache"),
-}
-#: The same for a tokenizer's methods.
-GONE_METHODS = {
-    "batch_encode_plus": "Call the tokenizer itself.",
-    "build_inputs_with_special_tokens": "Call the tokenizer with add_special_tokens=True.",
-    "prepare_for_model": "Call the tokenizer itself.",
-}
 WATCHED = frozenset([*GONE_NAMES, *GONE_METHODS, "apply_chat_template", "rope_theta"])
 
 _TEMPLATE_CALL = re.compile(rb"tokenizer\.apply_chat_template\(((?:[^()]|\([^()]*\))*)")
