@@ -17,7 +17,9 @@ _BACKPORT = "algorithms ray_trainer receiver set_up weight_sync workers"
 MODULES: dict[str, tuple[str, ...]] = {
     "agent_loop.shipping": ("cluster.shipping",),
     "check.launch.command_line": ("running.command_line",),
+    "check.launch.yaml_tree": ("check.yaml_tree",),
     "check.start": ("running.start",),
+    "config.job": ("config.state",),
     "names.lookup": ("native.lookup", "catalog.history"),
     "names.old_manager": ("native.rollout.old_manager",),
     "names.old_trainer": ("native.trainer.old_trainer",),

@@ -16,8 +16,6 @@ CHECKPOINT_ENGINES = {
 }
 #: The upstream plugins that those engines replace.
 _REPLACED_PLUGINS = {"wpi_verl_plugin": "wpi"}
-#: The commands of `verl-compat` that adapters define.
-COMMANDS = {"wpi-driver": "verl_compat_adapters.wpi.command:command"}
 #: Modules with a `job_variables()` and a `pinning_required_by()`.
 _SETTINGS = ("verl_compat_adapters.timeslice.settings",)
 

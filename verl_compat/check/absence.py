@@ -11,7 +11,7 @@ from verl_compat.catalog.stable_names import STABLE_NAMES, is_ours
 from verl_compat.catalog.stored import all_modules, api
 from verl_compat.catalog.verdicts import SAME_CONTRACT
 from verl_compat.check.findings import Releases, Source
-from verl_compat.check.project import Job
+from verl_compat.check.project import FileTask
 
 
 def dotted(path: str) -> str:
@@ -31,15 +31,15 @@ def rule_for(path: str, releases: Releases) -> str:
     return "missing-name" if name and any(api(r).find(module) for r in releases) else "missing-module"
 
 
-def report(source: Source, job: Job, offset: int, path: str, rule: str = "", statement_line: int = 0) -> Releases:
+def report(source: Source, task: FileTask, offset: int, path: str, rule: str = "", statement_line: int = 0) -> Releases:
     """Reports the releases that lack a path named outside Python code, and gives those that have it."""
-    missing = frozenset(release for release in job.releases if not api(release).find(path))
+    missing = frozenset(release for release in task.releases if not api(release).find(path))
     if missing:
         problem = f"`{dotted(path)}` is missing"
         source.add(
             offset, rule or rule_for(path, missing), dotted(path), missing, problem, advice(path), statement_line
         )
-    return job.releases - missing
+    return task.releases - missing
 
 
 @cache

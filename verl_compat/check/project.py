@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from verl_compat.check.findings import Finding, Releases, Source, UnreadableError
-from verl_compat.check.python.modules import Modules
 
-if TYPE_CHECKING:
-    from verl_compat.check.launch.configs import Configs
-    from verl_compat.check.launch.placements import Placements
+T = TypeVar("T")
 
 REFERENCE = r"\$\{\s*(?:oc\.select:\s*)?(\w+(?:\.\w+)+)"
 
@@ -32,13 +30,16 @@ class Project:
         self._files = files
         self._search = cache(lambda pattern: re.search(pattern.encode(), self._python) is not None)
         self._yaml_keys = cache(_keys_in)
-        self.modules = Modules({file.path: file.data for file in files if file.kind == "python"})
-        self._keys_read = cache(self._read_in)
+        #: What each `once_per_project` function has made.
+        self.made: dict[object, Any] = {}
         self.has_key = cache(self._has_key)
         #: The keys of overrides that `fix` leaves, and that Hydra takes only while the config has them.
         self.overridden: set[str] = set()
         #: For each config file, the workers that the jobs which take it in choose. None stands for verl's default.
         self.workers: dict[Path, set[str | None]] = {}
+
+    def files(self, kind: str) -> dict[Path, bytes]:
+        return {file.path: file.data for file in self._files if file.kind == kind}
 
     def defines(self, member: str) -> bool:
         return self._search(rf"def {member}\b") or self._search(rf"\.{member}\b *(:[^=\n]+)?=[^=]")
@@ -65,40 +66,15 @@ class Project:
         """Whether a script of the project takes in a file of this name."""
         return name.encode(errors="replace") in self._sourced
 
-    def reads(self, key: str, program: Path | None = None) -> bool:
-        """Whether the project's code reads this key of the config. The code beside ``program`` counts too."""
-        from verl_compat.check.launch.reads import is_read
-
-        return is_read(key, self._keys_read(None)) or bool(program and is_read(key, self._keys_read(program.parent)))
-
     def refers_to(self, key: str) -> set[Path]:
         """The YAML files and scripts that have a `${...}` for this key."""
         return self._references.get(key.encode(errors="replace"), set())
-
-    @cached_property
-    def configs(self) -> Configs:
-        from verl_compat.check.launch.configs import Configs
-
-        return Configs()
 
     @cached_property
     def has_hydra_configs(self) -> bool:
         """A quick look, which spares other projects the import of Hydra."""
         yaml = (data for kind, data, _ in self._files if kind == "yaml")
         return b"hydra.main" in self._python or any(re.search(rb"(?m)^\W{0,3}defaults:", data) for data in yaml)
-
-    @cached_property
-    def placements(self) -> Placements:
-        from verl_compat.check.launch.placements import Placements
-
-        yaml = {file.path: file.data for file in self._files if file.kind == "yaml"}
-        programs = (file.path for file in self._files if file.kind == "python" and b"hydra.main" in file.data)
-        return Placements(self.configs, yaml, programs)
-
-    def _read_in(self, folder: Path | None) -> set[str]:
-        from verl_compat.check.launch.reads import keys_read, keys_read_under
-
-        return keys_read(self._python.decode(errors="replace")) if folder is None else keys_read_under(folder)
 
     @cached_property
     def _sourced(self) -> set[bytes]:
@@ -127,8 +103,20 @@ class Project:
         return set(re.findall(rb"@register\b(?s:.{0,600}?)\bdef (\w+)", self._python))
 
 
+def once_per_project(make: Callable[[Project], T]) -> Callable[[Project], T]:
+    """For an index of the whole project, which is made when it is first asked for."""
+
+    @wraps(make)
+    def get(project: Project) -> T:
+        if make not in project.made:
+            project.made[make] = make(project)
+        return project.made[make]
+
+    return get
+
+
 def _keys_in(data: bytes) -> set[str]:
-    from verl_compat.check.launch.yaml_tree import entries
+    from verl_compat.check.yaml_tree import entries
 
     with suppress(UnreadableError):
         return {entry.key for entry in entries(data.decode("utf-8", "replace"))}
@@ -136,8 +124,8 @@ def _keys_in(data: bytes) -> set[str]:
 
 
 @dataclass(frozen=True)
-class Job:
-    """What is asked about one file."""
+class FileTask:
+    """What the check of one file is asked to do."""
 
     project: Project
     releases: Releases
@@ -154,3 +142,6 @@ class Job:
             return False
         silenced = source.silenced.get(finding.line, set()) | source.silenced.get(finding.statement_line, set())
         return not silenced & {finding.rule, "*"}
+
+
+Job = FileTask  # its released name

@@ -16,8 +16,9 @@ from pathlib import Path
 from verl_compat.catalog import KNOWN_RELEASES, RELEASES
 from verl_compat.check import files
 from verl_compat.check.findings import Finding, Releases, Source, UnreadableError
-from verl_compat.check.project import File, Job, Project
+from verl_compat.check.project import File, FileTask, Project
 from verl_compat.check.python import config_reads, transformers_calls
+from verl_compat.check.python.modules import modules_of
 from verl_compat.check.rules import SEVERITIES, UNREADABLE
 from verl_compat.check.settings import Settings, SettingsFinder
 
@@ -85,24 +86,25 @@ def survey(paths: Iterable[Path], request: Request) -> Survey:
             data = files.read_bytes(path)
             read[path] = File(files.kind_of(path, data), data, path)
     project = Project(list(read.values()))
+    modules = modules_of(project)
     result.file_count = len(read)
     is_small = sum(len(file.data) for file in read.values()) <= _PARSED_WHOLE
-    jobs = {path: _job(path, finder.of(path.parent), project, request, result) for path in read}
+    tasks = {path: _task(path, finder.of(path.parent), project, request, result) for path in read}
     checked: dict[Path, Source] = {}
 
     def check(path: Path) -> None:
-        if jobs[path].releases:
+        if tasks[path].releases:
             with _reporting(path, result):
-                checked[path] = _check(read[path], jobs[path])
+                checked[path] = _check(read[path], tasks[path])
 
     with _seldom_collecting():
         wanted = {path for path, file in read.items() if path in named or _may_use_verl(file, project)}
-        project.modules.read, project.modules.wanted = check, {path for path in wanted if read[path].kind == "python"}
-        project.modules.read_all()
-        wanted |= project.modules.wanted
+        modules.read, modules.wanted = check, {path for path in wanted if read[path].kind == "python"}
+        modules.read_all()
+        wanted |= modules.wanted
         # Scripts first, since the YAML must keep the keys that they go on overriding.
         for path in sorted(read, key=lambda path: not _starts_jobs(read[path])):
-            if path not in project.modules.wanted and (path in wanted or is_small):
+            if path not in modules.wanted and (path in wanted or is_small):
                 check(path)
     sources = [checked[path] for path in read if path in wanted and path in checked]
     if request.since:
@@ -118,10 +120,10 @@ def _drop_old(source: Source, since: str) -> int:
     return count - len(source.findings)
 
 
-def _check(file: File, job: Job) -> Source:
+def _check(file: File, task: FileTask) -> Source:
     source = _decode(file.path, file.kind, file.data)
-    import_module(f"verl_compat.check.{_READERS[file.kind]}").check(source, job)
-    source.findings = [finding for finding in source.findings if job.wants(source, finding)]
+    import_module(f"verl_compat.check.{_READERS[file.kind]}").check(source, task)
+    source.findings = [finding for finding in source.findings if task.wants(source, finding)]
     if source.findings and _is_generated(file.path, file.data):
         for finding in source.findings:
             finding.edits = ()
@@ -141,7 +143,7 @@ def _own_files(named: Iterable[Path], finder: SettingsFinder, result: Survey) ->
                 yield path
 
 
-def _job(path: Path, settings: Settings, project: Project, request: Request, result: Survey) -> Job:
+def _task(path: Path, settings: Settings, project: Project, request: Request, result: Survey) -> FileTask:
     releases = request.releases or settings.declared.intersection(RELEASES) or frozenset(RELEASES)
     if request.since and not request.releases:
         releases = frozenset(KNOWN_RELEASES[KNOWN_RELEASES.index(request.since) + 1 :]).intersection(RELEASES)
@@ -151,7 +153,7 @@ def _job(path: Path, settings: Settings, project: Project, request: Request, res
     loaded_on = settings.range_of(path)
     rules = (request.select or (settings.select or frozenset(SEVERITIES)) - settings.ignore) - request.ignore
     written_for = (settings.declared or request.written_for) & loaded_on
-    return Job(project, releases & loaded_on, written_for, rules, settings.aliases, request.target)
+    return FileTask(project, releases & loaded_on, written_for, rules, settings.aliases, request.target)
 
 
 def _may_use_verl(file: File, project: Project) -> bool:
@@ -169,7 +171,11 @@ def _starts_jobs(file: File) -> bool:
 
 def _is_placed(path: Path, kind: str, project: Project) -> bool:
     """Whether Hydra puts the file into a config of verl's."""
-    placements = project.placements.of.get(path, ()) if kind == "yaml" and project.has_hydra_configs else ()
+    if kind != "yaml" or not project.has_hydra_configs:
+        return False
+    from verl_compat.check.launch.placements import placements_of  # here, since it loads the translator
+
+    placements = placements_of(project).of.get(path, ())
     return any(found.composition.verl_files or found.composition.has_trainer for found in placements)
 
 

@@ -15,9 +15,9 @@ import click
 from verl_compat.catalog import config_keys
 from verl_compat.config import Change, translate_overrides
 from verl_compat.config.comments import package_of, with_comments
-from verl_compat.config.job import Opaque
 from verl_compat.config.overrides import apply_overrides
-from verl_compat.config.translation import read_settings, run_job, schema_for
+from verl_compat.config.state import Opaque
+from verl_compat.config.translation import read_settings, run_translation, schema_for
 from verl_compat.config.tree import nest
 from verl_compat.config.yaml_file import MAX_BYTES, dump_yaml, parse_yaml
 from verl_compat.errors import ConfigError, VerlCompatWarning
@@ -70,16 +70,16 @@ def _translate_file(
         values = read_settings(nest({package: settings}) if prefix else settings)
         explicit = apply_overrides(values, overrides)
         schema = schema_for(values, target, config_name)
-        job = run_job(values, source, schema, explicit=explicit, pin_defaults=pin_defaults)
+        state = run_translation(values, source, schema, explicit=explicit, pin_defaults=pin_defaults)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from error
-    kept = {key: value for key, value in job.values.items() if not isinstance(value, Opaque)}
+    kept = {key: value for key, value in state.values.items() if not isinstance(value, Opaque)}
     outside = [key for key in kept if not key.startswith(prefix)]
     if outside and "defaults" in settings:
         raise ConfigError(f"{path}: {outside[0]} lies outside its package, {package}. Move that setting by hand.")
     if outside:
         text = re.sub(r"(@package[ \t]+)\S+", r"\1_global_", text, count=1)
     cut = "" if outside else prefix
-    homes = {job.origin(key).removeprefix(prefix): key.removeprefix(cut) for key in reversed(kept)}
+    homes = {state.origin(key).removeprefix(prefix): key.removeprefix(cut) for key in reversed(kept)}
     result = dump_yaml(nest({key.removeprefix(cut): value for key, value in kept.items()}))
-    return with_comments(result, text, homes) if "#" in text else result, job.changes
+    return with_comments(result, text, homes) if "#" in text else result, state.changes

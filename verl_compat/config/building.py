@@ -14,13 +14,13 @@ from verl_compat.catalog import config_keys
 from verl_compat.cluster import environment
 from verl_compat.config.conversions import EXTERNAL_MODULES
 from verl_compat.config.interpolation import referent
-from verl_compat.config.job import Job, Opaque
 from verl_compat.config.model_files import misread_models
 from verl_compat.config.moves import home, homes, spellings
 from verl_compat.config.overrides import apply_overrides, parse_overrides
 from verl_compat.config.report import Translation, announce_losses
 from verl_compat.config.schema import ASYNC_SECTIONS, Schema
-from verl_compat.config.translation import CONFIG_NAMES, read_settings, run_job, schema_for, to_omegaconf
+from verl_compat.config.state import Opaque, TranslationState
+from verl_compat.config.translation import CONFIG_NAMES, read_settings, run_translation, schema_for, to_omegaconf
 from verl_compat.config.tree import Flat, is_index, leaves, lineage, nest
 from verl_compat.config.typos import report_typos
 from verl_compat.config.verdicts import REF
@@ -51,39 +51,39 @@ def build(
         first = config_keys.defaults("0.7.1", "fully_async")
         nest({key: value for key, value in first.items() if key.startswith(ASYNC_SECTIONS)}, tree)
     schema = replace(schema, composed=dict(leaves(tree)))
-    job = run_job(values, source, schema, explicit=explicit, pin_defaults=pin_defaults)
+    state = run_translation(values, source, schema, explicit=explicit, pin_defaults=pin_defaults)
     added = parse_overrides([text for text in overrides if text.lstrip().startswith("+")])
-    report_typos(job, {key for override in added for key in override.values})
-    announce_losses(job.changes, strict)
-    _serve_both_workers(job)
-    if EXTERNAL_MODULES in job.origins and (inherited := os.environ.get(environment.EXTERNAL_MODULES)):
+    report_typos(state, {key for override in added for key in override.values})
+    announce_losses(state.changes, strict)
+    _serve_both_workers(state)
+    if EXTERNAL_MODULES in state.origins and (inherited := os.environ.get(environment.EXTERNAL_MODULES)):
         # Ray's runtime environment would hide the value that the workers inherit.
-        job.values[EXTERNAL_MODULES] = environment.join_modules(inherited, job.values[EXTERNAL_MODULES])
-    _lay_over(tree, job)
-    return Translation(to_omegaconf(tree, struct=True), job.changes)
+        state.values[EXTERNAL_MODULES] = environment.join_modules(inherited, state.values[EXTERNAL_MODULES])
+    _lay_over(tree, state)
+    return Translation(to_omegaconf(tree, struct=True), state.changes)
 
 
 def refuse_losses(config: Any) -> None:
     """Raises ConfigError if the installed verl would ignore or misread a setting of a complete config."""
     values = read_settings(config)
     schema = schema_for(values, None, None)
-    job = run_job(values, schema.release, schema)
+    state = run_translation(values, schema.release, schema)
     problems = [
         f"{change.message} `verl_compat.config.build` carries it over." if change.to else change.message
-        for change in job.changes
-        if change.lost or any(_was_missed(job, key) for key in change.to)
+        for change in state.changes
+        if change.lost or any(_was_missed(state, key) for key in change.to)
     ]
-    problems += misread_models(job)
+    problems += misread_models(state)
     if problems:
         raise ConfigError("\n".join(problems))
 
 
-def _was_missed(job: Job, key: str) -> bool:
-    before = Job(job.given, None, job.target).value(key)
-    is_our_engine = before is None and job.value(key) in map(engine_module, CHECKPOINT_ENGINES)
+def _was_missed(state: TranslationState, key: str) -> bool:
+    before = TranslationState(state.given, None, state.target).value(key)
+    is_our_engine = before is None and state.value(key) in map(engine_module, CHECKPOINT_ENGINES)
     if key.endswith("._target_") or key == EXTERNAL_MODULES or is_our_engine:
         return False  # The program may import the engine by itself.
-    return bool(before != job.value(key))
+    return bool(before != state.value(key))
 
 
 def _take_hydra_keys(values: Flat) -> str | None:
@@ -124,39 +124,39 @@ def _compose(package: Path, backend: str, fully_async: bool) -> dict[str, Any]:
     return tree
 
 
-def _serve_both_workers(job: Job) -> None:
+def _serve_both_workers(state: TranslationState) -> None:
     """Sets the names that other workers read too: a trainer may switch them, and projects bring their own."""
-    target = job.target
+    target = state.target
     legacy, engine = (Schema("0.7.1", target.backend, worker_impl=impl) for impl in ("auto", "disable"))
-    for key in list(job.values):
+    for key in list(state.values):
         names = spellings(key)
-        if homes(names, legacy) == homes(names, engine) or home(key, target) != key or job.is_default(key):
+        if homes(names, legacy) == homes(names, engine) or home(key, target) != key or state.is_default(key):
             continue
         for name in names:
-            if name.key in target.defaults and job.value(name.key) != job.value(key):
-                job.write(name.key, job.value(key), key)
+            if name.key in target.defaults and state.value(name.key) != state.value(key):
+                state.write(name.key, state.value(key), key)
     for option in ("strategy", "use_torch_compile"):
         # The legacy reference policy follows the actor in these, and its engine's section does not.
         key = f"{REF}.fsdp_config.{option}"
-        if key in target.defaults and key not in job.explicit and (key not in job.values or job.is_default(key)):
-            job.values[key] = job.value(f"{REF}.{option}")
+        if key in target.defaults and key not in state.explicit and (key not in state.values or state.is_default(key)):
+            state.values[key] = state.value(f"{REF}.{option}")
 
 
-def _lay_over(tree: dict[str, Any], job: Job) -> None:
-    defaults = job.target.defaults
-    sections = {name for key in job.values for name in lineage(key) if name != key and name in defaults}
+def _lay_over(tree: dict[str, Any], state: TranslationState) -> None:
+    defaults = state.target.defaults
+    sections = {name for key in state.values for name in lineage(key) if name != key and name in defaults}
     for section in sorted(sections):
         # A section that refers to another becomes a copy of it, so that one key can differ.
         if shared := referent(defaults[section], section):
-            nest({section + name[len(shared) :]: job.value(name) for name in _under(shared, job)}, tree)
-    nest({key: value for key, value in job.values.items() if not isinstance(value, Opaque)}, tree)
-    for key, value in job.values.items():
+            nest({section + name[len(shared) :]: state.value(name) for name in _under(shared, state)}, tree)
+    nest({key: value for key, value in state.values.items() if not isinstance(value, Opaque)}, tree)
+    for key, value in state.values.items():
         if isinstance(value, Opaque):
             _delete(tree, key)
 
 
-def _under(section: str, job: Job) -> list[str]:
-    return [key for key in (*job.target.defaults, *job.values) if key.startswith(f"{section}.")]
+def _under(section: str, state: TranslationState) -> list[str]:
+    return [key for key in (*state.target.defaults, *state.values) if key.startswith(f"{section}.")]
 
 
 def _delete(tree: Any, key: str) -> None:

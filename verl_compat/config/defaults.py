@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections import ChainMap
 
 from verl_compat.config.interpolation import has_reference, resolve
-from verl_compat.config.job import Job
 from verl_compat.config.moves import home, spellings
+from verl_compat.config.state import TranslationState
 from verl_compat.config.tree import lineage
 from verl_compat.config.verdicts import CONVERTED, SAME_DEFAULTS, VALUES
 
 
-def compare_defaults(job: Job, pin: bool) -> None:
-    source, target = job.source, job.target
+def compare_defaults(state: TranslationState, pin: bool) -> None:
+    source, target = state.source, state.target
     if source is None or source.release == target.release:
         return
-    before = ChainMap(job.given, source.defaults)  # type: ignore[arg-type]
+    before = ChainMap(state.given, source.defaults)  # type: ignore[arg-type]
     for key, default in source.defaults.items():
         new = home(key, target)
         if new not in target.defaults or target.defaults[new] == default or home(key, source) != key:
@@ -23,15 +23,15 @@ def compare_defaults(job: Job, pin: bool) -> None:
         if key in SAME_DEFAULTS or key in CONVERTED or key.endswith("._target_") or default == "???":
             continue
         names = spellings(key)
-        if any(name in job.values for name in lineage(new)) or any(name.words for name in names):
+        if any(name in state.values for name in lineage(new)) or any(name.words for name in names):
             continue
-        old_value, new_value = resolve(key, before), job.value(new)
+        old_value, new_value = resolve(key, before), state.value(new)
         if old_value == new_value or has_reference(old_value) or has_reference(new_value):
             continue
         text = f"defaults to {old_value!r} in verl {source.release} and to {new_value!r} in {target.release}."
         allowed = all(target.meets(v.works) for v in VALUES if v.key == new and old_value in v.values)
         if pin and allowed:
-            job.write(new, old_value, key)
-            job.report(key, "default", f"{text} It is pinned to {old_value!r}.", to=(new,))
+            state.write(new, old_value, key)
+            state.report(key, "default", f"{text} It is pinned to {old_value!r}.", to=(new,))
         else:
-            job.report(key, "default", f"{text} The old value is not allowed there." if pin else text)
+            state.report(key, "default", f"{text} The old value is not allowed there." if pin else text)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
-from verl_compat.config.job import Job
+from verl_compat.config.state import TranslationState
 from verl_compat.config.verdicts import MODEL
 
 _MODELS = {
@@ -18,11 +18,11 @@ _MODELS = {
 }
 
 
-def misread_models(job: Job) -> Iterator[str]:
+def misread_models(state: TranslationState) -> Iterator[str]:
     """transformers 5 saves the rotary base only inside `rope_parameters`, which 4 does not look at."""
     for key, overridden in _MODELS.items():
-        folder = job.value(key)
-        if not isinstance(folder, str) or job.is_switched_off(key) or job.value(f"{overridden}.rope_theta"):
+        folder = state.value(key)
+        if not isinstance(folder, str) or state.is_switched_off(key) or state.value(f"{overridden}.rope_theta"):
             continue
         file = Path(folder, "config.json").expanduser()
         if _has_only_new_rope(file) and (version := metadata.version("transformers")).startswith("4."):

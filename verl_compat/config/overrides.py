@@ -9,11 +9,11 @@ from itertools import pairwise
 from typing import Any
 
 from verl_compat.catalog import config_keys
-from verl_compat.config.job import Job, Opaque
 from verl_compat.config.moves import spellings
 from verl_compat.config.report import TranslatedOverrides, announce_losses
 from verl_compat.config.schema import ASYNC_SECTIONS
-from verl_compat.config.translation import run_job, schema_for
+from verl_compat.config.state import Opaque, TranslationState
+from verl_compat.config.translation import run_translation, schema_for
 from verl_compat.config.tree import MAX_DEPTH, Flat, is_index, leaves, lineage, nest
 from verl_compat.errors import ConfigError
 
@@ -45,9 +45,9 @@ def translate_overrides(
     schema = schema_for(values, target, config_name)
     if config_name is None and any(map(_needs_fully_async, parsed)):
         schema = replace(schema, fully_async=True)
-    job = run_job(values, source, schema, explicit=list(values), pin_defaults=pin_defaults)
-    announce_losses(job.changes, strict)
-    return TranslatedOverrides(_write(parsed, job), job.changes)
+    state = run_translation(values, source, schema, explicit=list(values), pin_defaults=pin_defaults)
+    announce_losses(state.changes, strict)
+    return TranslatedOverrides(_write(parsed, state), state.changes)
 
 
 def apply_overrides(values: Flat, overrides: Iterable[str]) -> set[str]:
@@ -143,11 +143,11 @@ def _needs_fully_async(override: Override) -> bool:
     return not override.prefix and override.key.startswith(ASYNC_SECTIONS) and override.key in config_keys.all_keys()
 
 
-def _write(parsed: list[Override], job: Job) -> list[str]:
+def _write(parsed: list[Override], state: TranslationState) -> list[str]:
     last = {key: override for override in parsed for key in override.values}
     results: dict[str | None, Flat] = {}
-    for key, value in job.values.items():
-        origin = job.origin(key)
+    for key, value in state.values.items():
+        origin = state.origin(key)
         results.setdefault(origin if origin in last else None, {})[key] = value
     lines: list[str] = []
     deleted: set[str] = set()
@@ -158,41 +158,41 @@ def _write(parsed: list[Override], job: Job) -> list[str]:
         earlier = max((added.get(key, "") for key in override.values), default="")
         added.update(dict.fromkeys(override.values, override.prefix) if "+" in override.prefix else {})
         if earlier and override.prefix == "~":
-            now = {key: value for key, value in now.items() if job.target.declares(key)}
+            now = {key: value for key, value in now.items() if state.target.declares(key)}
         elif earlier and not override.prefix:
             override = replace(override, text=earlier + override.text.strip(), prefix=earlier)
         if not override.values:
             lines.append(override.text)
         elif repr(now) == repr(override.values):
-            prefixes = {_prefix(job, key, override, deleted) for key in now}
+            prefixes = {_prefix(state, key, override, deleted) for key in now}
             lines.append(max(prefixes) + override.text.strip().removeprefix(override.prefix))
         else:
-            lines += [_line(job, key, value, override, deleted) for key, value in now.items()]
+            lines += [_line(state, key, value, override, deleted) for key, value in now.items()]
         deleted |= set(now) if override.prefix == "~" else set()
     unasked = Override("", "", "", {})
-    return lines + [_line(job, key, value, unasked, deleted) for key, value in results.get(None, {}).items()]
+    return lines + [_line(state, key, value, unasked, deleted) for key, value in results.get(None, {}).items()]
 
 
-def _line(job: Job, key: str, value: Any, override: Override, deleted: set[str]) -> str:
+def _line(state: TranslationState, key: str, value: Any, override: Override, deleted: set[str]) -> str:
     same = override.key in override.values and repr(override.values[override.key]) == repr(value)
     text = override.text.partition("=")[2] if same else _spell(value)
     is_bare_deletion = override.prefix == "~" and not text
-    return _prefix(job, key, override, deleted) + (key if is_bare_deletion else f"{key}={text}")
+    return _prefix(state, key, override, deleted) + (key if is_bare_deletion else f"{key}={text}")
 
 
-def _prefix(job: Job, key: str, override: Override, deleted: set[str]) -> str:
+def _prefix(state: TranslationState, key: str, override: Override, deleted: set[str]) -> str:
     if override.prefix in ("~", "++"):
         return override.prefix
     if any(name in deleted for name in lineage(key)):
         return "+"
-    if job.target.declares(key):
-        value = job.values[key]
+    if state.target.declares(key):
+        value = state.values[key]
         return "+" if isinstance(value, dict) and value else ""
     if key not in override.values:
         return "+"
     # A key that needed no plus although verl lacked it comes from the project's own primary config.
-    was_verls = job.source.declares(key) if job.source else key in config_keys.all_keys()
-    return "+" if was_verls or (key in config_keys.all_keys() and job.target.is_free_form(key)) else override.prefix
+    was_verls = state.source.declares(key) if state.source else key in config_keys.all_keys()
+    return "+" if was_verls or (key in config_keys.all_keys() and state.target.is_free_form(key)) else override.prefix
 
 
 def spelled(value: Any) -> str:

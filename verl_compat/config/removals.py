@@ -6,9 +6,9 @@ from typing import Any
 
 from verl_compat.catalog import config_keys, span
 from verl_compat.catalog.config_keys import releases_with
-from verl_compat.config.job import Job
 from verl_compat.config.moves import home
 from verl_compat.config.schema import ASYNC_SECTIONS, Schema
+from verl_compat.config.state import TranslationState
 from verl_compat.config.tree import lineage
 from verl_compat.config.typos import suggestion
 from verl_compat.config.verdicts import ACTOR, ALWAYS_READ, CONVERTED, GONE, Gone
@@ -27,38 +27,38 @@ def is_class_name(key: str, value: Any) -> bool:
     return key.endswith("._target_") and isinstance(value, str) and (not value or value.startswith("verl."))
 
 
-def remove_settings(job: Job) -> None:
-    for key in list(job.values):
-        if key in job.values and not job.target.declares(key) and not _has_place(job, key):
-            _remove(job, key)
+def remove_settings(state: TranslationState) -> None:
+    for key in list(state.values):
+        if key in state.values and not state.target.declares(key) and not _has_place(state, key):
+            _remove(state, key)
 
 
-def take_class_names(job: Job) -> dict[str, str]:
-    return {key: job.values.pop(key) for key, value in job.given.items() if is_class_name(key, value)}
+def take_class_names(state: TranslationState) -> dict[str, str]:
+    return {key: state.values.pop(key) for key, value in state.given.items() if is_class_name(key, value)}
 
 
-def restore_class_names(job: Job, taken: dict[str, str]) -> None:
+def restore_class_names(state: TranslationState, taken: dict[str, str]) -> None:
     """Gives each section that named its dataclass the target's name for it."""
-    filled = {section for key in job.values for section in lineage(key)}
+    filled = {section for key in state.values for section in lineage(key)}
     for key, name in taken.items():
-        new = key if key in job.target.defaults else home(key, job.target)
-        is_extra = key not in config_keys.all_keys() or job.target.is_free_form(key)
-        if new in job.target.defaults:
-            job.write(new, job.target.defaults[new], key)
-            if (new, job.values[new]) != (key, name):
-                job.report(key, "moved", f"is {new}={job.values[new]} in verl {job.target.release}.", to=(new,))
+        new = key if key in state.target.defaults else home(key, state.target)
+        is_extra = key not in config_keys.all_keys() or state.target.is_free_form(key)
+        if new in state.target.defaults:
+            state.write(new, state.target.defaults[new], key)
+            if (new, state.values[new]) != (key, name):
+                state.report(key, "moved", f"is {new}={state.values[new]} in verl {state.target.release}.", to=(new,))
         elif name and is_extra and new.rpartition(".")[0] in filled:
-            job.write(new, name, key)
+            state.write(new, name, key)
         else:
-            job.report(key, "removed", f"does not exist in verl {job.target.release}.")
+            state.report(key, "removed", f"does not exist in verl {state.target.release}.")
 
 
-def _has_place(job: Job, key: str) -> bool:
-    target = job.target
+def _has_place(state: TranslationState, key: str) -> bool:
+    target = state.target
     if target.is_free_form(key):
         return True
-    is_stale = bool(releases_with(job.origin(key))) and target.release not in releases_with(key)
-    if is_stale and job.values[key] is None and key not in job.explicit:
+    is_stale = bool(releases_with(state.origin(key))) and target.release not in releases_with(key)
+    if is_stale and state.values[key] is None and key not in state.explicit:
         return False  # Code that reads an optional key would take the null for its value.
     if key.startswith("checkpoint_engine.") or any(name in ALWAYS_READ for name in lineage(key)):
         return True
@@ -66,20 +66,20 @@ def _has_place(job: Job, key: str) -> bool:
         # Our own separate mode reads these sections on releases that have no fully async config.
         nearest = target.release if target.meets("0.7.1-") else "0.7.1"
         return not releases_with(key) or key in config_keys.defaults(nearest)
-    if verdict := gone_verdict(key) or gone_verdict(job.origin(key)):
+    if verdict := gone_verdict(key) or gone_verdict(state.origin(key)):
         return target.meets(verdict.still_read)
     if field := target.field(key):
-        return _dataclass_takes(job, *field)
+        return _dataclass_takes(state, *field)
     if key in config_keys.defaults(target.release):
         return _backend_of(key) in (None, target.backend)
     # What the source's YAML lacks is the project's own key, whatever other releases call so.
-    known = job.source.defaults if job.source else config_keys.all_keys()
-    return not any(name in known for name in (*lineage(key), job.origin(key)))
+    known = state.source.defaults if state.source else config_keys.all_keys()
+    return not any(name in known for name in (*lineage(key), state.origin(key)))
 
 
-def _dataclass_takes(job: Job, section: str, name: str) -> bool:
-    target = job.target
-    class_path = job.given.get(f"{section}._target_", "")
+def _dataclass_takes(state: TranslationState, section: str, name: str) -> bool:
+    target = state.target
+    class_path = state.given.get(f"{section}._target_", "")
     if not is_class_name(f"{section}._target_", class_path):
         return True
     if target.composed is not None and str(detect().version) != target.release:
@@ -105,14 +105,14 @@ def _backend_of(key: str) -> str | None:
     return "megatron" if "megatron" in parts else "fsdp" if {"fsdp", "fsdp_config"} & set(parts) else None
 
 
-def _remove(job: Job, key: str) -> None:
-    target, value = job.target, job.value(key)
-    verdict = gone_verdict(key) or gone_verdict(job.origin(key))
+def _remove(state: TranslationState, key: str) -> None:
+    target, value = state.target, state.value(key)
+    verdict = gone_verdict(key) or gone_verdict(state.origin(key))
     # A null says nothing, unless it switches off what is on by default.
-    is_empty = value in (None, {}, []) and not releases_with(job.origin(key))
-    harmless = is_empty or job.is_default(key) or bool(verdict and _is_harmless(verdict, value))
+    is_empty = value in (None, {}, []) and not releases_with(state.origin(key))
+    harmless = is_empty or state.is_default(key) or bool(verdict and _is_harmless(verdict, value))
     if key == "model_engine":
-        harmless = value == "dp" or f"{ACTOR}._target_" in job.given  # A whole config needs no group.
+        harmless = value == "dp" or f"{ACTOR}._target_" in state.given  # A whole config needs no group.
     field = target.field(key)
     if key != "model_engine" and is_other_backends(key, target):
         harmless = harmless or _backend_of(key) is not None
@@ -129,9 +129,9 @@ def _remove(job: Job, key: str) -> None:
         text += f"{suggestion(key, target)} Keep your own keys in a section of your own."
     else:
         text = f"does not exist in verl {target.release}."
-    job.retract_move(key)
-    job.report(key, "removed", text, lost=not harmless)
-    job.drop(key)
+    state.retract_move(key)
+    state.report(key, "removed", text, lost=not harmless)
+    state.drop(key)
 
 
 def _is_harmless(verdict: Gone, value: Any) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from verl_compat.catalog import config_keys
 from verl_compat.config.interpolation import referent
-from verl_compat.config.job import Job, Opaque
+from verl_compat.config.state import Opaque, TranslationState
 from verl_compat.config.tree import Flat, lineage
 
 
@@ -22,28 +22,28 @@ def open_sections(values: Flat) -> dict[str, Flat]:
     return opened
 
 
-def close_sections(job: Job, opened: dict[str, Flat]) -> None:
+def close_sections(state: TranslationState, opened: dict[str, Flat]) -> None:
     """Puts back each reference whose section came through unchanged, and keeps the others from being overwritten."""
     for section, before in opened.items():
-        now = {key: value for key, value in job.values.items() if key.startswith(f"{section}.")}
+        now = {key: value for key, value in state.values.items() if key.startswith(f"{section}.")}
         if now | {section: before[section]} == before:
             for key in now:
-                del job.values[key]
-            job.values[section] = before[section]
-    references = {k for k, v in job.values.items() if k in config_keys.sections() and referent(v, k)}
-    for key in list(job.origins) if references else ():
+                del state.values[key]
+            state.values[section] = before[section]
+    references = {k for k, v in state.values.items() if k in config_keys.sections() and referent(v, k)}
+    for key in list(state.origins) if references else ():
         section = next((name for name in lineage(key) if name != key and name in references), "")
-        if section and key in job.values and job.values[section] != job.target.defaults.get(section):
-            text = f"cannot go to {key}, since {section} is {job.values[section]}. Set it there."
-            job.report(key, "invalid", text, lost=True)
-            job.retract_move(key)
-            del job.values[key]
+        if section and key in state.values and state.values[section] != state.target.defaults.get(section):
+            text = f"cannot go to {key}, since {section} is {state.values[section]}. Set it there."
+            state.report(key, "invalid", text, lost=True)
+            state.retract_move(key)
+            del state.values[key]
 
 
-def sweep_once(job: Job) -> None:
+def sweep_once(state: TranslationState) -> None:
     """Hydra runs the product of all sweeps, so the copies of one refer to the first."""
     first: dict[str, str] = {}
-    for key, value in job.values.items():
+    for key, value in state.values.items():
         is_sweep = isinstance(value, Opaque) and not value.deletes
-        if is_sweep and first.setdefault(job.origin(key), key) != key:
-            job.values[key] = f"${{{first[job.origin(key)]}}}"
+        if is_sweep and first.setdefault(state.origin(key), key) != key:
+            state.values[key] = f"${{{first[state.origin(key)]}}}"

@@ -11,12 +11,12 @@ from verl_compat.config.conversions import convert_settings, load_checkpoint_eng
 from verl_compat.config.defaults import compare_defaults
 from verl_compat.config.features import keep_features
 from verl_compat.config.interpolation import resolve
-from verl_compat.config.job import Job
 from verl_compat.config.moves import follow_references, move_settings
 from verl_compat.config.removals import remove_settings, restore_class_names, take_class_names
 from verl_compat.config.report import Translation, announce_losses
 from verl_compat.config.schema import Schema
 from verl_compat.config.sharing import close_sections, open_sections, sweep_once
+from verl_compat.config.state import TranslationState
 from verl_compat.config.tree import Flat, flatten, is_omegaconf, nest, without_empty_sections
 from verl_compat.config.values import check_types, check_values, drop_nulls
 from verl_compat.config.verdicts import ACTOR, ROLLOUT, WORKERS, A
@@ -49,9 +49,11 @@ def translate(
     for; without it, their keys tell.
     """
     values = read_settings(settings)
-    job = run_job(values, source, schema_for(values, target, config_name), pin_defaults=pin_defaults)
-    announce_losses(job.changes, strict)
-    return Translation(to_omegaconf(nest(job.values)) if is_omegaconf(settings) else nest(job.values), job.changes)
+    state = run_translation(values, source, schema_for(values, target, config_name), pin_defaults=pin_defaults)
+    announce_losses(state.changes, strict)
+    return Translation(
+        to_omegaconf(nest(state.values)) if is_omegaconf(settings) else nest(state.values), state.changes
+    )
 
 
 def to_omegaconf(tree: dict[str, Any], struct: bool = False) -> Any:
@@ -108,36 +110,39 @@ def _backend(values: Mapping[str, Any]) -> str:
     return "megatron" if votes > 0 else "fsdp"
 
 
-def run_job(
+def run_translation(
     values: Flat,
     source: str | None,
     target: Schema,
     *,
     explicit: Collection[str] = (),
     pin_defaults: bool = False,
-) -> Job:
+) -> TranslationState:
     """Translates ``values`` in place."""
     if pin_defaults and source is None:
         raise ConfigError("Pinning defaults needs the source release, whose defaults they are.")
     opened = open_sections(values)
     check_types(values)
     written_for = None if source is None else replace(target, release=parse_source(source), composed=None)
-    job = Job(values, written_for, target, frozenset(explicit))
-    class_names = take_class_names(job)
-    drop_nulls(job)
-    convert_settings(job)
-    keep_features(job)
-    move_settings(job)
-    remove_settings(job)
-    load_checkpoint_engine(job)
-    follow_references(job)
-    check_values(job)
-    compare_defaults(job, pin_defaults)
-    restore_class_names(job, class_names)
-    close_sections(job, opened)
-    sweep_once(job)
-    place = {key: index for index, key in enumerate(job.given)}
-    job.values = dict(sorted(job.values.items(), key=lambda item: place.get(job.origin(item[0]), len(place))))
-    true = [c for c in job.changes if not any((c.key, key) in job.retracted for key in c.to)]
-    job.changes = sorted(dict.fromkeys(true), key=lambda change: place.get(change.key, len(place)))
-    return job
+    state = TranslationState(values, written_for, target, frozenset(explicit))
+    class_names = take_class_names(state)
+    drop_nulls(state)
+    convert_settings(state)
+    keep_features(state)
+    move_settings(state)
+    remove_settings(state)
+    load_checkpoint_engine(state)
+    follow_references(state)
+    check_values(state)
+    compare_defaults(state, pin_defaults)
+    restore_class_names(state, class_names)
+    close_sections(state, opened)
+    sweep_once(state)
+    place = {key: index for index, key in enumerate(state.given)}
+    state.values = dict(sorted(state.values.items(), key=lambda item: place.get(state.origin(item[0]), len(place))))
+    true = [c for c in state.changes if not any((c.key, key) in state.retracted for key in c.to)]
+    state.changes = sorted(dict.fromkeys(true), key=lambda change: place.get(change.key, len(place)))
+    return state
+
+
+run_job = run_translation  # its released name

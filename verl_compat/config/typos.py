@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 from verl_compat.catalog import config_keys
-from verl_compat.config.job import Job
 from verl_compat.config.schema import ASYNC_SECTIONS, Schema
+from verl_compat.config.state import TranslationState
 from verl_compat.config.tree import lineage
 from verl_compat.config.verdicts import ALWAYS_READ
 
@@ -36,19 +36,19 @@ def suggestion(key: str, target: Schema) -> str:
     return f"Did you mean {near}?" if near else "Check the spelling."
 
 
-def report_typos(job: Job, added: set[str]) -> None:
+def report_typos(state: TranslationState, added: set[str]) -> None:
     """`build` needs no plus, so Hydra's own refusal of a misspelt key never comes. ``added`` had a plus."""
-    target = job.target
+    target = state.target
     unknown = [
         key
-        for key in job.given
-        if key in job.values and key not in added and key not in config_keys.all_keys() and not target.declares(key)
+        for key in state.given
+        if key in state.values and key not in added and key not in config_keys.all_keys() and not target.declares(key)
         if not (target.is_free_form(key) or target.field(key) or key.startswith(ASYNC_SECTIONS))
         if not any(name in ALWAYS_READ for name in lineage(key))
     ]
     for key in unknown[:_MOST_SEARCHES]:
         near = near_key(key, target.defaults)
         # Beside the key that it is like, it is most likely the project's own.
-        if near and (near not in job.given or key in job.explicit):
+        if near and (near not in state.given or key in state.explicit):
             text = f"is no key of verl {target.release}. Did you mean {near}? Add a key of your own with +{key}=..."
-            job.report(key, "invalid", text, lost=True)
+            state.report(key, "invalid", text, lost=True)

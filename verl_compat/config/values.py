@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 from verl_compat.catalog import config_keys
-from verl_compat.config.job import Job, Opaque
 from verl_compat.config.report import SettingError
 from verl_compat.config.schema import version
+from verl_compat.config.state import Opaque, TranslationState
 from verl_compat.config.tree import Flat
 from verl_compat.config.verdicts import ACTOR, LOOSELY_TYPED, MEANINGS, MODEL, NEVER_NULL, ROLLOUT, UNREAD, VALUES
 
@@ -53,73 +53,77 @@ def _number(key: str, value: Any) -> Any:
     raise SettingError(key, f"{key} must be a number, not {value!r}.")
 
 
-def drop_nulls(job: Job) -> None:
-    for key, value in job.given.items():
-        is_refused = value is None and key.rpartition(".")[2] in NEVER_NULL and key not in job.explicit
-        if is_refused and job.target.defaults.get(key) is not None:
-            job.report(key, "invalid", f"cannot be null in verl {job.target.release}, and takes its default.")
-            del job.values[key]
+def drop_nulls(state: TranslationState) -> None:
+    for key, value in state.given.items():
+        is_refused = value is None and key.rpartition(".")[2] in NEVER_NULL and key not in state.explicit
+        if is_refused and state.target.defaults.get(key) is not None:
+            state.report(key, "invalid", f"cannot be null in verl {state.target.release}, and takes its default.")
+            del state.values[key]
 
 
-def check_values(job: Job) -> None:
-    _check_allowed(job)
-    _check_meanings(job)
-    _check_unread(job)
-    _check_pairs(job)
+def check_values(state: TranslationState) -> None:
+    _check_allowed(state)
+    _check_meanings(state)
+    _check_unread(state)
+    _check_pairs(state)
 
 
-def _check_allowed(job: Job) -> None:
-    target = job.target
+def _check_allowed(state: TranslationState) -> None:
+    target = state.target
     for verdict in VALUES:
-        value = job.value_among(verdict.key, verdict.values)
+        value = state.value_among(verdict.key, verdict.values)
         if value is None or target.meets(verdict.works):
             continue
-        if verdict.can_register and job.source and not job.source.meets(verdict.works):
+        if verdict.can_register and state.source and not state.source.meets(verdict.works):
             continue  # The source lacks it too, so the project registers it.
-        if target.meets("0.7.0") and job.value("reward_model.use_reward_loop") is False and value in ("batch", "prime"):
+        if (
+            target.meets("0.7.0")
+            and state.value("reward_model.use_reward_loop") is False
+            and value in ("batch", "prime")
+        ):
             continue  # Without the reward loop, 0.7.0 still looks in the old registry.
         text = f"cannot be {value} in verl {target.release}. {verdict.advice}"
-        can_replace = verdict.instead is not None and job.is_readable(verdict.key)
-        job.report(verdict.key, "invalid", text, lost=verdict.lost or not can_replace)
+        can_replace = verdict.instead is not None and state.is_readable(verdict.key)
+        state.report(verdict.key, "invalid", text, lost=verdict.lost or not can_replace)
         if can_replace:
-            job.values[verdict.key] = verdict.instead
+            state.values[verdict.key] = verdict.instead
 
 
-def _check_meanings(job: Job) -> None:
+def _check_meanings(state: TranslationState) -> None:
     for verdict in MEANINGS:
-        value = job.value_among(verdict.key, verdict.values or (job.value(verdict.key),))
+        value = state.value_among(verdict.key, verdict.values or (state.value(verdict.key),))
         if value is None:
             continue
-        if verdict.key.endswith(".max_model_len") and job.value(f"{ROLLOUT}.name") not in ("vllm", "???"):
+        if verdict.key.endswith(".max_model_len") and state.value(f"{ROLLOUT}.name") not in ("vllm", "???"):
             continue
         since = version(verdict.since)
-        if job.source and (version(job.source.release) < since) == (version(job.target.release) < since):
+        if state.source and (version(state.source.release) < since) == (version(state.target.release) < since):
             continue
-        advice = "Check the value." if job.source else "Give the release that it was written for as the source."
+        advice = "Check the value." if state.source else "Give the release that it was written for as the source."
         text = f"is {value}, whose meaning changed: from verl {verdict.since}, {verdict.how}. {advice}"
-        job.meanings[job.report(verdict.key, "meaning", text, lost=True)] = verdict
+        state.meanings[state.report(verdict.key, "meaning", text, lost=True)] = verdict
 
 
-def _check_unread(job: Job) -> None:
-    target = job.target
+def _check_unread(state: TranslationState) -> None:
+    target = state.target
     for verdict in UNREAD:
         key = verdict.key
-        is_set = key in job.values and job.value(key) not in (None, False) and not job.is_default(key)
+        is_set = key in state.values and state.value(key) not in (None, False) and not state.is_default(key)
         if is_set and target.meets(verdict.where):
             text = f"has no effect in verl {target.release}. {verdict.advice}"
-            is_moot = key.endswith("micro_batch_size") and job.value(f"{ACTOR}.use_dynamic_bsz") is True
-            job.report(key, "inert", text, lost=verdict.lost and not is_moot)
+            is_moot = key.endswith("micro_batch_size") and state.value(f"{ACTOR}.use_dynamic_bsz") is True
+            state.report(key, "inert", text, lost=verdict.lost and not is_moot)
 
 
-def _check_pairs(job: Job) -> None:
-    target = job.target
+def _check_pairs(state: TranslationState) -> None:
+    target = state.target
     padding = f"{MODEL}.use_remove_padding"
-    if target.meets("engine fsdp -0.7.1") and job.value(padding) is False:
+    if target.meets("engine fsdp -0.7.1") and state.value(padding) is False:
         text = f"is False, with which the engine workers of verl {target.release} compute wrong log-probs "
         text += "and give no error. Set it to True, or use the legacy workers."
-        job.report(padding, "invalid", text, lost=True)
+        state.report(padding, "invalid", text, lost=True)
     actor, rollout = f"{ACTOR}.use_dynamic_bsz", f"{ROLLOUT}.log_prob_use_dynamic_bsz"
-    differ = (job.value(actor), job.value(rollout)) in ((True, False), (False, True))
-    if target.engine and {actor, rollout} <= job.values.keys() and differ:
+    differ = (state.value(actor), state.value(rollout)) in ((True, False), (False, True))
+    if target.engine and {actor, rollout} <= state.values.keys() and differ:
         text = f"differs from {actor}, which the engine workers of verl {target.release} refuse."
-        job.report(rollout, "invalid", f"{text} Set both alike.", lost=True)
+        state.report(rollout, "invalid", f"{text} Set both alike.", lost=True)

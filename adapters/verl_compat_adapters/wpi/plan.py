@@ -114,3 +114,11 @@ def rounds(targets: Sequence[Place], gpus_per_node: int) -> list[list[Place]]:
         seen[target.node] = seen.get(target.node, -1) + 1
         calls.setdefault(seen[target.node] // gpus_per_node, []).append(target)
     return list(calls.values())
+
+
+@dataclass
+class Holdings:
+    """What a worker keeps from one sync to the next. A released name: the engine now keeps claims in files."""
+
+    mappings: dict[int, Any] = field(default_factory=dict)
+    stale_claims: set[str] = field(default_factory=set)

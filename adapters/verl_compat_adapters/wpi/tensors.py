@@ -50,6 +50,10 @@ def copy_bits(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     return target
 
 
+def clone_bits(source: torch.Tensor) -> torch.Tensor:
+    return copy_bits(torch.empty_like(source), source)
+
+
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """A flat view of a contiguous tensor, or of a copy of any other."""
     tensor = _plain(tensor)

@@ -15,6 +15,7 @@ from verl_compat.check.files import read_bytes
 from verl_compat.check.findings import UnreadableError
 from verl_compat.check.launch.shell_text import PASSED, UNSEEN, is_known
 from verl_compat.check.launch.shell_words import option
+from verl_compat.check.project import Project, once_per_project
 from verl_compat.config.composition import (
     Composition,
     Folder,
@@ -160,6 +161,11 @@ class Configs:
         top = top or (Path.cwd() if near.is_relative_to(Path.cwd()) else around[:4][-1])
         roots = [*around[: around.index(top) + 1], top / "src"]
         return list(dict.fromkeys([*self._import_path, *roots]))
+
+
+@once_per_project
+def configs_of(project: Project) -> Configs:
+    return Configs()
 
 
 def _text_of(file: Path) -> str:

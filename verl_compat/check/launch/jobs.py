@@ -12,13 +12,13 @@ from verl_compat.catalog import KNOWN_RELEASES, config_files, config_keys, histo
 from verl_compat.check import absence
 from verl_compat.check.findings import Releases, Source
 from verl_compat.check.launch import keys, other_configs
-from verl_compat.check.launch.configs import Program
+from verl_compat.check.launch.configs import Program, configs_of
 from verl_compat.check.launch.keys import UNKNOWN, Launch, Rewrite, Setting
 from verl_compat.check.launch.shell_text import Text, Word, is_known
-from verl_compat.check.project import Job
+from verl_compat.check.project import FileTask
 from verl_compat.config.composition import Composition, MissingConfigError
-from verl_compat.config.job import Opaque
 from verl_compat.config.overrides import parse_overrides
+from verl_compat.config.state import Opaque
 from verl_compat.config.verdicts import WORKERS
 from verl_compat.errors import ConfigError
 
@@ -75,17 +75,17 @@ def _start(words: list[Word]) -> Start | None:
     return Start(Program("", is_module=False), words[0], words[1:]) if _has_verls_keys(words[1:]) else None
 
 
-def judge(source: Source, job: Job, start: Start, is_translated: bool) -> dict[Word, tuple[Setting, Rewrite]]:
+def judge(source: Source, task: FileTask, start: Start, is_translated: bool) -> dict[Word, tuple[Setting, Rewrite]]:
     """Adds the findings to ``source``, and gives the rewrites that are certain. `run` mends a translated job."""
     program, word, arguments, is_fed = start
-    releases = job.releases
+    releases = task.releases
     if program.is_verls and is_known(program.name):
         releases = frozenset(history.releases_with(program.name)) & releases
         if word.start >= 0:
-            absence.report(source, job, word.start, program.name, "missing-entry-point", _line(source, word))
+            absence.report(source, task, word.start, program.name, "missing-entry-point", _line(source, word))
     if is_translated or not releases:
         return {}
-    compositions, doubt = _compose(source, job, start, releases)
+    compositions, doubt = _compose(source, task, start, releases)
     uses_verl = any(composition.verl_files or composition.has_trainer for composition in compositions.values())
     if not (uses_verl or _has_verls_keys(arguments)):
         takes_config = any(program.name in config_files.entry_points(release) for release in releases)
@@ -98,30 +98,30 @@ def judge(source: Source, job: Job, start: Start, is_translated: bool) -> dict[W
     unseen = word if is_fed else unseen
     if doubt or unseen:
         _unchecked(source, start, word if doubt else unseen or word, doubt or "an argument is known only when it runs")
-    settings = {setting: argument for argument in arguments for setting in _settings(source, job, argument)}
+    settings = {setting: argument for argument in arguments for setting in _settings(source, task, argument)}
     if program.is_verls:
         _report_our_keys(source, list(settings), releases)
     if compositions and uses_verl and not any(composition.has_trainer for composition in compositions.values()):
         other_configs.judge(source, list(settings), compositions)
         return {}
-    _note_workers(job, list(settings), compositions.values())
-    file = None if program.is_verls else job.project.configs.file_of(program, source.path.parent)
+    _note_workers(task, list(settings), compositions.values())
+    file = None if program.is_verls else configs_of(task.project).file_of(program, source.path.parent)
     launch = Launch(
         [setting for setting in settings if not setting.key.startswith(OUR_KEYS)],
         releases if doubt else frozenset(compositions),
         compositions=_as_meant(compositions, arguments),
-        migrates_reward=_migrates(job, program),
+        migrates_reward=_migrates(task, program),
         fully_async=any(setting.key.startswith("async_training.") for setting in settings),
         # What we cannot see, or what is the project's own, may well work as it is.
         may_rewrite=not doubt and all(composition.verl_files for composition in compositions.values()),
         program=file,
     )
-    return {settings[setting]: (setting, new) for setting, new in keys.judge(source, job, launch).items()}
+    return {settings[setting]: (setting, new) for setting, new in keys.judge(source, task, launch).items()}
 
 
-def _compose(source: Source, job: Job, start: Start, releases: Releases) -> tuple[dict[str, Composition], str]:
+def _compose(source: Source, task: FileTask, start: Start, releases: Releases) -> tuple[dict[str, Composition], str]:
     """The config on each release that has it, and why it could not be told, if so."""
-    configs, near = job.project.configs, source.path.parent
+    configs, near = configs_of(task.project), source.path.parent
     texts = [argument.text for argument in start.arguments]
     compositions, doubt = {}, ""
     for release in (release for release in KNOWN_RELEASES if release in releases):
@@ -152,19 +152,19 @@ def _as_meant(compositions: dict[str, Composition], arguments: list[Word]) -> di
     return {release: found for release, found in compositions.items() if not chooses or found.declares("model_engine")}
 
 
-def _note_workers(job: Job, settings: list[Setting], compositions: Iterable[Composition]) -> None:
+def _note_workers(task: FileTask, settings: list[Setting], compositions: Iterable[Composition]) -> None:
     given = [setting.value for setting in settings if setting.key == WORKERS]
     for composition in compositions:
         chosen = given[-1] if given else composition.own_values.get(WORKERS)
         for place in (part.file.place for part in composition.parts):
             if isinstance(place, Path):
-                job.project.workers.setdefault(place, set()).add(chosen and str(chosen))
+                task.project.workers.setdefault(place, set()).add(chosen and str(chosen))
 
 
-def _migrates(job: Job, program: Program) -> bool:
+def _migrates(task: FileTask, program: Program) -> bool:
     if program.is_verls:
         return any(history.releases_with(f"{program.name}:migrate_legacy_reward_impl"))
-    return job.project.mentions("migrate_legacy_reward_impl")
+    return task.project.mentions("migrate_legacy_reward_impl")
 
 
 def _unchecked(source: Source, start: Start, word: Word, reason: str) -> None:
@@ -201,7 +201,7 @@ def _line(source: Source, word: Word) -> int:
     return source.line_at(statement if statement >= 0 else word.start)
 
 
-def _settings(source: Source, job: Job, word: Word) -> Iterator[Setting]:
+def _settings(source: Source, task: FileTask, word: Word) -> Iterator[Setting]:
     match = _override(word)
     if match is None or ("." not in match[3] and match[3] != "model_engine" and "={" not in word.text):
         return
@@ -215,7 +215,7 @@ def _settings(source: Source, job: Job, word: Word) -> Iterator[Setting]:
         # A variable that is empty by default is there to be set.
         values = _values(written) if is_known(written) and (written or is_fixed) else {"": UNKNOWN}
     if offset >= 0 and (path := absence.path_in(str(values.get("")))):
-        absence.report(source, job, offset, path, statement_line=line)
+        absence.report(source, task, offset, path, statement_line=line)
     for inside, value in values.items():
         is_literal = not inside and is_fixed and all(p.is_in_place and word.start <= p.start < word.end for p in pieces)
         # Hydra merges a dict into the section, with or without a plus.

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 from verl_compat.catalog import KNOWN_RELEASES, config_keys
 from verl_compat.catalog.releases import read_ranges
 from verl_compat.check.findings import Finding, Releases, Source
-from verl_compat.check.project import REFERENCE, Job
+from verl_compat.check.launch.reads import project_reads
+from verl_compat.check.project import REFERENCE, FileTask
 from verl_compat.config.composition import Composition
 from verl_compat.config.interpolation import resolve
 from verl_compat.config.removals import is_other_backends
 from verl_compat.config.report import Change, SettingError
 from verl_compat.config.schema import ASYNC_SECTIONS, Schema
-from verl_compat.config.translation import CONFIG_NAMES, run_job, schema_for
+from verl_compat.config.translation import CONFIG_NAMES, run_translation, schema_for
 from verl_compat.config.tree import Flat, lineage
 from verl_compat.config.typos import suggestion
 from verl_compat.config.verdicts import ACTOR, ALWAYS_READ, Meaning
@@ -104,27 +105,29 @@ class _Outcome:
     meanings: dict[Change, Meaning] = field(default_factory=dict)
 
 
-def judge(source: Source, job: Job, launch: Launch) -> dict[Setting, Rewrite]:
+def judge(source: Source, task: FileTask, launch: Launch) -> dict[Setting, Rewrite]:
     """Adds the findings to ``source``, and gives the rewrites that are certain."""
     note_added(launch.settings)
     launch = replace(launch, settings=[setting for setting in launch.settings if not _is_own(launch, setting)])
     outcomes = [_translate(launch, release) for release in reversed(KNOWN_RELEASES) if release in launch.releases]
     rewrites, left = {}, []
     for setting in launch.settings:
-        reported = _report(source, job, launch, setting, outcomes) if setting.offset >= 0 else {}
+        reported = _report(source, task, launch, setting, outcomes) if setting.offset >= 0 else {}
         findings = list(reported.values())
-        new = _rewritten(job, launch, setting, list(reported), outcomes[0]) if findings and launch.may_rewrite else None
-        if new is not None and all(job.wants(source, finding) for finding in findings):
+        new = (
+            _rewritten(task, launch, setting, list(reported), outcomes[0]) if findings and launch.may_rewrite else None
+        )
+        if new is not None and all(task.wants(source, finding) for finding in findings):
             rewrites[setting] = Rewrite(findings, new)
         if (findings and setting not in rewrites) or not setting.is_literal:
             left.append(setting)
-    if job.target and any(setting.key.startswith(_CORRECTION) for setting in left):
+    if task.target and any(setting.key.startswith(_CORRECTION) for setting in left):
         rewrites = {setting: new for setting, new in rewrites.items() if not setting.key.startswith(_CORRECTION)}
-    return with_their_references(source, job, launch.settings, rewrites)
+    return with_their_references(source, task, launch.settings, rewrites)
 
 
 def with_their_references(
-    source: Source, job: Job, settings: list[Setting], rewrites: dict[Setting, Rewrite]
+    source: Source, task: FileTask, settings: list[Setting], rewrites: dict[Setting, Rewrite]
 ) -> dict[Setting, Rewrite]:
     """Less the keys that would leave a `${...}` behind, and the references whose key stays where it is."""
     written = Counter(re.findall(REFERENCE, source.text)) if rewrites else Counter()
@@ -137,8 +140,8 @@ def with_their_references(
             setting: rewrite
             for setting, rewrite in rewrites.items()
             if any(key == setting.key for _, key, _ in rewrite.settings)
-            or not (setting.key in left_behind or job.project.refers_to(setting.key) - {source.path})
-            if not any(key in stay or (key not in given and job.project.has_key(key)) for key in refers[setting])
+            or not (setting.key in left_behind or task.project.refers_to(setting.key) - {source.path})
+            if not any(key in stay or (key not in given and task.project.has_key(key)) for key in refers[setting])
         }
         if len(kept) == len(rewrites):
             return kept
@@ -172,13 +175,13 @@ def _is_own(launch: Launch, setting: Setting) -> bool:
 
 
 def _report(
-    source: Source, job: Job, launch: Launch, setting: Setting, outcomes: list[_Outcome]
+    source: Source, task: FileTask, launch: Launch, setting: Setting, outcomes: list[_Outcome]
 ) -> dict[_Fault, Finding]:
     """One finding for each kind of fault, with the advice of the newest release that has it."""
     newest: dict[tuple[str, str], _Fault] = {}
     found: dict[_Fault, Finding] = {}
     for outcome in outcomes:
-        for each in _faults(job, launch, setting, outcome):
+        for each in _faults(task, launch, setting, outcome):
             if (fault := newest.setdefault((each.rule, each.problem), each)) not in found:
                 place = setting.offset, fault.rule, setting.key, (), f"`{setting.key}` {fault.problem}"
                 found[fault] = source.add(*place, fault.advice, setting.statement_line)
@@ -206,7 +209,7 @@ def _translate(launch: Launch, release: str) -> _Outcome:
     explicit = [setting.key for setting in launch.settings if setting.prefix is not None]
     for _ in range(_MOST_REFUSALS):
         try:
-            done = run_job(dict(usable), None, outcome.schema, explicit=explicit)
+            done = run_translation(dict(usable), None, outcome.schema, explicit=explicit)
         except ConfigError as error:
             subject = error.key if isinstance(error, SettingError) else ""
             for key in [key for key in usable if subject in lineage(key)] or list(usable)[:1]:
@@ -222,14 +225,14 @@ def _translate(launch: Launch, release: str) -> _Outcome:
     return outcome
 
 
-def _faults(job: Job, launch: Launch, setting: Setting, outcome: _Outcome) -> Iterator[_Fault]:
+def _faults(task: FileTask, launch: Launch, setting: Setting, outcome: _Outcome) -> Iterator[_Fault]:
     key = setting.key
     composition = launch.compositions.get(outcome.schema.release)
     if key.endswith("._target_") or (key == "model_engine" and composition and key in composition.own_values):
         return
     changes = outcome.changes.get(key, [])
     for change in changes:
-        if fault := _fault(job, launch, setting, outcome, change):
+        if fault := _fault(task, launch, setting, outcome, change):
             yield fault
     result = outcome.results.get(key, {})
     if not changes and "${" in str(setting.value) and result.get(key, outcome.given[key]) != outcome.given[key]:
@@ -237,13 +240,11 @@ def _faults(job: Job, launch: Launch, setting: Setting, outcome: _Outcome) -> It
         # One that verl no longer reads still has its value, until `fix` moves it.
         named = re.findall(REFERENCE, str(setting.value))
         is_kept = named and all(outcome.schema.default(name) is not None for name in named)
-        if not has_fallback and (not is_kept or (job.target and any(name in outcome.given for name in named))):
+        if not has_fallback and (not is_kept or (task.target and any(name in outcome.given for name in named))):
             yield _Fault("moved-key", "refers to a key that has another name", f"Write {result[key]}.")
-    if key in result and setting.prefix is not None and not _takes_prefix(job, launch, setting, outcome.schema):
+    if key in result and setting.prefix is not None and not _takes_prefix(task, launch, setting, outcome.schema):
         if setting.prefix == "+":
-            yield _Fault(
-                "override-prefix", "is already in the config, so Hydra refuses the `+`", BOTH, needs_plus=True
-            )
+            yield _Fault("override-prefix", "is already in the config, so Hydra refuses the `+`", BOTH, needs_plus=True)
         elif _is_verls(key, outcome.schema):
             yield _Fault("override-prefix", "is not in the YAML, so Hydra needs a `+`", BOTH, needs_plus=True)
         else:
@@ -251,40 +252,40 @@ def _faults(job: Job, launch: Launch, setting: Setting, outcome: _Outcome) -> It
             yield _Fault("override-prefix", "is not in the config, so Hydra refuses it", advice, is_unknown=True)
 
 
-def _fault(job: Job, launch: Launch, setting: Setting, outcome: _Outcome, change: Change) -> _Fault | None:
+def _fault(task: FileTask, launch: Launch, setting: Setting, outcome: _Outcome, change: Change) -> _Fault | None:
     key, schema = setting.key, outcome.schema
     rule, advice = _RULES.get(change.kind, "invalid-value"), change.message
     if change.kind == "meaning" and change.lost:
         rule = "changed-meaning"
         if meaning := outcome.meanings.get(change):
             later = read_ranges(f"{meaning.since}-")
-            is_changed = schema.release in later and not (job.releases | job.written_for) <= later
+            is_changed = schema.release in later and not (task.releases | task.written_for) <= later
             return _Fault(rule, _PROBLEMS[rule], f"From {meaning.since}, {meaning.how}.") if is_changed else None
     if change.kind in ("invalid", "meaning") and setting.value != outcome.given[key]:
         return None  # a later override takes its place
     is_beside_new = change.to and all(name in outcome.given for name in change.to)
-    if is_beside_new and _must_stay(job, launch, setting, schema):
+    if is_beside_new and _must_stay(task, launch, setting, schema):
         return None
-    if rule == "moved-key" and _is_legacy_reward(job, launch, setting, schema):
-        if _is_migrated(launch, outcome, key) and job.target is None:
+    if rule == "moved-key" and _is_legacy_reward(task, launch, setting, schema):
+        if _is_migrated(launch, outcome, key) and task.target is None:
             return None
         rule = "inert-key"
-    if not change.lost and _is_idle(job, launch, setting, schema, change):
+    if not change.lost and _is_idle(task, launch, setting, schema, change):
         return None
     return _Fault(rule, _PROBLEMS[rule], advice)
 
 
-def _must_stay(job: Job, launch: Launch, setting: Setting, schema: Schema) -> bool:
+def _must_stay(task: FileTask, launch: Launch, setting: Setting, schema: Schema) -> bool:
     """Whether the project's own code reads the key, or a script needs it, on a release that still lets it be set."""
     key = setting.key
-    is_taken = setting.prefix is None or _takes_prefix(job, launch, setting, schema, is_known=True)
-    is_needed = setting.prefix is None and key in job.project.overridden and not schema.declares(key)
-    return is_taken and not schema.field(key) and (is_needed or job.project.reads(key, launch.program))
+    is_taken = setting.prefix is None or _takes_prefix(task, launch, setting, schema, is_known=True)
+    is_needed = setting.prefix is None and key in task.project.overridden and not schema.declares(key)
+    return is_taken and not schema.field(key) and (is_needed or project_reads(task.project, key, launch.program))
 
 
-def _is_legacy_reward(job: Job, launch: Launch, setting: Setting, schema: Schema) -> bool:
+def _is_legacy_reward(task: FileTask, launch: Launch, setting: Setting, schema: Schema) -> bool:
     """Whether this is an old reward key, on a release that still takes it without a word."""
-    is_taken = setting.prefix is None or _takes_prefix(job, launch, setting, schema, is_known=True)
+    is_taken = setting.prefix is None or _takes_prefix(task, launch, setting, schema, is_known=True)
     return schema.is_old_reward(setting.key) and is_taken
 
 
@@ -294,14 +295,14 @@ def _is_migrated(launch: Launch, outcome: _Outcome, key: str) -> bool:
     return launch.migrates_reward and outcome.schema.meets("0.7.1-0.8.0") and not lacks_name
 
 
-def _is_idle(job: Job, launch: Launch, setting: Setting, schema: Schema, change: Change) -> bool:
+def _is_idle(task: FileTask, launch: Launch, setting: Setting, schema: Schema, change: Change) -> bool:
     """Whether verl takes the setting without complaint, and would do the same without it."""
     key = setting.key
     if change.kind == "inert" and not change.to:
         return True
     if schema.field(key) or change.kind in ("invalid", "meaning"):
         return False
-    if setting.prefix is not None and not _takes_prefix(job, launch, setting, schema, is_known=True):
+    if setting.prefix is not None and not _takes_prefix(task, launch, setting, schema, is_known=True):
         return False
     if change.kind == "removed" or setting.value is None:
         return True
@@ -309,7 +310,7 @@ def _is_idle(job: Job, launch: Launch, setting: Setting, schema: Schema, change:
     return bool(defaults) and setting.value in defaults and setting.prefix is None
 
 
-def _takes_prefix(job: Job, launch: Launch, setting: Setting, schema: Schema, is_known: bool = False) -> bool:
+def _takes_prefix(task: FileTask, launch: Launch, setting: Setting, schema: Schema, is_known: bool = False) -> bool:
     """Whether Hydra applies the override."""
     key = setting.key
     if composition := launch.compositions.get(schema.release):
@@ -320,7 +321,7 @@ def _takes_prefix(job: Job, launch: Launch, setting: Setting, schema: Schema, is
         return is_unset or isinstance(setting.value, list | dict) or launch.config_name is None
     if setting.prefix == "++" or setting.is_added or schema.declares(key):
         return True
-    return not (is_known or _is_verls(key, schema)) or job.project.has_key(key)
+    return not (is_known or _is_verls(key, schema)) or task.project.has_key(key)
 
 
 def _is_verls(key: str, schema: Schema) -> bool:
@@ -330,19 +331,19 @@ def _is_verls(key: str, schema: Schema) -> bool:
 
 
 def _rewritten(
-    job: Job, launch: Launch, setting: Setting, faults: list[_Fault], outcome: _Outcome
+    task: FileTask, launch: Launch, setting: Setting, faults: list[_Fault], outcome: _Outcome
 ) -> list[tuple[str, str, Any]] | None:
     key, prefix = setting.key, setting.prefix
-    if all(fault.needs_plus for fault in faults) and job.target is None and prefix != "~":
+    if all(fault.needs_plus for fault in faults) and task.target is None and prefix != "~":
         return [("++", key, setting.value)]
-    if job.target is None or any(fault.is_unknown for fault in faults):
+    if task.target is None or any(fault.is_unknown for fault in faults):
         return None
     if is_other_backends(key, outcome.schema):
         return None  # as likely, the backend is chosen in a way that we do not see
     changes, result = outcome.changes.get(key, []), outcome.results.get(key, {})
     if any(change.lost for change in changes) or (prefix == "~" and not changes):
         return None
-    must_stay = key not in result and _must_stay(job, launch, setting, outcome.schema)
+    must_stay = key not in result and _must_stay(task, launch, setting, outcome.schema)
     if must_stay and (not result or key.startswith(_CORRECTION) or prefix == "~"):
         return None
     if not result:

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from verl_compat.catalog import RELEASES
 from verl_compat.catalog.config_files import PACKAGE
-from verl_compat.check.launch.configs import Configs
+from verl_compat.check.launch.configs import Configs, configs_of
+from verl_compat.check.project import Project, once_per_project
 from verl_compat.config.composition import Composition, VerlFolder
 from verl_compat.errors import ConfigError
 
@@ -20,6 +21,12 @@ class Placement(NamedTuple):
     #: None if the file's own header decides.
     package: str | None
     composition: Composition
+
+
+@once_per_project
+def placements_of(project: Project) -> Placements:
+    programs = (path for path, data in project.files("python").items() if b"hydra.main" in data)
+    return Placements(configs_of(project), project.files("yaml"), programs)
 
 
 class Placements:

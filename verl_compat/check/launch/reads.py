@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from functools import cache
 from itertools import islice
 from pathlib import Path
 
 from verl_compat.catalog import config_keys
 from verl_compat.check.files import files_under, read_bytes
 from verl_compat.check.findings import UnreadableError
+from verl_compat.check.project import Project, once_per_project
 from verl_compat.config.moves import spellings
 from verl_compat.config.tree import lineage
 
@@ -35,6 +37,21 @@ def keys_read_under(folder: Path) -> set[str]:
         with suppress(UnreadableError):
             keys |= keys_read(read_bytes(file).decode(errors="replace"))
     return keys
+
+
+def project_reads(project: Project, key: str, program: Path | None = None) -> bool:
+    """Whether the project's code reads this key of the config. The code beside ``program`` counts too."""
+    return is_read(key, _keys_of(project)) or bool(program and is_read(key, _keys_by_folder(project)(program.parent)))
+
+
+@once_per_project
+def _keys_of(project: Project) -> set[str]:
+    return keys_read(b"\n".join(project.files("python").values()).decode(errors="replace"))
+
+
+@once_per_project
+def _keys_by_folder(project: Project) -> Callable[[Path], set[str]]:
+    return cache(keys_read_under)
 
 
 def is_read(key: str, keys: Collection[str]) -> bool:

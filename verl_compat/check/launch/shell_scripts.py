@@ -10,9 +10,10 @@ from typing import Any
 
 from verl_compat.check.findings import Edit, Finding, Source, UnreadableError
 from verl_compat.check.launch import jobs, shell_words
+from verl_compat.check.launch.configs import configs_of
 from verl_compat.check.launch.keys import Setting
 from verl_compat.check.launch.shell_text import Piece, Text, Word
-from verl_compat.check.project import Job
+from verl_compat.check.project import FileTask
 
 #: verl's entry points that train with the trainer's config, and the primary config of each.
 ENTRY_POINTS = {
@@ -26,13 +27,13 @@ _MEANT_FOR_VERL = re.compile(r"""(?<![\w.${:-])(\w+(?:\.\w+)+)["']?=|-m\s+(verl\
 _INLINE_PYTHON = re.compile(r"(?:from|import) (verl\.[\w.]+)")
 
 
-def check(source: Source, job: Job) -> None:
-    check_text(source, job, 0, len(source.text))
+def check(source: Source, task: FileTask) -> None:
+    check_text(source, task, 0, len(source.text))
 
 
-def check_text(source: Source, job: Job, start: int, end: int, is_folded: bool = False) -> None:
+def check_text(source: Source, task: FileTask, start: int, end: int, is_folded: bool = False) -> None:
     """In a folded text of YAML, the end of a line is a space."""
-    configs, text = job.project.configs, source.text[start:end]
+    configs, text = configs_of(task.project), source.text[start:end]
 
     def open_script(path: str) -> str | None:
         file = configs.locate(path, source.path.parent)
@@ -43,12 +44,12 @@ def check_text(source: Source, job: Job, start: int, end: int, is_folded: bool =
         reading = shell_words.read(Text([piece]), open_script)
     except RecursionError:
         raise UnreadableError("it is nested too deeply") from None
-    followed = sorted(reading.remarks | check_commands(source, job, reading.commands))
+    followed = sorted(reading.remarks | check_commands(source, task, reading.commands))
     meant = [m for m in _MEANT_FOR_VERL.finditer(source.text, start, end) if m[2] or jobs.is_only_verls(m[1])]
     lost = next((match for match in meant if not _is_within(match.start(match.lastindex or 0), followed)), None)
     if meant and reading.doubts:
         source.add_unchecked(min(reading.doubts), source.path.name, "The script could not be followed here")
-    elif lost and not job.project.is_sourced(source.path.name):
+    elif lost and not task.project.is_sourced(source.path.name):
         subject = lost[1] or lost[2]
         source.add_unchecked(lost.start(), subject, f"`{subject}` was not checked: it reaches no job that we can see")
     remarks, inline = sorted(reading.remarks), _INLINE_PYTHON.finditer(source.text, start, end)
@@ -56,7 +57,7 @@ def check_text(source: Source, job: Job, start: int, end: int, is_folded: bool =
         source.add_unchecked(found.start(), found[1], "Python code inside a script was not checked")
 
 
-def check_commands(source: Source, job: Job, commands: Iterable[list[Word]]) -> set[tuple[int, int]]:
+def check_commands(source: Source, task: FileTask, commands: Iterable[list[Word]]) -> set[tuple[int, int]]:
     """Gives the stretches of the file that reached a Python program."""
     first = len(source.findings)
     judged: set[tuple[Word, Word]] = set()
@@ -70,7 +71,7 @@ def check_commands(source: Source, job: Job, commands: Iterable[list[Word]]) -> 
         if start is None or pairs <= judged or all(word.start < 0 for _, word in pairs):
             continue
         judged |= pairs
-        rewrites = jobs.judge(source, job, start, _is_translated(words))
+        rewrites = jobs.judge(source, task, start, _is_translated(words))
         for word, match in ((word, match) for word in start.arguments if (match := jobs.OVERRIDE.match(word.text))):
             place = Text(word.pieces).cut(0, 1)[0].start
             unadded |= {} if "+" in match[1] or place < 0 else {place: match[3]}
@@ -81,7 +82,7 @@ def check_commands(source: Source, job: Job, commands: Iterable[list[Word]]) -> 
             mended += [(place, finding) for finding in rewrite.findings] if rewrite else []
     for place, finding in mended:
         finding.edits = next(iter(offers[place])) if len(offers[place]) == 1 else ()
-    job.project.overridden.update(
+    task.project.overridden.update(
         key for place, key in unadded.items() if offers[place] == {()} or len(offers[place]) > 1
     )
     source.merge_findings(first)

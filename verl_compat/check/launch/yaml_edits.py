@@ -9,7 +9,7 @@ from typing import Any
 
 from verl_compat.check.findings import Edit, Source
 from verl_compat.check.launch.keys import Rewrite, Setting
-from verl_compat.check.launch.yaml_tree import Entry
+from verl_compat.check.yaml_tree import Entry
 
 #: New sections by name, down to the lines of each key.
 _Tree = dict[str, Any]

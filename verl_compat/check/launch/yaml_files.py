@@ -11,11 +11,12 @@ from verl_compat.catalog import config_keys
 from verl_compat.check import absence
 from verl_compat.check.findings import Edit, Source, UnreadableError
 from verl_compat.check.launch import jobs, keys, other_configs, shell_scripts, yaml_edits
-from verl_compat.check.launch.configs import CHECKOUT_PATH
+from verl_compat.check.launch.configs import CHECKOUT_PATH, configs_of
 from verl_compat.check.launch.keys import UNKNOWN, Launch, Setting
+from verl_compat.check.launch.placements import Placement, placements_of
 from verl_compat.check.launch.shell_text import Piece, Word
-from verl_compat.check.launch.yaml_tree import Entry, entries
-from verl_compat.check.project import REFERENCE, Job
+from verl_compat.check.project import REFERENCE, FileTask
+from verl_compat.check.yaml_tree import Entry, entries
 from verl_compat.config.comments import package_of
 from verl_compat.config.composition import MissingConfigError
 from verl_compat.config.translation import CONFIG_NAMES
@@ -26,7 +27,7 @@ _OWN_SECTIONS = ("actor_rollout_ref", "custom_reward_function")
 _COMMAND = re.compile(r"-m\s+verl\.|\s[+\"']*actor_rollout_ref\.[\w.]+=")
 
 
-def check(source: Source, job: Job) -> None:
+def check(source: Source, task: FileTask) -> None:
     try:
         found = entries(source.text)
     except UnreadableError:
@@ -38,36 +39,36 @@ def check(source: Source, job: Job) -> None:
         return
     for entry in found:
         if entry.scalar:
-            _check_text(source, job, entry, entry.scalar.value)
+            _check_text(source, task, entry, entry.scalar.value)
         elif not entry.is_mapping:
-            _check_list(source, job, entry)
+            _check_list(source, task, entry)
         elif entry.parent is None:
-            _check_document(source, job, entry)
+            _check_document(source, task, entry)
         elif _is_config(entry) and entry.name != "reward":
-            _check_config(source, job, entry, "", _base_config(entry), _is_verls_tree(source, job))
+            _check_config(source, task, entry, "", _base_config(entry), _is_verls_tree(source, task))
     source.merge_findings()
 
 
-def _check_text(source: Source, job: Job, entry: Entry, text: str) -> None:
+def _check_text(source: Source, task: FileTask, entry: Entry, text: str) -> None:
     style = entry.scalar.style if entry.scalar else None
     start, end = entry.value_start + (style in ("'", '"')), entry.end - (style in ("'", '"'))
     if entry.key.startswith("hydra.searchpath"):
         path = CHECKOUT_PATH.fullmatch(text)
-        if path and not job.project.configs.locate(path[1], source.path.parent):
+        if path and not configs_of(task.project).locate(path[1], source.path.parent):
             new = f"pkg://{path[1].replace('/', '.')}"
             problem = f"`{text}` is found only from the top of a verl checkout"
-            finding = source.add(start, "search-path", text, job.releases, problem, f"Write {new}.")
+            finding = source.add(start, "search-path", text, task.releases, problem, f"Write {new}.")
             finding.edits = (Edit(start, end, new),) if source.text[start:end] == text else ()
     elif path_in_verl := absence.path_in(text):
         # Some of verl's own defaults name a class that is missing, in a section that it never instantiates.
-        shipped = {release for release in job.releases if text in _shipped_targets(release)}
-        absence.report(source, replace(job, releases=job.releases - shipped), entry.value_start, path_in_verl)
+        shipped = {release for release in task.releases if text in _shipped_targets(release)}
+        absence.report(source, replace(task, releases=task.releases - shipped), entry.value_start, path_in_verl)
     elif _COMMAND.search(text):
         start = source.text.find("\n", start) + 1 if style in ("|", ">") else start
-        shell_scripts.check_text(source, job, start, end, is_folded=style != "|")
+        shell_scripts.check_text(source, task, start, end, is_folded=style != "|")
 
 
-def _check_list(source: Source, job: Job, entry: Entry) -> None:
+def _check_list(source: Source, task: FileTask, entry: Entry) -> None:
     """A command as a list of words, as Kubernetes and Docker take it."""
     siblings = entry.parent.children if entry.parent and entry.name in ("command", "args") else [entry]
     lists = [e for e in siblings if e is entry or (e.name in ("command", "args") and not e.is_mapping and e.children)]
@@ -75,7 +76,7 @@ def _check_list(source: Source, job: Job, entry: Entry) -> None:
     texts = [item.scalar.value for item in items if item.scalar]
     is_meant = any(text.startswith("verl.") or jobs.is_only_verls(text.lstrip("+~")) for text in texts)
     if entry is lists[0] and is_meant and (entry.name in ("command", "args") or "-m" in texts):
-        shell_scripts.check_commands(source, job, [[_word(source, *pair) for pair in zip(items, texts, strict=True)]])
+        shell_scripts.check_commands(source, task, [[_word(source, *pair) for pair in zip(items, texts, strict=True)]])
 
 
 def _word(source: Source, item: Entry, text: str) -> Word:
@@ -89,16 +90,16 @@ def _shipped_targets(release: str) -> set[str]:
     return {value for defaults in variants for key, value in defaults.items() if key.endswith("._target_")}
 
 
-def _check_document(source: Source, job: Job, root: Entry) -> None:
-    placed = job.project.placements.of.get(source.path, []) if job.project.has_hydra_configs else []
+def _check_document(source: Source, task: FileTask, root: Entry) -> None:
+    placed = _placed(source, task)
     header = package_of(source.text)
     unplaced = (header or "").removeprefix("_global_").lstrip(".")
     packages = {unplaced if found.package is None else found.package for found in placed} or {unplaced}
     compositions = [found.composition for found in placed]
     names = {name for composition in compositions for name in composition.verl_files}
     bases = [name for name in CONFIG_NAMES if name in names]
-    if job.project.has_hydra_configs:
-        _check_defaults(source, job, root)
+    if task.project.has_hydra_configs:
+        _check_defaults(source, task, root)
     if any(composition.has_trainer for composition in compositions):
         is_config = True
     elif names or (not placed and not header and source.path.parent.name == "reward"):
@@ -109,28 +110,32 @@ def _check_document(source: Source, job: Job, root: Entry) -> None:
         bases[-1] if len({frozenset(c.verl_files) for c in compositions}) == 1 and bases else ""
     )
     for package in sorted(packages) if is_config else ():
-        may_rewrite = len(packages) == 1 and _is_verls_tree(source, job)
-        _check_config(source, job, root, f"{package}." if package else "", base, may_rewrite)
+        may_rewrite = len(packages) == 1 and _is_verls_tree(source, task)
+        _check_config(source, task, root, f"{package}." if package else "", base, may_rewrite)
 
 
-def _is_verls_tree(source: Source, job: Job) -> bool:
+def _placed(source: Source, task: FileTask) -> list[Placement]:
+    return placements_of(task.project).of.get(source.path, []) if task.project.has_hydra_configs else []
+
+
+def _is_verls_tree(source: Source, task: FileTask) -> bool:
     """False if the file is a part of a config that the project composes from its own files alone."""
-    placed = job.project.placements.of.get(source.path, []) if job.project.has_hydra_configs else []
+    placed = _placed(source, task)
     return all(found.composition.verl_files for found in placed)
 
 
-def _workers(source: Source, job: Job) -> set[bool]:
+def _workers(source: Source, task: FileTask) -> set[bool]:
     """For the jobs that take the file in, whether they switch the legacy workers off."""
-    placed = job.project.placements.of.get(source.path, []) if job.project.has_hydra_configs else []
-    chosen = job.project.workers.get(source.path) or [found.composition.own_values.get(WORKERS) for found in placed]
+    placed = _placed(source, task)
+    chosen = task.project.workers.get(source.path) or [found.composition.own_values.get(WORKERS) for found in placed]
     return {value == "disable" for value in chosen}
 
 
-def _check_defaults(source: Source, job: Job, root: Entry) -> None:
+def _check_defaults(source: Source, task: FileTask, root: Entry) -> None:
     listed = next((child for child in root.children if child.name == "defaults" and not child.is_mapping), None)
-    placements = job.project.placements
+    placements = placements_of(task.project)
     for primary in dict.fromkeys(placements.primaries.get(source.path, ())) if listed else ():
-        for release in job.releases:
+        for release in task.releases:
             try:
                 placements.compose(primary, release)
             except ConfigError as error:
@@ -194,7 +199,7 @@ def _members(entry: Entry, follows: bool) -> dict[str, Entry]:
     return members
 
 
-def _check_config(source: Source, job: Job, root: Entry, prefix: str, base: str, may_rewrite: bool) -> None:
+def _check_config(source: Source, task: FileTask, root: Entry, prefix: str, base: str, may_rewrite: bool) -> None:
     places = {}
     for key, entry in _leaves(root, prefix):
         value = (entry.target or entry).value(UNKNOWN)
@@ -204,11 +209,11 @@ def _check_config(source: Source, job: Job, root: Entry, prefix: str, base: str,
         if refers or key.partition(".")[0] in config_keys.sections():
             is_written = entry.scalar is not None
             places[Setting(key, value, entry.start, is_literal=is_written, is_fixed=is_written)] = entry
-    workers = _workers(source, job)
-    is_in_doubt = len(workers) > 1 and job.target in config_keys.releases_with(WORKERS)
+    workers = _workers(source, task)
+    is_in_doubt = len(workers) > 1 and task.target in config_keys.releases_with(WORKERS)
     launch = Launch(
         list(places),
-        job.releases,
+        task.releases,
         base or None,
         # Which entry point reads the file is not written in it, and verl's own is the likeliest.
         migrates_reward=True,
@@ -216,5 +221,7 @@ def _check_config(source: Source, job: Job, root: Entry, prefix: str, base: str,
         may_rewrite=may_rewrite and not is_in_doubt,
         around={WORKERS: "disable"} if workers == {True} else {},
     )
-    rewrites = {places[setting]: (setting, new) for setting, new in keys.judge(source, job, launch).items()}
-    yaml_edits.add_edits(source, root, rewrites, prefix, partial(keys.with_their_references, source, job, list(places)))
+    rewrites = {places[setting]: (setting, new) for setting, new in keys.judge(source, task, launch).items()}
+    yaml_edits.add_edits(
+        source, root, rewrites, prefix, partial(keys.with_their_references, source, task, list(places))
+    )

@@ -6,7 +6,6 @@ import ast
 import re
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING
 
 from verl_compat.catalog import history
 from verl_compat.check.python import (
@@ -18,6 +17,7 @@ from verl_compat.check.python import (
     subclasses,
     transformers_calls,
 )
+from verl_compat.check.python.expressions import Expressions
 from verl_compat.check.python.values import (
     NOTHING,
     OPAQUE,
@@ -36,9 +36,6 @@ from verl_compat.check.python.values import (
     one_of,
     text_of,
 )
-
-if TYPE_CHECKING:
-    from verl_compat.check.python.expressions import Expressions
 
 #: Functions whose first argument is a dotted path that they import.
 _IMPORTERS = {

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from verl_compat.check.findings import Finding, Releases, Source
 from verl_compat.check.project import Project
+from verl_compat.check.python.modules import modules_of
 from verl_compat.check.python.values import NOTHING, Known, OwnModule, Scope, Values
 
 Located = ast.expr | ast.stmt | ast.alias
@@ -111,7 +112,7 @@ class Context:
 
     def own(self, module: Path, name: str) -> Values:
         """What a name of another file of the project stands for."""
-        found = self.project.modules.member(self.source.path, module, name)
+        found = modules_of(self.project).member(self.source.path, module, name)
         return self.everywhere(found) if isinstance(found, OwnModule) else found
 
     def offset(self, line: int, utf8_column: int) -> int:

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 from verl_compat.check.python import config_reads, contracts, guards, lookups, transformers_calls
-from verl_compat.check.python.calls import Calls
 from verl_compat.check.python.context import Context
 from verl_compat.check.python.values import (
     NOTHING,
@@ -31,16 +30,16 @@ _TELLING_NAMES = config_reads.SECTIONS | transformers_calls.WATCHED
 
 
 class Expressions:
-    def __init__(self, context: Context, result_of: Callable[[OwnFunction], Values]) -> None:
+    def __init__(self, context: Context) -> None:
         self.context = context
         self.function: OwnFunction | None = None
         self._may_name_keys = config_reads.may_name_keys(context.source.text)
-        self._readers: dict[type, Callable[[Any], Values]] = {
+        #: By the type of the node. Whoever makes this object adds the reader of calls.
+        self.readers: dict[type, Callable[[Any], Values]] = {
             ast.Attribute: self.chain,
             ast.Await: lambda node: self.read(node.value),
             ast.BinOp: self._arithmetic,
             ast.BoolOp: self._boolean,
-            ast.Call: Calls(self, result_of).read,
             ast.Compare: self._comparison,
             ast.Dict: self._dictionary,
             ast.FormattedValue: self._formatted,
@@ -65,7 +64,7 @@ class Expressions:
             if self._may_name_keys:
                 config_reads.check_string(self.context, node)
             return NOTHING
-        reader = self._readers.get(type(node))
+        reader = self.readers.get(type(node))
         return reader(node) if reader else self._parts(node)
 
     def assign(self, target: ast.expr, values: Values) -> None:

@@ -7,7 +7,7 @@ import re
 
 from verl_compat.check import absence
 from verl_compat.check.findings import Edit, Finding
-from verl_compat.check.project import Job
+from verl_compat.check.project import FileTask
 from verl_compat.check.python.context import Context
 
 _GAP = r"(?:\s|\\\r?\n|\\\r)"
@@ -16,18 +16,18 @@ _COMMA_AFTER = re.compile(r"(?:\s|\\|#[^\r\n]*[\r\n])*(,[ \t]*)")
 
 
 def add_edits(
-    context: Context, statement: ast.Import | ast.ImportFrom, failed: dict[ast.alias, Finding], job: Job
+    context: Context, statement: ast.Import | ast.ImportFrom, failed: dict[ast.alias, Finding], task: FileTask
 ) -> None:
     if isinstance(statement, ast.Import):
         for alias, finding in failed.items():
             start = context.offset(alias.lineno, alias.col_offset)
-            new = job.target and absence.moved_module(alias.name, job.target)
+            new = task.target and absence.moved_module(alias.name, task.target)
             if new and context.source.text.startswith(alias.name, start):
                 finding.edits = (Edit(start, start + len(alias.name), new),)
         return
     moves = {}
     for alias in failed:
-        if new := absence.replacement(f"{statement.module}:{alias.name}", job.releases, job.target):
+        if new := absence.replacement(f"{statement.module}:{alias.name}", task.releases, task.target):
             moves[alias] = new.partition(":")[::2]
     if moves:
         edits = tuple(_Rewrite(context, statement, moves).edits())

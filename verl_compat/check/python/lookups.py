@@ -17,6 +17,7 @@ from verl_compat.check.absence import dotted
 from verl_compat.check.findings import Finding, Releases
 from verl_compat.check.python import contracts, guards
 from verl_compat.check.python.context import Context, Located
+from verl_compat.check.python.modules import modules_of
 from verl_compat.check.python.values import (
     NOTHING,
     Instance,
@@ -74,7 +75,7 @@ def import_string(context: Context, node: ast.expr, text: str) -> Values:
 def everything(context: Context, modules: Values, file: Path | None) -> Iterator[tuple[str, Values]]:
     """The names that a star import brings, from a module of verl or from a ``file`` of the project."""
     if file:
-        yield from context.project.modules.exports(file).items()
+        yield from modules_of(context.project).exports(file).items()
     found: dict[str, Values] = {}
     for release, module in modules.items():
         names = api(release).modules.names(module.symbol.path) if isinstance(module, Named) else {}

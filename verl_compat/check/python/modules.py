@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 
+from verl_compat.check.project import Project, once_per_project
 from verl_compat.check.python.values import (
     NOTHING,
     Instance,
@@ -23,6 +24,11 @@ _IMPORTED = re.compile(rb"import[ \t]+(\([^)]*|[^\n\\]*(?:\\\r?\n[^\n\\]*)*)")
 _FROM = re.compile(rb"from[ \t]+(\.*)([\w.]*)[ \t]+" + _IMPORTED.pattern)
 _DEEPEST = 12
 _MOST_READINGS = 4
+
+
+@once_per_project
+def modules_of(project: Project) -> Modules:
+    return Modules(project.files("python"))
 
 
 class Modules:

@@ -6,16 +6,17 @@ import ast
 
 from verl_compat.catalog.source import parse
 from verl_compat.check.findings import Releases, Source, UnreadableError
-from verl_compat.check.project import Job
+from verl_compat.check.project import FileTask
 from verl_compat.check.python import launches
 from verl_compat.check.python.context import Context
 from verl_compat.check.python.import_edits import add_edits
+from verl_compat.check.python.modules import modules_of
 from verl_compat.check.python.statements import Statements
 from verl_compat.check.rules import UNCHECKED
 
 
-def check(source: Source, job: Job) -> None:
-    context = Context(source, job.project, job.releases | job.written_for, job.aliased)
+def check(source: Source, task: FileTask) -> None:
+    context = Context(source, task.project, task.releases | task.written_for, task.aliased)
     statements = Statements(context)
     try:
         module = _parse(source)
@@ -25,14 +26,14 @@ def check(source: Source, job: Job) -> None:
         raise UnreadableError("it is nested too deeply") from None
     reach = _reach(context)
     for fault in context.faults.values():
-        fault.finding.fails_on &= job.releases & reach.get(fault.owner, job.releases)
+        fault.finding.fails_on &= task.releases & reach.get(fault.owner, task.releases)
         if fault.finding.fails_on and fault.unless and fault.unless():
             fault.finding.fails_on = frozenset()
     source.findings = [finding for finding in source.findings if finding.fails_on or finding.rule == UNCHECKED]
-    job.project.modules.publish(source.path, context.scope.names)
+    modules_of(task.project).publish(source.path, context.scope.names)
     for statement, failed in statements.failed_imports.items():
-        wanted = {alias: found for alias, found in failed.items() if found.fails_on and job.wants(source, found)}
-        add_edits(context, statement, wanted, job)
+        wanted = {alias: found for alias, found in failed.items() if found.fails_on and task.wants(source, found)}
+        add_edits(context, statement, wanted, task)
     statements.release_tree()
 
 

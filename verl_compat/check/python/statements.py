@@ -9,8 +9,10 @@ from typing import Any
 
 from verl_compat.check.findings import Finding, Releases
 from verl_compat.check.python import guards, lookups, registered, subclasses, transformers_calls
+from verl_compat.check.python.calls import Calls
 from verl_compat.check.python.context import Catcher, Context
 from verl_compat.check.python.expressions import Expressions
+from verl_compat.check.python.modules import modules_of
 from verl_compat.check.python.values import (
     NOTHING,
     OPAQUE,
@@ -35,7 +37,8 @@ _DEEPEST_CALL = 8
 class Statements:
     def __init__(self, context: Context) -> None:
         self.context = context
-        self.expressions = Expressions(context, self._result_of)
+        self.expressions = Expressions(context)
+        self.expressions.readers[ast.Call] = Calls(self.expressions, self._result_of).read
         self.classes: list[tuple[OwnClass, str]] = []
         #: The names of each import that fail, for ``fix``.
         self.failed_imports: dict[ast.Import | ast.ImportFrom, dict[ast.alias, Finding]] = {}
@@ -105,14 +108,14 @@ class Statements:
             elif package == "verl_compat":
                 values = context.everywhere(Ours(rest if alias.asname else ""))
                 context.aliased |= rest == "aliases.autoload"
-            elif file := context.project.modules.find(context.source.path, alias.name if alias.asname else package):
+            elif file := modules_of(context.project).find(context.source.path, alias.name if alias.asname else package):
                 values = context.everywhere(OwnModule(file))
             context.bind(alias.asname or package, values)
 
     def _import_from(self, node: ast.ImportFrom) -> None:
         context = self.context
         package, _, rest = ("" if node.level else node.module or "").partition(".")
-        file = context.project.modules.find(context.source.path, node.module or "", node.level)
+        file = modules_of(context.project).find(context.source.path, node.module or "", node.level)
         for alias in node.names:
             values = NOTHING
             if package == "verl":

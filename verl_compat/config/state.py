@@ -16,7 +16,7 @@ from verl_compat.config.verdicts import Meaning
 
 
 @dataclass
-class Job:
+class TranslationState:
     values: Flat
     source: Schema | None
     target: Schema
@@ -103,3 +103,6 @@ class Job:
             switches = [self.given.get(f"{section}reward_model.enable") for section in ("", "reward.")]
             return False in switches and not any(switches)
         return False
+
+
+Job = TranslationState  # its released name
