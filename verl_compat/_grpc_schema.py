@@ -1,13 +1,11 @@
-"""Unary gRPC clients and servers, built at run time from a .proto file.
+"""Unary gRPC clients and servers, built at run time from protobuf's descriptors.
 
-Code from protoc loads only on protobuf runtimes near its own version, and the user's install decides that
-version. The syntax read here is flat proto3: top-level messages, enums and services, with no imports,
-options, maps or oneofs. Anything else is refused.
+Python code from protoc loads only on protobuf runtimes near its own version, and the user's install decides that
+version. A descriptor set loads on all of them. `matrix/compile_protos.py` makes the one beside each .proto file.
 """
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,22 +14,18 @@ from typing import Any
 import grpc
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-_FIELD_TYPES = descriptor_pb2.FieldDescriptorProto
-_FILE = r'syntax = "proto3";|package ([\w.]+);|(message|enum|service) (\w+) \{([^{}]*)\}'
-_FIELD = r"(repeated )?(\w+) (\w+) = (\d+);"
-_ENUM_VALUE = r"(\w+) = (\d+);"
-_METHOD = r"rpc (\w+)\((\w+)\) returns \((\w+)\);"
-
 
 class Schema:
     """The messages and services of one .proto file."""
 
     def __init__(self, path: Path) -> None:
-        file = _parse(path)
+        files = descriptor_pb2.FileDescriptorSet.FromString(path.with_suffix(".binpb").read_bytes()).file
+        file = files[-1]  # those before it are its imports
         self._package = file.package
         # A private pool, so that another copy of the same protocol may be loaded beside ours.
         self._pool = descriptor_pool.DescriptorPool()
-        self._pool.Add(file)
+        for each in files:
+            self._pool.Add(each)
         # All are made now and kept, since older runtimes hold a class only weakly.
         messages = self._pool.FindFileByName(file.name).message_types_by_name
         self._classes = {name: message_factory.GetMessageClass(message) for name, message in messages.items()}
@@ -67,41 +61,3 @@ class Schema:
     def _methods(self, service: str) -> Iterator[tuple[str, Any, Any]]:
         for method in self._pool.FindServiceByName(f"{self._package}.{service}").methods:
             yield method.name, self.message(method.input_type.name), self.message(method.output_type.name)
-
-
-def _parse(path: Path) -> descriptor_pb2.FileDescriptorProto:
-    file = descriptor_pb2.FileDescriptorProto(name=path.name, syntax="proto3")
-    text = " ".join(re.sub(r"//.*", "", path.read_text(encoding="utf-8")).split())
-    statements = _statements(_FILE, text)
-    enums = {name for _, kind, name, _ in statements if kind == "enum"}
-    for package, kind, name, body in statements:
-        if package:
-            file.package = package
-        elif kind == "message":
-            _add_fields(file.message_type.add(name=name), body, enums)
-        elif kind == "enum":
-            values = file.enum_type.add(name=name).value
-            for value, number in _statements(_ENUM_VALUE, body):
-                values.add(name=value, number=int(number))
-        elif kind == "service":
-            methods = file.service.add(name=name).method
-            for method, request, response in _statements(_METHOD, body):
-                methods.add(name=method, input_type=request, output_type=response)
-    return file
-
-
-def _add_fields(message: descriptor_pb2.DescriptorProto, body: str, enums: set[str]) -> None:
-    for repeated, kind, name, number in _statements(_FIELD, body):
-        label = _FIELD_TYPES.LABEL_REPEATED if repeated else _FIELD_TYPES.LABEL_OPTIONAL
-        field = message.field.add(name=name, number=int(number), label=label)
-        if kind.islower():
-            field.type = _FIELD_TYPES.Type.Value(f"TYPE_{kind.upper()}")
-        else:
-            field.type = _FIELD_TYPES.TYPE_ENUM if kind in enums else _FIELD_TYPES.TYPE_MESSAGE
-            field.type_name = kind
-
-
-def _statements(pattern: str, text: str) -> list[tuple[str, ...]]:
-    if unread := re.sub(pattern, "", text).strip():
-        raise ValueError(f"unsupported .proto syntax: {unread!r}")
-    return re.findall(pattern, text)
