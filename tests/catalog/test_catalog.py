@@ -3,9 +3,11 @@ from pathlib import Path
 import pytest
 
 from verl_compat import ConfigError
-from verl_compat.catalog import KNOWN_RELEASES, RELEASES, history, parse_release, span, verdicts
-from verl_compat.catalog.releases import DATA, pins_file
+from verl_compat.catalog import KNOWN_RELEASES, RELEASES, generations, history, parse_release, span, verdicts
+from verl_compat.catalog.releases import DATA, pins_file, read_ranges, write_ranges
+from verl_compat.catalog.stable_names import STABLE_NAMES
 from verl_compat.catalog.stored import api
+from verl_compat.native import traits
 
 # What twelve public projects import from verl, and the releases on which each import resolves.
 IMPORTS = [line.split("\t") for line in (Path(__file__).parents[1] / "data/imports.tsv").read_text().splitlines()]
@@ -79,6 +81,26 @@ def test_signatures_follow_re_exports_and_inheritance():
 )
 def test_only_the_same_contract_is_equivalent(path, release, expected):
     assert history.equivalent(path, release) == expected
+
+
+@pytest.mark.parametrize(
+    ("ranges", "releases"),
+    [("0.7.0", "0.7.0"), ("-0.5.0", "0.4.1 0.5.0"), ("0.6.0-0.6.1,0.8.0-0.8.0", "0.6.0 0.6.1 0.8.0")],
+)
+def test_ranges(ranges, releases):
+    assert read_ranges(ranges) == set(releases.split()) == read_ranges(write_ranges(releases.split(), KNOWN_RELEASES))
+    assert read_ranges("0.6.0-") == set(RELEASES)
+
+
+@pytest.mark.parametrize("name", ["LEGACY_WORKERS", "ENGINE_WORKERS", "REWARD_SECTION"])
+def test_a_generation_has_the_releases_that_have_its_probe(name):
+    probe = getattr(traits, name).probe
+    assert read_ranges(getattr(generations, name)) == set(history.releases_with(probe))
+
+
+def test_aliases_lead_to_stable_names_or_paths():
+    assert set(verdicts.SAME_CONTRACT.values()) <= STABLE_NAMES.keys()
+    assert all(":" in place for places in verdicts.ALIASES.values() for place in places)
 
 
 def test_releases_in_words():

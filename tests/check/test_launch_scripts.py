@@ -8,6 +8,8 @@ import pytest
 
 MAIN = "python3 -m verl.trainer.main_ppo"
 OLD, NEW = "critic.model.fsdp_config.param_offload", "critic.fsdp.param_offload"
+R = "actor_rollout_ref.rollout"
+TOOLS = f"{R}.multi_turn.enable=True {R}.multi_turn.tool_config_path=t.yaml"
 MOVED = "moved-key", "0.8.0 to 0.9.1"
 
 
@@ -23,6 +25,13 @@ MOVED = "moved-key", "0.8.0 to 0.9.1"
         ("trainer.use_legacy_worker_impl=enable", "removed-key", "0.8.0 to 0.9.1"),
         ("custom_reward_function.path=r.py", "inert-key", "0.7.1 to 0.9.1"),
         ("actor_rollout_ref.actor.loss_agg_mode=seq-mean-token-sum-norm", "changed-meaning", "0.7.1 to 0.9.1"),
+        ("+verl_compat.like=0.8", "inert-key", "0.6.0 to 0.9.1"),
+        ("++algorithm.filter_groups.enable=True", "inert-key", "0.6.0 to 0.8.0"),
+        ("++algorithm.filter_groups.enable=False", "inert-key", None),
+        (f"{R}.name=vllm {R}.enable_chunked_prefill=False", "changed-meaning", "0.7.0 to 0.9.0"),
+        (f"{R}.name=sglang {TOOLS}", "changed-meaning", "0.7.0 to 0.9.1"),
+        (f"{R}.name=sglang {TOOLS} {R}.agent.default_agent_loop=tool_agent", "changed-meaning", None),
+        ("data.truncation=right", "inert-key", "0.7.0 to 0.9.1"),
         ("+data.seed=1", "override-prefix", None),
         ("data.seed=1", "override-prefix", "0.6.0"),
         ("+trainer.val_before_train=False", "override-prefix", "0.6.0 to 0.9.1"),
@@ -33,6 +42,25 @@ MOVED = "moved-key", "0.8.0 to 0.9.1"
 def test_reports(project, overrides, rule, releases):
     # Hydra lets a plus fill a key whose default is null.
     assert project.check("a.sh", f"{MAIN} {overrides}") == ([(1, rule, releases)] if releases else [])
+
+
+@pytest.mark.parametrize(
+    ("override", "advice"),
+    [
+        ("trainer.total_epoch=1", "Did you mean trainer.total_epochs?"),
+        ("+verl_compat.lik=0.6.1", "Did you mean verl_compat.like?"),
+        ("+verl_compat.like=0.5", "Choose from 0.6.0, 0.6.1"),
+        ("algorithm.rollout_correction.rollout_rs=token_k1", "is token_k1, which verl 0.7.0 calls token."),
+    ],
+)
+def test_the_advice_says_what_to_write(project, override, advice):
+    project.write("a.sh", f"{MAIN} {override}")
+    assert any(advice in finding["message"] for finding in project.findings())
+
+
+def test_rows_that_name_their_loop_need_no_default(project):
+    project.write("prepare.py", "row = {'agent_name': 'tool_agent'}")
+    assert project.check("a.sh", f"{MAIN} {R}.name=sglang {TOOLS}") == []
 
 
 def test_main_ppo_carries_the_old_reward_keys_over_until_0_9(project):

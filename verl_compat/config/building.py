@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
@@ -13,19 +14,20 @@ from typing import Any
 from verl_compat.catalog import config_keys
 from verl_compat.cluster import environment
 from verl_compat.config.conversions import EXTERNAL_MODULES
+from verl_compat.config.data_files import rows_name_their_loop
 from verl_compat.config.interpolation import referent
 from verl_compat.config.model_files import misread_models
 from verl_compat.config.moves import home, homes, spellings
 from verl_compat.config.overrides import apply_overrides, parse_overrides
-from verl_compat.config.report import Translation, announce_losses
+from verl_compat.config.report import Change, Translation, announce_losses
 from verl_compat.config.schema import ASYNC_SECTIONS, Schema
 from verl_compat.config.state import Opaque, TranslationState
 from verl_compat.config.translation import CONFIG_NAMES, read_settings, run_translation, schema_for, to_omegaconf
 from verl_compat.config.tree import Flat, is_index, leaves, lineage, nest
 from verl_compat.config.typos import report_typos
-from verl_compat.config.verdicts import REF
+from verl_compat.config.verdicts import MULTI_TURN, REF
 from verl_compat.detection import detect
-from verl_compat.errors import ConfigError
+from verl_compat.errors import ConfigError, VerlCompatWarning
 from verl_compat.shipped import CHECKPOINT_ENGINES, engine_module
 
 
@@ -71,11 +73,22 @@ def refuse_losses(config: Any) -> None:
     problems = [
         f"{change.message} `verl_compat.config.build` carries it over." if change.to else change.message
         for change in state.changes
-        if change.lost or any(_was_missed(state, key) for key in change.to)
+        if change.lost or (any(_was_missed(state, key) for key in change.to) and _must_refuse(state, change))
     ]
     problems += misread_models(state)
     if problems:
         raise ConfigError("\n".join(problems))
+
+
+def _must_refuse(state: TranslationState, change: Change) -> bool:
+    """False where the job does what the setting says, although the config lacks what `build` would add."""
+    if change.key.rpartition(".")[0].endswith(".model.lora"):
+        return False  # `run` and `Workers` carry these over themselves.
+    if change.key != MULTI_TURN:
+        return True
+    if (has_names := rows_name_their_loop(state)) is None:
+        warnings.warn(change.message, VerlCompatWarning, stacklevel=1)
+    return has_names is False
 
 
 def _was_missed(state: TranslationState, key: str) -> bool:

@@ -1,71 +1,148 @@
-"""Features that stop working, with no error, unless a later release is given more than a renamed key."""
+"""Settings that a release accepts and ignores, unless it is given more than a renamed key."""
 
 from __future__ import annotations
 
+from verl_compat.catalog import config_keys
+from verl_compat.catalog.generations import REWARD_SECTION
+from verl_compat.config.moves import home, spellings
 from verl_compat.config.state import TranslationState
-from verl_compat.config.verdicts import ROLLOUT
+from verl_compat.config.verdicts import (
+    AGENT_LOOP,
+    CHUNKED_PREFILL,
+    MODEL,
+    MULTI_TURN,
+    OVERLONG,
+    REWARD_KWARGS,
+    REWARD_MANAGER,
+    ROLLOUT,
+    TRUNCATION,
+    WITHOUT_OVERLONG,
+)
+from verl_compat.errors import ConfigError
 
-AGENT_LOOP = f"{ROLLOUT}.agent.default_agent_loop"
-MULTI_TURN = f"{ROLLOUT}.multi_turn.enable"
-TRUNCATION = "data.truncation"
-OVERLONG = "reward_model.overlong_buffer"
-_OVERLONG_NOW = "reward.reward_kwargs.overlong_buffer_cfg"
-_LONGEST_REPLY = "reward.reward_kwargs.max_resp_len"
-
-#: What `explain` says of each key that is handled here.
-NOTES = {
-    MULTI_TURN: f"Up to 0.6.1 the synchronous SGLang rollout calls the tools. Later, set {AGENT_LOOP}=tool_agent.",
-    TRUNCATION: "Not used from 0.7.0. Up to 0.7.1 an overlong prompt then crashes; from 0.8.0 it is cut on the left.",
-    OVERLONG: f"Only the DAPO recipe reads it. From 0.7.1 verl reads {_OVERLONG_NOW} and {_LONGEST_REPLY}.",
-}
+_TOOL_FILES = ("tool_config_path", "function_tool_path", "interaction_config_path")
+_PENALTY = f"{REWARD_KWARGS}.overlong_buffer_cfg"
+_MODE, _ENGINE = f"{ROLLOUT}.mode", f"{ROLLOUT}.name"
 
 
 def keep_features(state: TranslationState) -> None:
+    """Runs after the moves, so each setting has the target's name."""
     _keep_tools(state)
     _keep_overlong_penalty(state)
+    _check_overlong_manager(state)
+    for model in (MODEL, "critic.model"):
+        _keep_lora(state, model)
     _check_truncation(state)
+    _check_chunked_prefill(state)
+
+
+def _is_meant(state: TranslationState, key: str) -> bool:
+    return key in state.values and (key in state.explicit or not state.is_default(key))
 
 
 def _keep_tools(state: TranslationState) -> None:
     """With agent loops, a row that has no `agent_name` gets one turn, whatever `multi_turn` says."""
-    was_sync = state.value(f"{ROLLOUT}.name") == "sglang" and state.given.get(f"{ROLLOUT}.mode", "sync") == "sync"
-    has_tools = state.values.get(MULTI_TURN) is True and state.values.get(f"{ROLLOUT}.multi_turn.tool_config_path")
-    is_chosen = AGENT_LOOP in state.values and (AGENT_LOOP in state.explicit or not state.is_default(AGENT_LOOP))
-    if not (was_sync and has_tools and state.target.meets("0.7.0-")) or is_chosen:
+    target = state.target
+    has_tools = any(state.values.get(f"{ROLLOUT}.multi_turn.{name}") for name in _TOOL_FILES)
+    if not (has_tools and state.value(MULTI_TURN) is True and target.meets("0.6.0-")):
         return
-    text = f"calls no tools by itself in verl {state.target.release}."
-    if state.source is None:
-        advice = f"Set {AGENT_LOOP}=tool_agent, unless the rows have an agent_name."
-        state.report(MULTI_TURN, "meaning", f"{text} {advice}", lost=True)
-    elif state.source.meets("-0.6.1"):
-        state.write(AGENT_LOOP, "tool_agent", MULTI_TURN)
-        state.report(MULTI_TURN, "meaning", f"{text} {AGENT_LOOP}=tool_agent does.", to=(AGENT_LOOP,))
+    needed: dict[str, object] = {} if _is_meant(state, AGENT_LOOP) else {AGENT_LOOP: "tool_agent"}
+    text = f"calls no tools by itself in verl {target.release}"
+    if not target.meets("async"):
+        if state.value(_ENGINE) != "vllm":
+            return  # SGLang's synchronous rollout calls them.
+        if _is_meant(state, _MODE):
+            state.report(MULTI_TURN, "inert", f"{text}, with vLLM's sync mode. Set {_MODE}=async.", lost=True)
+            return
+        needed |= {_MODE: "async", "data.return_raw_chat": True}
+    for key, value in needed.items():
+        state.write(key, value, MULTI_TURN)
+    if needed:
+        settings = " and ".join(f"{key}={value}" for key, value in needed.items())
+        text += f". It needs {settings}. A row that has an agent_name keeps that loop."
+        state.report(MULTI_TURN, "meaning", text, to=tuple(needed))
 
 
 def _keep_overlong_penalty(state: TranslationState) -> None:
-    """The DAPO recipe handed this section to its reward manager. The reward loop's manager looks for it itself."""
-    if not state.target.meets("0.7.1-"):
+    """The DAPO recipe hands this section to its reward manager. verl's own code looks in `reward_kwargs`."""
+    target, switch = state.target, f"{OVERLONG}.enable"
+    has_moved, is_dapo = target.meets(REWARD_SECTION), state.value(home(REWARD_MANAGER, target)) == "dapo"
+    # Before the move the recipe may read the old keys, so they stay. Other managers would refuse the new ones.
+    if not (has_moved or (is_dapo and target.meets("0.6.0-") and state.value(switch))):
         return
     for key in [key for key in state.values if key.startswith(f"{OVERLONG}.")]:
-        new = _OVERLONG_NOW + key.removeprefix(OVERLONG)
-        value = state.values.pop(key)
-        if not _is_set(state, new):
-            state.write(new, value, key)
-        written: tuple[str, ...] = (new,)
-        if key.endswith(".enable") and value is not False and not _is_set(state, _LONGEST_REPLY):
-            state.write(_LONGEST_REPLY, "${data.max_response_length}", key)
-            written += (_LONGEST_REPLY,)
-        state.report(key, "moved", f"is {' and '.join(written)} in verl {state.target.release}.", to=written)
+        new = _PENALTY + key.removeprefix(OVERLONG)
+        value = state.values.pop(key) if has_moved else state.values[key]
+        needed = {new: value}
+        if key == switch and value is not False:
+            needed[f"{REWARD_KWARGS}.max_resp_len"] = "${data.max_response_length}"
+            if is_dapo and f"{OVERLONG}.log" not in state.given:
+                needed[f"{_PENALTY}.log"] = False  # The recipe's default. The manager has none.
+        written = {home(name, target): value for name, value in needed.items() if not _is_set(state, name)}
+        for name, value in written.items():
+            state.write(name, value, key)
+        if has_moved:
+            names = tuple(dict.fromkeys([new, *written]))
+            state.report(key, "moved", f"is {' and '.join(names)} in verl {target.release}.", to=names)
+        elif written:
+            text = f"is read only by the DAPO recipe. verl {target.release} reads {' and '.join(written)}."
+            state.report(key, "inert", text, to=tuple(written))
 
 
 def _is_set(state: TranslationState, key: str) -> bool:
-    return key in state.values or key.replace("reward.", "reward_model.", 1) in state.values
+    return any(name.key in state.values for name in spellings(key))
+
+
+def _check_overlong_manager(state: TranslationState) -> None:
+    manager = home(REWARD_MANAGER, state.target)
+    # Overrides alone do not tell: the project's YAML may choose the manager.
+    is_known = manager in state.values or state.target.composed is not None
+    if is_known and (name := state.value(manager)) in WITHOUT_OVERLONG:
+        for key in (f"{OVERLONG}.enable", home(f"{_PENALTY}.enable", state.target)):
+            if key in state.values and state.value(key) is True:
+                text = f"has no effect with the {name} reward manager. Set {manager}=dapo."
+                state.report(key, "inert", text, lost=True)
+
+
+def _keep_lora(state: TranslationState, model: str) -> None:
+    """FSDP reads `lora_rank`. Given only Megatron's `lora.rank`, it trains all the weights."""
+    target, section = state.target, f"{model}.lora."
+    rank = state.value(f"{section}rank") if f"{section}rank" in state.values else None
+    if target.backend != "fsdp" or not isinstance(rank, int) or rank <= 0 or state.is_switched_off(section):
+        return
+    # Overrides alone may be for Megatron. They are left as they are where the target takes them.
+    is_fsdp = target.composed is not None or any(".fsdp" in key or key.endswith(".strategy") for key in state.given)
+    if not is_fsdp and target.release in config_keys.releases_with(f"{section}rank"):
+        return
+    flat = {name: state.value(f"{model}.{name}") for name in ("lora_rank", "lora_alpha", "target_modules")}
+    if flat["lora_rank"] == rank:
+        return
+    from omegaconf import OmegaConf
+
+    from verl_compat.native.lora import _to_fsdp_keys
+
+    nested = {key.removeprefix(section): state.value(key) for key in state.values if key.startswith(section)}
+    node = OmegaConf.create({**flat, "lora": nested})
+    try:
+        _to_fsdp_keys(node, model)
+    except ConfigError as error:
+        state.report(f"{section}rank", "invalid", f"cannot be carried over to FSDP. {error}", lost=True)
+        return
+    converted = OmegaConf.to_container(node)
+    assert isinstance(converted, dict)
+    for name, old in (("lora_rank", "rank"), ("lora_alpha", "alpha"), ("target_modules", "target_modules")):
+        key, cause = f"{model}.{name}", section + (old if old in nested else "rank")
+        if converted[name] != flat[name]:
+            state.write(key, converted[name], cause)
+            state.report(cause, "inert", f"is Megatron's. With FSDP, verl {target.release} reads {key}.", to=(key,))
+        if old in nested and f"{section}rank" not in config_keys.defaults(target.release):
+            del state.values[section + old]
 
 
 def _check_truncation(state: TranslationState) -> None:
+    """An agent loop tokenizes the row's messages again, and does not see what the dataset cut."""
     target = state.target
-    is_meant = TRUNCATION in state.values and (TRUNCATION in state.explicit or not state.is_default(TRUNCATION))
-    if not is_meant or not target.meets("0.7.0-") or (state.source and state.source.meets("0.7.0-")):
+    if not (_is_meant(state, TRUNCATION) and target.meets("async")):
         return
     # A dataset of the project's own may well use it, and after the filter no prompt is too long.
     if state.value("data.custom_cls.path") or state.value("data.filter_overlong_prompts") is not False:
@@ -74,3 +151,13 @@ def _check_truncation(state: TranslationState) -> None:
     if state.is_readable(TRUNCATION) and state.value(TRUNCATION) != same:
         text = f"has no effect in verl {target.release}, where an overlong prompt {fate}."
         state.report(TRUNCATION, "inert", f"{text} Set data.filter_overlong_prompts=True.", lost=True)
+
+
+def _check_chunked_prefill(state: TranslationState) -> None:
+    """verl leaves a false flag off vLLM's command line. That is no loss, since the samples are the same."""
+    flag = f"{ROLLOUT}.engine_kwargs.vllm.no_enable_chunked_prefill"
+    is_off = CHUNKED_PREFILL in state.values and state.value(CHUNKED_PREFILL) is False
+    if is_off and state.target.meets("async -0.9.0") and state.value(_ENGINE) == "vllm" and flag not in state.values:
+        text = f"is False, which verl {state.target.release} does not pass on to vLLM. Only speed and memory differ. "
+        text += f"To turn it off, add +{flag}=True, and set max_num_batched_tokens to at least the model's length."
+        state.report(CHUNKED_PREFILL, "inert", text)

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from verl_compat.catalog import KNOWN_RELEASES, config_files, config_keys, span
-from verl_compat.config import features, verdicts
+from verl_compat.config import verdicts
 from verl_compat.config.composition import VerlFolder, compose
 from verl_compat.config.moves import home, spellings
 from verl_compat.config.removals import gone_verdict
 from verl_compat.config.schema import Schema
 from verl_compat.config.tree import lineage
 
-_CURATED = {name.key for row in verdicts.SPELLINGS for name in row} | {*verdicts.CONVERTED, *features.NOTES}
+_CURATED = {name.key for row in verdicts.SPELLINGS for name in row} | {*verdicts.CONVERTED, *verdicts.NOTES}
 
 
 def known_keys() -> list[str]:
@@ -81,8 +81,8 @@ def _verdicts(key: str) -> Iterator[str]:
         yield f"verl reads it as {name.key} {where}." if where else f"{name.key} is read by no release."
     if key in verdicts.CONVERTED:
         yield verdicts.CONVERTED[key]
-    if key in features.NOTES:
-        yield features.NOTES[key]
+    if key in verdicts.NOTES:
+        yield verdicts.NOTES[key]
     if gone := gone_verdict(key):
         yield f"Where it is missing: {gone.advice}"
     if any(name in verdicts.ALWAYS_READ for name in lineage(key)):

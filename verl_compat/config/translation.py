@@ -12,6 +12,7 @@ from verl_compat.config.defaults import compare_defaults
 from verl_compat.config.features import keep_features
 from verl_compat.config.interpolation import resolve
 from verl_compat.config.moves import follow_references, move_settings
+from verl_compat.config.own_keys import check_own_section
 from verl_compat.config.removals import remove_settings, restore_class_names, take_class_names
 from verl_compat.config.report import Translation, announce_losses
 from verl_compat.config.schema import Schema
@@ -128,8 +129,9 @@ def run_translation(
     class_names = take_class_names(state)
     drop_nulls(state)
     convert_settings(state)
-    keep_features(state)
     move_settings(state)
+    keep_features(state)
+    check_own_section(state)
     remove_settings(state)
     load_checkpoint_engine(state)
     follow_references(state)

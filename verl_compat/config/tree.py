@@ -136,6 +136,8 @@ class _Copier:
             value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         elif isinstance(value, SimpleNamespace):
             value = vars(value)
+        elif type(value).__module__ == "numpy" and hasattr(value, "tolist"):
+            value = value.tolist()  # A scalar gives Python's own number, bool or string.
         if isinstance(value, Mapping):
             return {name: self.copy(item, f"{key}.{name}", depth + 1) for name, item in value.items()}
         if isinstance(value, list | tuple):

@@ -9,7 +9,7 @@ from verl_compat.catalog import config_keys
 from verl_compat.config.schema import ASYNC_SECTIONS, Schema
 from verl_compat.config.state import TranslationState
 from verl_compat.config.tree import lineage
-from verl_compat.config.verdicts import ALWAYS_READ
+from verl_compat.config.verdicts import ALWAYS_READ, LIKE, OWN_SECTION
 
 _LIKENESS = 0.75  # save_frequency is 0.78 like save_freq
 _LONGEST_KEY = 200  # the search is quadratic in this
@@ -44,10 +44,12 @@ def report_typos(state: TranslationState, added: set[str]) -> None:
         for key in state.given
         if key in state.values and key not in added and key not in config_keys.all_keys() and not target.declares(key)
         if not (target.is_free_form(key) or target.field(key) or key.startswith(ASYNC_SECTIONS))
-        if not any(name in ALWAYS_READ for name in lineage(key))
+        if key not in ALWAYS_READ and key.partition(".")[0] != OWN_SECTION
     ]
+    added_later = (key for key in config_keys.all_keys() if any(name in ALWAYS_READ for name in lineage(key)))
+    known = [*target.defaults, *added_later, LIKE] if unknown else []
     for key in unknown[:_MOST_SEARCHES]:
-        near = near_key(key, target.defaults)
+        near = near_key(key, known)
         # Beside the key that it is like, it is most likely the project's own.
         if near and (near not in state.given or key in state.explicit):
             text = f"is no key of verl {target.release}. Did you mean {near}? Add a key of your own with +{key}=..."

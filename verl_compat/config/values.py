@@ -108,7 +108,8 @@ def _check_unread(state: TranslationState) -> None:
     target = state.target
     for verdict in UNREAD:
         key = verdict.key
-        is_set = key in state.values and state.value(key) not in (None, False) and not state.is_default(key)
+        unset = (None,) if target.defaults.get(key) is True else (None, False)
+        is_set = key in state.values and state.value(key) not in unset and not state.is_default(key)
         if is_set and target.meets(verdict.where):
             text = f"has no effect in verl {target.release}. {verdict.advice}"
             is_moot = key.endswith("micro_batch_size") and state.value(f"{ACTOR}.use_dynamic_bsz") is True

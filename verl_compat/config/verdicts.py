@@ -304,6 +304,34 @@ GONE = (
     Gone("model_engine", "Before 0.8.0, choose Megatron with --config-name ppo_megatron_trainer."),
 )
 
+AGENT_LOOP = f"{ROLLOUT}.agent.default_agent_loop"
+MULTI_TURN = f"{ROLLOUT}.multi_turn.enable"
+CHUNKED_PREFILL = f"{ROLLOUT}.enable_chunked_prefill"
+TRUNCATION = "data.truncation"
+OVERLONG = "reward_model.overlong_buffer"
+REWARD_KWARGS, REWARD_MANAGER = "reward.reward_kwargs", "reward.reward_manager.name"
+#: verl's reward managers that have no penalty for overlong responses.
+WITHOUT_OVERLONG = ("naive", "batch", "prime", "remote", "gdpo", "rate_limited")
+
+OWN_SECTION = "verl_compat"
+LIKE = f"{OWN_SECTION}.like"
+#: Only `verl_compat.run` reads these, and the keys under them.
+OUR_KEYS = ("async_training.trainer_name", "ray_pg_extra_resources", OWN_SECTION)
+#: `verl_compat.run` carries it out on every release. Of verl's own trainers, only the v1 trainer does.
+FILTER_GROUPS = "algorithm.filter_groups.enable"
+V1_TRAINER = "0.9.0-"
+
+#: What `explain` says of the keys that `features.py` and `verl_compat.run` carry out.
+NOTES = {
+    MULTI_TURN: f"Up to 0.6.1 the synchronous SGLang rollout calls the tools. Others need {AGENT_LOOP}=tool_agent.",
+    TRUNCATION: "Agent loops do not use it. Up to 0.7.1 an overlong prompt crashes; from 0.8.0 it is cut on the left.",
+    OVERLONG: f"Only the DAPO recipe reads it. verl's dapo manager reads {REWARD_KWARGS}.overlong_buffer_cfg.",
+    CHUNKED_PREFILL: "Before 0.9.1 verl does not pass False on to vLLM's servers.",
+    f"{MODEL}.lora.rank": f"Only Megatron reads it. FSDP reads {MODEL}.lora_rank.",
+    FILTER_GROUPS: "verl's own trainer reads it from 0.9.0. verl_compat.run reads it on every release.",
+    LIKE: "Only verl_compat reads it. The job takes that release's optimizer steps and logs its metrics.",
+}
+
 #: Keys that left the YAML or joined it late, and that verl reads on every release when they are added.
 ALWAYS_READ = (
     "data.gen_batch_size",
@@ -345,6 +373,12 @@ UNREAD = (
         for name in ("top_k", "val_kwargs.top_k")
     ),
     Unread(f"{ROLLOUT}.ignore_eos", "async -0.8.0", "Generation stops at the end-of-sequence token."),
+    *(Unread(f"{role}.load_weight", "engine", "The Megatron engine always loads them.") for role in _ROLES.split()),
+    Unread(f"{ROLLOUT}.multi_turn.num_repeat_rollouts", "", f"Set {ROLLOUT}.n."),
+    *(
+        Unread(f"{section}.router_replay.replay_file", "", "Routes are replayed from memory.")
+        for section in (ACTOR, REF, f"{ACTOR}.megatron", f"{REF}.megatron")
+    ),
     Unread(f"{ROLLOUT}.over_sample_rate", "0.7.0-", "Only the synchronous SGLang rollout had it."),
     Unread(f"{ROLLOUT}.multi_stage_wake_up", "0.7.0-", "The servers always wake in stages.", False),
     *(
@@ -355,7 +389,7 @@ UNREAD = (
 
 _LOSS_MODE = f"{ACTOR}.policy_loss.loss_mode"
 _PORT_MANAGER = "Only managers with RewardManagerBase.run_single are found. Port it, or use naive or dapo."
-_MANAGERS = ("reward_model.reward_manager", "reward.reward_manager.name")
+_MANAGERS = ("reward_model.reward_manager", REWARD_MANAGER)
 
 
 def _registered(key: str, values: tuple[str, ...], works: str) -> Value:
@@ -411,7 +445,6 @@ MEANINGS = (
             (("seq-mean-token-sum", "seq-mean-token-mean"), "0.6.1", "fully masked rows are not counted"),
         )
     ),
-    Meaning("algorithm.filter_groups.enable", (True,), "0.9.0", "verl's own trainer obeys it, not only DAPO's"),
     Meaning(f"{ROLLOUT}.max_model_len", (), "0.7.1", "the vLLM server obeys it instead of overwriting it"),
     *(
         Meaning(key, (True,), "0.9.0", "only the steps listed in skip.rollout.steps are skipped")

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from verl_compat.catalog import KNOWN_RELEASES, config_files, config_keys, history
+from verl_compat.catalog.releases import read_ranges
 from verl_compat.check import absence
 from verl_compat.check.findings import Releases, Source
 from verl_compat.check.launch import keys, other_configs
@@ -19,12 +20,10 @@ from verl_compat.check.project import FileTask
 from verl_compat.config.composition import Composition, MissingConfigError
 from verl_compat.config.overrides import parse_overrides
 from verl_compat.config.state import Opaque
-from verl_compat.config.verdicts import WORKERS
+from verl_compat.config.verdicts import FILTER_GROUPS, OUR_KEYS as OUR_KEYS, OWN_SECTION, V1_TRAINER, WORKERS
 from verl_compat.errors import ConfigError
 
 OVERRIDE = re.compile(r"(\+\+|\+|(~)|)([A-Za-z_]\w*(?:\.[\w-]+)*)(?(2)(?:=|$)|=)")
-#: Only `verl_compat.run` reads these.
-OUR_KEYS = ("async_training.trainer_name", "ray_pg_extra_resources")
 SEARCH_PATH = "hydra.searchpath=[pkg://verl.trainer.config]"
 
 _INTERPRETER = re.compile(r"(.*/)?(python[\d.]*|torchrun|deepspeed|accelerate|uv)|.*[\0\1]")
@@ -48,6 +47,15 @@ class Start(NamedTuple):
 def is_only_verls(key: str) -> bool:
     """Other tools have a ``trainer`` and a ``data`` section too."""
     return key.startswith(_ONLY_VERLS) or (key.count(".") >= 2 and key in config_keys.all_keys())
+
+
+def only_run_reads(values: Mapping[str, Any], module: str, release: str) -> list[str]:
+    """The keys among ``values`` that verl's entry point ``module`` ignores and `verl_compat.run` carries out."""
+    found = [key for key in OUR_KEYS if any(name.startswith(key) for name in values)]
+    is_main = module == "verl.trainer.main_ppo" and values.get("trainer.use_v1") is not False
+    if values.get(FILTER_GROUPS) not in (None, False) and not (is_main and release in read_ranges(V1_TRAINER)):
+        found.append(FILTER_GROUPS)
+    return found
 
 
 def find_start(words: list[Word]) -> Start | None:
@@ -76,7 +84,7 @@ def _start(words: list[Word]) -> Start | None:
 
 
 def judge(source: Source, task: FileTask, start: Start, is_translated: bool) -> dict[Word, tuple[Setting, Rewrite]]:
-    """Adds the findings to ``source``, and gives the rewrites that are certain. `run` mends a translated job."""
+    """Adds the findings to ``source``, and gives the rewrites that are certain. `run` fixes a translated job."""
     program, word, arguments, is_fed = start
     releases = task.releases
     if program.is_verls and is_known(program.name):
@@ -100,14 +108,18 @@ def judge(source: Source, task: FileTask, start: Start, is_translated: bool) -> 
         _unchecked(source, start, word if doubt else unseen or word, doubt or "an argument is known only when it runs")
     settings = {setting: argument for argument in arguments for setting in _settings(source, task, argument)}
     if program.is_verls:
-        _report_our_keys(source, list(settings), releases)
+        _report_our_keys(source, list(settings), program.name, releases)
     if compositions and uses_verl and not any(composition.has_trainer for composition in compositions.values()):
         other_configs.judge(source, list(settings), compositions)
         return {}
     _note_workers(task, list(settings), compositions.values())
     file = None if program.is_verls else configs_of(task.project).file_of(program, source.path.parent)
     launch = Launch(
-        [setting for setting in settings if not setting.key.startswith(OUR_KEYS)],
+        [
+            setting
+            for setting in settings
+            if setting.key.startswith(OWN_SECTION) or not setting.key.startswith(OUR_KEYS)
+        ],
         releases if doubt else frozenset(compositions),
         compositions=_as_meant(compositions, arguments),
         migrates_reward=_migrates(task, program),
@@ -173,12 +185,15 @@ def _unchecked(source: Source, start: Start, word: Word, reason: str) -> None:
     source.add_unchecked(visible.start, name, f"Not all of {name} was checked: {reason}", _line(source, visible))
 
 
-def _report_our_keys(source: Source, settings: list[Setting], releases: Releases) -> None:
-    for setting in settings:
-        if (key := next((key for key in OUR_KEYS if setting.key.startswith(key)), None)) and setting.offset >= 0:
-            advice = "Only verl_compat reads it. Start the job with `verl-compat run` in place of `python`."
-            place = setting.offset, "inert-key", key
-            source.add(*place, releases, f"`{key}` is accepted and not read", advice, setting.statement_line)
+def _report_our_keys(source: Source, settings: list[Setting], module: str, releases: Releases) -> None:
+    values = {setting.key: setting.value for setting in settings}
+    ignored = {release: only_run_reads(values, module, release) for release in releases}
+    for setting in (setting for setting in settings if setting.offset >= 0):
+        for key in filter(setting.key.startswith, (*OUR_KEYS, FILTER_GROUPS)):
+            if where := [release for release in releases if key in ignored[release]]:
+                advice = "verl_compat reads it. Start the job with `verl-compat run` in place of `python`."
+                place = setting.offset, "inert-key", key
+                source.add(*place, where, f"`{key}` is accepted and not read", advice, setting.statement_line)
 
 
 def _has_verls_keys(words: list[Word]) -> bool:

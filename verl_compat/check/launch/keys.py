@@ -22,7 +22,7 @@ from verl_compat.config.schema import ASYNC_SECTIONS, Schema
 from verl_compat.config.translation import CONFIG_NAMES, run_translation, schema_for
 from verl_compat.config.tree import Flat, lineage
 from verl_compat.config.typos import suggestion
-from verl_compat.config.verdicts import ACTOR, ALWAYS_READ, Meaning
+from verl_compat.config.verdicts import ACTOR, ALWAYS_READ, CHUNKED_PREFILL, LIKE, MULTI_TURN, OVERLONG, Meaning
 from verl_compat.errors import ConfigError
 
 #: Translation leaves a reference to the environment alone, so it stands for any value that is not written out.
@@ -255,6 +255,13 @@ def _faults(task: FileTask, launch: Launch, setting: Setting, outcome: _Outcome)
 def _fault(task: FileTask, launch: Launch, setting: Setting, outcome: _Outcome, change: Change) -> _Fault | None:
     key, schema = setting.key, outcome.schema
     rule, advice = _RULES.get(change.kind, "invalid-value"), change.message
+    if key in (MULTI_TURN, CHUNKED_PREFILL) and not change.lost:
+        # Neither is sure to do harm. The rows may name their loops, and a prefill changes no sample.
+        has_names = key == MULTI_TURN and schema.meets("async") and task.project.mentions("agent_name")
+        return None if has_names else _Fault("changed-meaning", "may have no effect", advice)
+    is_recipes = key.startswith(OVERLONG) and change.kind == "inert" and change.to and not schema.meets("async")
+    if is_recipes and project_reads(task.project, key, launch.program):
+        return None
     if change.kind == "meaning" and change.lost:
         rule = "changed-meaning"
         if meaning := outcome.meanings.get(change):
@@ -327,7 +334,7 @@ def _takes_prefix(task: FileTask, launch: Launch, setting: Setting, schema: Sche
 def _is_verls(key: str, schema: Schema) -> bool:
     field = schema.field(key)
     is_field = field is not None and schema.release in schema.releases_taking(*field)
-    return is_field or key in config_keys.all_keys() or any(name in ALWAYS_READ for name in lineage(key))
+    return is_field or key == LIKE or key in config_keys.all_keys() or any(name in ALWAYS_READ for name in lineage(key))
 
 
 def _rewritten(

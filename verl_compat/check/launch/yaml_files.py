@@ -20,7 +20,7 @@ from verl_compat.check.yaml_tree import Entry, entries
 from verl_compat.config.comments import package_of
 from verl_compat.config.composition import MissingConfigError
 from verl_compat.config.translation import CONFIG_NAMES
-from verl_compat.config.verdicts import WORKERS
+from verl_compat.config.verdicts import OWN_SECTION, WORKERS
 from verl_compat.errors import ConfigError
 
 _OWN_SECTIONS = ("actor_rollout_ref", "custom_reward_function")
@@ -206,7 +206,7 @@ def _check_config(source: Source, task: FileTask, root: Entry, prefix: str, base
         if key in (f"{prefix}defaults", "hydra") or (value in (None, {}) and key in config_keys.sections()):
             continue
         refers = entry.scalar is not None and re.search(REFERENCE, entry.scalar.value) and not key.startswith("hydra.")
-        if refers or key.partition(".")[0] in config_keys.sections():
+        if refers or key.partition(".")[0] in config_keys.sections() or key.startswith(f"{OWN_SECTION}."):
             is_written = entry.scalar is not None
             places[Setting(key, value, entry.start, is_literal=is_written, is_fixed=is_written)] = entry
     workers = _workers(source, task)

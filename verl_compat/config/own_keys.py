@@ -1,0 +1,35 @@
+"""The keys that only `verl_compat.run` and `Workers` read."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from difflib import get_close_matches
+
+from verl_compat.catalog import RELEASES, parse_release
+from verl_compat.config.report import SettingError
+from verl_compat.config.state import TranslationState
+from verl_compat.config.verdicts import LIKE, OWN_SECTION
+from verl_compat.errors import ConfigError
+
+
+def check_own_section(state: TranslationState) -> None:
+    for key in [key for key in state.values if key.partition(".")[0] == OWN_SECTION]:
+        value = state.value(key)
+        if key == OWN_SECTION:
+            if value and state.is_readable(key):
+                raise SettingError(key, f"{key} is a section of settings, so it cannot be {value!r}. Set {LIKE}.")
+        elif key != LIKE:
+            is_near = get_close_matches(key.partition(".")[2], [LIKE.partition(".")[2]], 1, 0.5)
+            advice = f"Did you mean {LIKE}?" if is_near else f"The only one is {LIKE}."
+            state.report(key, "invalid", f"is not one of verl_compat's keys. {advice}", lost=True)
+        elif value is not None and state.is_readable(key):
+            release = _release(value)
+            if value == state.values[key]:  # A reference stays one.
+                state.values[key] = release
+
+
+def _release(value: object) -> str:
+    with suppress(ConfigError):
+        if (release := parse_release(value)) in RELEASES:
+            return release
+    raise SettingError(LIKE, f"{LIKE} is {value!r}, which is not a known release. Choose from {', '.join(RELEASES)}.")
