@@ -1,0 +1,75 @@
+"""Where the releases' default trainers and workers compute or log other numbers from the same samples."""
+
+from __future__ import annotations
+
+import warnings
+from enum import Enum
+from typing import NamedTuple
+
+from verl_compat.catalog.releases import RELEASES, parse_release, read_ranges
+from verl_compat.errors import ConfigError, VerlCompatWarning
+
+KEY = "verl_compat.like"
+
+
+class Rule(Enum):
+    """The releases that follow a rule, and what it changes. docs/compatibility.md describes each."""
+
+    WHOLE_BATCH_POLICY_LOSS = "0.8.0-", "the actor's gradient"
+    WHOLE_BATCH_VALUE_LOSS = "0.9.0-", "the critic's gradient"
+    SUMMED_VALUE_LOSS = "0.8.0-0.8.0", "the critic's gradient"
+    NORM_IS_MEAN_OF_REPLIES = "0.7.1-", "the scale of seq-mean-token-sum-norm"
+    COUNTS_MASKED_REPLIES = "0.6.0-0.6.0", "the weight of a fully masked reply"
+    REUSES_LOG_PROBS = "0.6.0-0.7.1", "whether a single mini-batch reads old_log_probs"
+    GSPO_READS_AGG_MODE = "0.9.1-", "whether gspo reads loss_agg_mode"
+    RETURNS_CROSS_TOOL_TOKENS = "0.9.0-", "the returns of reinforce_plus_plus around tool tokens"
+    BALANCES_WORKLOADS = "0.6.1-", "which replies share a rank"
+    BALANCES_BY_WORLD_SIZE = "0.6.0-0.6.1", "which replies share a data-parallel group"
+    LONG_REPLIES_IN_THE_MIDDLE = "0.6.1-0.8.0", "which replies share a mini-batch"
+    ALWAYS_BALANCES = "0.9.0-", "whether trainer.balance_batch is read"
+    SHUFFLES_MINI_BATCHES = "0.8.0-", "whether FSDP reads actor.shuffle"
+    STATEFUL_SAMPLER = "0.7.0-", "the order of shuffled data"
+    DEFAULT_SEED_IS_ONE = "0.6.0-0.6.0", "the default of data.seed"
+    LOGS_MEAN_SHARE = "0.6.0-0.6.1", "the logged losses"
+    LOGS_SUM_OF_STEPS = "0.7.0-0.7.1", "the logged losses"
+    LOGS_NEXT_RATE = "0.8.0-", "the logged learning rate"
+    LOGS_WORKLOADS = "0.6.1-0.6.1", "the unit of global_seqlen"
+    LONGEST_IS_THE_LIMIT = "0.9.0-", "the logged clip ratios"
+
+
+class Maths(NamedTuple):
+    """One release's rules: `Rule.LOGS_NEXT_RATE in maths.rules`."""
+
+    release: str
+    rules: frozenset[Rule]
+
+
+def maths_of(release: object) -> Maths:
+    """Raises ConfigError, with the known releases, unless programs run on `release`."""
+    try:
+        known = parse_release(release)
+    except ConfigError:
+        known = None
+    if known is None or known not in RELEASES:
+        raise ConfigError(f"{KEY} is {str(release)!r}. Set it to one of {', '.join(RELEASES)}.")
+    return Maths(known, frozenset(rule for rule in Rule if known in read_ranges(rule.value[0])))
+
+
+def describe_differences(source: str, target: str) -> str | None:
+    """A message for a job written for `source` that runs on `target`. None if the two compute the same."""
+    # The releases before 0.6.0 cannot be matched, and are closest to it.
+    nearest = [release if release in RELEASES else RELEASES[0] for release in map(parse_release, (source, target))]
+    differing = maths_of(nearest[0]).rules ^ maths_of(nearest[1]).rules
+    if not differing:
+        return None
+    names = dict.fromkeys(rule.value[1] for rule in Rule if rule in differing)
+    return (
+        f"verl {target} gives other numbers than {source} from the same samples. These differ: {'; '.join(names)}. "
+        f"Add +{KEY}={nearest[0]} to keep the numbers of {nearest[0]}, or +{KEY}={nearest[1]} to accept the new ones."
+    )
+
+
+def warn_of_other_maths(source: str | None, target: str, like: object = None) -> None:
+    """The one warning for a job from `source` that runs on `target`, unless `like` (the value of `KEY`) is set."""
+    if source is not None and like is None and (message := describe_differences(source, target)):
+        warnings.warn(message, VerlCompatWarning, stacklevel=3)
