@@ -54,7 +54,7 @@ def _bounds(folder: Path) -> list[str]:
 
 
 def _extra_bounds(folder: Path) -> list[str]:
-    """The limits that its extras declare for the engines and their kin."""
+    """The limits that its extras declare for the engines and related packages."""
     (wheel,) = distributions(path=[str(folder)])
     declared = (needed for needed in map(Requirement, wheel.requires or ()) if needed.marker and needed.specifier)
     wanted = neighbours.NEIGHBOURS.keys() - {Requirement(bound).name for bound in _bounds(folder)}

@@ -67,7 +67,7 @@ FORMATS = {"text": as_text, "json": as_json, "github": as_github}
 
 
 def summary(survey: Survey) -> Iterator[str]:
-    """How each release fares, and the range that the project supports."""
+    """The result for each release, and the range that the project supports."""
     findings = survey.findings
     yield from (printable(f"Skipped a copy of verl: {shown(path)}") for path in survey.vendored)
     if not survey.file_count:

@@ -16,6 +16,7 @@ from verl_compat.catalog import config_keys
 from verl_compat.config import Change, translate_overrides
 from verl_compat.config.comments import package_of, with_comments
 from verl_compat.config.overrides import apply_overrides
+from verl_compat.config.own_keys import report_other_maths
 from verl_compat.config.state import Opaque
 from verl_compat.config.translation import read_settings, run_translation, schema_for
 from verl_compat.config.tree import nest
@@ -73,6 +74,7 @@ def _translate_file(
         state = run_translation(values, source, schema, explicit=explicit, pin_defaults=pin_defaults)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from error
+    report_other_maths(state)
     kept = {key: value for key, value in state.values.items() if not isinstance(value, Opaque)}
     outside = [key for key in kept if not key.startswith(prefix)]
     if outside and "defaults" in settings:

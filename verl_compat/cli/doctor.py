@@ -17,7 +17,7 @@ from verl_compat.errors import VerlCompatWarning
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 @click.option("--to", metavar="RELEASE", help="Say what else must move for this release to work here.")
 def command(as_json: bool, to: str | None = None) -> None:
-    """Say which verl is here, what works, and what mends the rest.
+    """Say which verl is here, what works, and how to fix the rest.
 
     Exits 1 on a fault, or if there is no verl. With --to, it exits 1 if more than verl must move.
     """
@@ -67,5 +67,5 @@ def _show(report: Report) -> None:
         line("note", "yellow", note)
     for fault in report.faults:
         line("fault", "red", fault.problem)
-    heading = "To mend" if not report.target else "To move" if report.faults else "Nothing else must move"
+    heading = "To fix" if not report.target else "To move" if report.faults else "Nothing else must move"
     click.secho(f"\n{heading}:\n  {report.fix}" if report.fix else "\nNo faults.", bold=True)

@@ -10,7 +10,7 @@ from verl_compat.explanation import explain, near_names
 @click.command()
 @click.argument("name")
 def command(name: str) -> None:
-    """Tell the history of a dotted name, a bare name or a config key.
+    """Tell the history of a dotted name, a short name or a config key.
 
     Needs no verl. Exits 1 if no release has had NAME.
     """

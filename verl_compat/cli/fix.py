@@ -35,7 +35,7 @@ def command(
     imports_us = any(finding.edits and finding.rule.startswith("missing-") for finding in result.findings)
     fixed, files, failures = _apply(result, diff)
     if files and not diff:
-        result = survey(paths or [Path()], request)  # lines have moved, and a mended import shows what lay behind it
+        result = survey(paths or [Path()], request)  # lines have moved, and a fixed import shows what lay behind it
     left = [finding for finding in result.findings if not (diff and finding.edits)]
     lines = [*output.as_text(left), *failures]
     done = f"{'Would fix' if diff else 'Fixed'} {output.counted(fixed, 'problem')} in {output.counted(files, 'file')}."
@@ -47,7 +47,7 @@ def command(
 
 
 def _apply(result: Survey, diff: bool) -> tuple[int, int, list[str]]:
-    """How many findings and files were mended, and why some files could not be written."""
+    """How many findings and files were fixed, and why some files could not be written."""
     fixed, files, failures = 0, 0, []
     for source in result.sources:
         text = rewriting.rewritten(source)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from verl_compat.catalog import config_keys
+from verl_compat.catalog.maths import warn_of_other_maths
 from verl_compat.cluster import environment
 from verl_compat.config.conversions import EXTERNAL_MODULES
 from verl_compat.config.data_files import rows_name_their_loop
@@ -25,7 +26,7 @@ from verl_compat.config.state import Opaque, TranslationState
 from verl_compat.config.translation import CONFIG_NAMES, read_settings, run_translation, schema_for, to_omegaconf
 from verl_compat.config.tree import Flat, is_index, leaves, lineage, nest
 from verl_compat.config.typos import report_typos
-from verl_compat.config.verdicts import MULTI_TURN, REF
+from verl_compat.config.verdicts import LIKE, MULTI_TURN, REF
 from verl_compat.detection import detect
 from verl_compat.errors import ConfigError, VerlCompatWarning
 from verl_compat.shipped import CHECKPOINT_ENGINES, engine_module
@@ -57,6 +58,7 @@ def build(
     added = parse_overrides([text for text in overrides if text.lstrip().startswith("+")])
     report_typos(state, {key for override in added for key in override.values})
     announce_losses(state.changes, strict)
+    warn_of_other_maths(state.source.release if state.source else None, schema.release, state.values.get(LIKE))
     _serve_both_workers(state)
     if EXTERNAL_MODULES in state.origins and (inherited := os.environ.get(environment.EXTERNAL_MODULES)):
         # Ray's runtime environment would hide the value that the workers inherit.

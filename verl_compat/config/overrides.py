@@ -10,6 +10,7 @@ from typing import Any
 
 from verl_compat.catalog import config_keys
 from verl_compat.config.moves import spellings
+from verl_compat.config.own_keys import report_other_maths
 from verl_compat.config.report import TranslatedOverrides, announce_losses
 from verl_compat.config.schema import ASYNC_SECTIONS
 from verl_compat.config.state import Opaque, TranslationState
@@ -47,6 +48,7 @@ def translate_overrides(
         schema = replace(schema, fully_async=True)
     state = run_translation(values, source, schema, explicit=list(values), pin_defaults=pin_defaults)
     announce_losses(state.changes, strict)
+    report_other_maths(state)
     return TranslatedOverrides(_write(parsed, state), state.changes)
 
 

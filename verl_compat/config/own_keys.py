@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from difflib import get_close_matches
 
-from verl_compat.catalog import RELEASES, parse_release
-from verl_compat.config.report import SettingError
+from verl_compat.catalog.maths import describe_differences, maths_of
+from verl_compat.config.report import Change, SettingError
 from verl_compat.config.state import TranslationState
 from verl_compat.config.verdicts import LIKE, OWN_SECTION
 from verl_compat.errors import ConfigError
@@ -23,13 +22,17 @@ def check_own_section(state: TranslationState) -> None:
             advice = f"Did you mean {LIKE}?" if is_near else f"The only one is {LIKE}."
             state.report(key, "invalid", f"is not one of verl_compat's keys. {advice}", lost=True)
         elif value is not None and state.is_readable(key):
-            release = _release(value)
+            try:
+                release = maths_of(value).release
+            except ConfigError as error:
+                raise SettingError(key, str(error)) from None
             if value == state.values[key]:  # A reference stays one.
                 state.values[key] = release
 
 
-def _release(value: object) -> str:
-    with suppress(ConfigError):
-        if (release := parse_release(value)) in RELEASES:
-            return release
-    raise SettingError(LIKE, f"{LIKE} is {value!r}, which is not a known release. Choose from {', '.join(RELEASES)}.")
+def report_other_maths(state: TranslationState) -> None:
+    """For the calls that only translate. `build` warns instead, since its job is about to run."""
+    if state.source is None or state.values.get(LIKE) is not None:
+        return
+    if message := describe_differences(state.source.release, state.target.release):
+        state.changes.append(Change(LIKE, "meaning", message))

@@ -116,7 +116,7 @@ def _remove(state: TranslationState, key: str) -> None:
     field = target.field(key)
     if key != "model_engine" and is_other_backends(key, target):
         harmless = harmless or _backend_of(key) is not None
-        text = f"is no part of the {target.backend} config of verl {target.release}."
+        text = f"is not in the {target.backend} config of verl {target.release}."
     elif verdict or releases_with(key) or (field and target.releases_taking(*field)):
         having = releases_with(key, target.backend)
         elsewhere = span(having or releases_with(key) or (target.releases_taking(*field) if field else ()))

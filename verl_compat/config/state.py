@@ -69,7 +69,7 @@ class TranslationState:
         return self.changes[-1]
 
     def retract_move(self, key: str) -> None:
-        """Unsays that a setting moved to ``key``, which the target turned out not to have."""
+        """Takes back the report that a setting moved to ``key``, which the target turned out not to have."""
         self.retracted.add((self.origin(key), key))
 
     def is_default(self, key: str) -> bool:

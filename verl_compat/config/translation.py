@@ -12,7 +12,7 @@ from verl_compat.config.defaults import compare_defaults
 from verl_compat.config.features import keep_features
 from verl_compat.config.interpolation import resolve
 from verl_compat.config.moves import follow_references, move_settings
-from verl_compat.config.own_keys import check_own_section
+from verl_compat.config.own_keys import check_own_section, report_other_maths
 from verl_compat.config.removals import remove_settings, restore_class_names, take_class_names
 from verl_compat.config.report import Translation, announce_losses
 from verl_compat.config.schema import Schema
@@ -52,6 +52,7 @@ def translate(
     values = read_settings(settings)
     state = run_translation(values, source, schema_for(values, target, config_name), pin_defaults=pin_defaults)
     announce_losses(state.changes, strict)
+    report_other_maths(state)
     return Translation(
         to_omegaconf(nest(state.values)) if is_omegaconf(settings) else nest(state.values), state.changes
     )

@@ -52,5 +52,5 @@ def report_typos(state: TranslationState, added: set[str]) -> None:
         near = near_key(key, known)
         # Beside the key that it is like, it is most likely the project's own.
         if near and (near not in state.given or key in state.explicit):
-            text = f"is no key of verl {target.release}. Did you mean {near}? Add a key of your own with +{key}=..."
+            text = f"is not a key of verl {target.release}. Did you mean {near}? Add a key of your own with +{key}=..."
             state.report(key, "invalid", text, lost=True)

@@ -11,6 +11,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from verl_compat.catalog import maths
+
 A = "actor_rollout_ref"
 ACTOR, REF, ROLLOUT, MODEL = f"{A}.actor", f"{A}.ref", f"{A}.rollout", f"{A}.model"
 CORRECTION = "algorithm.rollout_correction"
@@ -313,8 +315,8 @@ REWARD_KWARGS, REWARD_MANAGER = "reward.reward_kwargs", "reward.reward_manager.n
 #: verl's reward managers that have no penalty for overlong responses.
 WITHOUT_OVERLONG = ("naive", "batch", "prime", "remote", "gdpo", "rate_limited")
 
-OWN_SECTION = "verl_compat"
-LIKE = f"{OWN_SECTION}.like"
+LIKE = maths.KEY
+OWN_SECTION = LIKE.partition(".")[0]
 #: Only `verl_compat.run` reads these, and the keys under them.
 OUR_KEYS = ("async_training.trainer_name", "ray_pg_extra_resources", OWN_SECTION)
 #: `verl_compat.run` carries it out on every release. Of verl's own trainers, only the v1 trainer does.

@@ -1,1 +1,1 @@
-"""Examines the installed verl: what imports, what is broken, and what mends it."""
+"""Examines the installed verl: what imports, what is broken, and what fixes it."""

@@ -1,4 +1,4 @@
-"""The report on the installed verl, or on a move to another release, with the pip line that mends each fault."""
+"""The report on the installed verl, or on a move to another release, with the pip line that fixes each fault."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Report:
 
     @property
     def fix(self) -> str | None:
-        """The one pip line that mends all the faults, and installs the target if there is one."""
+        """The one pip line that fixes all the faults, and installs the target if there is one."""
         faults = [Fault("", [f"verl=={self.target}"])] * bool(self.target) + self.faults
         return pip_line(*faults) if faults else None
 
@@ -95,7 +95,7 @@ def _known_good(release: str) -> list[str]:
 
 def _notes(verl: Installation, trial: Trial) -> Iterator[str]:
     if str(verl.version) != verl.release:
-        yield f"This is not a catalogued release. It is most like {verl.release}, and names are probed."
+        yield f"This is not a known release. It is most like {verl.release}. Names are looked up in its source."
     if trial.gpus == 0:
         yield "No GPU is visible. verl_compat.testing runs verl on the CPU."
     if not any(find_spec(engine) for engine in ("vllm", "sglang", "tensorrt_llm")):

@@ -1,6 +1,6 @@
 """Puts an engine into verl's registry without being the one to import it.
 
-verl loads its plugins in every process, while ``verl`` itself is half imported. Its registry's module takes
+verl loads its external modules in every process, while ``verl`` itself is half imported. Its registry's module takes
 seconds to load and needs packages that verl does not declare.
 """
 

@@ -47,7 +47,7 @@ async def admit(listener: socket.socket, plan: Plan, timeout: float, calls: Exit
                 if len(channels) == len(plan.readers):
                     everyone.set()
                 return
-        logger.warning("Turned away a caller that is no part of sync %d", plan.invitation.number)
+        logger.warning("Refused a caller that does not take part in sync %d", plan.invitation.number)
         channel.close()
 
     def accept() -> None:

@@ -3,11 +3,12 @@
 import os
 import subprocess
 import sys
-from importlib.metadata import entry_points
 
 import pytest
 
+from verl_compat.config import build, translate_overrides
 from verl_compat.native import probes
+from verl_compat.running.command_line import translate_arguments
 from verl_compat_adapters.wpi import WPICheckpointEngine
 
 MODULE = "verl_compat_adapters.wpi"
@@ -62,10 +63,18 @@ def test_external_modules_variable():
 
 @pytest.mark.verl
 @pytest.mark.sampled("0.9.1")
-def test_entry_point():
-    from verl_compat import detect
+def test_a_plain_import_of_verl_loads_nothing_of_ours():
+    program = "import sys, verl; print('ours:', *(name for name in sys.modules if name.startswith('verl_compat')))"
+    assert python(program, VERL_USE_EXTERNAL_MODULES="")[-1] == "ours:"
 
-    if "verl.plugins" not in (detect().path / "__init__.py").read_text():
-        pytest.skip("this verl loads no entry points")
-    assert MODULE in [point.value for point in entry_points(group="verl.plugins")]
-    assert python(FINDS_ENGINE, VERL_USE_EXTERNAL_MODULES="")[-1] == "WPICheckpointEngine"
+
+@pytest.mark.verl
+@pytest.mark.sampled("0.8.0", "0.9.0", "0.9.1")
+def test_translation_names_the_module_that_verl_imports():
+    section = "actor_rollout_ref.rollout.checkpoint_engine"
+    given, setting = [f"{section}.backend=wpi"], f"{section}.custom_backend_module"
+    if not probes.exists("verl.workers.config.rollout:CheckpointEngineConfig.custom_backend_module"):
+        pytest.skip("this verl has no such setting")
+    assert build(None, given).config.actor_rollout_ref.rollout.checkpoint_engine.custom_backend_module == MODULE
+    assert translate_overrides(given).overrides == [*given, f"{setting}={MODULE}"]
+    assert translate_arguments("verl.trainer.main_ppo", given, None).arguments == [*given, f"{setting}={MODULE}"]

@@ -168,7 +168,7 @@ class Expander:
         return self._put([Word.of(joined(value))] if "*" in (name, index) else value, fields, splits)
 
     def _other(self, node: Node, name: str, operator: str, value: list[Word] | None, splits: bool) -> list[Word] | None:
-        """What `${name:-other}` and its kin give, if that is not the variable's own value."""
+        """What `${name:-other}` and similar forms give, if that is not the variable's own value."""
         texts, kinds = [word.text for word in value or ()], [child.type for child in node.children]
         is_set = texts not in ([], [PASSED]) and (":" not in operator or any(texts))
         is_certain = value is not None and all(piece.is_fixed for word in value for piece in word.pieces)

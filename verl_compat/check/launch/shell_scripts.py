@@ -62,7 +62,7 @@ def check_commands(source: Source, task: FileTask, commands: Iterable[list[Word]
     first = len(source.findings)
     judged: set[tuple[Word, Word]] = set()
     offers: dict[int, set[tuple[Edit, ...]]] = {}
-    mended: list[tuple[int, Finding]] = []
+    fixed: list[tuple[int, Finding]] = []
     unadded: dict[int, str] = {}
     for words in commands:
         start = jobs.find_start(words)
@@ -79,8 +79,8 @@ def check_commands(source: Source, task: FileTask, commands: Iterable[list[Word]
             offers.setdefault(place, set()).add(
                 _edits(source, word, setting, rewrite.settings) if setting and rewrite else ()
             )
-            mended += [(place, finding) for finding in rewrite.findings] if rewrite else []
-    for place, finding in mended:
+            fixed += [(place, finding) for finding in rewrite.findings] if rewrite else []
+    for place, finding in fixed:
         finding.edits = next(iter(offers[place])) if len(offers[place]) == 1 else ()
     task.project.overridden.update(
         key for place, key in unadded.items() if offers[place] == {()} or len(offers[place]) > 1

@@ -1,4 +1,4 @@
-"""Makefiles and their kin. Their commands are shell only after another language has filled them in."""
+"""Makefiles and similar files. Their commands are shell only after another language has filled them in."""
 
 from __future__ import annotations
 

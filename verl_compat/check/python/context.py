@@ -17,7 +17,7 @@ Located = ast.expr | ast.stmt | ast.alias
 #: Each name that a branch has bound, with what it meant before.
 Rebound = dict[tuple[Scope, str], Values | None]
 
-# A broad handler is taken for a guard only around imports. Elsewhere it hides the fault and mends nothing.
+# A broad handler is taken for a guard only around imports. Elsewhere it hides the fault and fixes nothing.
 _CAUGHT_BY = {
     "ModuleNotFoundError": {"ModuleNotFoundError", "ImportError", "Exception", "BaseException"},
     "ImportError": {"ImportError", "Exception", "BaseException"},

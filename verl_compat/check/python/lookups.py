@@ -38,7 +38,7 @@ _ACTOR_MEMBERS = ("remote", "options")
 
 
 def import_path(context: Context, node: Located, path: str) -> tuple[Values, Finding | None]:
-    """What importing ``path`` gives. Where it has only moved, the rest of the file is read as if mended."""
+    """What importing ``path`` gives. Where it has only moved, the rest of the file is read as if fixed."""
     values = _named_on(path, context.live)
     missing = context.live.difference(values)
     if not missing:

@@ -242,7 +242,7 @@ class Statements:
     def _try(self, node: ast.Try) -> None:
         context = self.context
         entered = context.live
-        # A handler that only raises again words the fault, and does not mend it.
+        # A handler that only raises again words the fault, and does not fix it.
         recovering = [handler for handler in node.handlers if not isinstance(handler.body[-1], ast.Raise)]
         catcher = Catcher(set().union(*(_exception_names(handler.type) for handler in recovering)))
         context.catchers.append(catcher)
