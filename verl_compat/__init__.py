@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from verl_compat.catalog import stable_names as _table
 from verl_compat.detection import detect as detect
 from verl_compat.errors import (
+    AlgorithmError as AlgorithmError,
     ConfigError as ConfigError,
     UnavailableError as UnavailableError,
     VerlCompatError as VerlCompatError,
@@ -64,6 +65,10 @@ if TYPE_CHECKING:
         AgentLoop as AgentLoop,
         AgentOutput as AgentOutput,
         register_agent_loop as register_agent_loop,
+    )
+    from verl_compat.algorithms import (
+        register_advantage as register_advantage,
+        register_policy_loss as register_policy_loss,
     )
     from verl_compat.features import has as has, require as require
     from verl_compat.names.ports import get_free_port as get_free_port, get_held_port as get_held_port

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Awaitable
-from concurrent.futures import wait
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -34,3 +34,13 @@ class BackgroundLoop:
         if isinstance(result, BaseException):
             raise result
         return result[0]
+
+
+def finish(awaitable: Awaitable[T]) -> T:
+    """Its result, from a loop of its own. The caller may be inside another."""
+
+    async def outcome() -> T:
+        return await awaitable
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, outcome()).result()

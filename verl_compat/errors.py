@@ -17,5 +17,9 @@ class WeightSyncError(VerlCompatError, RuntimeError):
     """Weights did not reach the rollout whole."""
 
 
+class AlgorithmError(VerlCompatError, ValueError):
+    """A reward, advantage, loss or filter of the user's failed, or gave a value that cannot be trained on."""
+
+
 class VerlCompatWarning(UserWarning):
     """Something works, but perhaps not as the program expects."""

@@ -88,10 +88,11 @@ def on_next_release(tmp_path_factory):
     for name, pattern in EDITS.items():
         (verl / name).write_text(re.sub(rf".*({pattern}).*\n", "", (verl / name).read_text("utf-8")), "utf-8")
     for file in verl.rglob("*.py"):
-        if "@deprecated" in (text := file.read_text("utf-8")):
+        if "@deprecated" in (text := file.read_text("utf-8")) or "load_extern_type" in text:
             tree = ast.parse(text)
             tree.body = [node for node in tree.body if not is_deprecated(node)]
-            file.write_text(ast.unparse(tree), "utf-8")
+            # verl itself still calls one of those.
+            file.write_text(ast.unparse(tree).replace("load_extern_type", "load_extern_object"), "utf-8")
 
     def run(script, *arguments):
         path = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))

@@ -13,12 +13,15 @@ from verl_compat.errors import ConfigError
 _NAMESPACE = "verl_compat"
 
 
-def pickled(value: object) -> bytes:
-    """A class, instance or function: by name if workers can import its module, and otherwise whole."""
+def pickled(value: object, *held: object) -> bytes:
+    """A class, instance or function: by name if workers can import its module, and otherwise whole.
+
+    The same goes for the objects in `held`, which `value` contains.
+    """
     from ray import cloudpickle
 
-    classes = (value if isinstance(value, type) else type(value)).__mro__
-    names = {getattr(part, "__module__", "builtins") for part in (value, getattr(value, "func", None), *classes)}
+    parts = [part for each in (value, *held) for part in (each, getattr(each, "func", None), *_classes(each))]
+    names = {getattr(part, "__module__", "builtins") for part in parts}
     names -= cloudpickle.cloudpickle.list_registry_pickle_by_value()
     modules = [sys.modules[name] for name in names & sys.modules.keys() if not _importable(name)]
     for module in modules:
@@ -27,12 +30,16 @@ def pickled(value: object) -> bytes:
         return cloudpickle.dumps(value)
     except Exception as error:
         raise ConfigError(
-            f"{getattr(value, '__name__', value)} cannot be sent to Ray's workers: {error}. "
+            f"{getattr(value, '__name__', value)!s:.200} cannot be sent to Ray's workers: {error}. "
             "Create that object where it is used, or move the code into a module that the workers can import."
         ) from error
     finally:
         for module in modules:
             cloudpickle.unregister_pickle_by_value(module)
+
+
+def _classes(value: object) -> tuple[type, ...]:
+    return (value if isinstance(value, type) else type(value)).__mro__
 
 
 def _importable(name: str) -> bool:

@@ -50,6 +50,10 @@ def reward_function_key(config: DictConfig) -> str:
     return "reward.custom_reward_function" if has_reward_section(config) else "custom_reward_function"
 
 
+def reward_manager_name(config: DictConfig) -> str:
+    return config.reward.reward_manager.name if has_reward_section(config) else config.reward_model.reward_manager
+
+
 def needs_reward_model(config: DictConfig) -> bool:
     return bool(reward_model_section(config)[1].get("enable"))
 
@@ -63,6 +67,11 @@ def uses_lora(config: DictConfig) -> bool:
 def ref_is_base_model(config: DictConfig) -> bool:
     """Whether the reference policy is the actor without its LoRA adapter, and not a second model."""
     return uses_lora(config) and (bool(traits.DISABLES_ADAPTERS) or (uses_fsdp(config) and not uses_engine(config)))
+
+
+def uses_servers(config: DictConfig) -> bool:
+    """Only 0.6 has another way to sample."""
+    return config.actor_rollout_ref.rollout.mode == "async"
 
 
 def rollout_name(config: DictConfig) -> str | None:

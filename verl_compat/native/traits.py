@@ -76,6 +76,8 @@ FINISHES_ASYNC_SAVES = Part(
 )
 #: The FSDP engine gives a padded batch the right attention mask.
 MASKS_PADDED_BATCHES = Change("verl.workers.utils.padding:build_attention_mask_from_nested", "0.8.0-")
+#: A policy loss returns a dict of metrics. Without it, three fixed ones.
+LOSSES_RETURN_METRICS = Change(f"{_PPO}.rollout_corr_helper", "0.6.1-")
 #: Engine workers report a loss, and not the share of each micro-batch.
 ADDS_UP_LOSSES = Change("verl.utils.metric.utils:Metric", "0.7.1-")
 #: A Megatron checkpoint has a folder each for the model, the optimizer and the rest.

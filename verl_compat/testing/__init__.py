@@ -2,5 +2,22 @@
 
 from verl_compat.testing.cluster import ClusterError, CpuCluster, cpu_cluster
 from verl_compat.testing.job import model_folder, tiny_job, tiny_overrides, tiny_prompts
+from verl_compat.testing.parity.comparison import Comparison, compare_runs
+from verl_compat.testing.parity.job import untamed_job
+from verl_compat.testing.parity.plotting import plot_runs
+from verl_compat.testing.parity.recording import record_run
 
-__all__ = ["ClusterError", "CpuCluster", "cpu_cluster", "model_folder", "tiny_job", "tiny_overrides", "tiny_prompts"]
+__all__ = [
+    "ClusterError",
+    "Comparison",
+    "CpuCluster",
+    "compare_runs",
+    "cpu_cluster",
+    "model_folder",
+    "plot_runs",
+    "record_run",
+    "tiny_job",
+    "tiny_overrides",
+    "tiny_prompts",
+    "untamed_job",
+]

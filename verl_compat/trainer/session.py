@@ -3,19 +3,23 @@
 import asyncio
 import inspect
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
 from verl_compat._background import BackgroundLoop
+from verl_compat.errors import AlgorithmError
 from verl_compat.native.trainer.loops import Finished as Finished
-from verl_compat.trainer.base import Metrics, Trainer
+from verl_compat.trainer.algorithm import Algorithm
+from verl_compat.trainer.base import Metrics, Trainer, overrides
 
 logger = logging.getLogger(__name__)
 
 
 class Session:
+    algorithm: Algorithm
+
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
         self.last_metrics: Metrics = {}
@@ -32,6 +36,7 @@ class Session:
             with suppress(Finished):
                 yield
             self._call("on_train_end")
+            self.last_metrics.update(self._take_logged())
             self.give_back_gpus()
         except BaseException as error:
             with ExitStack() as stack:
@@ -76,7 +81,7 @@ class Session:
 
     def begin_step(self, step: int, last_step: int) -> None:
         # Most of verl's loops train once more when they resume a finished run.
-        if step > last_step:
+        if step > last_step or self.stopping:
             raise Finished
         if self.trainer.mode == "colocated":
             # Such a job never waits for other GPUs, so this is the only chance for a job that is waiting.
@@ -96,6 +101,36 @@ class Session:
             self.take_gpus()
             self._call("on_sample_end")
 
+    def fill(self, sample: Callable[[], Any], batches_per_epoch: int) -> set[Any]:
+        """Calls `sample` for scored replies until enough groups are kept. Returns their uids."""
+        assert self.algorithm.group_filter is not None
+        kept, metrics = self.algorithm.group_filter.fill(sample, self._keeps, batches_per_epoch)
+        Trainer.log(self.trainer, metrics)
+        return kept
+
+    def _keeps(self, group: Any) -> bool:
+        group.batch["token_level_scores"] = group.batch["rm_scores"]
+        answer = self._call("keep_group", group)
+        answer = answer.item() if getattr(answer, "ndim", None) == 0 else answer
+        if not isinstance(answer, int):
+            name = type(self.trainer).__qualname__
+            raise AlgorithmError(f"{name}.keep_group returned {answer!r:.80}. It must return True or False.")
+        return bool(answer)
+
+    @property
+    def wants_batch(self) -> bool:
+        algorithm = self.algorithm
+        return bool(algorithm.advantage) or overrides(self.trainer, "on_batch") or algorithm.data.curriculum is not None
+
+    def learn_from(self, batch: Any) -> None:
+        """Between the scores and the update. The batch has verl's advantages, unless the user's take their place."""
+        if advantage := self.algorithm.advantage:
+            Trainer.log(self.trainer, advantage(batch))
+        if overrides(self.trainer, "on_batch"):
+            self._call("on_batch", self.step, batch)
+        if (curriculum := self.algorithm.data.curriculum) is not None:
+            curriculum.update(batch)
+
     @contextmanager
     def updating_weights(self, synced: bool = True) -> Iterator[None]:
         self.sync_due = False
@@ -111,18 +146,39 @@ class Session:
         with self.awaiting_rollout(on_own_gpus):
             yield metrics
         self._call("on_validate_end", _plain(metrics))
-        if self.step is None:
+        if self.step is None and not self.stopping:
             # All that a run with trainer.val_only has to return.
             self.last_metrics = _plain(metrics)
 
     @property
     def can_veto_saves(self) -> bool:
-        return getattr(self.trainer.on_save_checkpoint, "__func__", None) is not Trainer.on_save_checkpoint
+        return overrides(self.trainer, "on_save_checkpoint")
 
     def may_save(self, force: bool) -> bool:
         answer = self._call("on_save_checkpoint", force)
         # A comparison of NumPy numbers gives a false that is not False.
         return answer is None or bool(answer)
+
+    @property
+    def stopping(self) -> bool:
+        return self.trainer._asked_to_stop
+
+    def log_and_end_step(
+        self, metrics: Metrics, log: Callable[[Metrics], None], finish: Callable[[], Mapping[str, Any]]
+    ) -> None:
+        """`finish` does what a last step would and this one has not, and returns the metrics of that."""
+        if stopped_in_time := self.stopping:
+            metrics.update(finish())
+        metrics.update(self._take_logged())
+        log(_plain(metrics))
+        self.end_step(metrics)
+        late = _plain(finish()) if self.stopping and not stopped_in_time else {}
+        if late := {**late, **self._take_logged()}:
+            log(late)
+            self.last_metrics.update(late)
+
+    def _take_logged(self) -> Metrics:
+        return vars(self.trainer).pop("_values_to_log", {})
 
     def end_step(self, metrics: Mapping[str, Any]) -> None:
         step, self.step = self.step, None

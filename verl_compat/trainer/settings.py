@@ -13,6 +13,7 @@ from verl_compat.errors import ConfigError, VerlCompatWarning
 from verl_compat.native import checkpoint_engines as engines, roles, settings as mends
 from verl_compat.native.checkpoint_engines import engine_key as engine_key, engine_module as engine_module
 from verl_compat.native.choices import replica_size
+from verl_compat.native.like import settings as like
 from verl_compat.native.reward import scoring
 from verl_compat.native.settings import put as put, use_servers as use_servers
 from verl_compat.native.trainer import loops
@@ -48,6 +49,7 @@ def for_mode(config: DictConfig, mode: Mode) -> DictConfig:
     scoring.require_router(config)
     refuse_losses(config)
     OmegaConf.resolve(config)
+    like.prepare(config)
     mends.mend(config, verls_loop=mode != "fully_async")
     return config
 

@@ -16,6 +16,7 @@ from verl_compat.native.choices import (
     uses_engine as uses_engine,
     uses_lora as uses_lora,
 )
+from verl_compat.native.like import settings as like
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -43,6 +44,7 @@ def checked_copy(config: DictConfig, *, rollout: bool = True) -> DictConfig:
     config = copy.deepcopy(config)
     OmegaConf.set_readonly(config, False)
     OmegaConf.resolve(config)
+    like.prepare(config)
     mends.mend(config)
     return config
 

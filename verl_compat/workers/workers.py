@@ -8,10 +8,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from verl_compat.algorithms.registry import chosen_policy_loss
 from verl_compat.cluster import placement
 from verl_compat.errors import ConfigError, VerlCompatError
 from verl_compat.native import pools
 from verl_compat.native.workers import batches, generation, metrics
+from verl_compat.native.workers.losses import Losses
 from verl_compat.workers import settings
 
 if TYPE_CHECKING:
@@ -36,6 +38,7 @@ class Workers:
         self.config = settings.checked_copy(config, rollout=False)
         self.actor, self.ref, self.critic, self.pool = actor, ref, critic, pool
         self._calls = generation.calls(self.config, actor, ref, critic)
+        self._losses = Losses(self.config, chosen_policy_loss(self.config), actor=actor, critic=critic)
         self._cleanup = ExitStack()
         self._closed = False
 
@@ -82,14 +85,14 @@ class Workers:
         actor = self.config.actor_rollout_ref.actor
         needed = ["old_log_probs", "advantages", *(["ref_log_prob"] if actor.use_kl_loss else [])]
         batch = self._whole_mini_batches(batch, needed, "actor_rollout_ref.actor", actor.ppo_mini_batch_size)
-        return metrics.summary(self._calls.update_actor(batch))
+        return self._logged("actor", self._calls.update_actor(batch))
 
     def update_critic(self, batch: Any) -> dict[str, float]:
         """Train on `values` and `returns`."""
         self._group("critic")
         size = self.config.critic.ppo_mini_batch_size
         batch = self._whole_mini_batches(batch, ["values", "returns"], "critic", size)
-        return metrics.summary(self._calls.update_critic(batch))
+        return self._logged("critic", self._calls.update_critic(batch))
 
     def save(self, path: str | os.PathLike[str], step: int = 0) -> None:
         """Write `path/actor` and `path/critic`, as verl's trainer does under `global_step_N`."""
@@ -126,6 +129,11 @@ class Workers:
         if (group := getattr(self, role)) is None:
             raise ConfigError(f"These Workers have no {role}. {HOW_TO_GET[role]}, or pass {role}= to Workers().")
         return group
+
+    def _logged(self, role: str, samples: dict[str, list[float]]) -> dict[str, float]:
+        logged = metrics.summary(samples)
+        self._losses.complete(logged, role)
+        return logged
 
     def _infer(self, role: str, call: Callable[[Any], Any], batch: Any, micro_batch: int | None) -> Any:
         # Engine workers take only whole micro-batches.

@@ -4,16 +4,15 @@ verl takes a file and a name. It is given this file, and a name that holds the k
 The pickle stays out of the config, which verl sends to experiment trackers.
 """
 
-import asyncio
 import inspect
 import pickle
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, wraps
 from typing import Any
 
 from omegaconf import DictConfig
 
+from verl_compat._background import finish
 from verl_compat.cluster import shipping
 from verl_compat.native import choices, settings, traits
 
@@ -35,12 +34,13 @@ def _load(key: str) -> Callable[..., Any]:
     if not (inspect.iscoroutinefunction(score) or inspect.iscoroutinefunction(score.__call__)):
         return score
 
+    @wraps(score)
     async def awaited(*args: Any, **kwargs: Any) -> Any:
         return await score(*args, **kwargs)
 
+    @wraps(score)
     def blocking(*args: Any, **kwargs: Any) -> Any:
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(asyncio.run, awaited(*args, **kwargs)).result()
+        return finish(score(*args, **kwargs))
 
     return awaited if traits.REWARD_SECTION else blocking
 

@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from verl_compat.native import choices
+from verl_compat.native.reward import contract
 from verl_compat.native.workers import batches, groups, legacy
 
 if TYPE_CHECKING:
@@ -41,7 +42,10 @@ def manager(config: DictConfig, tokenizer: Any, *, validation: bool = False) -> 
     from verl.trainer.ppo.reward import load_reward_manager
 
     options = config.reward_model.get("reward_kwargs", {})
-    return load_reward_manager(config, tokenizer, num_examine=int(validation), **options)
+    scorer = load_reward_manager(config, tokenizer, num_examine=int(validation), **options)
+    if choices.reward_manager_name(config) in contract.MANAGERS:
+        contract.hold_manager(scorer)
+    return scorer
 
 
 def in_this_process(config: DictConfig) -> Callable[[Any], Any]:

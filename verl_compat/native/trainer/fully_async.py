@@ -19,25 +19,50 @@ from verl.utils.debug import marked_timer
 from verl_compat.errors import ConfigError, VerlCompatWarning
 from verl_compat.native import (
     choices,
+    datasets,
     roles,
     settings,
     traits,
 )
 from verl_compat.native.trainer import parts
 from verl_compat.native.trainer.engine_roles import EngineRoles
+from verl_compat.native.trainer.learning import Learning
 from verl_compat.native.trainer.loops import Finished
 from verl_compat.native.trainer.rollouter import Rollouter
 from verl_compat.native.workers import mends
 
 if TYPE_CHECKING:
+    from verl_compat.trainer.algorithm import Algorithm
     from verl_compat.trainer.session import Session
 
 # verl names a checkpoint after the number of syncs, which does not always give the step.
 _STEP_FILE = "training_step.txt"
 
 
-class AsyncTrainer(EngineRoles, FullyAsyncTrainer.__ray_actor_class__):
-    session: Session
+class AlgorithmRollouter(Rollouter):
+    """It reads the data and validates, so those parts of the user's algorithm run here."""
+
+    def __init__(self, config: DictConfig, algorithm: Algorithm, **arguments: Any) -> None:
+        datasets.provide(algorithm.data, config)
+        super().__init__(config, **arguments)
+        self._batch_reward = algorithm.batch_reward
+
+    async def init_workers(self) -> None:
+        await super().init_workers()
+        if (batch_reward := self._batch_reward) is None:
+            return
+        generate = self.async_rollout_manager.generate_sequences
+
+        def generate_and_score(prompts: Any) -> Any:
+            columns, replies = dict(prompts.non_tensor_batch), generate(prompts)
+            parts.score_replies(batch_reward, columns, replies)
+            return replies
+
+        # Only validation calls this. Training samples one prompt at a time.
+        self.async_rollout_manager.generate_sequences = generate_and_score
+
+
+class AsyncTrainer(Learning, EngineRoles, FullyAsyncTrainer.__ray_actor_class__):
     last_step: int
     current_param_version: int
     local_trigger_step: int
@@ -55,6 +80,7 @@ class AsyncTrainer(EngineRoles, FullyAsyncTrainer.__ray_actor_class__):
             await self.init_workers()
         mends.send_merged_lora(self.actor_wg, self.config, own_gpus=True)
         mends.copy_snapshots(self.actor_wg, self.config)
+        self._prepare_learning(self.actor_wg)
         with session.awaiting_rollout(on_own_gpus=not self._validates_here):
             self._start_rollouter(rollouter)
         if inspect.isawaitable(connected := self.set_rollouter(rollouter)):
@@ -84,7 +110,8 @@ class AsyncTrainer(EngineRoles, FullyAsyncTrainer.__ray_actor_class__):
         if traits.ROLLOUTER_TAKES_ROLES:
             manager = roles.create_resource_pool_manager(self.config, [])
             arguments |= {"role_worker_mapping": None, "resource_pool_manager": manager}
-        rollouter = ray.remote(num_cpus=1, max_concurrency=100)(Rollouter).remote(self.config, **arguments)
+        actor_class = ray.remote(num_cpus=1, max_concurrency=100)(AlgorithmRollouter)
+        rollouter = actor_class.remote(self.config, self.session.algorithm, **arguments)
         self.last_step = ray.get(rollouter.limit_steps.remote())
         if self.last_step == 0:
             raise ConfigError(
@@ -124,7 +151,7 @@ class AsyncTrainer(EngineRoles, FullyAsyncTrainer.__ray_actor_class__):
 
     @property
     def _on_last_step(self) -> bool:
-        return self.global_steps >= self.last_step
+        return self.global_steps >= self.last_step or self.session.stopping
 
     async def fit_step(self, batch_dict: Any = None) -> None:
         self.session.begin_step(self.global_steps, self.last_step)
@@ -140,12 +167,44 @@ class AsyncTrainer(EngineRoles, FullyAsyncTrainer.__ray_actor_class__):
                 stacklevel=1,
             )
             self.last_step = self.global_steps = self.global_steps - 1
-            if self.local_trigger_step != 1:
-                self._fit_update_local_step()
-                await self._fit_update_weights()
+            await self._close_cycle()
             self._fit_save_checkpoint()
             raise Finished from None
-        self.session.end_step({**self.metrics, **self._validation})
+        own = set(self.metrics) | set(self._validation)
+
+        def log_others(metrics: dict[str, Any]) -> None:
+            # verl logs its own once for each sync, as their means.
+            if others := {name: value for name, value in metrics.items() if name not in {*own, *self._validation}}:
+                self.logger.log(data=others, step=self.current_param_version)
+
+        self.session.log_and_end_step({**self.metrics, **self._validation}, log_others, dict)
+        if self.session.stopping:
+            await self._end_early()
+
+    async def _close_cycle(self) -> None:
+        if self.local_trigger_step != 1:
+            self._fit_update_local_step()
+            await self._fit_update_weights()
+
+    async def _end_early(self) -> None:
+        """What a last step does, if the request to stop came too late for this one to do it."""
+        self.global_steps -= 1
+        validated = self._validation and self.local_trigger_step == 1
+        await self._close_cycle()
+        if not validated:
+            await self._fit_validate()
+            self.session.last_metrics.update(self._validation)
+        self._fit_save_checkpoint()
+        raise Finished
+
+    def _fit_compute_reward(self, batch: Any) -> Any:
+        if batch_reward := self.session.algorithm.batch_reward:
+            batch_reward(batch)
+        return super()._fit_compute_reward(batch)
+
+    def _fit_collect_metrics(self, batch: Any) -> None:
+        super()._fit_collect_metrics(batch)
+        self._complete_metrics(self.metrics)
 
     async def _get_samples_from_queue(self) -> Any:
         self.session.begin_sample(on_own_gpus=not self._samples_here)

@@ -9,24 +9,22 @@ from typing import TYPE_CHECKING, Any
 from verl.utils.tracking import Tracking
 
 from verl_compat.native import traits
-from verl_compat.native.trainer import parts, place_in_data, remax
+from verl_compat.native.trainer import parts, place_in_data, refilling, remax
+from verl_compat.native.trainer.learning import Learning
 from verl_compat.native.trainer.loops import Finished
 from verl_compat.native.workers import mends
 
 if TYPE_CHECKING:
-    from verl.trainer.ppo.ray_trainer import RayPPOTrainer as Native
-
     from verl_compat.trainer.session import Session
-else:
-    Native = object
 
 
-class Lockstep(Native):
+class Lockstep(Learning):
     """Goes before verl's trainer in the bases. Their `fit` is one block, so this wraps what it calls."""
 
-    session: Session
     rollout_on_own_gpus = False
     _save_postponed = False
+    # The last steps that validated, and that saved or were asked to as a last step.
+    _validated_step = _saved_step = -1
 
     def train(self, session: Session) -> None:
         self.session = session
@@ -42,29 +40,49 @@ class Lockstep(Native):
             try:
                 self.fit()
             except Finished:
+                self._finish_writing()
                 return
             self._settle_weights()
 
     def _patch_workers(self) -> None:
         mends.send_merged_lora(self.actor_rollout_wg, self.config, own_gpus=self.rollout_on_own_gpus)
         parts.mend_reward_model(self)
+        self._prepare_learning(self.actor_rollout_wg)
         if self.config.algorithm.adv_estimator == "remax" and not traits.GREEDY_ROWS and self.async_rollout_mode:
             remax.mend_baseline(self)
 
     def _watch_sampling(self) -> None:
         sampler = self.async_rollout_manager if self.async_rollout_mode else self.actor_rollout_wg
-        generate = sampler.generate_sequences
+        generate, algorithm = sampler.generate_sequences, self.session.algorithm
 
-        def generate_with_hooks(*args: Any, **kwargs: Any) -> Any:
+        def generate_and_score(prompts: Any, *args: Any, **kwargs: Any) -> Any:
+            columns = dict(prompts.non_tensor_batch)
+            replies = generate(prompts, *args, **kwargs)
+            if self.session.sample_due and (algorithm.group_filter or self.session.wants_batch):
+                # verl keeps only some of the dataset's columns in the step's batch.
+                for name in columns.keys() - self._prompts.non_tensor_batch.keys():
+                    replies.non_tensor_batch.setdefault(name, columns[name])
+            if algorithm.batch_reward:
+                parts.score_replies(algorithm.batch_reward, columns, replies)
+            return replies
+
+        def generate_with_hooks(prompts: Any, *args: Any, **kwargs: Any) -> Any:
             # Validation and ReMax's baseline generate too.
             if not self.session.sample_due:
-                return generate(*args, **kwargs)
+                return generate_and_score(prompts, *args, **kwargs)
             self.session.begin_sample(self.rollout_on_own_gpus)
-            output = generate(*args, **kwargs)
+            if algorithm.group_filter:
+                replies = refilling.sample_full_batch(self, self.session, self._prompts, prompts, generate_and_score)
+            else:
+                replies = generate_and_score(prompts, *args, **kwargs)
             self.session.end_sample()
-            return output
+            return replies
 
         sampler.generate_sequences = generate_with_hooks
+
+    def _get_gen_batch(self, batch: Any) -> Any:
+        self._prompts = batch
+        return super()._get_gen_batch(batch)
 
     def _watch_weight_sync(self) -> None:
         if (manager := getattr(self, "checkpoint_manager", None)) is None:
@@ -89,14 +107,35 @@ class Lockstep(Native):
                 log(tracker, data, *args, **kwargs)
                 return
             self._settle_weights()
-            self._save_if_postponed(data)
-            log(tracker, data, *args, **kwargs)
-            self.session.end_step(data)
+            self._complete_metrics(data)
+            if not self.session.stopping:
+                self._save_if_postponed(data)
+            self.session.log_and_end_step(data, lambda metrics: log(tracker, metrics, *args, **kwargs), self._end_early)
+            if self.session.stopping and self.global_steps < self.total_training_steps:
+                raise Finished
 
         Tracking.log = log_and_end_step
 
+    def _end_early(self) -> dict[str, Any]:
+        trainer, metrics = self.config.trainer, {}
+        if trainer.test_freq > 0 and self._validated_step != self.global_steps:
+            metrics.update(self._validate())
+        if trainer.save_freq > 0 and self._saved_step != self.global_steps:
+            self._save_postponed = self._saves_between_syncs
+            self._save_if_postponed(metrics) if self._save_postponed else self._save_checkpoint()
+        return metrics
+
+    def _finish_writing(self) -> None:
+        """What `fit` does as it returns."""
+        if hasattr(self.actor_rollout_wg, "async_calls_finalize_fn_exec"):
+            self.actor_rollout_wg.async_calls_finalize_fn_exec(blocking=True)
+        if hasattr(self, "_dump_executor"):
+            self._shutdown_dump_executor()
+
     def _load_checkpoint(self) -> None:
         place_in_data.resume(self, super()._load_checkpoint, counts_epochs=True)
+        if group_filter := self.session.algorithm.group_filter:
+            self.train_dataloader: Any = refilling.EndlessLoader(self.train_dataloader, group_filter.batches_per_round)
         self.session.begin_training()
 
     def _start_profiling(self, *args: Any, **kwargs: Any) -> None:
@@ -108,23 +147,35 @@ class Lockstep(Native):
         self._settle_weights()
         with self.session.validating(self.rollout_on_own_gpus and not getattr(self, "use_rm", False)) as metrics:
             metrics.update(super()._validate(*args, **kwargs))
+        self._validated_step = self.global_steps
         return metrics
 
+    @property
+    def _saves_between_syncs(self) -> bool:
+        """From 0.7.1 verl saves while the rollout sleeps: after the update, and before it syncs and validates."""
+        return getattr(self, "checkpoint_manager", None) is not None and not self.rollout_on_own_gpus
+
     def _save_checkpoint(self) -> None:
-        manager = getattr(self, "checkpoint_manager", None)
-        if manager is not None and self.session.sync_due and not self.rollout_on_own_gpus:
-            # From 0.7.1 verl saves before it syncs and validates. The hook is promised a turn after both.
+        if self._saves_between_syncs and self.session.sync_due:
+            # The hook is promised a turn after the sync and the validation.
             self._save_postponed = self.session.can_veto_saves
-            if not self._save_postponed:
+            if not self._save_postponed and self._may_save():
                 super()._save_checkpoint()
             return
         self._settle_weights()
-        if self.session.may_save(self.global_steps >= self.total_training_steps):
+        if self._may_save():
             super()._save_checkpoint()
+
+    def _may_save(self) -> bool:
+        is_last = self.global_steps >= self.total_training_steps or self.session.stopping
+        allowed = self.session.may_save(is_last)
+        if allowed or is_last:
+            self._saved_step = self.global_steps
+        return allowed
 
     def _save_if_postponed(self, metrics: dict[str, Any]) -> None:
         postponed, self._save_postponed = self._save_postponed, False
-        if postponed and self.session.may_save(self.global_steps >= self.total_training_steps):
+        if postponed and self._may_save():
             started = time.perf_counter()
             # Saving needs the GPU memory that the rollout has taken back by now.
             self.checkpoint_manager.sleep_replicas()

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from verl_compat.detection import detect
 from verl_compat.errors import ConfigError, UnavailableError
-from verl_compat.native import choices, lookup, traits
+from verl_compat.native import choices, datasets, lookup, traits
 from verl_compat.native.settings import put
 
 if TYPE_CHECKING:
@@ -28,7 +28,9 @@ class Finished(Exception):
 def train(config: DictConfig, session: Session, *subclass: type) -> None:
     mode = session.trainer.mode
     name = "v1" if mode == "colocated" and uses_v1(config) else mode
-    import_module(f"{__package__}.{name}").train(config, session, *subclass)
+    loop = import_module(f"{__package__}.{name}")
+    datasets.provide(session.algorithm.data, config)
+    loop.train(config, session, *subclass)
 
 
 def uses_v1(config: DictConfig) -> bool:

@@ -1,6 +1,6 @@
 """What verl's trainers are built from, made as the installed release's own entry point makes it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,7 +13,7 @@ from verl_compat.native import (
     lookup,
     traits,
 )
-from verl_compat.native.reward import legacy as legacy_reward, reward_loop
+from verl_compat.native.reward import contract, legacy as legacy_reward, reward_loop
 
 #: The released name.
 tokenizer_and_processor = choices.tokenizer_and_processor
@@ -49,8 +49,21 @@ def data_and_rewards(config: DictConfig) -> dict[str, Any]:
 
 def mend_reward_model(native: Any) -> None:
     """`native` is the trainer or the rollouter. Up to 0.7.0 the agent loop manager wakes the model by itself."""
-    if choices.has_reward_section(native.config):
-        reward_loop.mend(native.reward_loop_manager, native.config)
+    config = native.config
+    if choices.has_reward_section(config):
+        reward_loop.mend(native.reward_loop_manager, config)
+    if choices.uses_servers(config):
+        manager = getattr(native, "agent_loop_manager", None) or native.async_rollout_manager
+        contract.hold_workers(manager.agent_loop_workers, choices.reward_manager_name(config))
+
+
+def score_replies(batch_reward: Callable[[Any], None], columns: dict[str, Any], replies: Any) -> None:
+    """The function sees the prompts' `columns` too. verl joins those with the replies later."""
+    borrowed = columns.keys() - replies.non_tensor_batch.keys()
+    replies.non_tensor_batch.update({name: columns[name] for name in borrowed})
+    batch_reward(replies)
+    for name in borrowed - set(replies.meta_info["reward_extra_keys"]):
+        del replies.non_tensor_batch[name]
 
 
 @contextmanager

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import torch
 import transfer_queue
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from verl.trainer.main_ppo import TaskRunnerV1
+from verl.trainer.ppo.v1 import trainer_base
 from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 
 from verl_compat.native import (
     actors,
 )
-from verl_compat.native.trainer import parts, place_in_data
+from verl_compat.native.like import order
+from verl_compat.native.reward import contract
+from verl_compat.native.trainer import parts, place_in_data, v1_batch
 from verl_compat.native.trainer.lockstep import Lockstep
 
 if TYPE_CHECKING:
@@ -20,8 +27,15 @@ if TYPE_CHECKING:
 
 
 class V1Trainer(Lockstep, PPOTrainerSync):
+    def __init__(self, config: DictConfig) -> None:
+        # The place of each prompt of this step, by its uid.
+        self._places: dict[str, int] = {}
+        with _without_verls_filter(config):
+            super().__init__(config=config)
+
     def init_workers(self) -> None:
-        self._setup()
+        with _without_verls_filter(self.config):
+            self._setup()
         runner = TaskRunnerV1.__ray_actor_class__()
         runner.config, runner.trainer = self.config, self
         runner.init_agent_loop_manager()
@@ -37,31 +51,144 @@ class V1Trainer(Lockstep, PPOTrainerSync):
         super().fit(self.agent_loop_manager)
 
     def _watch_sampling(self) -> None:
-        """v1 only logs a failed agent loop or reward, and trains on the rest. The other trainers raise it.
+        """The sample hooks are in `step` and `on_sample_end`, since here generating only submits the prompts."""
+        sample = self._raising_failures(self.replay_buffer.sample)
+        algorithm = self.session.algorithm
 
-        The sample hooks are in `step` and `on_sample_end`, since here generating only submits the prompts.
-        """
+        def sample_and_score(**request: Any) -> tuple[Any, dict[str, Any]]:
+            batch, metrics = sample(**request)
+            self._sort(batch)
+            if algorithm.batch_reward:
+                algorithm.batch_reward(scored := self._read(batch))
+                v1_batch.write_scores(batch, scored)
+            return batch, metrics
+
+        def sample_step(**request: Any) -> tuple[Any, dict[str, Any]]:
+            if algorithm.group_filter and request["partition_id"] == "train":
+                return self._sample_full_batch(sample_and_score, algorithm.group_filter.batches_per_round, request)
+            return sample_and_score(**request)
+
+        self.replay_buffer.sample = sample_step
+
+    def _raising_failures(self, sample: Callable[..., Any]) -> Callable[..., Any]:
+        """v1 only logs a failed agent loop or reward, and trains on the rest. The other trainers raise it."""
         if self.config.trainer.v1.sampler.get("sync_refill_failed_groups"):
-            return
-        workers, sample = self.agent_loop_manager.agent_loop_workers, self.replay_buffer.sample
+            return sample
+        workers = self.agent_loop_manager.agent_loop_workers
         actors.in_each(workers, _keep_failures)
 
-        def sample_or_raise(*args: Any, **kwargs: Any) -> Any:
+        def sample_or_raise(**request: Any) -> Any:
             try:
-                return sample(*args, **kwargs)
+                return sample(**request)
             finally:
                 if any(getattr(self.replay_buffer, "failure_keys", {}).values()):
                     actors.in_each(workers, _raise_failure)
 
-        self.replay_buffer.sample = sample_or_raise
+        return sample_or_raise
+
+    def _sample_full_batch(self, sample: Callable[..., Any], batches: int, request: dict[str, Any]) -> Any:
+        rounds: list[Any] = []
+        metrics: dict[str, Any] = {}
+
+        def sample_round() -> Any:
+            # `step` has submitted the first batch.
+            for _ in range(batches if rounds else batches - 1):
+                self._add_batch_to_generate()
+            batch, of_round = sample(**{**request, "batch_size": request["batch_size"] * batches})
+            rounds.append(batch)
+            metrics.update(of_round)
+            return self._read(batch)
+
+        kept = self.session.fill(sample_round, self.steps_per_epoch)
+        tags = {key: tag for batch in rounds for key, tag in zip(batch.keys, batch.tags, strict=True)}
+        keys = [key for key in tags if _uid(key) in kept]
+        if dropped := list(tags.keys() - keys):
+            transfer_queue.kv_clear(keys=dropped, partition_id="train")
+        return replace(rounds[0], keys=keys, tags=[tags[key] for key in keys]), metrics
+
+    def _submit_batch_to_rollout(self, batch: Any) -> Any:
+        for uid in batch["uid"]:
+            self._places[uid] = len(self._places)
+        return super()._submit_batch_to_rollout(batch)
+
+    def _sort(self, batch: Any) -> None:
+        """Into the order of the prompts. They come as they happened to end, which would decide their mini-batches."""
+
+        def place(row: int) -> tuple[int, ...]:
+            key = batch.keys[row]
+            if _uid(key) not in self._places:
+                return (len(self._places),)
+            return (self._places[_uid(key)], *map(int, key.split("_")[1:]))
+
+        batch.reorder(sorted(range(len(batch)), key=place))
+
+    def _read(self, batch: Any) -> Any:
+        return v1_batch.read(batch, self.config.actor_rollout_ref.rollout, self.tokenizer.pad_token_id)
+
+    def _balance_batch(self, batch: Any, metrics: dict[str, Any], *args: Any, **options: Any) -> Any:
+        if self.like:
+            self.like.note_lengths(*([tag[key] for tag in batch.tags] for key in ("prompt_len", "response_len")))
+        # It also pads the batch to whole mini-batches.
+        batch = PPOTrainerSync._balance_batch(self, batch, metrics, *args, **options)
+        if self.like:
+            self._sort(batch)
+            rows, logged = order.balance([tag["seq_len"] for tag in batch.tags], self.actor_rollout_wg, self.like.maths)
+            if self.config.trainer.balance_batch:
+                batch.reorder(rows)
+                metrics.update(logged)
+        self._batch = batch
+        return batch
+
+    def _watch_advantages(self) -> None:
+        estimate = trainer_base.compute_advantage_for_multi_trajectories
+
+        def compute_advantage(data: Any, *args: Any, **options: Any) -> Any:
+            contract.require_finite(data.batch["token_level_scores"], lambda: self._read(self._batch))
+            data = self._estimate(estimate, data, *args, **options)
+            if self.session.wants_batch:
+                self._show(data.batch)
+            return data
+
+        trainer_base.compute_advantage_for_multi_trajectories = compute_advantage
+
+    def _show(self, tensors: Any) -> None:
+        """`tensors` are the few that verl has read, as wide as the longest reply. It writes the advantages back."""
+        batch = self._read(self._batch)
+        width, narrow = batch.batch["responses"].shape[1], tensors["response_mask"].shape[1]
+        batch.batch.update({key: v1_batch.padded(tensor, width) for key, tensor in tensors.items()})
+        before = {key: batch.batch[key].clone() for key in v1_batch.PER_TOKEN if key in batch.batch}
+        self.session.learn_from(batch)
+        tensors.update({key: batch.batch[key][:, :narrow] for key in {*tensors.keys(), "advantages", "returns"}})
+        if changed := {key: batch.batch[key] for key in before if not torch.equal(batch.batch[key], before[key])}:
+            v1_batch.write(self._batch, changed)
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
+        self._places.clear()
         self.session.begin_sample(on_own_gpus=False)
         return super().step(*args, **kwargs)
 
     def on_sample_end(self) -> None:
         super().on_sample_end()
         self.session.end_sample()
+
+
+@contextmanager
+def _without_verls_filter(config: DictConfig) -> Iterator[None]:
+    """The session filters groups, in the same way on every release."""
+    key = "algorithm.filter_groups.enable"
+    if not OmegaConf.select(config, key):
+        yield
+        return
+    OmegaConf.update(config, key, False)
+    try:
+        yield
+    finally:
+        OmegaConf.update(config, key, True)
+
+
+def _uid(key: str) -> str:
+    """A reply's key is its prompt's uid, its number in the group, and its part."""
+    return key.partition("_")[0]
 
 
 def _keep_failures(worker: Any) -> None:

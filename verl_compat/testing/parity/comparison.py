@@ -1,0 +1,148 @@
+"""Compares two records: every metric of every step, the final weights, and the files."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from verl_compat.testing.parity.recording import ABOUT, FILES, read_metrics
+
+#: These measure the machine.
+NOT_COMPARED = ("timing_s/", "timing_per_token_ms/", "perf/", "actor/perf/", "critic/perf/")
+# verl's workers compute in bfloat16, which leaves this much where the exact value is zero.
+_NOISE = 2e-4
+_TEXT = (".json", ".jsonl", ".txt", ".jinja")
+_RANDOM_FIELDS = ("uid", "request_id")
+
+
+class Difference(NamedTuple):
+    step: int
+    key: str
+    first: Any
+    second: Any
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`print` it for a report. It is true if the runs have the same metrics and weights."""
+
+    names: tuple[str, str]
+    #: By step, and then by key.
+    differences: list[Difference]
+    #: The distance between the two actors' final weights, over the distance that training moved them.
+    weight_distance: float | None
+    weights_differ: bool
+    keys_in_one: list[str]
+    files_in_one: list[str]
+    files_that_differ: list[str]
+
+    def __bool__(self) -> bool:
+        return not self.differences and not self.weights_differ
+
+    def __str__(self) -> str:
+        lines = [f"{self.names[0]} and {self.names[1]}: {'the same numbers' if self else 'other numbers'}"]
+        earliest = {difference.key: difference for difference in reversed(self.differences)}
+        for place, (step, key, first, second) in enumerate(sorted(earliest.values(), key=lambda each: each[:2])):
+            lines.append(f"{'Also' if place else 'First'} at step {step}, {key}: {_shown(first)} and {_shown(second)}")
+        if self.weight_distance is None:
+            lines.append("The weights were not compared: a run saved no Hugging Face model, or its start is gone.")
+        else:
+            lines.append(f"The final weights differ by {self.weight_distance:.1%} of what training changed.")
+        for title, names in (
+            ("Metrics in only one run", self.keys_in_one),
+            ("Files in only one run", self.files_in_one),
+            ("Files with other content", self.files_that_differ),
+        ):
+            lines += [f"{title}: {', '.join(names)}"] if names else []
+        return "\n".join(lines)
+
+
+def compare_runs(
+    first: str | os.PathLike[str],
+    second: str | os.PathLike[str],
+    *,
+    tolerance: float = 0.02,
+    weight_tolerance: float = 0.1,
+) -> Comparison:
+    """Compare two folders of `record_run`, which may come from other releases. Both tolerances are relative."""
+    folders = [Path(folder).expanduser() for folder in (first, second)]
+    steps = [read_metrics(folder) for folder in folders]
+    keys = [{key for step in run for key in step if not key.startswith(NOT_COMPARED)} for run in steps]
+    files = [{file.relative_to(f / FILES) for file in (f / FILES).rglob("*") if file.is_file()} for f in folders]
+    texts = sorted(name for name in files[0] & files[1] if name.suffix in _TEXT)
+    distance = _weight_distance(folders)
+    return Comparison(
+        names=(name_of(folders[0]), name_of(folders[1])),
+        differences=list(differing_metrics(steps[0], steps[1], tolerance)),
+        weight_distance=distance,
+        weights_differ=distance is not None and distance > weight_tolerance,
+        keys_in_one=sorted(keys[0] ^ keys[1]),
+        files_in_one=sorted(map(str, files[0] ^ files[1])),
+        files_that_differ=[
+            str(n) for n in texts if _content(folders[0] / FILES / n) != _content(folders[1] / FILES / n)
+        ],
+    )
+
+
+def differing_metrics(
+    first: list[dict[str, Any]], second: list[dict[str, Any]], tolerance: float
+) -> Iterator[Difference]:
+    for step, (ours, theirs) in enumerate(zip(first, second, strict=False), start=1):
+        for key in sorted(ours.keys() & theirs.keys()):
+            if not key.startswith(NOT_COMPARED) and not _is_close(key, ours[key], theirs[key], tolerance):
+                yield Difference(step, key, ours[key], theirs[key])
+    if len(first) != len(second):
+        yield Difference(min(len(first), len(second)) + 1, "number of steps", len(first), len(second))
+
+
+def name_of(folder: Path) -> str:
+    about = _about(folder)
+    return f"verl {about['verl']}" + (f" like {about['like']}" if about["like"] else "") + f" ({folder.name})"
+
+
+def _about(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / ABOUT).read_text("utf-8"))
+
+
+def _is_close(key: str, first: Any, second: Any, tolerance: float) -> bool:
+    if not all(isinstance(value, int | float) for value in (first, second)):
+        return bool(first == second)
+    # A learning rate is exact, and smaller than the noise.
+    noise = 0 if key.endswith("/lr") else _NOISE
+    return math.isclose(first, second, rel_tol=tolerance, abs_tol=noise) or (math.isnan(first) and math.isnan(second))
+
+
+def _shown(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def _content(file: Path) -> Any:
+    text = file.read_text("utf-8")
+    if file.suffix != ".jsonl":
+        return json.loads(text) if file.suffix == ".json" else text
+    # Dumped replies, in any order.
+    rows = ({k: v for k, v in json.loads(line).items() if k not in _RANDOM_FIELDS} for line in text.split("\n") if line)
+    return sorted(json.dumps(row, sort_keys=True) for row in rows)
+
+
+def _weight_distance(folders: list[Path]) -> float | None:
+    starts = [Path(_about(folder)["model"]) for folder in folders]
+    ends = [sorted(folder.glob(f"{FILES}/checkpoints/*/actor/huggingface/*.safetensors")) for folder in folders]
+    start_files = next(filter(None, (sorted(start.glob("*.safetensors")) for start in starts)), None)
+    if not (start_files and all(ends)):
+        return None
+    from safetensors.torch import load_file
+
+    start, first, second = ({k: v for f in files for k, v in load_file(f).items()} for files in (start_files, *ends))
+
+    def distance(one: dict[str, Any], other: dict[str, Any]) -> float:
+        names = start.keys() & first.keys() & second.keys()
+        return math.sqrt(sum(float((one[name].double() - other[name].double()).square().sum()) for name in names))
+
+    moved = max(distance(first, start), distance(second, start))
+    return distance(first, second) / moved if moved else 0.0

@@ -1,0 +1,150 @@
+"""The datasets and the sampler that `run` was given."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Iterable, Mapping, Sized
+from functools import cached_property
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from verl_compat.cluster import shipping
+from verl_compat.errors import ConfigError
+from verl_compat.native import datasets
+from verl_compat.trainer.base import Mode
+
+
+class Rows:
+    """A dataset's rows, each with the same columns, and with its number under `extra_info.index`."""
+
+    def __init__(self, name: str, dataset: Any, config: DictConfig, *, needs_answers: bool) -> None:
+        is_indexed = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
+        if not is_indexed or isinstance(dataset, str | Mapping) or hasattr(dataset, "iloc"):
+            raise TypeError(
+                f"{name} must be a list of dicts, a Hugging Face Dataset, or a torch Dataset with a length, "
+                f"not a {type(dataset).__name__}."
+            )
+        if len(dataset) == 0:
+            raise ConfigError(f"{name} is empty.")
+        self.name, self.dataset, self._prompt_key = name, dataset, config.data.prompt_key
+        answers = {config.data.reward_fn_key: name, "data_source": name, "reward_model": {"ground_truth": None}}
+        self._required = [self._prompt_key, *(answers if needs_answers else ())]
+        self._defaults: dict[str, Any] = dict(answers)
+        # Any other dataset may make its rows slowly, so those are checked as they are read.
+        for number in range(len(dataset) if isinstance(dataset, list | tuple) else 1):
+            self._defaults = {**dict.fromkeys(self._checked(number)), **self._defaults}
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, number: int) -> dict[str, Any]:
+        row = {**self._defaults, **self._checked(number)}
+        return {**row, "extra_info": {"index": number, **(row.get("extra_info") or {})}}
+
+    def _checked(self, number: int) -> Mapping[str, Any]:
+        row, where = self.dataset[number], f"Row {number} of {self.name}"
+        if not isinstance(row, Mapping):
+            raise ConfigError(f"{where} is a {type(row).__name__}. Each row must be a dict of columns.")
+        if missing := [column for column in self._required if row.get(column) is None]:
+            raise ConfigError(f"{where} has no column {' or '.join(map(repr, missing))}. It has {', '.join(row)}.")
+        prompt, answer = row[self._prompt_key], row.get("reward_model", {"ground_truth": None})
+        if not isinstance(prompt, Iterable) or not all(isinstance(message, Mapping) for message in prompt):
+            raise ConfigError(
+                f'{where} needs a list of messages under {self._prompt_key!r}: [{{"role": "user", ...}}].'
+            )
+        if not isinstance(answer, Mapping) or "ground_truth" not in answer:
+            raise ConfigError(f"{where} has no 'ground_truth' in its column 'reward_model'.")
+        return row
+
+
+class Data:
+    """Checks them, and puts a mark in `config` for each dataset, in place of its files."""
+
+    def __init__(
+        self,
+        config: DictConfig,
+        mode: Mode,
+        *,
+        needs_answers: bool = True,
+        train_dataset: Any = None,
+        val_dataset: Any = None,
+        sampler: Any = None,
+    ) -> None:
+        rows = {}
+        for split, dataset in (("train", train_dataset), ("val", val_dataset)):
+            if dataset is not None:
+                _refuse_file_settings(config, split)
+                rows[split] = Rows(f"{split}_dataset", dataset, config, needs_answers=needs_answers)
+        if "train" in rows and len(train_dataset) < config.data.train_batch_size:
+            raise ConfigError(
+                f"train_dataset has {len(train_dataset)} rows, fewer than data.train_batch_size "
+                f"({config.data.train_batch_size})."
+            )
+        if "train" in rows and not (config.trainer.val_before_train or config.trainer.test_freq > 0):
+            # verl loads validation data even if it never validates.
+            rows.setdefault("val", rows["train"])
+        for split in rows:
+            config.data[f"{split}_files"] = _mark(split)
+        if sampler is not None:
+            _check_sampler(sampler, config, mode)
+            # A loader's own processes would read ahead of the sampler's updates.
+            config.data.dataloader_num_workers = 0
+        parts = ({_mark(split): each for split, each in rows.items()}, sampler)
+        # Together, so that a sampler still refers to the dataset that it was given.
+        self._pickled = shipping.pickled(parts, train_dataset, val_dataset, sampler)
+        self._sampler: Any = None
+
+    @cached_property
+    def _parts(self) -> tuple[dict[str, Rows], Any]:
+        return pickle.loads(self._pickled)
+
+    def rows_for(self, files: Any) -> Rows | None:
+        return self._parts[0].get(files) if isinstance(files, str) else None
+
+    def sampler_for(self, dataset: Any) -> Any:
+        rows, sampler = self._parts
+        if _is_factory(sampler):
+            sampler = sampler(dataset)
+        elif sampler is not None and len(dataset) < len(rows.get(_mark("train"), dataset)):
+            raise ConfigError(
+                "data.filter_overlong_prompts has removed rows, so the sampler's numbers would name other rows. "
+                "Remove the long prompts from train_dataset, or pass a function that makes the sampler."
+            )
+        self._sampler = sampler
+        return sampler
+
+    @property
+    def curriculum(self) -> Any:
+        """The sampler, if it wants each step's batch from us."""
+        wants_batch = hasattr(self._sampler, "update") and not datasets.verl_updates(self._sampler)
+        return self._sampler if wants_batch else None
+
+
+def _mark(split: str) -> str:
+    return f"<{split}_dataset>"
+
+
+def _is_factory(sampler: Any) -> bool:
+    return isinstance(sampler, type) or (callable(sampler) and not isinstance(sampler, Iterable))
+
+
+def _refuse_file_settings(config: DictConfig, split: str) -> None:
+    for key in ("data.custom_cls.path", f"data.{split}_max_samples"):
+        if OmegaConf.select(config, key) not in (None, -1):
+            raise ConfigError(f"{key} applies to files, and would be ignored for {split}_dataset. Unset it.")
+
+
+def _check_sampler(sampler: Any, config: DictConfig, mode: Mode) -> None:
+    if not (_is_factory(sampler) or (isinstance(sampler, Iterable) and isinstance(sampler, Sized))):
+        raise TypeError(
+            "sampler must have __iter__ and __len__, as a torch Sampler does, or be a function that makes one from "
+            f"the dataset. Got a {type(sampler).__name__}."
+        )
+    if OmegaConf.select(config, "data.sampler.class_path"):
+        raise ConfigError("The job has a sampler both in data.sampler and as an argument of run. Remove one.")
+    if mode == "fully_async" and hasattr(sampler, "update"):
+        raise ConfigError(
+            "In fully_async mode the rollout reads prompts ahead of training, so a sampler's update() cannot "
+            "steer it. Use colocated or separate mode."
+        )
