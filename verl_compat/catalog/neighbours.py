@@ -77,7 +77,7 @@ def is_harmless(release: str, package: str, version: str) -> bool:
 
 
 def advised(release: str, package: str) -> str | None:
-    """The version of an engine or a related package to install: one that has trained, or else the one that verl declares."""
+    """The version to install of an engine or related package: one that has trained, or else the declared one."""
     lines = (line.partition("#")[0].strip() for line in engine_pins_file(release).read_text("utf-8").splitlines())
     pins = (Requirement(line) for line in lines if line.startswith(f"{package}=="))
     rows = (*_rows(_ADVISED, release), *pins, *bounds.of_extras(release).values())
