@@ -1,0 +1,177 @@
+"""With the installed release as the one to match, each of our formulas must give what verl's own code gives."""
+
+import itertools
+import random
+from types import SimpleNamespace
+
+import pytest
+from omegaconf import OmegaConf
+
+import verl_compat
+from verl_compat import ConfigError, VerlCompatWarning
+from verl_compat.catalog import RELEASES
+from verl_compat.catalog.maths import Rule, describe_differences, maths_of, warn_of_other_maths
+from verl_compat.config import build
+from verl_compat.native.like import aggregation, order, settings
+from verl_compat.native.like.trainer import TrainerMaths
+
+MODES = ["token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
+ACTOR = "actor_rollout_ref.actor"
+
+
+@pytest.fixture
+def installed():
+    return maths_of(verl_compat.detect().release)
+
+
+def replies(seed, rows=6, width=9):
+    """Per-token values, and a mask with padding and a tool's tokens."""
+    import torch
+
+    generator = torch.Generator().manual_seed(seed)
+    mask = torch.arange(width) < torch.randint(3, width, (rows, 1), generator=generator)
+    mask[::2, 1] = False
+    return torch.randn(rows, width, generator=generator), mask.long()
+
+
+@pytest.mark.parametrize("release", ["0.5.0", "0.10", "latest", "", True])
+def test_an_unknown_release_lists_the_known_ones(release):
+    with pytest.raises(ConfigError, match=", ".join(RELEASES)):
+        maths_of(release)
+
+
+def test_a_release_that_yaml_read_as_a_number():
+    assert maths_of(0.8).release == "0.8.0"
+
+
+def test_the_warning_names_each_difference_and_the_key():
+    with pytest.warns(VerlCompatWarning) as caught:
+        warn_of_other_maths("0.6.1", "0.9.1")
+        warn_of_other_maths("0.6.1", "0.9.1", like="0.9.1")
+        warn_of_other_maths("0.9.1", "0.9.1")
+        warn_of_other_maths(None, "0.9.1")
+
+    (message,) = (str(warning.message) for warning in caught)
+    for words in ("actor's gradient", "logged losses", "learning rate", "clip ratios", "+verl_compat.like=0.6.1"):
+        assert words in message
+    assert "gradient" not in describe_differences("0.6.1", "0.7.0")
+
+
+@pytest.mark.verl
+@pytest.mark.parametrize(("mode", "seed"), list(itertools.product(MODES, range(3))))
+def test_the_mean_of_a_micro_batch(installed, mode, seed):
+    from verl.trainer.ppo.core_algos import agg_loss
+
+    losses, mask = replies(seed)
+    if seed and (mode, installed.release) != ("seq-mean-token-mean", "0.6.0"):  # which would divide by zero
+        mask[0] = 0
+
+    assert aggregation.aggregate(losses, mask, mode, installed, 9).allclose(agg_loss(losses, mask, mode))
+
+
+@pytest.mark.verl
+@pytest.mark.parametrize("mode", MODES)
+def test_the_share_of_a_mini_batch(installed, mode):
+    from verl.trainer.ppo.core_algos import agg_loss
+
+    if Rule.WHOLE_BATCH_POLICY_LOSS not in installed.rules:
+        pytest.skip("this release's default workers take no mean over the mini-batch")
+    losses, mask = replies(0)
+    verls = agg_loss(losses, mask, mode, dp_size=2, batch_num_tokens=150, global_batch_size=24, loss_scale_factor=7)
+
+    ours = aggregation.aggregate(losses, mask, mode, installed, 7, aggregation.Totals(12, 75, 2))
+
+    assert ours.allclose(verls)
+
+
+@pytest.mark.verl
+def test_the_longest_reply_is_the_norm_of_an_unpadded_batch():
+    import torch
+
+    losses, mask = torch.ones(2, 8), torch.tensor([[1, 0, 1, 1, 0, 0, 0, 0], [1, 0, 0, 0, 0, 0, 0, 0]])
+
+    assert aggregation.aggregate(losses, mask, MODES[-1], maths_of("0.9.1"), None) == 4 / 4 / 2
+
+
+@pytest.mark.verl
+@pytest.mark.parametrize("seed", range(5))
+def test_the_order_of_the_replies(installed, seed):
+    import torch
+    from verl.trainer.ppo.ray_trainer import RayPPOTrainer
+
+    lengths = random.Random(seed).choices(range(1, 30), k=24)
+    mask = torch.arange(30) < torch.tensor(lengths)[:, None]
+    batch = verl_compat.DataProto.from_dict({"attention_mask": mask.long(), "row": torch.arange(24)})
+    group, metrics = SimpleNamespace(world_size=3, _dispatch_info={"actor": [0, 1, 2]}), {}
+    trainer = RayPPOTrainer.__new__(RayPPOTrainer)
+    trainer.actor_rollout_wg = group
+    trainer._balance_batch(batch, metrics)
+    # From 0.9.0 this is no longer the default trainer, and it still has the order of 0.8.0.
+    maths = maths_of("0.8.0") if Rule.ALWAYS_BALANCES in installed.rules else installed
+
+    assert order.balance(lengths, group, maths) == (batch.batch["row"].tolist(), pytest.approx(metrics))
+
+
+@pytest.mark.verl
+@pytest.mark.parametrize("seed", [[], ["++data.seed=7"]])
+def test_the_order_of_the_prompts(installed, seed):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    data = build(None, seed).config.data
+
+    def two_epochs(sampler):
+        loader = StatefulDataLoader(range(20), batch_size=3, drop_last=True, sampler=sampler)
+        return [batch.tolist() for _ in range(2) for batch in loader]
+
+    assert two_epochs(order.sampler(data, range(20), installed)) == two_epochs(
+        verl_compat.create_rl_sampler(data, range(20))
+    )
+
+
+@pytest.mark.verl
+def test_the_returns_of_reinforce_plus_plus(installed):
+    from verl.trainer.ppo.core_algos import compute_reinforce_plus_plus_outcome_advantage
+
+    rewards, mask = replies(0)
+    batch = verl_compat.DataProto.from_dict({"token_level_rewards": rewards * mask, "response_mask": mask})
+    config = OmegaConf.create({"algorithm": {"adv_estimator": "reinforce_plus_plus", "gamma": 0.9}})
+    verls = compute_reinforce_plus_plus_outcome_advantage(rewards * mask, mask, config=config.algorithm)
+
+    TrainerMaths.correct_advantages(SimpleNamespace(config=config, maths=installed), batch)
+
+    for key, expected in zip(("advantages", "returns"), verls, strict=True):
+        assert batch.batch[key].allclose(expected, atol=1e-5)
+
+
+@pytest.mark.verl
+@pytest.mark.parametrize(
+    ("like", "changes", "named"),
+    [
+        ("0.6.1", {f"{ACTOR}.loss_agg_mode": "token-sum"}, "token-sum"),
+        ("0.6.1", {f"{ACTOR}.strategy": "veomni"}, "strategy=veomni"),
+        ("0.6.1", {"distillation.enabled": True}, "distillation.enabled"),
+        ("0.9.1", {f"{ACTOR}.loss_agg_mode": MODES[-1], f"{ACTOR}.use_dynamic_bsz": True}, "loss_scale_factor"),
+    ],
+)
+def test_what_cannot_be_matched_is_refused_by_name(like, changes, named):
+    config = build(None, [f"+verl_compat.like={like}"]).config
+    for key, value in changes.items():
+        OmegaConf.update(config, key, value, force_add=True)
+
+    with pytest.raises(ConfigError, match=f"like={like} cannot be matched.*{named}"):
+        settings.prepare(config)
+
+
+@pytest.mark.verl
+def test_the_key_comes_before_the_variable(monkeypatch):
+    monkeypatch.setenv(settings.VARIABLE, "0.6.1")
+    configs = [build(None, [f"{ACTOR}.shuffle=true", *like]).config for like in ([], ["+verl_compat.like=0.9.1"])]
+
+    for config in configs:
+        settings.prepare(config)
+
+    # The FSDP workers of 0.6.1 do not shuffle.
+    assert [(settings.chosen(c).release, c.actor_rollout_ref.actor.shuffle) for c in configs] == [
+        ("0.6.1", False),
+        ("0.9.1", True),
+    ]
