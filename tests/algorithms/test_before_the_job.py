@@ -32,7 +32,10 @@ def without(column):
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        *(({"train_dataset": [ROW, without(c)]}, ConfigError, f"Row 1 of train_dataset has no column '{c}'") for c in ROW),
+        *(
+            ({"train_dataset": [ROW, without(c)]}, ConfigError, f"Row 1 of train_dataset has no column '{c}'")
+            for c in ROW
+        ),
         ({"val_dataset": [{**ROW, "prompt": "Hi"}]}, ConfigError, "Row 0 of val_dataset needs a list of messages"),
         ({"val_dataset": [{**ROW, "reward_model": {}}]}, ConfigError, "no 'ground_truth'"),
         ({"train_dataset": [ROW]}, ConfigError, "1 rows, fewer than data.train_batch_size"),
@@ -77,7 +80,9 @@ def test_each_kind_of_dataset_gives_verl_the_same_rows(kind, tiny_job):
     from verl_compat.native.datasets import _as_verls
 
     rows = [ROW, {**ROW, "prompt": [{"role": "user", "content": "long " * 99}]}, *[ROW] * 3]
-    given = {"list": list, "Hugging Face": datasets.Dataset.from_list}.get(kind, lambda r: torch.utils.data.Subset(r, range(5)))
+    given = {"list": list, "Hugging Face": datasets.Dataset.from_list}.get(
+        kind, lambda r: torch.utils.data.Subset(r, range(5))
+    )
     config = tiny_job("data.filter_overlong_prompts=true")
     data = Data(config, "colocated", train_dataset=given(rows), sampler=range(5))
 
