@@ -21,7 +21,7 @@ ROWS = [
 ]
 OWN = ["algorithm.adv_estimator=mine", "actor_rollout_ref.actor.policy_loss.loss_mode=mine"]
 #: verl's own GRPO and clipped loss on 0.9.1, for the groups that `Mine` keeps. A test below measures it again.
-FIRST_STEP = {"actor/grad_norm": 0.0, "actor/pg_loss": 0.0, "critic/score/mean": 0.0}
+FIRST_STEP = {"actor/grad_norm": 0.7462, "actor/pg_loss": -0.2734, "critic/score/mean": 1.5}
 
 
 def grpo(batch, config):

@@ -66,11 +66,13 @@ def written(tmp_path):
 
 def test_the_report_starts_with_the_first_step_and_key_that_differ(written):
     same = {"actor/lr": 1e-6, "actor/grad_norm": 1.0, "timing_s/step": 1.0}
-    first = written("a", [same] * 3, {"1.jsonl": '{"uid": "x", "a": 1}\n{"a": 2}\n', "config.json": "{}", "old.pt": ""})
+    first = written(
+        "a", [same] * 3, {"1.jsonl": '{"uid": "x", "output": 1}\n{"a": 2}\n', "config.json": "{}", "old.pt": ""}
+    )
     second = written(
         "b",
         [{**same, "actor/grad_norm": 1.019, "timing_s/step": 9, "new": 1}, {**same, "actor/lr": 2e-6}],
-        {"1.jsonl": '{"a": 2}\n{"uid": "y", "a": 1}\n', "config.json": '{"rope_theta": 1}'},
+        {"1.jsonl": '{"a": 2}\n{"uid": "y", "output": 1}\n', "config.json": '{"rope_theta": 1}'},
     )
 
     comparison = compare_runs(first, second)

@@ -18,6 +18,7 @@ class Rule(Enum):
     WHOLE_BATCH_POLICY_LOSS = "0.8.0-", "the actor's gradient"
     WHOLE_BATCH_VALUE_LOSS = "0.9.0-", "the critic's gradient"
     SUMMED_VALUE_LOSS = "0.8.0-0.8.0", "the critic's gradient"
+    DYNAMIC_CRITIC = "0.8.0-", "the critic's micro-batches"
     NORM_IS_MEAN_OF_REPLIES = "0.7.1-", "the scale of seq-mean-token-sum-norm"
     COUNTS_MASKED_REPLIES = "0.6.0-0.6.0", "the weight of a fully masked reply"
     REUSES_LOG_PROBS = "0.6.0-0.7.1", "whether a single mini-batch reads old_log_probs"

@@ -49,6 +49,9 @@ class Algorithm:
         self.group_filter = groups.GroupFilter(config) if filters else None
         self.data = Data(config, mode, needs_answers=not only_batch_reward, **data)
         self.advantage, self.policy_loss = chosen_advantage(config), chosen_policy_loss(config)
+        readers = (self.group_filter, self.batch_reward, self.advantage, data.get("sampler"))
+        #: Whether a function of the user's gets the batch, which must then have the dataset's columns.
+        self.reads_batch = overrides(trainer, "on_batch") or any(reader is not None for reader in readers)
 
     def start(self, config: DictConfig, session: Session, reward_key: str) -> None:
         session.algorithm = self

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from verl_compat.catalog.maths import KEY, Maths, Rule, maths_of
 from verl_compat.errors import ConfigError
@@ -30,6 +30,8 @@ class Training:
     norm: float | None
     shuffle_seed: int | None
     reuses_log_probs: bool
+    #: The micro-batch settings that an engine worker must be given, since its critic does not read the config's.
+    splitting: dict[str, Any]
 
     @property
     def over_whole_batch(self) -> bool:
@@ -62,6 +64,8 @@ def prepare(config: DictConfig) -> None:
             raise ConfigError(f"{KEY}={maths.release} cannot be matched with {reason}, or remove {KEY}.")
         if not plan.megatron and plan.shuffle_seed is None:
             section.shuffle = False
+        if role == "critic" and Rule.DYNAMIC_CRITIC in maths.rules:
+            section.use_dynamic_bsz = True
     if Rule.ALWAYS_BALANCES in maths.rules:
         config.trainer.balance_batch = True
 
@@ -79,7 +83,15 @@ def training(config: DictConfig, maths: Maths, role: str) -> Training:
         norm=section.get("loss_scale_factor") or limit,
         shuffle_seed=section.get("data_loader_seed", 42) if shuffles else None,
         reuses_log_probs=Rule.REUSES_LOG_PROBS in maths.rules and not megatron and not bypasses,
+        splitting=_splitting(config, maths) if role == "critic" else {},
     )
+
+
+def _splitting(config: DictConfig, maths: Maths) -> dict[str, Any]:
+    critic = config.critic
+    if critic.use_dynamic_bsz or Rule.DYNAMIC_CRITIC in maths.rules:
+        return {"use_dynamic_bsz": True, "max_token_len_per_gpu": critic.ppo_max_token_len_per_gpu}
+    return {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": critic.ppo_micro_batch_size_per_gpu}
 
 
 def _section(config: DictConfig, role: str) -> DictConfig:
@@ -99,6 +111,8 @@ def _obstacle(config: DictConfig, section: DictConfig, plan: Training) -> str | 
         return f"{name}.shuffle under Megatron, whose workers seed it in another way. Turn it off"
     if section.loss_agg_mode == "token-sum" and Rule.WHOLE_BATCH_VALUE_LOSS not in plan.maths.rules:
         return f"{name}.loss_agg_mode=token-sum, which that release does not have. Choose another mode"
-    if section.loss_agg_mode == NORM_MODE and plan.norm is None and section.use_dynamic_bsz:
+    if section.loss_agg_mode == NORM_MODE and plan.norm is None and plan.role == "actor" and section.use_dynamic_bsz:
         return f"{NORM_MODE} and {name}.use_dynamic_bsz. Set {name}.loss_scale_factor"
+    if plan.splitting.get("micro_batch_size_per_gpu", 0) is None and choices.uses_engine(config):
+        return f"{name}.ppo_micro_batch_size. Set {name}.ppo_micro_batch_size_per_gpu in its place"
     return None

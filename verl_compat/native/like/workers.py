@@ -33,12 +33,13 @@ def install(worker: Any, plan: Training, loss_mode: str) -> None:
 
 
 def _in_engine(engine: Any, role: Role) -> None:
-    from verl.utils.tensordict_utils import get_non_tensor_data
+    from verl.utils.tensordict_utils import assign_non_tensor, get_non_tensor_data
 
     train, is_first = engine.train_batch, True
 
     def train_batch(data: Any, loss_function: Any) -> Any:
         nonlocal is_first
+        assign_non_tensor(data, **role.plan.splitting)
         is_last = get_non_tensor_data(data, "update_lr_scheduler", False)
         mini_batch, is_first = MiniBatch(role, len(data), is_first and is_last), is_last
 

@@ -19,47 +19,22 @@ from verl.utils.debug import marked_timer
 from verl_compat.errors import ConfigError, VerlCompatWarning
 from verl_compat.native import (
     choices,
-    datasets,
     roles,
     settings,
     traits,
 )
 from verl_compat.native.trainer import parts
+from verl_compat.native.trainer.algorithm_rollouter import AlgorithmRollouter
 from verl_compat.native.trainer.engine_roles import EngineRoles
 from verl_compat.native.trainer.learning import Learning
 from verl_compat.native.trainer.loops import Finished
-from verl_compat.native.trainer.rollouter import Rollouter
 from verl_compat.native.workers import mends
 
 if TYPE_CHECKING:
-    from verl_compat.trainer.algorithm import Algorithm
     from verl_compat.trainer.session import Session
 
 # verl names a checkpoint after the number of syncs, which does not always give the step.
 _STEP_FILE = "training_step.txt"
-
-
-class AlgorithmRollouter(Rollouter):
-    """It reads the data and validates, so those parts of the user's algorithm run here."""
-
-    def __init__(self, config: DictConfig, algorithm: Algorithm, **arguments: Any) -> None:
-        datasets.provide(algorithm.data, config)
-        super().__init__(config, **arguments)
-        self._batch_reward = algorithm.batch_reward
-
-    async def init_workers(self) -> None:
-        await super().init_workers()
-        if (batch_reward := self._batch_reward) is None:
-            return
-        generate = self.async_rollout_manager.generate_sequences
-
-        def generate_and_score(prompts: Any) -> Any:
-            columns, replies = dict(prompts.non_tensor_batch), generate(prompts)
-            parts.score_replies(batch_reward, columns, replies)
-            return replies
-
-        # Only validation calls this. Training samples one prompt at a time.
-        self.async_rollout_manager.generate_sequences = generate_and_score
 
 
 class AsyncTrainer(Learning, EngineRoles, FullyAsyncTrainer.__ray_actor_class__):

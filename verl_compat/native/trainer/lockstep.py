@@ -58,7 +58,7 @@ class Lockstep(Learning):
         def generate_and_score(prompts: Any, *args: Any, **kwargs: Any) -> Any:
             columns = dict(prompts.non_tensor_batch)
             replies = generate(prompts, *args, **kwargs)
-            if self.session.sample_due and (algorithm.group_filter or self.session.wants_batch):
+            if self.session.sample_due and algorithm.reads_batch:
                 # verl keeps only some of the dataset's columns in the step's batch.
                 for name in columns.keys() - self._prompts.non_tensor_batch.keys():
                     replies.non_tensor_batch.setdefault(name, columns[name])

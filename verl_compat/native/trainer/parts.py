@@ -1,6 +1,6 @@
 """What verl's trainers are built from, made as the installed release's own entry point makes it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -57,7 +57,7 @@ def mend_reward_model(native: Any) -> None:
         contract.hold_workers(manager.agent_loop_workers, choices.reward_manager_name(config))
 
 
-def score_replies(batch_reward: Callable[[Any], None], columns: dict[str, Any], replies: Any) -> None:
+def score_replies(batch_reward: Any, columns: dict[str, Any], replies: Any) -> None:
     """The function sees the prompts' `columns` too. verl joins those with the replies later."""
     borrowed = columns.keys() - replies.non_tensor_batch.keys()
     replies.non_tensor_batch.update({name: columns[name] for name in borrowed})

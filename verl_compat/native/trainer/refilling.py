@@ -8,6 +8,7 @@ from uuid import uuid4
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 from verl import DataProto
 
 from verl_compat.native.workers.batches import shallow_copy
@@ -79,7 +80,8 @@ def _join(batches: list[Any], masks: list[Any]) -> Any:
         name: np.concatenate([part.non_tensor_batch.get(name, np.full(len(part), None)) for part in parts])
         for name in names
     }
-    # From 0.7.0 the prompts have only a placeholder among their tensors, and before that none is left.
-    has_tensors = parts[0].batch is not None and not parts[0].batch.is_empty()
-    tensors = torch.cat([part.batch for part in parts]) if has_tensors else None
+    if (tensors := parts[0].batch) is not None:
+        # By key, since up to 0.6.1 the prompts have no tensor left, and torch cannot join such batches.
+        joined = {key: torch.cat([part.batch[key] for part in parts]) for key in tensors.sorted_keys}
+        tensors = TensorDict(joined, batch_size=[sum(map(len, parts))])
     return DataProto(tensors, columns, batches[-1].meta_info)

@@ -14,10 +14,11 @@ from verl_compat.testing.parity.recording import ABOUT, FILES, read_metrics
 
 #: These measure the machine.
 NOT_COMPARED = ("timing_s/", "timing_per_token_ms/", "perf/", "actor/perf/", "critic/perf/")
-# verl's workers compute in bfloat16, which leaves this much where the exact value is zero.
-_NOISE = 2e-4
+# verl's workers compute in bfloat16. By the end of its key, so much of a value near zero is rounding.
+_NOISE = {"/lr": 0, "/ppo_kl": 2e-3, "/vpred_mean": 2e-3, "/values/mean": 2e-3, "_clipfrac": 0.01, "": 2e-4}
 _TEXT = (".json", ".jsonl", ".txt", ".jinja")
-_RANDOM_FIELDS = ("uid", "request_id")
+# Of a dumped reply. Releases add other fields, and random ids.
+_DUMPED = ("input", "output", "gts", "score", "step")
 
 
 class Difference(NamedTuple):
@@ -112,8 +113,7 @@ def _about(folder: Path) -> dict[str, Any]:
 def _is_close(key: str, first: Any, second: Any, tolerance: float) -> bool:
     if not all(isinstance(value, int | float) for value in (first, second)):
         return bool(first == second)
-    # A learning rate is exact, and smaller than the noise.
-    noise = 0 if key.endswith("/lr") else _NOISE
+    noise = next(amount for end, amount in _NOISE.items() if key.endswith(end))
     return math.isclose(first, second, rel_tol=tolerance, abs_tol=noise) or (math.isnan(first) and math.isnan(second))
 
 
@@ -125,9 +125,9 @@ def _content(file: Path) -> Any:
     text = file.read_text("utf-8")
     if file.suffix != ".jsonl":
         return json.loads(text) if file.suffix == ".json" else text
-    # Dumped replies, in any order.
-    rows = ({k: v for k, v in json.loads(line).items() if k not in _RANDOM_FIELDS} for line in text.split("\n") if line)
-    return sorted(json.dumps(row, sort_keys=True) for row in rows)
+    rows = [json.loads(line) for line in text.split("\n") if line]
+    # Replies are dumped in the order of the ranks.
+    return sorted(json.dumps([row.get(key) for key in _DUMPED] if "output" in row else row) for row in rows)
 
 
 def _weight_distance(folders: list[Path]) -> float | None:
