@@ -101,7 +101,7 @@ def judge(source: Source, task: FileTask, start: Start, is_translated: bool) -> 
             _unchecked(source, start, word, doubt)
         return {}
     if not program.name and _override(word):
-        doubt = "its overrides start a new command. Check that the line above ends with a backslash"
+        doubt = "its overrides start a new command. A comment or a space may have cut the line above"
     unseen = next((w for w in arguments if _UNSEEN_KEY.match(w.text) and _is_argument(w, arguments)), None)
     unseen = word if is_fed else unseen
     if doubt or unseen:
