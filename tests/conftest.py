@@ -7,7 +7,7 @@ import pytest
 
 import verl_compat
 
-pytest_plugins = ["verl_compat.testing.fixtures", "project_folder"]
+pytest_plugins = ["verl_compat.testing.fixtures", "catalogued_job", "project_folder"]
 
 
 def pytest_addoption(parser):

@@ -1,0 +1,96 @@
+"""Which settings are changed, on which releases, so that verl does what the config says."""
+
+import warnings
+
+import pytest
+from omegaconf import OmegaConf
+
+from verl_compat import ConfigError
+from verl_compat.config.tree import flatten
+from verl_compat.native import settings
+
+ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("actor", "model", "rollout"))
+SERVERS = {f"{ROLLOUT}.mode": "async"}
+SGLANG = {f"{ROLLOUT}.name": "sglang", f"{ROLLOUT}.free_cache_engine": False}
+LORA = {f"{MODEL}.lora_rank": 8}
+NO_CACHE = {f"{ROLLOUT}.enable_prefix_caching": False}
+CACHE_FLAG = {f"{ROLLOUT}.engine_kwargs.vllm.no_enable_prefix_caching": True}
+SAVES = {f"{ACTOR}.checkpoint.async_save": True}
+
+
+def changes(mend, config, **options):
+    before = flatten(OmegaConf.to_container(config))
+    OmegaConf.set_struct(config, True)
+    mend(config, **options)
+    return {key: value for key, value in flatten(OmegaConf.to_container(config)).items() if before.get(key) != value}
+
+
+@pytest.mark.parametrize(
+    ("release", "given", "changed"),
+    [
+        ("0.6.1", SERVERS, {}),
+        ("0.6.1", SERVERS | LORA, {f"{ROLLOUT}.load_format": "auto"}),
+        ("0.6.1", SERVERS | LORA | {f"{ROLLOUT}.load_format": "safetensors"}, {}),
+        ("0.6.0", SERVERS | LORA, {}),
+        ("0.8.0", LORA, {}),
+        ("0.6.1", NO_CACHE, {}),
+        ("0.6.1", NO_CACHE | SERVERS, CACHE_FLAG),
+        ("0.9.0", {f"{ROLLOUT}.engine_kwargs.vllm.enable_prefix_caching": False}, CACHE_FLAG),
+        ("0.9.1", NO_CACHE, {}),
+        ("0.8.0", NO_CACHE | SGLANG, {}),
+        ("0.8.0", SAVES, {}),
+        ("0.8.0", {f"{MODEL}.lora.rank": 8}, {f"{MODEL}.lora_rank": 8, f"{MODEL}.lora_alpha": 32}),
+    ],
+)
+def test_every_job(catalogued_job, release, given, changed):
+    assert changes(settings.mend, catalogued_job(release, given)) == changed
+
+
+@pytest.mark.parametrize(
+    ("release", "given", "changed"),
+    [
+        ("0.6.1", LORA, NO_CACHE),
+        ("0.7.0", {}, {}),
+        ("0.7.0", SGLANG, {}),
+        ("0.7.1", SGLANG, {f"{ROLLOUT}.free_cache_engine": True}),
+        ("0.8.0", SGLANG, {}),
+        ("0.7.1", LORA, {f"{MODEL}.lora.merge": True}),
+    ],
+)
+def test_servers_on_their_own_gpus(catalogued_job, release, given, changed):
+    assert changes(settings.mend_for_syncs_across_gpus, catalogued_job(release, given)) == changed
+
+
+def test_servers_get_each_rows_messages(catalogued_job):
+    assert changes(settings.use_servers, catalogued_job("0.6.1")) == SERVERS | {"data.return_raw_chat": True}
+
+
+@pytest.mark.parametrize(
+    ("release", "given", "options", "kept"),
+    [
+        ("0.7.1", {}, {"verls_loop": True}, True),
+        ("0.7.1", {}, {}, False),
+        ("0.7.1", {"trainer.use_legacy_worker_impl": "disable"}, {"verls_loop": True}, False),
+        ("0.7.0", {}, {"verls_loop": True}, False),
+    ],
+)
+def test_megatron_saves_in_the_background_only_where_that_finishes(catalogued_job, release, given, options, kept):
+    config = catalogued_job(release, SAVES | {f"{ROLLOUT}.name": "a plug-in"} | given, "megatron")
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        settings.mend(config, **options)
+
+    assert config.actor_rollout_ref.actor.checkpoint.async_save is kept
+    assert any("async_save" in str(warning.message) for warning in caught) is not kept
+
+
+def test_sglang_servers_are_refused_with_a_uvicorn_that_closes_their_port(catalogued_job, monkeypatch, tmp_path):
+    (tmp_path / "uvicorn-0.41.dist-info").mkdir()
+    (tmp_path / "uvicorn-0.41.dist-info/METADATA").write_text("Name: uvicorn\nVersion: 0.41\n")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    assert changes(settings.mend, catalogued_job("0.7.1", SGLANG)) == {}
+    assert changes(settings.mend, catalogued_job("0.6.1", SGLANG)) == {}
+    with pytest.raises(ConfigError, match="uvicorn"):
+        settings.mend(catalogued_job("0.7.0", SGLANG))
