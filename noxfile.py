@@ -8,8 +8,10 @@ from __future__ import annotations
 import os
 import shutil
 import sys
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import IO
@@ -20,14 +22,16 @@ ROOT = Path(__file__).parent.resolve()
 sys.path[:0] = [str(ROOT), str(ROOT / "matrix")]
 
 import feature_table
+from branch_coverage import Coverage
 from pass_table import PassTable
+from shared_bytecode import SharedBytecode
 from verl_compat.testing.nox import RELEASES, install_verl, prepare_session
 from wheels import TORCH
 
 nox.needs_version = ">=2025.2.9"
 nox.options.default_venv_backend = "uv|venv"
 nox.options.reuse_venv = "yes"
-nox.options.sessions = ["lint", "trinity", "core", "tests", "engines"]
+nox.options.sessions = ["lint", "trinity", "core", "tests", "engines", "coverage"]
 
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 TEST_TOOLS = nox.project.dependency_groups(PROJECT, "test")
@@ -38,23 +42,54 @@ GENERATIONS = ["0.6.1", "0.7.1", RELEASES[-1]]
 # The oldest that verl allows, the two that its images pin, and the newest.
 RAYS = ["2.41.0", "2.46.0", "2.54.1", "newest"]
 QUICK = "not verl and not cluster and not wheels"
+#: The percentage of branches that the MEASURED sessions must take together.
+COVERAGE_FLOOR = 80
+MEASURED = {"core", *(f"tests(verl='{r}')" for r in RELEASES), *(f"engines(verl='{r}')" for r in GENERATIONS)}
+# What must work on verl's main: names, config, `run`, `Workers` and `Rollout`.
+ON_MAIN = ["tests/names", "tests/config", "tests/trainer/test_modes.py", "tests/rollout", "tests/workers"]
 TABLE = PassTable()
+BYTECODE = SharedBytecode()
 each_release = nox.parametrize("verl", RELEASES)
+
+
+@contextmanager
+def shared_bytecode(session: nox.Session) -> Iterator[None]:
+    environment = Path(session.virtualenv.location)
+    BYTECODE.fill(environment)
+    yield
+    BYTECODE.offer(environment)
+
+
+@cache
+def branches() -> Coverage:
+    # pytest loads the first with a loader of its own, and Ray runs the second as a script.
+    omit = [ROOT / "verl_compat/testing" / name for name in ("fixtures.py", "launcher.py")]
+    return Coverage([ROOT / "verl_compat", ROOT / "adapters/verl_compat_adapters"], ROOT / ".cache/branches", omit)
+
+
+def start_coverage(session: nox.Session) -> dict[str, str]:
+    """The variables under which tests record their branches. Chosen tests, or another verl, are not measured."""
+    if session.name not in MEASURED or session.posargs or os.environ.get("VERL_CHECKOUT"):
+        return {}
+    # The marked code is compiled for the Python that runs nox.
+    folder = Path(session.virtualenv.location, "lib", "python{}.{}".format(*sys.version_info), "site-packages")
+    return branches().start(session.name, folder) if folder.is_dir() else {}
 
 
 def run_pytest(session: nox.Session, groups: list[str], *arguments: str) -> list[Path]:
     """Run a pytest for each marker expression, side by side, enter them in the table, and return their reports."""
     # Not create_tmp(), which moves TMPDIR into the environment, where Ray refuses to start.
     reports = [Path(session.virtualenv.location, f"{marks}.xml") for marks in groups]
+    recording = start_coverage(session)
 
     def finishes(marks: str, report: Path, output: IO[str]) -> bool:
         report.unlink(missing_ok=True)
         command = ["pytest", "-q", f"--junitxml={report}", "-m", marks, *arguments, *session.posargs]
         with suppress(nox.command.CommandFailed):
-            return bool(session.run(*command, stdout=output))
+            return bool(session.run(*command, env=recording, stdout=output))
         return False
 
-    with ThreadPoolExecutor() as pool, TemporaryFile("w+") as held_back:
+    with shared_bytecode(session), ThreadPoolExecutor() as pool, TemporaryFile("w+") as held_back:
         finished = list(pool.map(finishes, groups, reports, [sys.stdout, held_back]))
         held_back.seek(0)
         print(held_back.read(), end="", flush=True)
@@ -95,14 +130,17 @@ def trinity(session: nox.Session, trinity: str, verl: str) -> None:
     session.install("-e", ".")
     folder = f".cache/trinity/{trinity}"
     session.install("--no-deps", "--target", folder, f"trinity-rft=={trinity}")
-    session.run("python", "tests/config/export_trinity.py", folder)
+    with shared_bytecode(session):
+        session.run("python", "tests/config/export_trinity.py", folder)
 
 
 @nox.session
 def core(session: nox.Session) -> None:
     """The tests that need no verl, and the check that the catalog is fresh."""
     session.install("-e", ".", *TEST_TOOLS)
-    run_pytest(session, ["not verl and not cluster"])
+    marks = "not verl and not cluster"
+    # Two processes, since reading the wheels takes minutes.
+    run_pytest(session, [marks] if session.posargs else [QUICK, f"{marks} and wheels"])
 
 
 @nox.session
@@ -118,6 +156,49 @@ def engines(session: nox.Session, verl: str) -> None:
     """The tests on real vLLM and Megatron, once per API generation."""
     install_for_tests(session, verl, engines=True)
     run_pytest(session, ["engines"])
+
+
+@nox.session(python=False)
+def coverage(session: nox.Session) -> None:
+    """Add up the branches that the test sessions took, and hold the floor once all of them have run."""
+    covered, listing = branches(), ROOT / ".cache/missed_branches.txt"
+    listing.parent.mkdir(exist_ok=True)
+    lines = (f"{Path(file).relative_to(ROOT)}:{line}: {kind}\n" for file, line, kind in sorted(covered.missed()))
+    listing.write_text("".join(lines), "utf-8")
+    print(f"{covered.table(ROOT)}\nThe missed branches are in {listing.relative_to(ROOT)}.", flush=True)
+    if absent := sorted(MEASURED - covered.sessions()):
+        stop = session.error if "--require-all" in session.posargs else session.skip
+        stop(f"the floor is not checked, since these have not run in full on this source: {', '.join(absent)}")
+    if (percent := covered.percent()) < COVERAGE_FLOOR:
+        session.error(f"the tests take {percent:.1f}% of the branches, and the floor is {COVERAGE_FLOOR}%")
+
+
+@nox.session
+def faults(session: nox.Session) -> None:
+    """Plant one-line faults in the core, and list those that the quick tests miss: nox -s faults -- --help."""
+    session.install("-e", ".", *TEST_TOOLS)
+    session.run("python", "matrix/plant_faults.py", *session.posargs)
+
+
+def require_checkout(session: nox.Session) -> str:
+    if not (checkout := os.environ.get("VERL_CHECKOUT")):
+        session.error("Set VERL_CHECKOUT to the top folder of a checkout of verl.")
+    return checkout
+
+
+@nox.session(tags=["main"])
+def main_rows(session: nox.Session) -> None:
+    """List the verdicts and traits that the verl in VERL_CHECKOUT would need as the next release."""
+    checkout = require_checkout(session)
+    session.install("-e", ".", "pip")
+    session.run("python", "matrix/try_checkout.py", checkout)
+
+
+@nox.session(tags=["main"])
+def main_tests(session: nox.Session) -> None:
+    """Names, config, training and rollouts on the verl in VERL_CHECKOUT, with the newest release's pins."""
+    require_checkout(session)
+    run_on_verl(session, RELEASES[-1], *([] if session.posargs else ON_MAIN))
 
 
 @nox.session

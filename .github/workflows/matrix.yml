@@ -20,7 +20,7 @@ jobs:
           python-version: "3.11"
       - run: pip install "nox[uv]"
       - id: list
-        run: echo "names=$(nox --list --json | jq -c '[.[] | select(.name != "trinity") | .session]')" >> "$GITHUB_OUTPUT"
+        run: echo "names=$(nox --list --json | jq -c '[.[] | select(.name != "trinity" and .name != "coverage") | .session]')" >> "$GITHUB_OUTPUT"
 
   nox:
     needs: sessions
@@ -42,3 +42,25 @@ jobs:
       - if: matrix.session != 'lint'
         run: nox -s trinity # the tests read what it saves
       - run: nox -s "$SESSION"
+      - uses: actions/upload-artifact@v4
+        with:
+          name: branches-${{ strategy.job-index }}
+          path: .cache/branches/*/*.hits
+          include-hidden-files: true
+          if-no-files-found: ignore
+
+  coverage:
+    needs: nox
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: pip install "nox[uv]"
+      - uses: actions/download-artifact@v4
+        with:
+          pattern: branches-*
+          merge-multiple: true
+          path: .cache/branches
+      - run: nox -s coverage -- --require-all
