@@ -33,8 +33,9 @@ def test_of_two_defaults_for_one_setting_the_one_that_the_source_reads_is_carrie
 
 
 def test_a_second_name_is_left_out_where_the_target_would_reject_it():
-    values, _ = run({f"{ACTOR}.fsdp_config.strategy": "fsdp2"}, "0.7.1", "0.5.0")
+    values, changes = run({f"{ACTOR}.fsdp_config.strategy": "fsdp2"}, "0.7.1", "0.5.0")
     assert values == {f"{ACTOR}.strategy": "fsdp2"}
+    assert not any(change.lost for change in changes.values())
 
 
 @pytest.mark.parametrize(("given", "number"), [("3", 3), ("1e-3", 0.001), (Fraction(3, 2), 1.5)])

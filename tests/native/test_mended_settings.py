@@ -1,5 +1,6 @@
 """Which settings are changed, on which releases, so that verl does what the config says."""
 
+import json
 import warnings
 
 import pytest
@@ -94,3 +95,17 @@ def test_sglang_servers_are_refused_with_a_uvicorn_that_closes_their_port(catalo
     assert changes(settings.mend, catalogued_job("0.6.1", SGLANG)) == {}
     with pytest.raises(ConfigError, match="uvicorn"):
         settings.mend(catalogued_job("0.7.0", SGLANG))
+
+
+@pytest.mark.verl
+@pytest.mark.sampled("0.7.1")
+@pytest.mark.parametrize("nested", [False, True], ids=["text", "multimodal"])
+@pytest.mark.parametrize(("workers", "megabytes"), [("auto", 12288), ("disable", 6144)])
+def test_a_bucket_of_0_7_1_grows_to_hold_the_embedding(catalogued_job, tmp_path, nested, workers, megabytes):
+    sizes = {"vocab_size": 3 * 2**20, "hidden_size": 1024}
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": sizes} if nested else sizes))
+    given = {f"{MODEL}.path": str(tmp_path), f"{ACTOR}.strategy": "fsdp2", "trainer.use_legacy_worker_impl": workers}
+
+    changed = changes(settings.mend, catalogued_job("0.7.1", given))
+
+    assert changed == {f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes": megabytes}

@@ -128,3 +128,7 @@ def test_a_setting_that_the_mode_overrules_is_named_in_a_warning(for_mode, mode,
 def test_what_a_mode_cannot_do_is_refused(for_mode, mode, given, named):
     with pytest.raises(ConfigError, match=named):
         for_mode(mode, given)
+
+
+def test_colocated_mode_keeps_the_workers_that_the_config_chose(for_mode):
+    assert for_mode("colocated", {f"{ROLLOUT}.name": "a plug-in"}, "0.7.1").trainer.use_legacy_worker_impl == "auto"
