@@ -49,6 +49,8 @@ MEASURED = {"core", *(f"tests(verl='{r}')" for r in RELEASES), *(f"engines(verl=
 ON_MAIN = ["tests/names", "tests/config", "tests/trainer/test_modes.py", "tests/rollout", "tests/workers"]
 TABLE = PassTable()
 BYTECODE = SharedBytecode()
+#: The sessions of this run of nox that should have recorded their branches.
+RECORDED: set[str] = set()
 each_release = nox.parametrize("verl", RELEASES)
 
 
@@ -71,6 +73,7 @@ def start_coverage(session: nox.Session) -> dict[str, str]:
     """The variables under which tests record their branches. Chosen tests, or another verl, are not measured."""
     if session.name not in MEASURED or session.posargs or os.environ.get("VERL_CHECKOUT"):
         return {}
+    RECORDED.add(session.name)
     # The marked code is compiled for the Python that runs nox.
     folder = Path(session.virtualenv.location, "lib", "python{}.{}".format(*sys.version_info), "site-packages")
     return branches().start(session.name, folder) if folder.is_dir() else {}
@@ -167,7 +170,7 @@ def coverage(session: nox.Session) -> None:
     listing.write_text("".join(lines), "utf-8")
     print(f"{covered.table(ROOT)}\nThe missed branches are in {listing.relative_to(ROOT)}.", flush=True)
     if absent := sorted(MEASURED - covered.sessions()):
-        stop = session.error if "--require-all" in session.posargs else session.skip
+        stop = session.error if RECORDED == MEASURED or "--require-all" in session.posargs else session.skip
         stop(f"the floor is not checked, since these have not run in full on this source: {', '.join(absent)}")
     if (percent := covered.percent()) < COVERAGE_FLOOR:
         session.error(f"the tests take {percent:.1f}% of the branches, and the floor is {COVERAGE_FLOOR}%")
