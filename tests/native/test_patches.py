@@ -27,10 +27,10 @@ FUNCTIONS = dict(functions())
 
 
 def replaces_something(function):
-    """Whether it uses `mock.patch`, or stores a function on an object that is not its own."""
+    """Whether it uses `mock.patch` or `replacing`, or stores a function on an object that is not its own."""
     inner = {node.name for node in ast.walk(function) if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
     for node in ast.walk(function):
-        if isinstance(node, ast.Attribute) and ast.unparse(node) == "mock.patch":
+        if isinstance(node, ast.Attribute) and ast.unparse(node) in ("mock.patch", "replacing.everywhere"):
             return True
         if isinstance(node, ast.Assign):
             targets = [part for target in node.targets for part in getattr(target, "elts", [target])]

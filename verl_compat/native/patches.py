@@ -118,6 +118,86 @@ PATCHES = (
         "0.7.1-",
         "Agent loops read a field that a reward model's score does not have.",
     ),
+    Patch(
+        "reward.contract:hold_manager",
+        "a reward manager's compute_score",
+        "0.6.0-",
+        "Each release passes a reward function other arguments, and none checks its result.",
+    ),
+    Patch(
+        "reward.contract:hold_worker",
+        "run_single, or reward_wrapper on 0.6.0",
+        "0.6.0-",
+        "Only some reward managers pass on an agent loop's extra fields and its number of turns.",
+    ),
+    # verl_compat.like. None of these is made without that key.
+    Patch(
+        "like.losses:replace_aggregation",
+        "agg_loss and rearrange_micro_batches, in the workers",
+        "0.6.0-",
+        "verl has no setting for how micro-batches are formed and weighted.",
+    ),
+    Patch(
+        "like.losses:_split_as_chosen",
+        "get_seqlen_balanced_partitions",
+        "0.6.0-",
+        "Releases balance dynamic micro-batches by other sizes.",
+    ),
+    Patch(
+        "like.losses:replace_policy_loss",
+        "the job's entry in POLICY_LOSS_REGISTRY",
+        "0.6.0-",
+        "A policy loss is weighted as a whole, and releases give it other old log-probs.",
+    ),
+    Patch(
+        "like.workers:_in_engine",
+        "BaseEngine.train_batch",
+        "0.7.0-",
+        "The weights of a micro-batch depend on its mini-batch.",
+    ),
+    Patch(
+        "like.workers:_in_legacy_fsdp",
+        "update_policy and update_critic",
+        "0.6.0-0.7.1",
+        "The same, in a legacy FSDP worker.",
+    ),
+    Patch(
+        "like.workers:_in_legacy_megatron",
+        "forward_backward_batch",
+        "0.6.0-0.7.1",
+        "The same, in a legacy Megatron worker.",
+    ),
+    Patch(
+        "like.trainer:TrainerMaths.__init__",
+        "agg_loss, in the trainer",
+        "0.6.0-",
+        "The logged entropy is aggregated there.",
+    ),
+    # A user's algorithm.
+    Patch(
+        "datasets:provide",
+        "create_rl_dataset and create_rl_sampler",
+        "0.6.0-",
+        "The v1 trainer and the fully async rollouter take no dataset or sampler.",
+    ),
+    Patch(
+        "trainer.learning:Learning._watch_advantages",
+        "compute_advantage",
+        "0.6.0-",
+        "An estimator in verl's registry does not get the batch, and nothing checks the scores.",
+    ),
+    Patch(
+        "trainer.v1:V1Trainer._watch_advantages",
+        "compute_advantage_for_multi_trajectories",
+        "0.9.0-",
+        "The same, in the v1 trainer.",
+    ),
+    Patch(
+        "trainer.algorithm_rollouter:AlgorithmRollouter.init_workers",
+        "generate_sequences_single and generate_sequences",
+        "0.7.1-",
+        "The rollouter drops the dataset's columns, and validates with no batch reward.",
+    ),
     # Trainer.
     Patch(
         "trainer.launcher:launch",
@@ -129,7 +209,7 @@ PATCHES = (
         "trainer.lockstep:Lockstep._watch_sampling",
         "generate_sequences",
         "0.6.0-",
-        "`fit` is one block, so the sample hooks fire around this call.",
+        "`fit` is one block, so the sample hooks, the filter and the batch reward go around this call.",
     ),
     Patch(
         "trainer.lockstep:Lockstep._watch_weight_sync",
@@ -153,7 +233,7 @@ PATCHES = (
         "trainer.v1:V1Trainer._watch_sampling",
         "ReplayBuffer.sample",
         "0.9.0-",
-        "The v1 trainer only logs a failed agent loop or reward, and trains on the rest.",
+        "The v1 trainer only logs a failed agent loop, and takes replies in the order in which they end.",
     ),
     Patch(
         "trainer.v1:_keep_failures",
