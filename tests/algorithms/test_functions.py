@@ -5,8 +5,7 @@ import sys
 import pytest
 
 import verl_compat
-from verl_compat import AlgorithmError
-from verl_compat.algorithms import register_advantage, register_policy_loss
+from verl_compat import AlgorithmError, register_advantage, register_policy_loss
 from verl_compat.algorithms.functions import Advantage, BatchReward, PolicyLoss
 from verl_compat.config import build
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import verl_compat
-from verl_compat.algorithms import register_advantage, register_policy_loss
+from verl_compat import register_advantage, register_policy_loss
 from verl_compat.testing import record_run
 
 pytestmark = pytest.mark.cluster

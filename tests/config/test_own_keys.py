@@ -34,7 +34,7 @@ def test_our_section_has_no_other_key():
 def test_other_maths_is_one_change_and_no_loss(source, count):
     options = {"source": source, "target": "0.9.1", "strict": True}
     for result in (translate({}, **options), translate_overrides([], **options)):
-        assert [(c.kind, c.lost) for c in result.changes if c.key == LIKE] == [("meaning", False)] * count
+        assert [(c.kind, c.lost) for c in result.changes if c.key == LIKE] == [("default", False)] * count
 
 
 @pytest.mark.verl

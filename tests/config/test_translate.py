@@ -22,7 +22,7 @@ ENGINE = {"trainer.use_legacy_worker_impl": "disable"}
 
 def run(flat, source, target, **options):
     result = translate(nest(flat), source=source, target=target, **options)
-    return flatten(result.config), [c for c in result.changes if c.kind != "default" and c.key != "verl_compat.like"]
+    return flatten(result.config), [c for c in result.changes if c.kind != "default"]
 
 
 @pytest.mark.parametrize(

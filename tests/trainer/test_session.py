@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from types import SimpleNamespace
 
 import pytest
 
@@ -37,6 +38,7 @@ class Locking(Trainer):
 
 def one_step(trainer):
     session = Session(trainer)
+    session.algorithm = SimpleNamespace(advantage=None, data=SimpleNamespace(curriculum=None))
     with session.running():
         session.begin_init(native=None)
         session.end_init()
@@ -44,6 +46,7 @@ def one_step(trainer):
         session.begin_step(1, 1)
         session.begin_sample(on_own_gpus=True)
         session.end_sample()
+        session.learn_from(batch=None)
         with session.updating_weights():
             pass
         with session.validating(on_own_gpus=True):
@@ -107,3 +110,29 @@ def test_false_vetoes_a_save(answer, saves):
     trainer.on_save_checkpoint = lambda force: answer
 
     assert one_step(trainer) is saves
+
+
+@pytest.mark.parametrize(
+    ("hook", "logged"),
+    [
+        ("on_step_begin", [{"verl": 1, "val": 2, "mine": 3}]),
+        ("on_step_end", [{"verl": 1}, {"val": 2, "mine": 3}]),
+    ],
+)
+def test_logging_and_stopping_from_a_hook(hook, logged):
+    trainer, lines = Locking(), []
+    setattr(trainer, hook, lambda *_: (trainer.log({"mine": 3}), trainer.stop()))
+    session = Session(trainer)
+
+    with session.running():
+        for step in (1, 2):
+            session.begin_step(step, 9)
+            session.log_and_end_step({"verl": step}, lines.append, finish=lambda: {"val": 2})
+
+    assert lines == logged
+    assert session.last_metrics == {"verl": 1, "val": 2, "mine": 3}
+
+
+def test_only_numbers_are_logged():
+    with pytest.raises(TypeError, match="'mine': \\[1, 2\\]"):
+        Trainer().log({"mine": [1, 2]})

@@ -35,4 +35,4 @@ def report_other_maths(state: TranslationState) -> None:
     if state.source is None or state.values.get(LIKE) is not None:
         return
     if message := describe_differences(state.source.release, state.target.release):
-        state.changes.append(Change(LIKE, "meaning", message))
+        state.changes.append(Change(LIKE, "default", message))

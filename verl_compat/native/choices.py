@@ -21,6 +21,10 @@ def uses_engine(config: DictConfig) -> bool:
     return bool(traits.ENGINE_WORKERS) and config.trainer.get("use_legacy_worker_impl") == "disable"
 
 
+def uses_v1(config: DictConfig) -> bool:
+    return bool(config.trainer.get("use_v1", traits.V1_TRAINER))
+
+
 def uses_fsdp(config: DictConfig) -> bool:
     return config.actor_rollout_ref.actor.strategy in FSDP
 

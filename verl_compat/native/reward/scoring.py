@@ -14,9 +14,8 @@ from verl_compat.cluster import placement
 from verl_compat.detection import detect
 from verl_compat.errors import ConfigError, UnavailableError, VerlCompatWarning
 from verl_compat.native import choices, lookup, pools, traits
+from verl_compat.native.replicas import own_replicas
 from verl_compat.native.reward import contract, legacy, reward_loop
-from verl_compat.native.rollout.parts import own_replicas
-from verl_compat.native.trainer import loops
 from verl_compat.native.workers import batches
 
 if TYPE_CHECKING:
@@ -73,7 +72,7 @@ def check_function_beside_model(config: DictConfig, mode: str, given: Callable[.
             f"With a reward model, the reward function gives the score, and {contract.name_of(given)} cannot ask the "
             f"model. Let it take {' and '.join(contract.MODEL_ARGUMENTS)}, or set {name}.enable=false."
         )
-    elif mode == "colocated" and loops.uses_v1(config) and not model.enable_resource_pool:
+    elif mode == "colocated" and choices.uses_v1(config) and not model.enable_resource_pool:
         raise ConfigError(
             f"The v1 trainer of verl {detect().version} gives a reward function no ground truth if the reward model "
             f"shares the trainer's GPUs. Set {name}.enable_resource_pool=true, or trainer.use_v1=false."

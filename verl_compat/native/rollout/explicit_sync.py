@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from verl_compat.cluster import placement
 from verl_compat.native import traits
 from verl_compat.native.choices import configured_class
-from verl_compat.native.rollout.parts import Parts, own_replicas
+from verl_compat.native.replicas import own_replicas
+from verl_compat.native.rollout.parts import Parts
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig

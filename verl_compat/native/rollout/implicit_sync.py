@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from verl_compat.cluster import placement
 from verl_compat.native import agent_loops, choices
+from verl_compat.native.replicas import own_replicas
 from verl_compat.native.rollout import resident
-from verl_compat.native.rollout.parts import Parts, own_replicas
+from verl_compat.native.rollout.parts import Parts
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig

@@ -27,14 +27,10 @@ class Finished(Exception):
 
 def train(config: DictConfig, session: Session, *subclass: type) -> None:
     mode = session.trainer.mode
-    name = "v1" if mode == "colocated" and uses_v1(config) else mode
+    name = "v1" if mode == "colocated" and choices.uses_v1(config) else mode
     loop = import_module(f"{__package__}.{name}")
     datasets.provide(session.algorithm.data, config)
     loop.train(config, session, *subclass)
-
-
-def uses_v1(config: DictConfig) -> bool:
-    return bool(config.trainer.get("use_v1", traits.V1_TRAINER))
 
 
 def require(mode: Mode) -> None:
@@ -66,20 +62,20 @@ def choose(config: DictConfig, mode: Mode) -> None:
 
 
 def _choose_colocated(config: DictConfig, remax: bool) -> None:
-    if uses_v1(config) and (v1_mode := config.trainer.v1.trainer_mode) != "sync":
+    if choices.uses_v1(config) and (v1_mode := config.trainer.v1.trainer_mode) != "sync":
         raise ConfigError(
             f"trainer.v1.trainer_mode={v1_mode} has no counterpart on other releases, and hooks cannot "
             "follow it. Leave it at sync, and choose mode='separate' or mode='fully_async' in run."
         )
-    if uses_v1(config) and remax:
+    if choices.uses_v1(config) and remax:
         # Only the earlier trainer generates the baseline.
         put(config, "trainer.use_v1", False)
-    if not uses_v1(config) and not traits.RAY_TRAINER:
+    if not choices.uses_v1(config) and not traits.RAY_TRAINER:
         raise UnavailableError(
             f"{'algorithm.adv_estimator=remax' if remax else 'trainer.use_v1=false'} needs RayPPOTrainer, which "
             f"verl {detect().version} no longer has. It is in {lookup.releases_of(traits.RAY_TRAINER.probe)}."
         )
-    if uses_v1(config) and find_spec("transfer_queue") is None:
+    if choices.uses_v1(config) and find_spec("transfer_queue") is None:
         raise UnavailableError(
             f"The default trainer of verl {detect().version} needs TransferQueue. "
             "Run `pip install TransferQueue`, or set trainer.use_v1=false."
