@@ -103,6 +103,7 @@ class Lockstep(Learning):
         log = Tracking.log
 
         def log_and_end_step(tracker: Any, data: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+            self.logger = tracker
             if self.session.step is None or "training/global_step" not in data:
                 log(tracker, data, *args, **kwargs)
                 return

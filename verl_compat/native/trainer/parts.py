@@ -74,7 +74,10 @@ def closing_tracker(native: Any) -> Iterator[None]:
         yield
         exit_code = 0
     finally:
-        if hasattr(getattr(native, "logger", None), "finish"):
+        tracker = getattr(native, "logger", None)
+        if hasattr(tracker, "finish"):
             native.logger.finish(exit_code=exit_code)
-        # Older trackers finish when they are dropped.
-        native.logger = None
+        elif tracker is not None:
+            # Older trackers finish only when they are dropped, which an exception's frames can put off.
+            tracker.__del__()
+            tracker.logger = {}

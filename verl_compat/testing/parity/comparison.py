@@ -132,7 +132,7 @@ def _content(file: Path) -> Any:
 
 def _weight_distance(folders: list[Path]) -> float | None:
     starts = [Path(_about(folder)["model"]) for folder in folders]
-    ends = [sorted(folder.glob(f"{FILES}/checkpoints/*/actor/huggingface/*.safetensors")) for folder in folders]
+    ends = [sorted(folder.glob(f"{FILES}/checkpoints/*/actor/**/huggingface/*.safetensors")) for folder in folders]
     start_files = next(filter(None, (sorted(start.glob("*.safetensors")) for start in starts)), None)
     if not (start_files and all(ends)):
         return None

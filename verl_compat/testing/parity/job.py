@@ -22,6 +22,10 @@ OVERRIDES = [
     f"{_ACTOR}.use_kl_loss=true",
     f"{_ACTOR}.kl_loss_coef=0.1",
     f"{_ACTOR}.entropy_coeff=0.01",
+    # Wide, since a token that rounding moves over the bound makes the gradient jump.
+    f"{_ACTOR}.clip_ratio_low=0.9",
+    f"{_ACTOR}.clip_ratio_high=9",
+    f"{_ACTOR}.clip_ratio_c=10",
     *(
         f"{role}.{setting}"
         for role in (_ACTOR, "critic")
