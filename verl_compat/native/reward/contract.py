@@ -145,7 +145,7 @@ def _with_loop_fields(data: Any) -> Any:
 
 def _users_function(function: Callable[..., Any]) -> Callable[..., Any]:
     """verl wraps it, to add the config's `reward_kwargs`."""
-    if isinstance(function, partial) and function.func.__name__.startswith("_call_with_kwargs"):
+    if isinstance(function, partial) and getattr(function.func, "__name__", "").startswith("_call_with_kwargs"):
         function = function.args[0]
     return inspect.unwrap(function)
 

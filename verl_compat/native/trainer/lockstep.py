@@ -103,10 +103,11 @@ class Lockstep(Learning):
         log = Tracking.log
 
         def log_and_end_step(tracker: Any, data: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-            self.logger = tracker
             if self.session.step is None or "training/global_step" not in data:
                 log(tracker, data, *args, **kwargs)
                 return
+            # RayPPOTrainer does not keep it, and it must be finished.
+            vars(self).setdefault("logger", tracker)
             self._settle_weights()
             self._complete_metrics(data)
             if not self.session.stopping:

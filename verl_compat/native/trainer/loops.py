@@ -64,7 +64,7 @@ def choose(config: DictConfig, mode: Mode) -> None:
 def _choose_colocated(config: DictConfig, remax: bool) -> None:
     if choices.uses_v1(config) and (v1_mode := config.trainer.v1.trainer_mode) != "sync":
         raise ConfigError(
-            f"trainer.v1.trainer_mode={v1_mode} has no counterpart on other releases, and hooks cannot "
+            f"trainer.v1.trainer_mode={v1_mode} does not exist on other releases, and hooks cannot "
             "follow it. Leave it at sync, and choose mode='separate' or mode='fully_async' in run."
         )
     if choices.uses_v1(config) and remax:
