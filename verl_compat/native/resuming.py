@@ -1,33 +1,215 @@
 """Looks at the checkpoint that a job would resume from, before its workers have spent minutes starting."""
 
-from pathlib import Path
+from __future__ import annotations
 
-from omegaconf import DictConfig
+import json
+import re
+import warnings
+import zipfile
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from verl_compat.detection import detect
-from verl_compat.errors import ConfigError
-from verl_compat.native import traits
+from verl_compat.errors import ConfigError, VerlCompatWarning
+from verl_compat.native import choices, probes, saved_models, traits
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+
+LATEST_FILE = "latest_checkpointed_iteration.txt"
+#: verl's fully async trainer names a checkpoint after the number of syncs, so ours notes the step in this file.
+STEP_FILE = "training_step.txt"
+
+_FSDP_FILES = {"model": "model", "optimizer": "optim", "extra": "extra_state"}
+_SHARD = re.compile(r"(?:model|optim|extra_state)_world_size_(\d+)_rank_\d+\.pt")
+_KEYS = {"actor": "actor_rollout_ref.actor", "critic": "critic"}
+_MERGE = "merge it with `python -m verl.model_merger merge`, and start a new job from the merged model"
+_SWITCH = f"Use the strategy that saved it, or {_MERGE}."
+
+
+def check(config: DictConfig) -> None:
+    """Refuse a checkpoint that this job cannot resume from, and warn of what it would lose."""
+    saved_models.warn_if_misread(config.actor_rollout_ref.model.path)
+    if (folder := checkpoint(config)) is None:
+        return
+    if not folder.is_dir():
+        if config.trainer.resume_mode != "auto":
+            raise ConfigError(f"trainer.resume_from_path is {folder}, and there is no such folder.")
+        _warn(f"{LATEST_FILE} names {folder}, which is gone. The job starts from step 0.")
+        return
+    check_roles(config, folder)
+    _check_data(config, folder / "data.pt")
+
+
+def check_roles(config: DictConfig, folder: Path, roles: tuple[str, ...] = ()) -> None:
+    """Refuse what the workers could not load from `folder`. `roles` are by default those that `config` needs."""
+    for role in roles or ("actor", *(["critic"] if choices.needs_critic(config) else [])):
+        section = config.critic if role == "critic" else config.actor_rollout_ref.actor
+        wanted = (section.get("checkpoint") or {}).get("load_contents")
+        contents = list(_FSDP_FILES if wanted is None else wanted)
+        if not contents:
+            continue
+        if not (folder / role).is_dir():
+            raise ConfigError(
+                f"{folder} has no {role}. It was saved without one, or trainer.max_{role}_ckpt_to_keep has "
+                "removed it. Resume from another checkpoint, or set trainer.resume_mode=disable."
+            )
+        if section.strategy in choices.FSDP:
+            _check_fsdp(config, section, folder / role, contents)
+        elif section.strategy == "megatron":
+            _check_megatron(folder / role, contents)
+
+
+def checkpoint(config: DictConfig) -> Path | None:
+    """The folder that verl would resume from."""
+    trainer = config.trainer
+    if trainer.resume_mode == "resume_path":
+        if not re.search(r"global_step_\d+$", str(trainer.resume_from_path)):
+            raise ConfigError(
+                f"trainer.resume_from_path is {trainer.resume_from_path}. verl reads the step from it, so it must "
+                "end in global_step_<number>, with no slash after that."
+            )
+        return Path(trainer.resume_from_path)
+    latest = Path(trainer.default_local_dir, LATEST_FILE)
+    if trainer.resume_mode != "auto" or not latest.is_file():
+        return None
+    if not (step := latest.read_text().strip()).isdigit():
+        raise ConfigError(f"{latest} holds {step!r}. Write the number of the last whole checkpoint into it.")
+    return latest.with_name(f"global_step_{int(step)}")
+
+
+def data_file(config: DictConfig) -> Path | None:
+    return folder / "data.pt" if (folder := checkpoint(config)) else None
+
+
+def noted_step(config: DictConfig) -> int | None:
+    folder = checkpoint(config)
+    return int((folder / STEP_FILE).read_text()) if folder and (folder / STEP_FILE).is_file() else None
 
 
 def refuse_old_megatron_layout(config: DictConfig) -> None:
-    folder = _checkpoint(config.trainer)
-    if folder is None or not traits.SPLITS_MEGATRON_CHECKPOINTS:
+    if folder := checkpoint(config):
+        for role in _KEYS:
+            _refuse_other_megatron_layout(folder / role)
+
+
+def _check_data(config: DictConfig, file: Path) -> None:
+    if not file.is_file():
+        _warn(f"There is no {file}, so the training data starts from its beginning.")
         return
-    for role in (folder / "actor", folder / "critic"):
-        if any(role.glob("dist_ckpt/*")) and not any(
-            (role / part).is_dir() for part in ("model", "optimizer", "extra")
-        ):
-            raise ConfigError(
-                f"{role} has the Megatron layout of verl 0.8.0 and earlier, which {detect().version} "
-                "cannot load. Convert it with scripts/migrate_megatron_checkpoint_layout.py from verl's "
-                "repository, or set trainer.resume_mode=disable."
-            )
+    names = _pickle_in(file)
+    if config.data.shuffle and config.data.get("seed") is None and not re.search(rb"generator|verl_compat", names):
+        _warn(
+            f"{file} does not say how its data was shuffled, and data.seed is not set. verl 0.6.0 then uses seed 1, "
+            "and 0.6.1 uses 67280421310721, as later releases do. The job takes this release's seed. If the "
+            "checkpoint was made with the other, set data.seed to that, or rows will be repeated and left out."
+        )
 
 
-def _checkpoint(trainer: DictConfig) -> Path | None:
-    if trainer.resume_mode == "resume_path" and trainer.resume_from_path:
-        return Path(trainer.resume_from_path)
-    latest = Path(trainer.default_local_dir, "latest_checkpointed_iteration.txt")
-    if trainer.resume_mode == "auto" and latest.is_file():
-        return latest.with_name(f"global_step_{latest.read_text().strip()}")
-    return None
+def _check_fsdp(config: DictConfig, section: DictConfig, role: Path, contents: list[str]) -> None:
+    key, trainer = _KEYS[role.name], config.trainer
+    ranks, sizes = trainer.nnodes * trainer.n_gpus_per_node, _world_sizes(role)
+    if not sizes and (_has_old_megatron_layout(role) or _has_split_megatron_layout(role)):
+        raise ConfigError(f"{role} was saved by Megatron, and {key}.strategy is {section.strategy}. {_SWITCH}")
+    if sizes and ranks not in sizes:
+        raise ConfigError(
+            f"{role} was saved with world size {min(sizes)}, and this job has world size {ranks} (trainer.nnodes x "
+            f"trainer.n_gpus_per_node). FSDP cannot share it out anew. Use the same number of GPUs, or {_MERGE}."
+        )
+    # The engine workers of 0.7 read the second key, and all others the first.
+    engine = section.get("fsdp_config") or section.get("fsdp") or {}
+    possible = {section.strategy, engine.get("strategy") if choices.uses_engine(config) else None}
+    if (saved := _fsdp_strategy(role)) and saved not in possible:
+        raise ConfigError(f"{role} was saved by {saved}, and {section.strategy} cannot load it. Set {key}.strategy.")
+    for part in (part for part in _FSDP_FILES if part in contents):
+        files = [role / f"{_FSDP_FILES[part]}_world_size_{ranks}_rank_{rank}.pt" for rank in range(ranks)]
+        here = [file for file in files if file.is_file()]
+        # Without a shared disk, each node has only the files of its own ranks.
+        if len(here) not in (ranks, trainer.n_gpus_per_node):
+            _refuse_missing(role, part, next(file for file in files if file not in here).name)
+        for file in here:
+            names = _pickle_in(file)
+        if part == "model" and role.name == "actor":
+            _check_weight_names(config, role, names)
+
+
+def _check_weight_names(config: DictConfig, role: Path, names: bytes) -> None:
+    if (has_adapter := b".lora_" in names) != choices.uses_lora(config):
+        raise ConfigError(
+            f"{role} was saved {'with' if has_adapter else 'without'} a LoRA adapter, and this job has "
+            f"{'none' if has_adapter else 'one'}. Set actor_rollout_ref.model.lora_rank as it was."
+        )
+    reads_adapters = "verl.utils.checkpoint.checkpoint_manager:BaseCheckpointManager.is_lora_only_state_dict"
+    if has_adapter and b".base_layer." not in names and not probes.exists(reads_adapters):
+        raise ConfigError(
+            f"{role} holds only a LoRA adapter, which verl {detect().version} cannot resume from. "
+            "Save it again without actor_rollout_ref.actor.checkpoint.save_lora_only."
+        )
+    if b".experts." in names and saved_models.stores_experts_otherwise(role / "huggingface", b".experts.0." in names):
+        raise ConfigError(
+            f"{role} was saved with another major version of transformers, which lays this model's experts out "
+            f"differently. Resume on the release that saved it. Or, on that release, {_MERGE}."
+        )
+
+
+def _check_megatron(role: Path, contents: list[str]) -> None:
+    if _world_sizes(role):
+        raise ConfigError(f"{role} was saved by FSDP, and {_KEYS[role.name]}.strategy is megatron. {_SWITCH}")
+    _refuse_other_megatron_layout(role)
+    for part in ("optimizer", "extra"):
+        place = f"{part}/dist_ckpt" if traits.SPLITS_MEGATRON_CHECKPOINTS else "dist_ckpt"
+        if part in contents and not any(role.glob(f"{place}/*")):
+            _refuse_missing(role, part, place)
+
+
+def _refuse_other_megatron_layout(role: Path) -> None:
+    if traits.SPLITS_MEGATRON_CHECKPOINTS and _has_old_megatron_layout(role):
+        raise ConfigError(
+            f"{role} has the Megatron layout of verl 0.8.0 and earlier, which {detect().version} "
+            "cannot load. Convert it with scripts/migrate_megatron_checkpoint_layout.py from verl's "
+            "repository, or set trainer.resume_mode=disable."
+        )
+    if not traits.SPLITS_MEGATRON_CHECKPOINTS and _has_split_megatron_layout(role):
+        raise ConfigError(
+            f"{role} has the Megatron layout of verl 0.9.0 and later, which {detect().version} cannot load. "
+            f"Resume on such a release, or start a new job from the weights in {role / 'model/huggingface'}."
+        )
+
+
+def _refuse_missing(role: Path, part: str, name: str) -> None:
+    raise ConfigError(
+        f"{role} lacks {name}. Resume from a whole checkpoint, or go on without that part: "
+        f"take {part} out of {_KEYS[role.name]}.checkpoint.load_contents."
+    )
+
+
+def _has_old_megatron_layout(role: Path) -> bool:
+    return any(role.glob("dist_ckpt/*")) and not _has_split_megatron_layout(role)
+
+
+def _has_split_megatron_layout(role: Path) -> bool:
+    return any((role / part).is_dir() for part in ("model", "optimizer", "extra"))
+
+
+def _world_sizes(role: Path) -> set[int]:
+    return {int(shard[1]) for file in role.iterdir() if (shard := _SHARD.fullmatch(file.name))}
+
+
+def _fsdp_strategy(role: Path) -> str | None:
+    try:
+        return {1: "fsdp", 2: "fsdp2"}[json.loads((role / "fsdp_config.json").read_text())["FSDP_version"]]
+    except (OSError, ValueError, KeyError):
+        return None
+
+
+def _pickle_in(file: Path) -> bytes:
+    """The part of a torch file that holds the names. Reading it loads no tensor and runs no code."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return b"".join(archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl"))
+    except zipfile.BadZipFile:
+        raise ConfigError(f"{file} is cut short or damaged. Resume from an earlier checkpoint.") from None
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, VerlCompatWarning, stacklevel=4)

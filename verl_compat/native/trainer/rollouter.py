@@ -1,17 +1,20 @@
-"""verl's fully async rollouter: pinned, bounded by training steps, and no longer silent when it fails."""
+"""verl's fully async rollouter: pinned, bounded by steps, exact about its place, and not silent when it fails."""
 
 import asyncio
 import itertools
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+import torch
 from omegaconf import DictConfig
 from verl.experimental.fully_async_policy.fully_async_rollouter import FullyAsyncRollouter
 
 from verl_compat.native import (
     pools,
 )
-from verl_compat.native.trainer import parts
+from verl_compat.native.trainer import parts, place_in_data
+from verl_compat.native.trainer.untrained import Untrained
 
 
 class Rollouter(FullyAsyncRollouter.__ray_actor_class__):
@@ -22,6 +25,7 @@ class Rollouter(FullyAsyncRollouter.__ray_actor_class__):
         super().__init__(config=config, **arguments)
         self._ended = asyncio.Event()
         self._failure: BaseException | None = None
+        self._untrained = Untrained()
 
     async def init_workers(self) -> None:
         await super().init_workers()
@@ -30,18 +34,50 @@ class Rollouter(FullyAsyncRollouter.__ray_actor_class__):
 
     def limit_steps(self) -> int:
         """Stop at whole training batches, within every limit of the config. Returns how many."""
+        # Not in the constructor, whose errors Ray turns into the actor's death.
+        place_in_data.check(self.train_dataloader, self.config)
         steps = self.total_rollout_steps // self.required_samples
         steps = min(steps, self.config.trainer.total_training_steps or steps)
         self.total_rollout_steps = steps * self.required_samples
         return steps
 
     def resume_after(self, step: int) -> None:
-        self.load_checkpoint()
+        def load() -> None:
+            self.load_checkpoint()
+            self.global_steps = step
+
+        self._untrained = Untrained(place_in_data.resume(self, load, counts_epochs=False))
         self.global_steps = step * self.required_samples + 1
 
     def _create_continuous_iterator(self) -> Iterator[tuple[int, Any]]:
-        # A checkpoint's loader is ahead by the prompts that were queued, so a resumed run could run dry.
-        return ((epoch, batch) for epoch in itertools.count() for batch in self.train_dataloader)
+        loader = self.train_dataloader
+        before = loader.state_dict()
+        # verl's own checkpoints are ahead by the prompts that were queued, so a resumed run could run dry.
+        for epoch in itertools.count():
+            for batch in loader:
+                is_due = self._untrained.admit(self.global_steps, before)
+                before = loader.state_dict()
+                if is_due:
+                    yield epoch, batch
+
+    async def _process_single_sample_streaming(self, rollout_sample: Any) -> None:
+        await super()._process_single_sample_streaming(rollout_sample)
+        self._untrained.queue(int(rollout_sample.sample_id.rpartition("_")[2]))
+
+    async def reset_staleness(self, *args: Any, **kwargs: Any) -> Any:
+        # After each sync, so that a job that seldom saves does not keep a state for every prompt.
+        await self._count_taken()
+        return await super().reset_staleness(*args, **kwargs)
+
+    async def save_checkpoint(self, local_global_step_folder: str) -> None:
+        """verl saves its loader as it is, and so would skip the prompts that are on their way."""
+        await self._count_taken()
+        Path(local_global_step_folder).mkdir(parents=True, exist_ok=True)
+        torch.save(self._untrained.state(self.train_dataloader.state_dict()), Path(local_global_step_folder, "data.pt"))
+
+    async def _count_taken(self) -> None:
+        counts = await self.message_queue_client.get_statistics()
+        self._untrained.take(counts["total_consumed"] + counts["dropped_samples"])
 
     async def _streaming_generation_main(self) -> None:
         try:
