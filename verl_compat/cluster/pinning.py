@@ -3,25 +3,20 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from verl_compat.cluster.placement import gpus_in
+from verl_compat.cluster import placement
+from verl_compat.cluster.placement import Pool as Pool, gpus_in
 from verl_compat.errors import ConfigError
 from verl_compat.shipped import pinning_required_by
 
 KEY = "ray_pg_extra_resources"
-PLACEMENT_SECONDS = 60
+PLACEMENT_SECONDS = placement.PATIENCE_SECONDS
 
 Resources = Mapping[str, float]
 Pins = Mapping[str, Resources]
-
-
-class Pool(NamedTuple):
-    name: str
-    nodes: int
-    gpus_per_node: int
 
 
 def read_pins(config: DictConfig) -> Pins:
@@ -60,6 +55,14 @@ def check_names(pins: Pins, pools: Sequence[Pool]) -> None:
         )
 
 
+def require_pools(pins: Pins, pools: Sequence[Pool]) -> None:
+    """Refuse pools that the cluster has no room for, with their pins, or wait for an autoscaler to make room."""
+    extras = {pool.name: pins[prefix] for pool in pools if (prefix := prefix_for(pool.name, pins)) is not None}
+    placement.require_pools(
+        pools, extras=extras, check_extras=lambda: check_cluster(pins, pools, placement.node_resources())
+    )
+
+
 def check_cluster(pins: Pins, pools: Sequence[Pool], nodes: Sequence[Resources]) -> None:
     """Refuse what Ray would wait for without end. `nodes` holds each node's resources."""
     wanted: Counter[tuple[str, int]] = Counter()
@@ -94,9 +97,11 @@ def place(pool: str, pins: Pins, bundles: Iterable[Resources], **options: Any) -
     prefix = prefix_for(pool, pins)
     pinned = [{**bundle, **({} if prefix is None else pins[prefix])} for bundle in bundles]
     group = placement_group(bundles=pinned, **options)
-    if not group.wait(PLACEMENT_SECONDS):
+    need = f"{pool} ({len(pinned)} x {pinned[0]})"
+    if not placement.await_groups([group], need, PLACEMENT_SECONDS):
+        advice = f"pin every pool in {KEY}" if pins else "free them, or give Ray more"
         raise ConfigError(
-            f"No node had room for {pool} ({len(pinned)} x {pinned[0]}) within {PLACEMENT_SECONDS} s. "
-            f"Another job or pool holds those resources: see `ray status`, and pin every pool in {KEY}."
+            f"No node had room for {need} within {PLACEMENT_SECONDS} s. "
+            f"Those resources are taken or lacking: see `ray status`, and {advice}."
         )
     return group

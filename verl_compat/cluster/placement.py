@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 import multiprocessing
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from verl_compat.cluster import autoscaling
 from verl_compat.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -18,6 +20,19 @@ GROUPS_PER_GPU = 3
 RELEASE_SECONDS = 5
 #: verl names a placement group after its pool, then this, then its shape.
 GROUP_MARK = "verl_group_"
+#: How long a job waits for resources that are neither free nor on their way.
+PATIENCE_SECONDS = 30
+REMINDER_SECONDS = 60
+#: The ids of the actors that this process has ended on purpose.
+KILLED: set[str] = set()
+
+logger = logging.getLogger(__name__)
+
+
+class Pool(NamedTuple):
+    name: str
+    nodes: int
+    gpus_per_node: int
 
 
 def pool_shape(section: DictConfig, name: str) -> list[int]:
@@ -29,22 +44,88 @@ def pool_shape(section: DictConfig, name: str) -> list[int]:
 
 
 def require_free(gpus: int) -> None:
-    """Ray would wait for ever."""
-    if gpus > (free := _free_gpus()):
-        raise ConfigError(
-            f"The job needs {gpus} more GPUs, and the Ray cluster has {free:g} free. "
-            "Lower nnodes or n_gpus_per_node, or close what holds the others."
-        )
+    require_pools([Pool("the job", gpus, 1)] if gpus else [])
 
 
 def require_room(name: str, shape: list[int]) -> None:
-    require_free(sum(shape))
-    room = [int(min(gpus_in(node), node.get("CPU", 0) // GROUPS_PER_GPU)) for node in node_resources()]
-    if sum(gpus // shape[0] for gpus in room) < len(shape):
+    require_pools([Pool(name, len(shape), shape[0])], cpus_per_gpu=GROUPS_PER_GPU)
+
+
+def require_pools(
+    pools: Sequence[Pool],
+    *,
+    cpus_per_gpu: int = 1,
+    extras: Mapping[str, Mapping[str, float]] | None = None,
+    check_extras: Callable[[], None] = lambda: None,
+) -> None:
+    """Refuse pools that Ray would wait for without end, or wait for an autoscaler to bring their nodes.
+
+    `extras` has the further resources that each GPU of a pool takes, and `check_extras` raises if those are lacking.
+    """
+    import ray
+
+    def check() -> None:
+        check_extras()
+        check_fit(pools, free_resources(), cpus_per_gpu)
+
+    try:
+        return check()
+    except ConfigError:
+        if not autoscaling.is_on():
+            raise
+    # An autoscaler acts only on requests, and verl makes none before it has counted enough GPUs.
+    groups = []
+    try:
+        for pool in pools:
+            bundle = {"GPU": 1, "CPU": cpus_per_gpu, **(extras or {}).get(pool.name, {})}
+            groups += [
+                ray.util.placement_group([bundle] * pool.gpus_per_node, "STRICT_PACK") for _ in range(pool.nodes)
+            ]
+        await_groups(groups, _described(pools))
+    finally:
+        remove_groups(groups)
+    _wait_until(lambda: _passes(check))
+    check()
+
+
+def check_fit(pools: Sequence[Pool], nodes: Sequence[Mapping[str, float]], cpus_per_gpu: int = 1) -> None:
+    """`nodes` holds each node's free resources."""
+    wanted, free = sum(pool.nodes * pool.gpus_per_node for pool in pools), sum(map(gpus_in, nodes))
+    if wanted > free:
         raise ConfigError(
-            f"{name} needs {len(shape)} x {shape[0]} GPUs, each set on one node with {GROUPS_PER_GPU} CPUs a GPU, "
-            f"and Ray's nodes have room for {room}. Change nnodes and n_gpus_per_node to fit."
+            f"The job needs {wanted} more GPUs, and the Ray cluster has {free:g} free. "
+            "Lower nnodes or n_gpus_per_node, or close what holds the others."
         )
+    room = [int(min(gpus_in(node), node.get("CPU", 0) // cpus_per_gpu)) for node in nodes]
+    for size in sorted({pool.gpus_per_node for pool in pools} - {0}, reverse=True):
+        large = [pool for pool in pools if pool.gpus_per_node >= size]
+        if sum(gpus // size for gpus in room) < sum(pool.nodes * (pool.gpus_per_node // size) for pool in large):
+            raise ConfigError(
+                f"{_described(large)}, each set on one node with {cpus_per_gpu} CPU{'s' * (cpus_per_gpu > 1)} a GPU, "
+                f"and Ray's nodes have room for {room}. Change nnodes and n_gpus_per_node to fit."
+            )
+
+
+def await_groups(groups: Sequence[Any], need: str, seconds: float | None = None) -> bool:
+    """Whether Ray places the groups within `seconds`. The time does not run while nodes are starting."""
+    patience = PATIENCE_SECONDS if seconds is None else seconds
+    deadline, reminder = time.monotonic() + patience, 0.0
+    while not all(group.wait(1) for group in groups):
+        now = time.monotonic()
+        if autoscaling.nodes_are_coming():
+            deadline = now + patience
+        if now > deadline:
+            return False
+        if now >= reminder and autoscaling.is_on():
+            logger.warning("Waiting for Ray's autoscaler to add nodes: %s. See `ray status`.", need)
+            reminder = now + REMINDER_SECONDS
+    return True
+
+
+def free_resources() -> list[dict[str, float]]:
+    from ray._private import state
+
+    return list(state.available_resources_per_node().values())
 
 
 def node_resources() -> list[dict[str, float]]:
@@ -61,6 +142,7 @@ def kill(actors: Iterable[Any]) -> None:
         return
     doomed = list(actors)
     for actor in doomed:
+        KILLED.add(actor._actor_id.hex())
         ray.kill(actor)
     for actor in doomed:
         with suppress(ray.exceptions.RayError):
@@ -74,7 +156,8 @@ def remove_groups(groups: list[Any]) -> None:
 
     if not groups or not ray.is_initialized():
         return
-    expected = _free_gpus() + sum(gpus_in(bundle) for group in groups for bundle in group.bundle_specs)
+    placed = [group for group in groups if ray.util.placement_group_table(group)["state"] != "PENDING"]
+    expected = _free_gpus() + sum(gpus_in(bundle) for group in placed for bundle in group.bundle_specs)
     for group in groups:
         ray.util.remove_placement_group(group)
     # Ray's count lags, and verl trusts it. Another job may take the GPUs first, so the wait has an end.
@@ -122,6 +205,17 @@ def group_names() -> set[str]:
         for key, group in ray.util.placement_group_table().items()
         if key.endswith(job) and group["state"] != "REMOVED" and GROUP_MARK in group["name"]
     }
+
+
+def _described(pools: Sequence[Pool]) -> str:
+    return " and ".join(f"{pool.name} needs {pool.nodes} x {pool.gpus_per_node} GPUs" for pool in pools)
+
+
+def _passes(check: Callable[[], None]) -> bool:
+    with suppress(ConfigError):
+        check()
+        return True
+    return False
 
 
 def _wait_until(done: Callable[[], bool]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from verl_compat.cluster import pinning, placement
+from verl_compat.cluster import pinning, placement, signals
 from verl_compat.native import choices, traits
 
 if TYPE_CHECKING:
@@ -19,11 +19,17 @@ if TYPE_CHECKING:
 def connect(config: DictConfig) -> None:
     """Start or join Ray as verl's entry point does, unless this process is connected already."""
     import ray
+
+    if not ray.is_initialized():
+        _start_or_join(config)
+    signals.restore_sigterm()
+
+
+def _start_or_join(config: DictConfig) -> None:
+    import ray
     from omegaconf import OmegaConf
     from verl.trainer.constants_ppo import get_ppo_ray_runtime_env
 
-    if ray.is_initialized():
-        return
     rollout = config.actor_rollout_ref.rollout
     if rollout.get("full_determinism"):
         # verl's runtime environment carries these to the workers.
@@ -50,24 +56,34 @@ def job_pools(config: DictConfig, mode: Mode) -> list[pinning.Pool]:
     name = "global_pool" if mode == "colocated" else "trainer_pool"
     pools = [pinning.Pool(name, config.trainer.nnodes, config.trainer.n_gpus_per_node)]
     if mode != "colocated":
-        size = choices.replica_size(config.actor_rollout_ref.rollout)
-        per_node = min(size, config.rollout.n_gpus_per_node)
-        replicas = config.rollout.nnodes * config.rollout.n_gpus_per_node // size
-        pools += [pinning.Pool(f"rollout_pool_{rank}", size // per_node, per_node) for rank in range(replicas)]
+        pools += replica_pools("rollout_pool", config.actor_rollout_ref.rollout, config.rollout)
     _, reward = choices.reward_model_section(config)
     if reward.enable and reward.enable_resource_pool:
-        name = "rollout_pool_reward_0" if mode == "fully_async" else "reward_pool"
-        pools.append(pinning.Pool(name, reward.nnodes, reward.n_gpus_per_node))
+        if mode == "fully_async":
+            pools += replica_pools("rollout_pool_reward", reward.rollout, reward)
+        else:
+            pools.append(pinning.Pool("reward_pool", reward.nnodes, reward.n_gpus_per_node))
     if OmegaConf.select(config, "distillation.enabled"):
         pools.append(pinning.Pool("teacher_pool", config.distillation.nnodes, config.distillation.n_gpus_per_node))
     return pools
 
 
+def replica_pools(prefix: str, rollout: DictConfig, share: DictConfig) -> list[pinning.Pool]:
+    """A pool for each server with GPUs of its own. `share` has the `nnodes` and `n_gpus_per_node` of them all."""
+    size = choices.replica_size(rollout)
+    per_node = min(size, share.n_gpus_per_node)
+    replicas = share.nnodes * share.n_gpus_per_node // size
+    return [pinning.Pool(f"{prefix}_{rank}", size // per_node, per_node) for rank in range(replicas)]
+
+
 def pin(config: DictConfig) -> None:
-    """Pin the pools that this process makes from now on. For our own actors, which end with the run."""
-    if not (pins := pinning.read_pins(config)):
-        return
+    """Pin the pools that this process makes from now on, and end the wait for one that finds no room.
+
+    For our own actors, which end with the run.
+    """
     from verl.single_controller.ray import base
+
+    pins = pinning.read_pins(config)
 
     def place_pinned(bundles: Iterable[pinning.Resources], name: str, **options: Any) -> Any:
         pool = name.partition(placement.GROUP_MARK)[0]

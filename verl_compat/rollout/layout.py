@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from verl_compat.cluster import placement
 from verl_compat.errors import ConfigError
+from verl_compat.native import pools
 from verl_compat.native.choices import PARALLEL_SIZES, replica_size as replica_size
 
 if TYPE_CHECKING:
@@ -37,6 +38,12 @@ def place_standalone(config: DictConfig) -> int:
             section.nnodes, section.n_gpus_per_node = len(shape), shape[0]
     _check_replicas(section, sum(shape))
     return sum(shape)
+
+
+def standalone_pools(config: DictConfig) -> list[placement.Pool]:
+    """The pools of the replicas that `place_standalone` has placed."""
+    section = config.actor_rollout_ref.rollout
+    return pools.replica_pools("rollout_pool", section, section if section.get("nnodes") else config.trainer)
 
 
 def refuse_second_servers(config: DictConfig) -> None:

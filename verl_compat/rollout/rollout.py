@@ -92,6 +92,8 @@ class Rollout:
             resident.check_takeover(earlier, config)
         pools.connect(config)
         placement.require_free(gpus)
+        if group is None:
+            placement.require_pools(layout.standalone_pools(config))
         if not (earlier and earlier.replicas):
             layout.refuse_second_servers(config)
         config = with_agent_loops(config)

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from functools import partial, wraps
 from typing import ParamSpec, TypeVar
 
@@ -18,9 +19,17 @@ Result = TypeVar("Result")
 
 def in_new_thread(call: Callable[[], Result]) -> Future[Result]:
     """A thread for each call: the loop's own few would cap the number of batches in flight."""
-    executor = ThreadPoolExecutor(1, thread_name_prefix="verl_compat")
-    future = executor.submit(contextvars.copy_context().run, call)
-    executor.shutdown(wait=False)
+    future: Future[Result] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    # A daemon, or Python would wait for the batch to end before it exits after Ctrl-C.
+    threading.Thread(target=contextvars.copy_context().run, args=(run,), name="verl_compat", daemon=True).start()
     return future
 
 
@@ -28,10 +37,20 @@ def blocking(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
     @wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if _loop_is_running():
-            return in_new_thread(partial(function, *args, **kwargs)).result()
+            return _result(in_new_thread(partial(function, *args, **kwargs)))
         return function(*args, **kwargs)
 
     return call
+
+
+def _result(future: Future[Result]) -> Result:
+    """From Python 3.11 `asyncio.run` turns Ctrl-C into a request to cancel its task, which a blocked task misses."""
+    requests = getattr(asyncio.current_task(), "cancelling", lambda: 0)
+    earlier = requests()
+    while not wait([future], timeout=0.2).done:
+        if requests() > earlier:
+            raise asyncio.CancelledError
+    return future.result()
 
 
 def _loop_is_running() -> bool:

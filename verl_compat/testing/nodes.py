@@ -48,6 +48,13 @@ def local_nodes(layout: Sequence[Mapping[str, float]], folder: Path, *, fork: bo
 
 
 @contextmanager
+def added_node(resources: Mapping[str, float], address: str, folder: Path, *, fork: bool = True) -> Iterator[None]:
+    """Run one more node in the cluster at `address`, whose files are in `folder`."""
+    with _node(resources, folder, fork, address):
+        yield
+
+
+@contextmanager
 def _node(resources: Mapping[str, float], folder: Path, fork: bool, address: str | None) -> Iterator[Node]:
     # Looking for TPUs would also ask a metadata address.
     custom = {"TPU": 0, **resources}

@@ -1,5 +1,6 @@
 """`run`: checks a job, starts its actor through verl's own launcher, and clears up after it."""
 
+import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from verl_compat.agent_loop import with_agent_loops
-from verl_compat.cluster import pinning, placement, shipping
+from verl_compat.cluster import pinning, placement, shipping, signals
 from verl_compat.cluster.shipping import pickled
 from verl_compat.detection import detect
 from verl_compat.errors import ConfigError, VerlCompatError
@@ -20,8 +21,11 @@ from verl_compat.trainer.algorithm import Algorithm
 from verl_compat.trainer.base import Metrics, Mode, Trainer
 from verl_compat.trainer.registry import find_trainer
 from verl_compat.trainer.runner import Orders, Runner
+from verl_compat.trainer.watch import SAVE_SECONDS
 
-GRACE_SECONDS = 10
+GRACE_SECONDS = SAVE_SECONDS + 15
+
+logger = logging.getLogger(__name__)
 
 
 def run(
@@ -50,7 +54,7 @@ def run(
     data = {"train_dataset": train_dataset, "val_dataset": val_dataset, "sampler": sampler}
     algorithm = Algorithm(config, mode, chosen, reward=reward, batch_reward=batch_reward, **data)
     pinning.check_names(pinning.read_pins(config), pools.job_pools(config, mode))
-    resuming.refuse_old_megatron_layout(config)
+    resuming.check(config)
 
     from ray.exceptions import RayTaskError
 
@@ -66,7 +70,9 @@ def run(
         launch = _Launch(orders, stack)
         try:
             return launch.through_verl(config)
-        except (KeyboardInterrupt, SystemExit):
+        except (KeyboardInterrupt, SystemExit) as stop:
+            # SystemExit ends a program without a word.
+            logger.warning("Ending the job after %s.", "SIGTERM" if isinstance(stop, SystemExit) else "Ctrl-C")
             locks = getattr(chosen if isinstance(chosen, type) else type(chosen), "gpu_lock", Trainer.gpu_lock)
             launch.stop(GRACE_SECONDS if locks is Trainer.gpu_lock else None)
             raise
@@ -118,9 +124,8 @@ class _Launch:
     def _start(self, config: DictConfig, runtime_env: dict[str, Any]) -> Any:
         import ray
 
-        needed = pools.job_pools(config, self._orders.mode)
-        pinning.check_cluster(pinning.read_pins(config), needed, placement.node_resources())
-        placement.require_free(sum(pool.nodes * pool.gpus_per_node for pool in needed))
+        self._cleanup.enter_context(signals.exiting_on_sigterm())
+        pinning.require_pools(pinning.read_pins(config), pools.job_pools(config, self._orders.mode))
         layout.refuse_second_servers(config)
         config = with_agent_loops(config)
         # The job's actors end with the runner, but its pools would last as long as this process.

@@ -1,21 +1,19 @@
 """The Ray actor that holds verl's trainer and the user's hooks, in every mode."""
 
-import _thread
 import os
 import pickle
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from omegaconf import DictConfig
 
-from verl_compat.cluster import shipping
+from verl_compat.cluster import signals
 from verl_compat.native import pools
 from verl_compat.native.trainer import loops
 from verl_compat.trainer.algorithm import Algorithm
 from verl_compat.trainer.base import Metrics, Mode, Trainer
 from verl_compat.trainer.session import Session
+from verl_compat.trainer.watch import Watch
 
 
 @dataclass(frozen=True)
@@ -39,13 +37,29 @@ class Runner:
         os.environ.update(orders.variables)
         chosen = pickle.loads(orders.trainer)
         native_subclass = isinstance(chosen, type) and not issubclass(chosen, Trainer)
-        session = Session(_with_config(Trainer if native_subclass else chosen, config, orders.mode))
-        with session.running(), _interruptible(orders.stop_key):
+        signals.restore_sigterm()
+        watch = Watch(orders.stop_key)
+        session = _GuardedSession(_with_config(Trainer if native_subclass else chosen, config, orders.mode))
+        session.watch = watch
+        with session.running(), watch.watching():
             pools.pin(config)
             if orders.algorithm and orders.reward_key:
                 orders.algorithm.start(config, session, orders.reward_key)
             loops.train(config, session, *([chosen] if native_subclass else []))
         return session.last_metrics
+
+
+class _GuardedSession(Session):
+    """Every loop hands over verl's trainer here, before it starts a worker."""
+
+    watch: Watch
+
+    def begin_init(self, native: Any) -> None:
+        from verl_compat.native.trainer import place_in_data, saving
+
+        place_in_data.check_before_workers(native)
+        saving.guard(native, self.watch.uninterrupted)
+        super().begin_init(native)
 
 
 def _with_config(chosen: type[Trainer] | Trainer, config: DictConfig, mode: Mode) -> Trainer:
@@ -55,21 +69,3 @@ def _with_config(chosen: type[Trainer] | Trainer, config: DictConfig, mode: Mode
     if isinstance(chosen, type):
         chosen.__init__(trainer)
     return trainer
-
-
-@contextmanager
-def _interruptible(stop_key: str) -> Iterator[None]:
-    """Ray cannot interrupt a plain actor's method, so a thread does it when the driver asks."""
-    over = threading.Event()
-
-    def watch() -> None:
-        while not over.wait(0.5):
-            if shipping.read(stop_key) and not over.is_set():
-                _thread.interrupt_main()
-                return
-
-    threading.Thread(target=watch, daemon=True).start()
-    try:
-        yield
-    finally:
-        over.set()

@@ -1,0 +1,116 @@
+"""Asks Ray what has become of the actors that this actor has started, or that those have."""
+
+from __future__ import annotations
+
+import re
+import time
+from typing import Any
+
+import ray
+from ray._private import state
+
+from verl_compat.cluster import autoscaling, placement
+from verl_compat.errors import ConfigError, VerlCompatError
+
+# Ray's reasons for an end that nobody has to be told about, or that follows from another.
+_HARMLESS = ("OWNER_DIED", "OUT_OF_SCOPE", "REF_DELETED")
+
+
+class ActorLost(VerlCompatError, ray.exceptions.ActorDiedError):
+    """One of the job's actors has died. It is also the error that Ray raises for that."""
+
+    def __init__(self, message: str) -> None:
+        ray.exceptions.ActorDiedError.__init__(self)
+        self.error_msg, self.args = message, (message,)
+
+    def __str__(self) -> str:
+        return self.error_msg
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args
+
+
+class Health:
+    """`vital` matches the class names of the actors that the job cannot do without.
+
+    `closed_by_kill` matches those of them that are ended with `ray.kill` when all is well.
+    """
+
+    def __init__(self, vital: re.Pattern[str], closed_by_kill: re.Pattern[str]) -> None:
+        self._vital, self._closed_by_kill = vital, closed_by_kill
+        context = ray.get_runtime_context()
+        self._job, self._own_id = ray.JobID.from_hex(context.get_job_id()), context.get_actor_id()
+        self._judged: set[str] = set()
+        self._starved_since: float | None = None
+
+    def death(self) -> ActorLost | None:
+        """The error for the first vital actor that has died."""
+        dead = state.actors(job_id=self._job, actor_state_name="DEAD")
+        new = [actor for key, actor in dead.items() if key not in self._judged and self._matters(actor)]
+        if new and (lost := self._ours(new)):
+            first = min(lost, key=lambda actor: actor["EndTime"])
+            cause = first["DeathCause"]
+            reason = (cause.actor_died_error_context.error_message or cause.oom_context.error_message).strip()
+            return ActorLost(
+                f"The job cannot go on, since its {_name(first)} (pid {first['Pid']} on "
+                f"{first['Address']['IPAddress']}) has died. Ray says: {reason}"
+            )
+        self._judged.update(dead)
+        return None
+
+    def starvation(self) -> ConfigError | None:
+        """The error for actors that have long waited for a CPU, which Ray would let them do for ever."""
+        waiting = [] if ray.available_resources().get("CPU", 0) >= 1 else self._waiting()
+        if not waiting or autoscaling.nodes_are_coming():
+            self._starved_since = None
+            return None
+        self._starved_since = self._starved_since or time.monotonic()
+        if time.monotonic() - self._starved_since < placement.PATIENCE_SECONDS:
+            return None
+        return ConfigError(
+            f"All {ray.cluster_resources().get('CPU', 0):g} CPUs of the Ray cluster are taken, and the job still needs "
+            f"some for {', '.join(sorted(set(waiting)))}. Start Ray with more (--num-cpus, or "
+            "ray_kwargs.ray_init.num_cpus), or ask for fewer workers."
+        )
+
+    def _waiting(self) -> list[str]:
+        pending = state.actors(job_id=self._job, actor_state_name="PENDING_CREATION").values()
+        # An actor with a port has its process, and is only slow to build.
+        unplaced = [actor for actor in pending if not actor["Address"]["Port"] and self._is_vital(actor)]
+        names = [_name(actor) for actor in self._ours(unplaced)] if unplaced else []
+        groups = [group for key, group in ray.util.placement_group_table().items() if key.endswith(self._job.hex())]
+        return names + [group["name"] or "a placement group" for group in groups if group["state"] == "PENDING"]
+
+    def _matters(self, actor: dict[str, Any]) -> bool:
+        cause = actor["DeathCause"]
+        # The caller of an actor that could not be built gets the error itself, which says more.
+        if cause.WhichOneof("context") not in ("actor_died_error_context", "oom_context"):
+            return False
+        context = cause.actor_died_error_context
+        reason = context.Reason.Name(context.reason)
+        if reason in _HARMLESS or actor["ActorID"] in placement.KILLED or not self._is_vital(actor):
+            return False
+        return not (reason == "RAY_KILL" and self._closed_by_kill.search(_name(actor)))
+
+    def _is_vital(self, actor: dict[str, Any]) -> bool:
+        return bool(self._vital.search(_name(actor)))
+
+    def _ours(self, actors: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """An earlier run, or a Rollout of the caller's, belongs to the same Ray job."""
+        everyone = state.actors(job_id=self._job)
+        own = everyone[self._own_id]
+        later = [actor for actor in everyone.values() if actor["StartTime"] >= own["StartTime"]]
+        family = {_address(own["Address"])}
+        while more := {_address(a["Address"]) for a in later if _address(a["OwnerAddress"]) in family} - family:
+            family |= more
+        # Ports are used again.
+        current = [actor for actor in actors if not 0 < actor["EndTime"] < own["StartTime"]]
+        return [actor for actor in current if _address(actor["OwnerAddress"]) in family]
+
+
+def _name(actor: dict[str, Any]) -> str:
+    return actor["ActorClassName"].rpartition(".")[2]
+
+
+def _address(address: dict[str, Any]) -> tuple[str, int]:
+    return address["IPAddress"], address["Port"]
