@@ -1,11 +1,12 @@
 import json
+from contextlib import nullcontext
 
 import pytest
 from omegaconf import OmegaConf
 
 import verl_compat
 from verl_compat import ConfigError
-from verl_compat.cluster import pinning
+from verl_compat.cluster import pinning, placement
 from verl_compat.cluster.pinning import Pool
 from verl_compat_adapters.timeslice.settings import REQUIRE_PINNING
 
@@ -125,3 +126,29 @@ def test_actors_land_on_their_nodes(mode, cpu_cluster, tiny_job, tmp_path, monke
     nodes = {name: node["NodeID"] for node in ray.nodes() for name in node["Resources"]}
     rollout = [] if mode == "colocated" else [nodes["rollout_node"]] * 2
     assert json.loads((tmp_path / "nodes.json").read_text()) == [[nodes["trainer_node"]], rollout]
+
+
+@pytest.mark.parametrize(
+    ("free", "message"),
+    [
+        ([2, 1, 1], None),
+        ([3, 1], None),
+        ([2, 1], "needs 4 more GPUs, and the Ray cluster has 3 free"),
+        ([1, 1, 1, 1], r"trainer_pool needs 1 x 2 GPUs, each set on one node.*\[1, 1, 1, 1\]"),
+    ],
+)
+def test_each_set_of_a_pool_needs_one_node(free, message):
+    nodes = [{"GPU": gpus, "CPU": 8} for gpus in free]
+
+    with pytest.raises(ConfigError, match=message) if message else nullcontext():
+        placement.check_fit(POOLS, nodes)
+
+
+def test_pools_cannot_count_on_the_same_node():
+    pools, nodes = (
+        [Pool("trainer_pool", 1, 2), Pool("rollout_pool_0", 1, 2)],
+        [{"GPU": 3, "CPU": 8}, {"GPU": 1, "CPU": 8}],
+    )
+
+    with pytest.raises(ConfigError, match="trainer_pool needs 1 x 2 GPUs and rollout_pool_0 needs 1 x 2 GPUs"):
+        placement.check_fit(pools, nodes)

@@ -100,7 +100,7 @@ def test_a_fully_async_job_resumes_with_the_prompts_that_were_on_their_way(cpu_c
 
             def note_and_update(batch):
                 with (tmp_path / "rows").open("a") as rows:
-                    print(*(row["index"] for row in batch.non_tensor_batch["extra_info"]), file=rows)
+                    print(*batch.batch["token_level_scores"].sum(-1).int().tolist(), file=rows)
                 return update(batch)
 
             self.native._fit_update_actor = note_and_update
@@ -108,6 +108,9 @@ def test_a_fully_async_job_resumes_with_the_prompts_that_were_on_their_way(cpu_c
         def on_step_end(self, step, metrics):
             if step == 2:
                 raise InterruptedError
+
+    def row_number(extra_info, **_):
+        return float(extra_info["index"])
 
     config = tiny_job(
         "data.shuffle=true",
@@ -118,7 +121,7 @@ def test_a_fully_async_job_resumes_with_the_prompts_that_were_on_their_way(cpu_c
         "async_training.staleness_threshold=0.5",
     )
     with pytest.raises(InterruptedError):
-        verl_compat.run(config, Noting, "fully_async")
-    verl_compat.run(config, Noting, "fully_async")
+        verl_compat.run(config, Noting, "fully_async", reward=row_number)
+    verl_compat.run(config, Noting, "fully_async", reward=row_number)
 
     assert Counter(map(int, (tmp_path / "rows").read_text().split())) == dict.fromkeys(range(64), 2)

@@ -37,16 +37,17 @@ def blocking(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
     @wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if _loop_is_running():
-            return _result(in_new_thread(partial(function, *args, **kwargs)))
+            return _wait_for(partial(function, *args, **kwargs))
         return function(*args, **kwargs)
 
     return call
 
 
-def _result(future: Future[Result]) -> Result:
+def _wait_for(call: Callable[[], Result]) -> Result:
     """From Python 3.11 `asyncio.run` turns Ctrl-C into a request to cancel its task, which a blocked task misses."""
     requests = getattr(asyncio.current_task(), "cancelling", lambda: 0)
     earlier = requests()
+    future = in_new_thread(call)
     while not wait([future], timeout=0.2).done:
         if requests() > earlier:
             raise asyncio.CancelledError

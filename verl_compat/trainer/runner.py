@@ -1,5 +1,6 @@
 """The Ray actor that holds verl's trainer and the user's hooks, in every mode."""
 
+import math
 import os
 import pickle
 from dataclasses import dataclass
@@ -50,16 +51,21 @@ class Runner:
 
 
 class _GuardedSession(Session):
-    """Every loop hands over verl's trainer here, before it starts a worker."""
+    """Keeps a stop from cutting off a save, or the release of the lock."""
 
     watch: Watch
 
     def begin_init(self, native: Any) -> None:
+        """Every loop hands over verl's trainer here, before it starts a worker."""
         from verl_compat.native.trainer import place_in_data, saving
 
         place_in_data.check_before_workers(native)
         saving.guard(native, self.watch.uninterrupted)
         super().begin_init(native)
+
+    def give_back_gpus(self) -> None:
+        with self.watch.uninterrupted(math.inf):
+            super().give_back_gpus()
 
 
 def _with_config(chosen: type[Trainer] | Trainer, config: DictConfig, mode: Mode) -> Trainer:

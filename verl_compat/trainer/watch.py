@@ -37,7 +37,7 @@ class Watch:
         self._over = threading.Event()
         self._fault: Exception | None = None
         self._due: float | None = None
-        self._held = False
+        self._held_for = 0.0
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -62,13 +62,13 @@ class Watch:
             raise death from error
 
     @contextmanager
-    def uninterrupted(self) -> Iterator[None]:
-        """An interrupt waits for this block, for `SAVE_SECONDS` at most."""
-        self._held = True
+    def uninterrupted(self, seconds: float = SAVE_SECONDS) -> Iterator[None]:
+        """An interrupt waits for this block, for `seconds` at most."""
+        self._held_for = seconds
         try:
             yield
         finally:
-            self._held = False
+            self._held_for = 0.0
         self._interrupt()
 
     def _watch(self) -> None:
@@ -93,7 +93,7 @@ class Watch:
     def _interrupt(self, *_: object) -> None:
         if self._due is None or self._over.is_set():
             return
-        if time.monotonic() >= self._due + (SAVE_SECONDS if self._held else 0):
+        if time.monotonic() >= self._due + self._held_for:
             self._due = time.monotonic() + REPEAT_SECONDS
             # Ray's own waits let no other exception through.
             raise KeyboardInterrupt
