@@ -53,6 +53,8 @@ def check_halves(first, second):
     assert len({noted(*state)["weights"] for state in [(first, "first"), (first, "last"), (second, "last")]}) == 3
     assert noted(second, "last")["updates"] == STEPS
     assert noted(second, "last")["rate"] == pytest.approx(PEAK_RATE * STEPS / 8)
+    model = json.loads((second / f"checkpoints/global_step_{STEPS}/actor/huggingface/config.json").read_text())
+    assert "rope_theta" in model, "transformers 4 reads only this"
 
 
 @pytest.mark.sampled("0.6.1", "0.7.1", "0.8.0")
