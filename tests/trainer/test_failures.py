@@ -228,9 +228,7 @@ class TestSmallNodes:
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("cpu_cluster", [{"nodes": [{"GPU": 1, "CPU": 4}]}], indirect=True, ids=["four_cpus"])
+@pytest.mark.parametrize("cpu_cluster", [{"nodes": [{"GPU": 1, "CPU": 1}]}], indirect=True, ids=["one_cpu"])
 def test_too_few_cpus_end_the_job(cpu_cluster, tiny_job):
-    if verl_compat.detect().release.startswith("0.6"):
-        pytest.skip("a GPU takes one CPU here, so four are enough")
-    with pytest.raises(ConfigError, match="CPU"):
+    with pytest.raises(ConfigError, match=r"All 1 CPUs .* are taken|No node had room for global_pool .*CPU"):
         verl_compat.run(tiny_job())
