@@ -131,8 +131,13 @@ def test_verls_own_grpo_gives_those_numbers(job, tmp_path):
 
 
 @pytest.mark.sampled("0.6.1", "0.9.1")
-def test_in_separate_mode(job, tmp_path):
+def test_in_separate_mode_and_then_resumed_in_colocated_mode(job, tmp_path):
     check(record(job(*OWN), tmp_path / "run", mode="separate"), tmp_path / "run")
+    config = job(*OWN, f"trainer.default_local_dir={tmp_path}/run/files/checkpoints", "trainer.total_training_steps=3")
+
+    third = verl_compat.run(config, Mine, reward=letters, batch_reward=doubled, train_dataset=ROWS)
+
+    assert (third["training/global_step"], rows_of(third)) == (3, [4, 5, 7, 8])
 
 
 @pytest.mark.engines

@@ -79,7 +79,7 @@ PATCHES = (
         "pools:pin",
         "placement_group, as verl's pools call it",
         "0.6.0-",
-        "verl has no setting that adds a resource to a pool's bundles.",
+        "verl has no setting that adds a resource to a pool's bundles, and waits for a pool with no limit.",
     ),
     # Rollout and reward.
     Patch(
@@ -197,6 +197,25 @@ PATCHES = (
         "generate_sequences_single and generate_sequences",
         "0.7.1-",
         "The rollouter drops the dataset's columns, and validates with no batch reward.",
+    ),
+    # Checkpoints.
+    Patch(
+        "trainer.saving:guard",
+        "the trainer's _save_checkpoint",
+        "0.6.0-",
+        "A save that is cut off must leave the latest checkpoint whole.",
+    ),
+    Patch(
+        "trainer.place_in_data:_add_notes",
+        "the train loader's state_dict and sampler",
+        "0.6.0-",
+        "The state names neither its data nor, on 0.6, its order.",
+    ),
+    Patch(
+        "trainer.place_in_data:check_before_workers",
+        "PPOTrainer._init_dataloader",
+        "0.9.0-",
+        "The v1 trainer builds its loader and its workers in one method.",
     ),
     # Trainer.
     Patch(

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from verl_compat.detection import detect
 from verl_compat.errors import ConfigError, VerlCompatWarning
-from verl_compat.native import choices, probes, saved_models, traits
+from verl_compat.native import choices, saved_models, traits
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -139,8 +139,7 @@ def _check_weight_names(config: DictConfig, role: Path, names: bytes) -> None:
             f"{role} was saved {'with' if has_adapter else 'without'} a LoRA adapter, and this job has "
             f"{'none' if has_adapter else 'one'}. Set actor_rollout_ref.model.lora_rank as it was."
         )
-    reads_adapters = "verl.utils.checkpoint.checkpoint_manager:BaseCheckpointManager.is_lora_only_state_dict"
-    if has_adapter and b".base_layer." not in names and not probes.exists(reads_adapters):
+    if has_adapter and b".base_layer." not in names and not traits.RESUMES_FROM_ADAPTERS:
         raise ConfigError(
             f"{role} holds only a LoRA adapter, which verl {detect().version} cannot resume from. "
             "Save it again without actor_rollout_ref.actor.checkpoint.save_lora_only."

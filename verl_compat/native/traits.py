@@ -80,6 +80,9 @@ MASKS_PADDED_BATCHES = Change("verl.workers.utils.padding:build_attention_mask_f
 LOSSES_RETURN_METRICS = Change(f"{_PPO}.rollout_corr_helper", "0.6.1-")
 #: Engine workers report a loss, and not the share of each micro-batch.
 ADDS_UP_LOSSES = Change("verl.utils.metric.utils:Metric", "0.7.1-")
+RESUMES_FROM_ADAPTERS = Change(
+    "verl.utils.checkpoint.checkpoint_manager:BaseCheckpointManager.is_lora_only_state_dict", "0.9.0-"
+)
 #: A Megatron checkpoint has a folder each for the model, the optimizer and the rest.
 SPLITS_MEGATRON_CHECKPOINTS = Change(
     "verl.utils.checkpoint.megatron_checkpoint_manager:MegatronCheckpointManager._raise_for_old_layout", "0.9.0-"

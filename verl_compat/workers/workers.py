@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from verl_compat.algorithms.registry import chosen_policy_loss
 from verl_compat.cluster import placement
 from verl_compat.errors import ConfigError, VerlCompatError
-from verl_compat.native import pools
+from verl_compat.native import pools, resuming, saved_models
 from verl_compat.native.workers import batches, generation, metrics
 from verl_compat.native.workers.losses import Losses
 from verl_compat.workers import settings
@@ -40,7 +40,7 @@ class Workers:
         self._calls = generation.calls(self.config, actor, ref, critic)
         self._losses = Losses(self.config, chosen_policy_loss(self.config), actor=actor, critic=critic)
         self._cleanup = ExitStack()
-        self._closed = False
+        self._closed = self._is_as_configured = False
 
     @classmethod
     def create(cls, config: DictConfig) -> Workers:
@@ -53,7 +53,7 @@ class Workers:
         with ExitStack() as cleanup:
             pool = pools.create_pool("global_pool", placement.pool_shape(checked.trainer, "trainer"), cleanup)
             workers = cls(config, pool=pool, **generation.start(checked, pool, cleanup))
-            workers._cleanup = cleanup.pop_all()
+            workers._cleanup, workers._is_as_configured = cleanup.pop_all(), True
         return workers
 
     @property
@@ -98,6 +98,7 @@ class Workers:
         """Write `path/actor` and `path/critic`, as verl's trainer does under `global_step_N`."""
         for folder, group in self._checkpoint_folders(path).items():
             group.save_checkpoint(str(folder), None, step)
+        saved_models.make_portable(Path(path).expanduser())
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Restore what `save` or verl's trainer wrote. A rollout keeps its weights until the next sync."""
@@ -105,6 +106,9 @@ class Workers:
         # All are checked first, so that a failure does not leave the actor loaded and the critic not.
         if missing := [str(folder) for folder in folders if not folder.is_dir()]:
             raise FileNotFoundError(f"No checkpoint at {' or '.join(missing)}. Pass the folder given to save().")
+        # Groups that the caller brought may not be as the config says.
+        if self._is_as_configured:
+            resuming.check_roles(self.config, Path(path).expanduser(), tuple(folder.name for folder in folders))
         for folder, group in folders.items():
             group.load_checkpoint(str(folder), del_local_after_load=False)
 

@@ -23,6 +23,7 @@ from verl_compat.native import (
     settings,
     traits,
 )
+from verl_compat.native.resuming import STEP_FILE
 from verl_compat.native.trainer import parts
 from verl_compat.native.trainer.algorithm_rollouter import AlgorithmRollouter
 from verl_compat.native.trainer.engine_roles import EngineRoles
@@ -32,9 +33,6 @@ from verl_compat.native.workers import mends
 
 if TYPE_CHECKING:
     from verl_compat.trainer.session import Session
-
-# verl names a checkpoint after the number of syncs, which does not always give the step.
-_STEP_FILE = "training_step.txt"
 
 
 class AsyncTrainer(Learning, EngineRoles, FullyAsyncTrainer.__ray_actor_class__):
@@ -116,7 +114,7 @@ class AsyncTrainer(Learning, EngineRoles, FullyAsyncTrainer.__ray_actor_class__)
             return 0
         trainer = self.config.trainer
         by_path = trainer.resume_mode == "resume_path"
-        file = (Path(trainer.resume_from_path) if by_path else self._checkpoint_folder()) / _STEP_FILE
+        file = (Path(trainer.resume_from_path) if by_path else self._checkpoint_folder()) / STEP_FILE
         if file.exists():
             return int(file.read_text())
         return self.current_param_version * self.trigger_parameter_sync_step
@@ -244,7 +242,7 @@ class AsyncTrainer(Learning, EngineRoles, FullyAsyncTrainer.__ray_actor_class__)
     def _save_checkpoint(self) -> None:
         if self.session.may_save(self._on_last_step):
             self._checkpoint_folder().mkdir(parents=True, exist_ok=True)
-            (self._checkpoint_folder() / _STEP_FILE).write_text(str(self.global_steps))
+            (self._checkpoint_folder() / STEP_FILE).write_text(str(self.global_steps))
             super()._save_checkpoint()
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import RandomSampler, SequentialSampler
-from torchdata.stateful_dataloader import sampler as stateful  # type: ignore[import-not-found, unused-ignore]
+from torchdata.stateful_dataloader import sampler as stateful
 
 from verl_compat.errors import ConfigError, VerlCompatWarning
 from verl_compat.native import resuming
