@@ -29,6 +29,9 @@ def run(*arguments):
         (["-m"], "Give a SCRIPT or -m MODULE"),
         (["--form", "0.6.1", "a.py"], "No such option: --form"),
         (["--from", "0.3", "a.py"], "not a known verl release"),
+        (["--like", "0.3", "a.py"], "not a known verl release"),
+        (["--like", "0.5.0", "a.py"], "--like knows the maths of"),
+        (["--like", "0.6.1", "a.py", "+verl_compat.like=0.8"], "disagree"),
         (["python", "a.py"], "Leave `python` out"),
         (["a.sh"], "write `verl-compat run` for `python`"),
     ],
@@ -70,6 +73,12 @@ class TestTheJob:
         result = run("train.py", "--config-dir", "conf", "--config-name=mine")
         assert (result.returncode, result.stdout) == (1, "")
         assert "conf/mine.yaml:3" in result.stderr
+
+    def test_is_told_how_far_like_reaches(self, project):
+        project.write("train.py", "import os, sys; print(os.environ['VERL_COMPAT_LIKE'], sys.argv[1:])")
+        result = run("--like", "v0.6.1", "train.py")
+        assert result.stdout == "0.6.1 []\n"
+        assert "keeps the installed release's maths" in result.stderr
 
     def test_an_entry_point_that_is_missing(self):
         result = run("-m", "verl.trainer.nowhere")
@@ -141,6 +150,13 @@ class TestVerlsEntryPoints:
     def test_one_that_needs_a_checkout_gets_a_search_path(self):
         translated = translate_arguments("verl.experimental.one_step_off_policy.main_ppo", [OLD], None)
         assert translated.arguments == [NEW, "hydra.searchpath=[pkg://verl.trainer.config]"]
+
+    def test_like_has_our_trainer_started(self):
+        translated = translate_arguments("verl.trainer.main_ppo", [OLD], None, like="0.6.1")
+        assert translated.module == "verl_compat.running.train"
+        assert translated.arguments == ["ppo_trainer", NEW, "++verl_compat.like=0.6.1"]
+        with pytest.raises(verl_compat.ConfigError, match="would ignore --like"):
+            translate_arguments("verl.model_merger", [], None, like="0.6.1")
 
     def test_keys_that_only_we_read_have_our_trainer_started(self, monkeypatch):
         module = "verl.experimental.fully_async_policy.fully_async_main"

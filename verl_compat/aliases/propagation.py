@@ -12,6 +12,8 @@ from typing import Any
 from verl_compat.cluster.environment import EXTERNAL_MODULES, join_modules, split_modules
 from verl_compat.errors import VerlCompatWarning
 
+#: The release of `verl-compat run --like`, for programs whose config has no key for it.
+LIKE = "VERL_COMPAT_LIKE"
 _AUTOLOAD = "verl_compat.aliases.autoload"
 # The workers of a running cluster do not inherit our environment. ray.init passes its runtime_env through this hook.
 _HOOK = "RAY_RUNTIME_ENV_HOOK"
@@ -46,7 +48,8 @@ def add_to_runtime_env(runtime_env: Mapping[str, Any] | None) -> dict[str, Any]:
     if earlier := os.environ.get(_EARLIER_HOOK):
         runtime_env = resolve_name(earlier)(runtime_env)
     extended = dict(runtime_env or {})
-    variables = extended.get("env_vars") or {}
+    ours = {name: os.environ[name] for name in (LIKE,) if name in os.environ}
+    variables = {**ours, **(extended.get("env_vars") or {})}
     extended["env_vars"] = {**variables, EXTERNAL_MODULES: _with_autoload({**os.environ, **variables})}
     # verl reads the variable when it is imported, which is too late for a worker that starts with `recipe`.
     extended.setdefault("worker_process_setup_hook", "verl_compat.aliases.install")

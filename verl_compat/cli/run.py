@@ -7,13 +7,14 @@ import sys
 
 import click
 
+from verl_compat.aliases.propagation import LIKE
 from verl_compat.catalog import parse_release
 from verl_compat.check import absence
 from verl_compat.check.output import printable
 from verl_compat.detection import detect
 from verl_compat.errors import UnavailableError
 from verl_compat.native import lookup
-from verl_compat.running import start
+from verl_compat.running import same_numbers, start
 from verl_compat.running.command_line import translate_arguments
 
 
@@ -23,10 +24,11 @@ from verl_compat.running.command_line import translate_arguments
     options_metavar="[OPTIONS] (SCRIPT | -m MODULE)",
 )
 @click.option("--from", "source", metavar="RELEASE", help="The release that the overrides were written for.")
+@click.option("--like", metavar="RELEASE", help="Take that release's optimizer steps, and log its curves.")
 @click.option("--allow-loss", is_flag=True, help="Start even if a setting's effect cannot be carried over.")
 @click.option("-m", "is_module", is_flag=True, hidden=True)
 @click.argument("words", nargs=-1, metavar="[ARG]...", type=click.UNPROCESSED)
-def command(source: str | None, allow_loss: bool, is_module: bool, words: tuple[str, ...]) -> None:
+def command(source: str | None, like: str | None, allow_loss: bool, is_module: bool, words: tuple[str, ...]) -> None:
     """Run unmodified code on the installed verl.
 
     Starts a Python script or module with aliases on and its Hydra overrides translated. The job takes this
@@ -36,19 +38,23 @@ def command(source: str | None, allow_loss: bool, is_module: bool, words: tuple[
         raise click.UsageError(f"No such option: {printable(words[0])}" if words else "Give a SCRIPT or -m MODULE.")
     program, *arguments = words
     source = source and parse_release(source)
+    like = None if like is None else same_numbers.check_release(like, arguments)
     if not is_module:
         _check_script(program)
     start.search_like_python(None if is_module else program)
     version = detect().version
     if is_module and program.startswith("verl.") and not lookup.exists(program):
         raise UnavailableError(f"verl {version} has no {printable(program)}. {absence.advice(program)}")
-    translated = translate_arguments(program if is_module else None, arguments, source, "" if is_module else program)
+    module, script = (program, "") if is_module else (None, program)
+    translated = translate_arguments(module, arguments, source, script, like)
     for line in (*translated.changes, *(f"lost: {loss}" for loss in translated.losses)):
         click.echo(printable(f"verl-compat: {line}"), err=True)
     if translated.losses and not allow_loss:
         advice = f"The job would not mean the same on verl {version}. Mend what is lost, or pass --allow-loss."
         click.echo(f"verl-compat: Not started. {advice}", err=True)
         raise SystemExit(1)
+    if like:
+        os.environ[LIKE] = like
     program = translated.module or program
     job = [sys.executable, "-m", start.__name__, *(["-m"] if is_module else []), program, *translated.arguments]
     os.execv(sys.executable, job)

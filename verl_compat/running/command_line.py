@@ -28,8 +28,10 @@ from verl_compat.config.translation import CONFIG_NAMES, run_job, schema_for
 from verl_compat.config.tree import without_empty_sections
 from verl_compat.detection import detect
 from verl_compat.errors import ConfigError, VerlCompatWarning
+from verl_compat.running import same_numbers
 
 _OVERRIDE = re.compile(r"(?:\+\+?|(~))?(\w+)[\w.]*(?(1)(?:=|$)|=)")
+_OUR_KEYS = dict.fromkeys((*jobs.OUR_KEYS, "verl_compat."))
 
 
 class Translated(NamedTuple):
@@ -41,7 +43,7 @@ class Translated(NamedTuple):
 
 
 def translate_arguments(
-    module: str | None, arguments: Sequence[str], source: str | None, script: str = ""
+    module: str | None, arguments: Sequence[str], source: str | None, script: str = "", like: str | None = None
 ) -> Translated:
     """Only overrides of verl's keys change. ``module`` is None for a script."""
     program, configs, release = Program(module or script, bool(module)), Configs(map(Path, sys.path)), detect().release
@@ -51,9 +53,12 @@ def translate_arguments(
         composed = None
     tree = composed.composition if composed else None
     if program.is_verls and not (tree.has_trainer if tree else module in ENTRY_POINTS or _is_trainer(module)):
+        if like:
+            raise ConfigError(f"{module} does not take the trainer's config, so it would ignore --like. Leave it out.")
         return Translated(list(arguments), [f"{module} does not take the trainer's config. Its arguments stay."], [])
+    notes = [same_numbers.reach(like)] if like and not program.is_verls else []
     if tree and not tree.has_trainer and not any(jobs.is_only_verls(word.lstrip("+~")) for word in arguments):
-        return Translated(list(arguments), [], [])
+        return Translated(list(arguments), notes, [])
     file = None if program.is_verls else configs.file_of(program, Path.cwd())
     keys_read = cache(lambda: keys_read_under(file.parent) if file else set())
     name = (option(arguments, "--config-name", "-cn") or ENTRY_POINTS.get(module or "", "")).removesuffix(".yaml")
@@ -71,7 +76,9 @@ def translate_arguments(
         first = min(places, default=len(new))
         new[first:first] = overrides
         changes += _differences(given, overrides)
-    translated = Translated(new, changes, losses + ([] if tree else _faults_of_own_config(arguments, name)))
+    if like and (tree or program.is_verls):
+        new = same_numbers.with_override(new, like, after=overrides)
+    translated = Translated(new, changes + notes, losses + ([] if tree else _faults_of_own_config(arguments, name)))
     return _with_our_keys(translated, module or "", name) if program.is_verls else translated
 
 
@@ -152,7 +159,7 @@ def _is_trainer(module: str | None) -> bool:
 def _with_our_keys(translated: Translated, module: str, name: str) -> Translated:
     """Has `verl_compat.run` train in place of verl's entry point, if the job has keys that only it reads."""
     arguments, changes, losses, _ = translated
-    ours = [key for key in jobs.OUR_KEYS if any(word.lstrip("+").startswith(key) for word in arguments)]
+    ours = [key for key in _OUR_KEYS if any(word.lstrip("+").startswith(key) for word in arguments)]
     if not ours:
         return translated
     flags = (word.partition("=")[0] for word in arguments if word.startswith("-"))
