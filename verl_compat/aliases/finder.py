@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cached_property, partial
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
@@ -13,6 +13,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from verl_compat.aliases import contracts, view
 from verl_compat.aliases.refusal import refusal
 from verl_compat.aliases.resolve import Resolver, is_known
 from verl_compat.catalog.stable_names import RECIPE
@@ -23,6 +24,9 @@ from verl_compat.native import lookup
 
 class AliasFinder(MetaPathFinder):
     def __init__(self) -> None:
+        #: The release whose contracts the program gets, if it is not the installed one.
+        self.source: str | None = None
+        self._undo = ExitStack()
         self._supplied: set[str] = set()
         self._other_names: defaultdict[str, set[str]] = defaultdict(set)
 
@@ -32,18 +36,28 @@ class AliasFinder(MetaPathFinder):
 
     def attach(self) -> None:
         sys.meta_path.insert(0, self)
+        self._extend_loaded()
+
+    def keep_contracts_of(self, source: str) -> None:
+        self.source = source
+        self._undo.enter_context(lookup.load(contracts.HYDRA)(source))
+        self._extend_loaded()
+
+    def _extend_loaded(self) -> None:
         for name, module in _loaded_modules():
             if module.__name__ == name:
                 self._extend(module)
 
     def detach(self) -> None:
         sys.meta_path.remove(self)
+        self._undo.close()
         for name in sorted(self._supplied, reverse=True):
             module = sys.modules.pop(name, None)
             parent, _, child = name.rpartition(".")
             if parent in sys.modules and vars(sys.modules[parent]).get(child, self) is module:
                 delattr(sys.modules[parent], child)
         for _, module in _loaded_modules():
+            view.hide(module)
             if isinstance(vars(module).get("__getattr__"), _MissingName):
                 vars(module)["__getattr__"].remove(module)
 
@@ -55,19 +69,22 @@ class AliasFinder(MetaPathFinder):
             if spec.loader is not None:
                 spec.loader = _ThenLoader(spec.loader, self._extend)
             return spec
-        if name == "recipe" or self._resolver.has_anything_of(name):
+        if name == "recipe" or self._has_contracts(name) or self._resolver.has_anything_of(name):
             return ModuleSpec(name, _StandInLoader(self._supply), is_package=True)
         # importlib.util.find_spec asks whether a module is there, and None is the answer to that.
         if is_known(name) and sys._getframe(2).f_globals.get("__name__") != "importlib.util":
             raise refusal(name)
         return None
 
+    def _has_contracts(self, module: str) -> bool:
+        return self.source is not None and contracts.lie_within(module, self.source)
+
     def _supply(self, empty: ModuleType) -> None:
         name = empty.__name__
         self._supplied.add(name)
         if name == "recipe" and (folder := detect().path.with_name("recipe")).is_dir():
             empty.__path__ = [str(folder)]
-        home = self._resolver.moved_module(name)
+        home = None if self._has_contracts(name) else self._resolver.moved_module(name)
         # A package under a second name would load its submodules a second time, so it never stands in whole.
         if home and "__path__" not in vars(real := import_module(home)):
             # The import system returns what it finds here, so the real module keeps its name and its spec.
@@ -79,6 +96,8 @@ class AliasFinder(MetaPathFinder):
     def _extend(self, module: ModuleType) -> None:
         if not isinstance(vars(module).get("__getattr__"), _MissingName):
             vars(module)["__getattr__"] = _MissingName(module, partial(self._stand_in, module.__name__))
+        if self.source:
+            view.show(module, self.source)
 
     def _stand_in(self, module: str, name: str) -> str | None:
         for path in (f"{spelling}:{name}" for spelling in (module, *self._other_names[module])):

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pkgutil import resolve_name
 from typing import Any
 
+from verl_compat.aliases.source import ALLOW_LOSS, SOURCE
 from verl_compat.cluster.environment import EXTERNAL_MODULES, join_modules, split_modules
 from verl_compat.errors import VerlCompatWarning
 
@@ -22,7 +23,7 @@ _EARLIER_HOOK = "VERL_COMPAT_EARLIER_RUNTIME_ENV_HOOK"
 
 
 def start() -> None:
-    if _AUTOLOAD not in split_modules(os.environ.get(EXTERNAL_MODULES)) and _ray_is_running():
+    if _AUTOLOAD not in split_modules(os.environ.get(EXTERNAL_MODULES)) and ray_is_running():
         warnings.warn(
             "Ray is already running, so its workers do not get the aliases. Call aliases.install() before "
             f"ray.init(), or set {EXTERNAL_MODULES}={_AUTOLOAD} in the job's runtime_env.",
@@ -48,7 +49,7 @@ def add_to_runtime_env(runtime_env: Mapping[str, Any] | None) -> dict[str, Any]:
     if earlier := os.environ.get(_EARLIER_HOOK):
         runtime_env = resolve_name(earlier)(runtime_env)
     extended = dict(runtime_env or {})
-    ours = {name: os.environ[name] for name in (LIKE,) if name in os.environ}
+    ours = {name: os.environ[name] for name in (LIKE, SOURCE, ALLOW_LOSS) if name in os.environ}
     variables = {**ours, **(extended.get("env_vars") or {})}
     extended["env_vars"] = {**variables, EXTERNAL_MODULES: _with_autoload({**os.environ, **variables})}
     # verl reads the variable when it is imported, which is too late for a worker that starts with `recipe`.
@@ -56,7 +57,7 @@ def add_to_runtime_env(runtime_env: Mapping[str, Any] | None) -> dict[str, Any]:
     return extended
 
 
-def _ray_is_running() -> bool:
+def ray_is_running() -> bool:
     return hasattr(sys.modules.get("ray"), "is_initialized") and sys.modules["ray"].is_initialized()
 
 

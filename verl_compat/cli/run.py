@@ -8,14 +8,16 @@ import sys
 import click
 
 from verl_compat.aliases.propagation import LIKE
+from verl_compat.aliases.source import ALLOW_LOSS, SOURCE
 from verl_compat.catalog import parse_release
 from verl_compat.check import absence
+from verl_compat.check.launch.configs import Program
 from verl_compat.check.output import printable
 from verl_compat.detection import detect
 from verl_compat.errors import UnavailableError
 from verl_compat.native import lookup
 from verl_compat.running import same_numbers, start
-from verl_compat.running.command_line import translate_arguments
+from verl_compat.running.plan import plan
 
 
 @click.command(
@@ -23,7 +25,9 @@ from verl_compat.running.command_line import translate_arguments
     context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True},
     options_metavar="[OPTIONS] (SCRIPT | -m MODULE)",
 )
-@click.option("--from", "source", metavar="RELEASE", help="The release that the overrides were written for.")
+@click.option(
+    "--from", "source", metavar="RELEASE", help="The release that the program and its overrides were written for."
+)
 @click.option("--like", metavar="RELEASE", help="Take that release's optimizer steps, and log its curves.")
 @click.option("--allow-loss", is_flag=True, help="Start even if a setting's effect cannot be carried over.")
 @click.option("-m", "is_module", is_flag=True, hidden=True)
@@ -45,16 +49,17 @@ def command(source: str | None, like: str | None, allow_loss: bool, is_module: b
     version = detect().version
     if is_module and program.startswith("verl.") and not lookup.exists(program):
         raise UnavailableError(f"verl {version} has no {printable(program)}. {absence.advice(program)}")
-    module, script = (program, "") if is_module else (None, program)
-    translated = translate_arguments(module, arguments, source, script, like)
+    translated, contracts = plan(Program(program, is_module), arguments, source, like)
     for line in (*translated.changes, *(f"lost: {loss}" for loss in translated.losses)):
         click.echo(printable(f"verl-compat: {line}"), err=True)
     if translated.losses and not allow_loss:
         advice = f"The job would not mean the same on verl {version}. Mend what is lost, or pass --allow-loss."
         click.echo(f"verl-compat: Not started. {advice}", err=True)
         raise SystemExit(1)
-    if like:
-        os.environ[LIKE] = like
+    for name in (SOURCE, ALLOW_LOSS):
+        os.environ.pop(name, None)
+    variables = {LIKE: like, SOURCE: contracts, ALLOW_LOSS: contracts and allow_loss and "1"}
+    os.environ.update({name: value for name, value in variables.items() if value})
     program = translated.module or program
     job = [sys.executable, "-m", start.__name__, *(["-m"] if is_module else []), program, *translated.arguments]
     os.execv(sys.executable, job)

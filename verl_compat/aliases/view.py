@@ -1,0 +1,70 @@
+"""Shows a program the older release's contracts, while verl and the libraries go on seeing verl's own objects.
+
+A module's attribute is read in the frame that imports it, so that frame tells who is asking.
+"""
+
+from __future__ import annotations
+
+import sys
+from types import ModuleType
+from typing import Any
+
+from verl_compat.aliases import contracts
+from verl_compat.errors import UnavailableError
+from verl_compat.native import lookup
+
+# The picklers look an object up by its name, to see that they get the same one back.
+_LIBRARIES = sys.stdlib_module_names | {"verl", "verl_compat", "ray", "cloudpickle", "dill", "multiprocess"}
+
+
+def show(module: ModuleType, source: str) -> None:
+    if not isinstance(module, _Viewed) and (found := contracts.in_module(module.__name__, source)):
+        names = {name: _OlderName(contract) for name, contract in found.items()}
+        module.__class__ = type("module", (_Viewed, type(module)), names)
+
+
+def hide(module: ModuleType) -> None:
+    if isinstance(module, _Viewed):
+        module.__class__ = type(module).__bases__[1]
+
+
+class _Viewed(ModuleType):
+    pass
+
+
+class _OlderName:
+    def __init__(self, contract: contracts.Contract) -> None:
+        self._contract = contract
+
+    def __get__(self, module: ModuleType | None, _: type | None = None) -> Any:
+        if module is None:
+            return self
+        caller = sys._getframe(1)
+        # For `from package import name`, the import system first looks whether the name is there.
+        while caller.f_back and caller.f_code.co_filename.startswith("<frozen importlib"):
+            caller = caller.f_back
+        if _is_program(caller.f_globals):
+            return lookup.load(self._contract.place)
+        try:
+            return vars(module)[self._contract.name]
+        except KeyError:
+            raise AttributeError(self._contract.name) from None
+
+    def __set__(self, module: ModuleType, value: Any) -> None:
+        caller = sys._getframe(1)
+        if _is_program(caller.f_globals):
+            raise UnavailableError(
+                f"{caller.f_code.co_filename}:{caller.f_lineno}: The program replaces "
+                f"{module.__name__}.{self._contract.name}. An adapter stands in for that here, so the change would "
+                "have no effect. Subclass it or call your version yourself."
+            )
+        vars(module)[self._contract.name] = value
+
+    def __delete__(self, module: ModuleType) -> None:
+        del vars(module)[self._contract.name]
+
+
+def _is_program(namespace: dict[str, Any]) -> bool:
+    # Under `python -m`, only the spec has the module's real name.
+    name = getattr(namespace.get("__spec__"), "name", None) or namespace.get("__name__", "")
+    return name.partition(".")[0] not in _LIBRARIES

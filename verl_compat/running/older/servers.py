@@ -1,0 +1,34 @@
+"""Starts a `Rollout` for an older trainer, which may score the replies itself or bring its own reward workers."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any
+
+from verl_compat.native.reward import scoring
+from verl_compat.native.rollout import generation
+from verl_compat.native.workers import mends
+from verl_compat.rollout import Rollout, layout
+from verl_compat.rollout.threads import blocking
+from verl_compat.workers import Workers
+from verl_compat.workers.settings import checked_copy
+
+
+@blocking
+def start(config: Any, workers: Workers, scorers: list[Any] | None = None) -> Rollout:
+    """As `Rollout.create`, but only `scorers` score. The servers sleep until they get their first weights."""
+    config = checked_copy(config)
+    layout.check_hybrid(config, workers.actor.world_size)
+    layout.refuse_second_servers(config)
+    mends.send_merged_lora(workers.actor, config, own_gpus=False)
+    reward = scoring.Reward(streaming_workers=scorers)
+    with ExitStack() as cleanup:
+        parts = generation.start(config, workers.actor, workers.pool, reward, cleanup)
+        return Rollout(config, workers, parts, reward, cleanup.pop_all())
+
+
+def for_tokens(config: Any, workers: Workers) -> Rollout:
+    """No agent loop will run, but verl's manager needs one worker."""
+    config = checked_copy(config)
+    config.actor_rollout_ref.rollout.agent.num_workers = 1
+    return start(config, workers)

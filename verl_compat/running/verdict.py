@@ -1,0 +1,138 @@
+"""Whether a program needs an older release's contracts, and what in it they cannot carry. It needs no verl."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from verl_compat.aliases import contracts
+from verl_compat.aliases.resolve import resolves_on
+from verl_compat.aliases.source import Source
+from verl_compat.catalog import history
+from verl_compat.check.findings import Finding
+from verl_compat.check.output import shown
+from verl_compat.check.survey import Request, survey
+from verl_compat.running import older
+from verl_compat.running.older import insides
+from verl_compat.running.program_files import ProgramFiles
+
+#: The program keeps its config, whose translation is checked when Hydra has composed it.
+_CONFIG_RULES = (
+    *("config-read", "named-key", "missing-config", "search-path", "override-prefix"),
+    *("moved-key", "removed-key", "inert-key", "invalid-value", "changed-meaning"),
+)
+#: These warnings are of changes that raise no error, so they stop a job too.
+_SILENT_RULES = ("changed-contract", "uncalled-override", "shifted-argument")
+_ROW_FIELDS = ("input_ids", "attention_mask", "position_ids", "raw_prompt_ids", "multi_modal_data", "full_prompts")
+#: A trainer calls these only under a setting that the translation refuses.
+_BEHIND_A_SWITCH = ("compute_rm_score", "dump_memory_snapshot")
+_OLD_REGISTRY = "verl.workers.reward_manager.registry.register"
+#: Programs that use these are written for the installed verl's own config, or have trainers that we do not carry.
+_NOT_OLDER = (
+    "verl_compat",
+    "verl_compat_adapters",
+    *(f"verl.experimental.{name}" for name in ("separation", "fully_async_policy", "one_step_off_policy")),
+)
+_STARTERS = ("verl.trainer.main_ppo", "verl.trainer.ppo.ray_trainer.RayPPOTrainer")
+
+
+class Verdict(NamedTuple):
+    needs_contracts: bool
+    #: What stops the job even with them, each with its file, its line and the next step.
+    obstacles: list[str]
+    #: The calls that synced the weights on the older release, and would not without its contracts.
+    stale_weights: list[str]
+
+
+def judge(files: ProgramFiles, source: str, target: str, *, has_own_config: bool, like: bool) -> Verdict:
+    findings = survey(files.trees, Request(frozenset([target]), since=source)).findings
+    serious = [one for one in findings if one.severity == "error" or one.rule in _SILENT_RULES]
+    left = [one for one in serious if one.rule not in _CONFIG_RULES and not _aliases_absorb(one, target)]
+    absorbed = [one for one in left if contracts_absorb(one, source)]
+    subclasses = list(_in_subclasses(files, source))
+    obstacles = [*subclasses, *(_worded(one) for one in left if one not in absorbed)]
+    obstacles += [] if like else _in_policy_losses(files)
+    is_needed = any(not one.subject.startswith("verl.trainer.main_ppo.") for one in absorbed)
+    is_needed = is_needed or (has_own_config and files.imports_any(*_STARTERS))
+    stale = [_worded(one) for one in left if one.subject.endswith("AgentLoopManager.generate_sequences")]
+    return Verdict(is_needed and not files.imports_any(*_NOT_OLDER), obstacles, stale)
+
+
+def contracts_absorb(finding: Finding, source: str) -> bool:
+    subject = finding.subject
+    if not subject.startswith("verl."):
+        fields = _ROW_FIELDS if Source(source).tokenizes_rows else ()
+        return subject in (*fields, *_BEHIND_A_SWITCH) or subject in _members("roles", "RoleGroup")
+    if subject == _OLD_REGISTRY:
+        return Source(source).scores_in_trainer
+    path = history.to_path(subject) or ""
+    module, _, qualified = path.partition(":")
+    name, _, member = qualified.partition(".")
+    if not name:
+        return contracts.lie_within(module, source)
+    contract = contracts.find(f"{module}:{name}", source)
+    return contract is not None and (not member or member in _members(contract.adapter, name))
+
+
+def _aliases_absorb(finding: Finding, target: str) -> bool:
+    path = history.to_path(finding.subject) if finding.rule in ("missing-module", "missing-name") else None
+    return path is not None and resolves_on(path, target)
+
+
+@cache
+def _members(adapter: str, name: str) -> set[str]:
+    """Read from the adapter's source, since importing it needs verl."""
+    tree = ast.parse(Path(older.__file__).with_name(f"{adapter}.py").read_bytes())
+    members = set()
+    for cls in (node for node in tree.body if isinstance(node, ast.ClassDef) and node.name == name):
+        members |= insides.defined_in(cls)
+    return members
+
+
+def _in_subclasses(files: ProgramFiles, source: str) -> Iterator[str]:
+    classes = [
+        (file, node, {_origin(tree, base) for base in node.bases})
+        for file, tree in files.trees.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.ClassDef)
+    ]
+    for file, node, bases in classes:
+        adapters = {one.adapter for path in bases if path and (one := contracts.find(path, source))}
+        if "workers" in adapters:
+            for line, problem in sorted(insides.reaches(node, source))[:1]:
+                yield f"{shown(file)}:{line}: {problem}. {insides.ADVICE}"
+        elif "rollout" in adapters:
+            yield (
+                f"{shown(file)}:{node.lineno}: {node.name} extends a manager whose insides have changed. "
+                "Write an agent loop with verl_compat.register_agent_loop."
+            )
+
+
+def _origin(tree: ast.Module, base: ast.expr) -> str | None:
+    """The path in verl that a base class was imported from."""
+    first, dot, rest = ast.unparse(base).partition(".")
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for alias in (alias for alias in node.names if (alias.asname or alias.name) == first):
+                return history.to_path(f"{prefix}{alias.name}{dot}{rest}") if "verl" in prefix + alias.name else None
+    return history.to_path(first + dot + rest) if first == "verl" else None
+
+
+def _in_policy_losses(files: ProgramFiles) -> Iterator[str]:
+    for file, tree in files.trees.items():
+        for node in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)):
+            is_loss = any("register_policy_loss" in ast.unparse(decorator) for decorator in node.decorator_list)
+            if is_loss and "global_batch_info" not in ast.unparse(node):
+                yield (
+                    f"{shown(file)}:{node.lineno}: {node.name} averages over one micro-batch, and the engine workers "
+                    "add micro-batches up, so its gradient would be too large. "
+                    "Pass **config.global_batch_info to agg_loss, or use verl_compat.register_policy_loss."
+                )
+
+
+def _worded(finding: Finding) -> str:
+    return f"{shown(finding.path)}:{finding.line}: {finding.message}"
