@@ -33,7 +33,7 @@ def run(*arguments):
         (["--like", "0.5.0", "a.py"], "--like knows the maths of"),
         (["--like", "0.6.1", "a.py", "+verl_compat.like=0.8"], "disagree"),
         (["python", "a.py"], "Leave `python` out"),
-        (["a.sh"], "write `verl-compat run` for `python`"),
+        (["bash", "a.sh"], "Leave `bash` out"),
     ],
 )
 def test_a_wrong_call_names_its_cause(project, arguments, cause):

@@ -12,9 +12,8 @@ from typing import Any
 from verl_compat.aliases.source import ALLOW_LOSS, SOURCE
 from verl_compat.cluster.environment import EXTERNAL_MODULES, join_modules, split_modules
 from verl_compat.errors import VerlCompatWarning
+from verl_compat.native.like.settings import VARIABLE as LIKE
 
-#: The release of `verl-compat run --like`, for programs whose config has no key for it.
-LIKE = "VERL_COMPAT_LIKE"
 _AUTOLOAD = "verl_compat.aliases.autoload"
 # The workers of a running cluster do not inherit our environment. ray.init passes its runtime_env through this hook.
 _HOOK = "RAY_RUNTIME_ENV_HOOK"

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import sys
+from typing import NoReturn
 
 import click
 
-from verl_compat.aliases.propagation import LIKE
 from verl_compat.aliases.source import ALLOW_LOSS, SOURCE
 from verl_compat.catalog import parse_release
 from verl_compat.check import absence
@@ -16,8 +16,10 @@ from verl_compat.check.output import printable
 from verl_compat.detection import detect
 from verl_compat.errors import UnavailableError
 from verl_compat.native import lookup
+from verl_compat.native.like.settings import VARIABLE as LIKE
 from verl_compat.running import same_numbers, start
 from verl_compat.running.plan import plan
+from verl_compat.running.shell import interception, script
 
 
 @click.command(
@@ -35,7 +37,8 @@ from verl_compat.running.plan import plan
 def command(source: str | None, like: str | None, allow_loss: bool, is_module: bool, words: tuple[str, ...]) -> None:
     """Run unmodified code on the installed verl.
 
-    Starts a Python script or module with aliases on and its Hydra overrides translated. The job takes this
+    Starts a Python script or module, or each verl job of a shell script, with aliases on and its Hydra overrides
+    translated. With --from, an older trainer keeps that release's workers and config. A Python job takes this
     process's place, so its exit status and signals are its own.
     """
     if not words or words[0].startswith("-"):
@@ -43,31 +46,47 @@ def command(source: str | None, like: str | None, allow_loss: bool, is_module: b
     program, *arguments = words
     source = source and parse_release(source)
     like = None if like is None else same_numbers.check_release(like, arguments)
-    if not is_module:
-        _check_script(program)
+    if not is_module and not os.path.isfile(program):
+        name = os.path.basename(program)
+        hint = " Leave `python` out." if name.startswith("python") else " Leave `bash` out." * (name == "bash")
+        raise click.UsageError(f"There is no script {program!r}.{hint}")
+    for name in (SOURCE, ALLOW_LOSS, interception.SCRIPT):
+        os.environ.pop(name, None)
+    if not is_module and program.endswith(script.SUFFIXES):
+        _run_script(program, arguments, source, like, allow_loss)
     start.search_like_python(None if is_module else program)
     version = detect().version
     if is_module and program.startswith("verl.") and not lookup.exists(program):
         raise UnavailableError(f"verl {version} has no {printable(program)}. {absence.advice(program)}")
     translated, contracts = plan(Program(program, is_module), arguments, source, like)
-    for line in (*translated.changes, *(f"lost: {loss}" for loss in translated.losses)):
-        click.echo(printable(f"verl-compat: {line}"), err=True)
-    if translated.losses and not allow_loss:
-        advice = f"The job would not mean the same on verl {version}. Mend what is lost, or pass --allow-loss."
-        click.echo(f"verl-compat: Not started. {advice}", err=True)
-        raise SystemExit(1)
-    for name in (SOURCE, ALLOW_LOSS):
-        os.environ.pop(name, None)
-    variables = {LIKE: like, SOURCE: contracts, ALLOW_LOSS: contracts and allow_loss and "1"}
+    _tell(*translated.changes)
+    _stop_on(translated.losses, allow_loss, f"on verl {version}")
+    variables = {LIKE: like, SOURCE: contracts, ALLOW_LOSS: "1" if contracts and allow_loss else None}
     os.environ.update({name: value for name, value in variables.items() if value})
-    program = translated.module or program
-    job = [sys.executable, "-m", start.__name__, *(["-m"] if is_module else []), program, *translated.arguments]
-    os.execv(sys.executable, job)
+    flags = interception.split_python_command(sys.orig_argv[1:])[0]
+    job = [*(["-m"] if is_module else []), translated.module or program, *translated.arguments]
+    os.execv(sys.executable, [sys.executable, *flags, "-m", start.__name__, *job])
 
 
-def _check_script(script: str) -> None:
-    if not os.path.isfile(script):
-        hint = " Leave `python` out." if os.path.basename(script).startswith("python") else ""
-        raise click.UsageError(f"There is no script {script!r}.{hint}")
-    if script.endswith((".sh", ".bash")):
-        raise click.UsageError("SCRIPT is a Python file. In a shell script, write `verl-compat run` for `python`.")
+def _run_script(path: str, arguments: list[str], source: str | None, like: str | None, allow_loss: bool) -> NoReturn:
+    _stop_on(list(script.obstacles(path)), allow_loss, "through this script")
+    options = [f"--{name}={value}" for name, value in (("from", source), ("like", like)) if value]
+    status, saw_a_job = script.run(path, arguments, [*options, *["--allow-loss"] * allow_loss])
+    if not saw_a_job:
+        _tell(
+            f"No verl job was seen in {path}, so nothing was translated. "
+            "If it starts one through ssh, a container or a scheduler, write `verl-compat run` for that `python`."
+        )
+    raise SystemExit(status)
+
+
+def _stop_on(losses: list[str], allow_loss: bool, where: str) -> None:
+    _tell(*(f"lost: {loss}" for loss in losses))
+    if losses and not allow_loss:
+        _tell(f"Not started. The job would not mean the same {where}. Mend what is lost, or pass --allow-loss.")
+        raise SystemExit(1)
+
+
+def _tell(*lines: str) -> None:
+    for line in lines:
+        click.echo(printable(f"verl-compat: {line}"), err=True)

@@ -14,7 +14,7 @@ from verl_compat.check.launch.configs import Configs, Program
 from verl_compat.config.composition import Composition
 from verl_compat.detection import detect
 from verl_compat.errors import ConfigError
-from verl_compat.running import program_files, verdict
+from verl_compat.running import program_files, same_numbers, verdict
 from verl_compat.running.command_line import Translated, translate_arguments
 
 
@@ -26,11 +26,13 @@ class Plan(NamedTuple):
 
 def plan(program: Program, arguments: Sequence[str], source: str | None, like: str | None) -> Plan:
     found = _judged(program, arguments, source, like) if source and not program.is_verls else None
+    maths = same_numbers.other_maths(source, like, arguments)
     if source and found and found.needs_contracts and Source(source).can_be_carried:
         note = f"The program gets the trainer, workers and config of verl {source}, built on {detect().version}."
-        return Plan(Translated(list(arguments), [note], found.obstacles), source)
+        return Plan(Translated(list(arguments), [note, *maths], found.obstacles), source)
     module, script = (program.name, "") if program.is_module else (None, program.name)
     job = translate_arguments(module, arguments, source, script, like)
+    job.changes.extend(maths)
     if found:
         job.losses.extend(found.stale_weights)
     if found and found.needs_contracts:

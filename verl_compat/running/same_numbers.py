@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from verl_compat.catalog import RELEASES, parse_release, span
+from verl_compat.catalog.maths import KEY, describe_differences
+from verl_compat.detection import detect
 from verl_compat.errors import ConfigError
-
-KEY = "verl_compat.like"
 
 
 def check_release(text: str, arguments: Sequence[str]) -> str:
@@ -29,11 +30,19 @@ def with_override(arguments: list[str], release: str, *, after: Sequence[str]) -
     return [*arguments[:place], f"++{KEY}={release}", *arguments[place:]]
 
 
+def other_maths(source: str | None, like: str | None, arguments: Sequence[str]) -> list[str]:
+    """The one warning for a job that has not chosen whose numbers it wants."""
+    if source is None or like or any(map(_sets_key, arguments)):
+        return []
+    message = describe_differences(source, detect().release)
+    return [re.sub(rf"\+{re.escape(KEY)}=", "--like ", message)] if message else []
+
+
 def reach(release: str) -> str:
     """For a program of the user's own, since we cannot see how it trains."""
     return (
-        f"--like {release} applies to training through verl_compat.run and verl_compat.Workers. "
-        "Code that calls verl's own trainer or workers keeps the installed release's maths."
+        f"--like {release} applies to verl_compat.run, verl_compat.Workers and the trainers that --from carries. "
+        "Other code that calls verl's own trainer or workers keeps the installed release's maths."
     )
 
 

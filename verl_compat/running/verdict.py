@@ -57,7 +57,8 @@ def judge(files: ProgramFiles, source: str, target: str, *, has_own_config: bool
     obstacles += [] if like else _in_policy_losses(files)
     is_needed = any(not one.subject.startswith("verl.trainer.main_ppo.") for one in absorbed)
     is_needed = is_needed or (has_own_config and files.imports_any(*_STARTERS))
-    stale = [_worded(one) for one in left if one.subject.endswith("AgentLoopManager.generate_sequences")]
+    generating = [one for one in left if one.subject.endswith("generate_sequences") and one.rule != "missing-member"]
+    stale = [] if not generating or _syncs_itself(files) else list(map(_worded, generating))
     return Verdict(is_needed and not files.imports_any(*_NOT_OLDER), obstacles, stale)
 
 
@@ -75,6 +76,11 @@ def contracts_absorb(finding: Finding, source: str) -> bool:
         return contracts.lie_within(module, source)
     contract = contracts.find(f"{module}:{name}", source)
     return contract is not None and (not member or member in _members(contract.adapter, name))
+
+
+def _syncs_itself(files: ProgramFiles) -> bool:
+    nodes = (node for tree in files.trees.values() for node in ast.walk(tree))
+    return any(isinstance(node, ast.Attribute) and node.attr in ("update_weights", "sync_weights") for node in nodes)
 
 
 def _aliases_absorb(finding: Finding, target: str) -> bool:

@@ -6,15 +6,16 @@ from abc import abstractmethod
 from typing import Any
 
 import torch
-from torch.utils.data import Sampler
+from torch.utils.data import Sampler, SequentialSampler
 from verl.utils.dataset import rl_dataset
 from verl.utils.import_utils import load_extern_object
 from verl.utils.model import compute_position_id_with_mask
 from verl.utils.torch_functional import postprocess_data
 
 from verl_compat.aliases import source
+from verl_compat.catalog.maths import maths_of
 from verl_compat.errors import UnavailableError
-from verl_compat.native import lookup
+from verl_compat.native.like import order
 
 
 class RLHFDataset(rl_dataset.RLHFDataset):
@@ -83,4 +84,7 @@ def create_rl_sampler(data_config: Any, dataset: Any) -> Any:
         return load_extern_object(chosen["class_path"], chosen["class_name"])(
             data_source=dataset, data_config=data_config
         )
-    return lookup.load_stable("create_rl_sampler")(data_config, dataset)
+    if not data_config.shuffle:
+        return SequentialSampler(dataset)
+    # The older order, so that a job which resumes goes on with the rows that it has not seen.
+    return order.sampler(data_config, dataset, maths_of(source.current().release))

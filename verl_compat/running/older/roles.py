@@ -51,7 +51,7 @@ class Team:
             raise ConfigError(
                 "Two workers of one role in the same processes cannot be carried. Give each its own pool."
             )
-        team = cls._latest and cls._latest()
+        team = cls._latest() if cls._latest else None
         if team is None or team.taken.intersection(parts):
             team = cls()
             cls._latest = weakref.ref(team)

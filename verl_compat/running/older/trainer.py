@@ -7,12 +7,14 @@ import sys
 from typing import Any
 
 import numpy
+import torch
 from verl.single_controller.ray import RayClassWithInitArgs
 from verl.trainer.ppo import ray_trainer
 from verl.trainer.ppo.utils import Role
 
 from verl_compat.aliases import source
 from verl_compat.errors import UnavailableError
+from verl_compat.native.like import order, settings as like
 from verl_compat.native.workers import batches, groups as native_groups
 from verl_compat.running.older import data, groups, reward, settings
 from verl_compat.running.older.rollout import AgentLoopManager, CheckpointEngineManager
@@ -73,7 +75,7 @@ class RayPPOTrainer(ray_trainer.RayPPOTrainer):
         self.config = config
         self._for_verl = _ForVerl(self)
         # The data is loaded afterwards, when all that a subclass's version of this method may read is there.
-        vars(self)["_create_dataloader"] = lambda *_: None
+        self.__dict__["_create_dataloader"] = lambda *_: None
         super().__init__(
             self._for_verl.config,
             tokenizer,
@@ -83,7 +85,7 @@ class RayPPOTrainer(ray_trainer.RayPPOTrainer):
             processor,
             **given,
         )
-        del vars(self)["_create_dataloader"]
+        del self.__dict__["_create_dataloader"]
         self.config = config
         self.use_legacy_worker_impl = config.trainer.get("use_legacy_worker_impl", "auto")
         if rewards:
@@ -124,7 +126,7 @@ class RayPPOTrainer(ray_trainer.RayPPOTrainer):
             worker = RayClassWithInitArgs(self.role_worker_mapping[role], **arguments)
             self.resource_pool_to_cls.setdefault(pools.get_resource_pool(role), {})[str(role)] = worker
         options = {**native_groups.group_options(config), "device_name": self.device_name}
-        started = {}
+        started: dict[str, Any] = {}
         for pool, classes in self.resource_pool_to_cls.items():
             colocated = groups.create_colocated_worker_cls(classes)
             started |= self.ray_worker_group_cls(resource_pool=pool, ray_cls_with_init=colocated, **options).spawn(
@@ -180,6 +182,15 @@ class RayPPOTrainer(ray_trainer.RayPPOTrainer):
         if source.current().tokenizes_rows:
             prompts.batch = batch.pop(batch_keys=list(_TOKENS)).batch
         return prompts
+
+    def _balance_batch(self, batch: Any, metrics: dict[str, Any], *args: Any, **options: Any) -> None:
+        maths = like.chosen(self.actor_rollout_wg.team.workers.config)
+        if maths is None or args or options:
+            super()._balance_batch(batch, metrics, *args, **options)
+            return
+        rows, logged = order.balance(batch.batch["attention_mask"].sum(-1).tolist(), self.actor_rollout_wg, maths)
+        batch.reorder(torch.tensor(rows))
+        metrics.update(logged)
 
     def _compute_or_extract_reward(
         self, batch: Any, reward_fn: Any = None, return_dict: bool = False, sum_reward: bool = False

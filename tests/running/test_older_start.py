@@ -1,0 +1,200 @@
+"""What is decided, and what is refused, before an older trainer starts."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from verl_compat import ConfigError, UnavailableError, VerlCompatWarning, aliases
+from verl_compat.aliases import contracts
+from verl_compat.aliases.source import Source
+from verl_compat.catalog.releases import read_ranges
+from verl_compat.catalog.stored import api
+from verl_compat.running import program_files, verdict
+
+WORKER = """
+from verl.workers.fsdp_workers import ActorRolloutRefWorker as Base
+
+class Mine(Base):
+    def {}(self):
+        {}
+"""
+LOSS = """
+from verl.trainer.ppo.core_algos import agg_loss, register_policy_loss
+
+@register_policy_loss("mine")
+def mine(old_log_prob, log_prob, advantages, response_mask, loss_agg_mode, config, rollout_is_weights):
+    return agg_loss(-advantages * log_prob, response_mask, loss_agg_mode), {}
+"""
+
+
+def judged(*entries, source="0.6.1", like=False):
+    return verdict.judge(program_files.reachable(entries), source, "0.9.1", has_own_config=False, like=like)
+
+
+@pytest.mark.parametrize("contract", contracts.CONTRACTS, ids=lambda one: f"{one.path} {one.sources}")
+def test_each_contract_is_of_something_that_its_releases_define(contract):
+    assert {api(release).find(contract.path).path for release in read_ranges(contract.sources)} == {contract.path}
+
+
+@pytest.mark.parametrize("program", ["own_loop.py", "own_runner.py"])
+def test_a_trainer_that_can_be_carried_has_no_obstacle(program):
+    assert judged(Path(__file__).with_name("older") / program)[:2] == (True, [])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "from verl.trainer.main_ppo import TaskRunner, run_ppo",
+        "from verl.workers.rollout.utils import get_free_port",
+        "try:\n    import verl.workers.fsdp_workers\nexcept ImportError:\n    pass",
+        "import verl_compat\nfrom verl.workers.fsdp_workers import CriticWorker",
+    ],
+)
+def test_a_program_that_works_without_the_contracts_does_not_get_them(project, text):
+    assert not judged(project.write("main.py", text)).needs_contracts
+
+
+@pytest.mark.parametrize(
+    ("text", "start", "advice"),
+    [
+        (WORKER.format("size", "return self.actor_module_fsdp"), "5: Mine uses self.actor_module_fsdp", "Move this"),
+        (WORKER.format("swap", "self.actor = None"), "5: Mine uses self.actor ", "Move this"),
+        (WORKER.format("update_actor", "pass"), "4: Mine overrides update_actor", "Move this"),
+        (WORKER.format("init_model", "pass"), "4: Mine builds the models", "Move this"),
+        ("\n\nfrom verl.workers.actor.dp_actor import DataParallelPPOActor", "1: `verl.workers.actor", "0.8.0"),
+        ("import verl.experimental.agent_loop as a\nclass M(a.AgentLoopManager): ...", "2: M extends", "agent loop"),
+        (LOSS, "4: mine averages over one micro-batch", "global_batch_info"),
+    ],
+)
+def test_an_obstacle_in_an_imported_file_has_its_line_and_a_next_step(project, text, start, advice):
+    project.write("app/parts.py", text)
+    project.write("app/unused.py", WORKER.format("update_actor", "pass"))
+    (obstacle,) = judged(project.write("app/main.py", "from . import parts")).obstacles
+    assert obstacle.startswith(f"app/parts.py:{start}")
+    assert advice in obstacle
+
+
+def test_like_carries_an_older_policy_loss(project):
+    assert not judged(project.write("main.py", LOSS), like=True).obstacles
+
+
+def test_a_sync_that_would_stop_happening_is_found(project):
+    text = """
+    from verl.trainer.ppo.ray_trainer import RayPPOTrainer
+    class Mine(RayPPOTrainer):
+        def fit(self):
+            self._update_actor(self.async_rollout_manager.generate_sequences(None))
+    """
+    (stale,) = judged(project.write("main.py", text), source="0.7.0").stale_weights
+    assert stale.startswith("main.py:4: ")
+
+
+@pytest.mark.verl
+@pytest.mark.sampled("0.7.1")
+def test_a_pair_of_releases_that_is_not_carried_is_told():
+    source = "0.5.0" if Source("0.6.1").can_be_carried else "0.4.1"
+    with pytest.warns(VerlCompatWarning, match="Contracts are carried only from 0.6.0 to 0.7.1"):
+        aliases.install(source=source)
+    aliases.uninstall()
+
+
+@pytest.mark.verl
+@pytest.mark.sampled("0.9.1")
+class TestWithTheContracts:
+    @pytest.fixture(autouse=True)
+    def contracts_of_0_6_1(self, shared_cluster):
+        if not Source("0.6.1").can_be_carried:
+            pytest.skip("this verl still has the legacy workers")
+        shared_cluster.stop()
+        aliases.install(source="0.6.1")
+        yield
+        aliases.uninstall()
+
+    def compose(self, *overrides):
+        import hydra
+
+        with hydra.initialize_config_module("verl.trainer.config", version_base=None):
+            return hydra.compose("ppo_trainer", ["actor_rollout_ref.rollout.name=vllm", *overrides])
+
+    def test_run_stops_before_the_program_starts(self, project):
+        project.write("main.py", "print('started')" + WORKER.format("update_actor", "pass"))
+        command = [sys.executable, "-m", "verl_compat", "run", "--from", "0.6.1", "main.py"]
+        result = subprocess.run(command, capture_output=True, text=True)
+        assert (result.returncode, result.stdout) == (1, "")
+        assert "lost: main.py:5: Mine overrides update_actor" in result.stderr
+
+    def test_only_the_program_sees_them_and_only_until_uninstall(self):
+        from verl.trainer.ppo import utils
+        from verl.trainer.ppo.utils import Role, need_reference_policy
+
+        assert need_reference_policy({Role.RefPolicy: None}) and not need_reference_policy({})
+        inside_verl = {"__name__": "verl.somewhere"}
+        exec("from verl.trainer.ppo.utils import need_reference_policy", inside_verl)
+        assert inside_verl["need_reference_policy"].__module__ == utils.__name__
+        with pytest.raises(UnavailableError, match=r"test_older_start.py:\d+: The program replaces"):
+            utils.need_reference_policy = None
+        with pytest.raises(ConfigError, match="already has the contracts"):
+            aliases.install(source="0.7.0")
+        aliases.uninstall()
+        assert utils.need_reference_policy is inside_verl["need_reference_policy"]
+        assert "reward" in self.compose()
+
+    def test_the_config_keeps_its_shape_and_later_changes_are_translated(self):
+        import copy
+
+        from verl_compat.running.older import settings
+
+        config = self.compose("critic.model.fsdp_config.param_offload=True", "+mine=1")
+        assert "reward" not in config and config.actor_rollout_ref.rollout.mode == "sync"
+        assert settings.translated(config.critic).fsdp.param_offload
+        config.custom_reward_function.path = "later.py"
+        assert settings.translated(config).reward.custom_reward_function.path == "later.py"
+        section = copy.deepcopy(config.actor_rollout_ref)
+        section.actor.grad_clip = 0.25
+        assert settings.translated(section).actor.optim.clip_grad == 0.25
+        assert config.actor_rollout_ref.actor.grad_clip == 1
+
+    @pytest.mark.parametrize(
+        "key",
+        [
+            "reward_model.enable",
+            "actor_rollout_ref.rollout.skip_rollout",
+            "actor_rollout_ref.rollout.multi_turn.enable",
+            "actor_rollout_ref.actor.freeze_vision_tower",
+        ],
+    )
+    def test_a_setting_that_would_be_lost_is_refused_as_hydra_composes(self, key):
+        with pytest.raises(ConfigError, match=key):
+            self.compose(f"{key}=True")
+
+    def test_a_subclass_that_reaches_inside_is_refused_before_any_worker_starts(self, project):
+        import runpy
+
+        import ray
+        from verl.single_controller.ray import RayClassWithInitArgs, create_colocated_worker_cls
+
+        mine = runpy.run_path(str(project.write("mine.py", WORKER.format("size", "return self.tokenizer"))))["Mine"]
+        asked = RayClassWithInitArgs(ray.remote(mine), config=self.compose().actor_rollout_ref, role="actor")
+        with pytest.raises(UnavailableError, match=r"mine.py:5: Mine uses self.tokenizer"):
+            create_colocated_worker_cls({"actor": asked})
+
+    @pytest.mark.parametrize(("truncation", "kept"), [("left", slice(-5, None)), ("right", slice(5))])
+    def test_rows_have_token_ids(self, tiny_job, truncation, kept):
+        from verl.trainer.main_ppo import create_rl_dataset
+        from verl.utils import hf_tokenizer
+
+        job = tiny_job()
+        tokenizer = hf_tokenizer(job.actor_rollout_ref.model.path)
+
+        def row(*overrides):
+            data = self.compose("data.filter_overlong_prompts=False", *overrides).data
+            return create_rl_dataset(job.data.train_files, data, tokenizer, None)[1]
+
+        whole = row("data.max_prompt_length=64")
+        ids = whole["raw_prompt_ids"]
+        assert "Spell 7." in tokenizer.decode(ids) and "raw_prompt" not in whole
+        assert whole["input_ids"].tolist() == [tokenizer.pad_token_id] * (64 - len(ids)) + ids
+        assert (whole["attention_mask"].sum(), whole["position_ids"][-1]) == (len(ids), len(ids) - 1)
+        assert row("data.max_prompt_length=5", f"data.truncation={truncation}")["raw_prompt_ids"] == ids[kept]

@@ -1,0 +1,77 @@
+"""Runs a launch script so that every Python in it loads `site/sitecustomize.py`."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from verl_compat.running.shell.interception import SCRIPT
+
+SUFFIXES = (".sh", ".bash")
+_SITE = Path(__file__).with_name("site")
+_WRAPPED = ("python", "python3", f"python3.{sys.version_info.minor}", "ray", "torchrun")
+_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+
+_REPLACES_PYTHONPATH = re.compile(r"\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)|\bunset\s+PYTHONPATH\b")
+_PASSES_OUR_PATH = re.compile(r"\bactivate\b|\bPATH=|/python[\d.]*\b|\b(?:uv|conda|poetry|pixi)\s+run\b")
+_IGNORES_ENVIRONMENT = re.compile(r"\bpython[\d.]*\s+(?:-\w+\s+)*?-[a-z]*[IES][a-z]*\s")
+
+
+class Outcome(NamedTuple):
+    status: int
+    saw_a_job: bool
+
+
+def obstacles(script: str) -> Iterator[str]:
+    """The lines after which a job would start unseen."""
+    lines = [
+        "" if line.lstrip().startswith("#") else line for line in Path(script).read_text("utf-8", "replace").split("\n")
+    ]
+    has_own_python = any(map(_PASSES_OUR_PATH.search, lines))
+    for number, line in enumerate(lines, 1):
+        if has_own_python and _REPLACES_PYTHONPATH.search(line):
+            yield (
+                f"{script}:{number}: The script replaces PYTHONPATH and chooses its own Python, so its jobs would "
+                "start as they are. Keep the earlier value: PYTHONPATH=...:$PYTHONPATH."
+            )
+        if _IGNORES_ENVIRONMENT.search(line):
+            yield f"{script}:{number}: With -I, -E or -S a job would start as it is. Leave that flag out."
+
+
+def run(script: str, arguments: Sequence[str], options: Sequence[str]) -> Outcome:
+    """`options` are those of `verl-compat run` for each job. Signals are passed on to the script."""
+    with open(script, "rb") as file:
+        starts_itself = file.read(2) == b"#!" and os.access(script, os.X_OK)
+    command = [os.path.abspath(script)] if starts_itself else ["bash", "--", script]
+    with tempfile.TemporaryDirectory(prefix="verl_compat_") as folder:
+        _write_wrappers(Path(folder))
+        seen = Path(folder, "seen")
+        variables = {
+            SCRIPT: json.dumps({"options": list(options), "seen": str(seen)}),
+            "PATH": os.pathsep.join([folder, os.environ.get("PATH", os.defpath)]),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(_SITE), os.environ.get("PYTHONPATH")])),
+        }
+        with subprocess.Popen([*command, *arguments], env={**os.environ, **variables}) as shell:
+            for name in _SIGNALS:
+                signal.signal(getattr(signal, name), lambda number, _: shell.send_signal(number))
+        # As a shell reports a command that a signal ended.
+        return Outcome(shell.returncode if shell.returncode >= 0 else 128 - shell.returncode, seen.exists())
+
+
+def _write_wrappers(folder: Path) -> None:
+    """Many scripts replace PYTHONPATH. These put our folder back."""
+    for name in _WRAPPED:
+        if program := shutil.which(name):
+            path = f'export PYTHONPATH={shlex.quote(str(_SITE))}"${{PYTHONPATH:+:$PYTHONPATH}}"'
+            (folder / name).write_text(f'#!/bin/sh\n{path}\nexec {shlex.quote(os.path.abspath(program))} "$@"\n')
+            (folder / name).chmod(0o755)
