@@ -11,7 +11,8 @@ from verl_compat.aliases import contracts
 from verl_compat.aliases.source import Source
 from verl_compat.catalog.releases import read_ranges
 from verl_compat.catalog.stored import api
-from verl_compat.running import program_files, verdict
+from verl_compat.check.survey import Request, survey
+from verl_compat.running import outlook, program_files, verdict
 
 WORKER = """
 from verl.workers.fsdp_workers import ActorRolloutRefWorker as Base
@@ -65,6 +66,7 @@ def test_a_program_that_works_without_the_contracts_does_not_get_them(project, t
         (WORKER.format("init_model", "pass"), "4: Mine builds the models", "Move this"),
         ("\n\nfrom verl.workers.actor.dp_actor import DataParallelPPOActor", "1: `verl.workers.actor", "0.8.0"),
         ("import verl.experimental.agent_loop as a\nclass M(a.AgentLoopManager): ...", "2: M extends", "agent loop"),
+        ("from verl.workers import fsdp_workers as w\nw.CriticWorker.init_model = 1", "2: This patches", "Move this"),
         (LOSS, "4: mine averages over one micro-batch", "global_batch_info"),
     ],
 )
@@ -74,6 +76,20 @@ def test_an_obstacle_in_an_imported_file_has_its_line_and_a_next_step(project, t
     (obstacle,) = judged(project.write("app/main.py", "from . import parts")).obstacles
     assert obstacle.startswith(f"app/parts.py:{start}")
     assert advice in obstacle
+
+
+@pytest.mark.parametrize(
+    ("body", "target", "expected"),
+    [
+        ("return self.rank", "0.9.1", "absorbs every finding in Python"),
+        ("return self.tokenizer", "0.9.1", "Mend them first:\n  main.py:5: Mine uses self.tokenizer"),
+        ("from verl.trainer.ppo.reward import compute_reward", "0.7.1", "gives only import paths and overrides"),
+    ],
+)
+def test_the_outlook_of_a_project_says_what_run_leaves(project, body, target, expected):
+    file = project.write("main.py", WORKER.format("size", body))
+    result = survey([file], Request(frozenset([target]), since="0.6.1"))
+    assert expected in "\n".join(outlook.lines(result.findings, "0.6.1", [target]))
 
 
 def test_like_carries_an_older_policy_loss(project):
@@ -155,6 +171,16 @@ class TestWithTheContracts:
         section.actor.grad_clip = 0.25
         assert settings.translated(section).actor.optim.clip_grad == 0.25
         assert config.actor_rollout_ref.actor.grad_clip == 1
+
+    def test_a_reference_to_a_key_of_the_programs_own_is_carried(self):
+        from verl_compat.running.older import settings
+
+        config = self.compose(
+            "actor_rollout_ref.rollout.mode=async",
+            "+reward_model.overlong_buffer.len=3",
+            "+reward_model.reward_kwargs.overlong_buffer_cfg=${reward_model.overlong_buffer}",
+        )
+        assert settings.translated(config).reward.reward_kwargs.overlong_buffer_cfg == {"len": 3}
 
     @pytest.mark.parametrize(
         "key",

@@ -43,6 +43,7 @@ def _each(modules: str, names: str, adapter: str, sources: str, reason: str) -> 
 
 
 LEGACY_WORKERS = "workers.fsdp_workers workers.megatron_workers"
+LEGACY_MODULES = tuple(f"verl.{module}" for module in LEGACY_WORKERS.split())
 _OLD_CONFIG = "It is given the older config, and verl's own needs the translation."
 _OPTIONAL = "Trainers import it, and use it only with a setting that we refuse. Using it raises."
 

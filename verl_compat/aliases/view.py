@@ -5,8 +5,9 @@ A module's attribute is read in the frame that imports it, so that frame tells w
 
 from __future__ import annotations
 
+import os
 import sys
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from verl_compat.aliases import contracts
@@ -15,6 +16,7 @@ from verl_compat.native import lookup
 
 # The picklers look an object up by its name, to see that they get the same one back.
 _LIBRARIES = sys.stdlib_module_names | {"verl", "verl_compat", "ray", "cloudpickle", "dill", "multiprocess"}
+_MOCK = os.path.join("unittest", "mock.py")
 
 
 def show(module: ModuleType, source: str) -> None:
@@ -39,11 +41,7 @@ class _OlderName:
     def __get__(self, module: ModuleType | None, _: type | None = None) -> Any:
         if module is None:
             return self
-        caller = sys._getframe(1)
-        # For `from package import name`, the import system first looks whether the name is there.
-        while caller.f_back and caller.f_code.co_filename.startswith("<frozen importlib"):
-            caller = caller.f_back
-        if _is_program(caller.f_globals):
+        if _is_program(_asker().f_globals):
             return lookup.load(self._contract.place)
         try:
             return vars(module)[self._contract.name]
@@ -51,7 +49,7 @@ class _OlderName:
             raise AttributeError(self._contract.name) from None
 
     def __set__(self, module: ModuleType, value: Any) -> None:
-        caller = sys._getframe(1)
+        caller = _asker()
         if _is_program(caller.f_globals):
             raise UnavailableError(
                 f"{caller.f_code.co_filename}:{caller.f_lineno}: The program replaces "
@@ -62,6 +60,14 @@ class _OlderName:
 
     def __delete__(self, module: ModuleType) -> None:
         del vars(module)[self._contract.name]
+
+
+def _asker() -> FrameType:
+    """The frame that uses the attribute. The import system and `mock.patch` only act for another."""
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_filename.endswith(("<frozen importlib._bootstrap>", _MOCK)):
+        frame = frame.f_back
+    return frame
 
 
 def _is_program(namespace: dict[str, Any]) -> bool:

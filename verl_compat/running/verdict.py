@@ -12,6 +12,7 @@ from verl_compat.aliases import contracts
 from verl_compat.aliases.resolve import resolves_on
 from verl_compat.aliases.source import Source
 from verl_compat.catalog import history
+from verl_compat.catalog.stable_names import RECIPE
 from verl_compat.check.findings import Finding
 from verl_compat.check.output import shown
 from verl_compat.check.survey import Request, survey
@@ -26,7 +27,11 @@ _CONFIG_RULES = (
 )
 #: These warnings are of changes that raise no error, so they stop a job too.
 _SILENT_RULES = ("changed-contract", "uncalled-override", "shifted-argument")
-_ROW_FIELDS = ("input_ids", "attention_mask", "position_ids", "raw_prompt_ids", "multi_modal_data", "full_prompts")
+_ROW_FIELDS = (
+    *("input_ids", "attention_mask", "position_ids", "raw_prompt_ids", "full_prompts"),
+    # Trainers look for these first, and the dataset refuses the models that would have them.
+    *("multi_modal_data", "multi_modal_inputs"),
+)
 #: A trainer calls these only under a setting that the translation refuses.
 _BEHIND_A_SWITCH = ("compute_rm_score", "dump_memory_snapshot")
 _OLD_REGISTRY = "verl.workers.reward_manager.registry.register"
@@ -36,6 +41,7 @@ _NOT_OLDER = (
     "verl_compat_adapters",
     *(f"verl.experimental.{name}" for name in ("separation", "fully_async_policy", "one_step_off_policy")),
 )
+_SETTERS = ("setattr", "patch.object")
 _STARTERS = ("verl.trainer.main_ppo", "verl.trainer.ppo.ray_trainer.RayPPOTrainer")
 
 
@@ -52,14 +58,15 @@ def judge(files: ProgramFiles, source: str, target: str, *, has_own_config: bool
     serious = [one for one in findings if one.severity == "error" or one.rule in _SILENT_RULES]
     left = [one for one in serious if one.rule not in _CONFIG_RULES and not _aliases_absorb(one, target)]
     absorbed = [one for one in left if contracts_absorb(one, source)]
-    subclasses = list(_in_subclasses(files, source))
+    subclasses = [*_in_subclasses(files, source), *_in_patches(files, source)]
     obstacles = [*subclasses, *(_worded(one) for one in left if one not in absorbed)]
     obstacles += [] if like else _in_policy_losses(files)
     is_needed = any(not one.subject.startswith("verl.trainer.main_ppo.") for one in absorbed)
     is_needed = is_needed or (has_own_config and files.imports_any(*_STARTERS))
     generating = [one for one in left if one.subject.endswith("generate_sequences") and one.rule != "missing-member"]
     stale = [] if not generating or _syncs_itself(files) else list(map(_worded, generating))
-    return Verdict(is_needed and not files.imports_any(*_NOT_OLDER), obstacles, stale)
+    uses_alias = files.imports_any(RECIPE) and not any(RECIPE.partition(".")[2] in file.parts for file in files.trees)
+    return Verdict(is_needed and not uses_alias and not files.imports_any(*_NOT_OLDER), obstacles, stale)
 
 
 def contracts_absorb(finding: Finding, source: str) -> bool:
@@ -117,8 +124,24 @@ def _in_subclasses(files: ProgramFiles, source: str) -> Iterator[str]:
             )
 
 
+def _in_patches(files: ProgramFiles, source: str) -> Iterator[str]:
+    """A patch of a legacy worker would land on its stand-in, and nothing would call it."""
+    for file, tree in files.trees.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+                owner = node.value
+            elif isinstance(node, ast.Call) and node.args and ast.unparse(node.func).endswith(_SETTERS):
+                owner = node.args[0]
+            else:
+                continue
+            path = None if ast.unparse(owner).startswith("self") else _origin(tree, owner)
+            contract = contracts.find(path, source) if path else None
+            if (contract and contract.adapter == "workers") or path in contracts.LEGACY_MODULES:
+                yield f"{shown(file)}:{node.lineno}: This patches a legacy worker. {insides.ADVICE}"
+
+
 def _origin(tree: ast.Module, base: ast.expr) -> str | None:
-    """The path in verl that a base class was imported from."""
+    """The path in verl that a name was imported from."""
     first, dot, rest = ast.unparse(base).partition(".")
     for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):

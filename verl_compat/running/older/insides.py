@@ -12,7 +12,7 @@ ADVICE = (
     "verl.workers.engine_workers.ActorRolloutRefWorker or TrainingWorker, or to verl_compat.register_policy_loss."
 )
 _HOOKS = ("__init__", "init_model")
-_SHARED = {*_HOOKS, "rank", "world_size", "role"}
+_SHARED = {*_HOOKS, "rank", "world_size", "role", "_is_actor", "_is_rollout", "_is_ref"}
 _LEGACY = [
     f"verl.workers.{backend}_workers:{name}"
     for backend in ("fsdp", "megatron")

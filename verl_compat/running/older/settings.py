@@ -115,7 +115,11 @@ def check_at_start(config: DictConfig) -> None:
     """Refuses before Ray starts, and tells what will mean something else."""
     changes = _translate(_Snapshot(flatten(config)), source.current()).changes
     notes = [f"{'lost: ' * change.lost}{change}" for change in changes if change.lost or change.kind == "meaning"]
-    if OmegaConf.select(config, "reward_model.overlong_buffer.enable") and loops_score(config):
+    asked, read = (
+        OmegaConf.select(config, f"reward_model.{section}.enable")
+        for section in ("overlong_buffer", "reward_kwargs.overlong_buffer_cfg")
+    )
+    if asked and not read and loops_score(config):
         notes.append(
             f"reward_model.overlong_buffer has no effect, as on verl {source.current().release}: the agent loops "
             "score the replies, and read reward_model.reward_kwargs.overlong_buffer_cfg."
@@ -134,7 +138,7 @@ def _translate(snapshot: _Snapshot, written_for: source.Source) -> _Translated:
         ours.update(_OURS_IF_TRAINER_SCORES)
     schema = schema_for(values, written_for.release, None)
     chosen = {
-        key: value
+        key: _resolved(older, key) if any(f"${{{name}" in str(value) for name in ours - {"hydra"}) else value
         for key, value in values.items()
         if ours.isdisjoint(lineage(key)) and not _is_default(key, values, schema.defaults)
     }
@@ -152,6 +156,12 @@ def _translate(snapshot: _Snapshot, written_for: source.Source) -> _Translated:
         result.config.reward.num_workers = result.config.actor_rollout_ref.rollout.agent.num_workers
     result.config._set_flag("verl_compat_translated", True)
     return _Translated(result.config, changes)
+
+
+def _resolved(config: DictConfig, key: str) -> Any:
+    """For a reference to a key that the translation will not have."""
+    value = OmegaConf.select(config, key)
+    return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
 
 
 def _is_default(key: str, values: Flat, defaults: Any) -> bool:
@@ -181,6 +191,8 @@ def _refuse_switches(config: DictConfig, written_for: source.Source) -> None:
         switches.append((f"{ROLLOUT}.multi_turn.enable", f"Only agent loops call tools now. {agent_loops}"))
     if OmegaConf.select(config, "actor_rollout_ref.actor.profiler.tool") == "torch_memory":
         switches.append(("actor_rollout_ref.actor.profiler.tool", "Choose another tool than torch_memory."))
+    if OmegaConf.select(config, "actor_rollout_ref.actor.strategy") == "megatron":
+        switches.append(("actor_rollout_ref.actor.checkpoint.async_save", "No save would be finished. Turn it off."))
     for key, advice in switches:
         if OmegaConf.select(config, key):
             raise ConfigError(
