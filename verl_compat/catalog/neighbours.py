@@ -8,8 +8,7 @@ from typing import NamedTuple
 from packaging.requirements import Requirement
 
 from verl_compat.catalog import bounds
-from verl_compat.catalog.releases import DATA, engine_pins_file
-from verl_compat.catalog.stored import read_ranges, write_ranges
+from verl_compat.catalog.releases import DATA, engine_pins_file, read_ranges, write_ranges
 
 #: The module of each, by the name that pip knows.
 NEIGHBOURS = {
@@ -78,7 +77,7 @@ def is_harmless(release: str, package: str, version: str) -> bool:
 
 
 def advised(release: str, package: str) -> str | None:
-    """The version of an engine or its kin to install: one that has trained, or else the one that verl declares."""
+    """The version to install of an engine or related package: one that has trained, or else the declared one."""
     lines = (line.partition("#")[0].strip() for line in engine_pins_file(release).read_text("utf-8").splitlines())
     pins = (Requirement(line) for line in lines if line.startswith(f"{package}=="))
     rows = (*_rows(_ADVISED, release), *pins, *bounds.of_extras(release).values())

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 from verl_compat.catalog import config_keys
-from verl_compat.config.job import Job
-from verl_compat.config.schema import ASYNC_SECTIONS
+from verl_compat.config.schema import ASYNC_SECTIONS, Schema
+from verl_compat.config.state import TranslationState
 from verl_compat.config.tree import lineage
-from verl_compat.config.verdicts import ALWAYS_READ
+from verl_compat.config.verdicts import ALWAYS_READ, LIKE, OWN_SECTION
 
 _LIKENESS = 0.75  # save_frequency is 0.78 like save_freq
 _LONGEST_KEY = 200  # the search is quadratic in this
@@ -30,19 +30,27 @@ def near_key(key: str, known: Iterable[str]) -> str | None:
     return None
 
 
-def report_typos(job: Job, added: set[str]) -> None:
+def suggestion(key: str, target: Schema) -> str:
+    """A sentence for the user who wrote ``key``, which no release has."""
+    near = near_key(key, target.defaults) or near_key(key, config_keys.all_keys())
+    return f"Did you mean {near}?" if near else "Check the spelling."
+
+
+def report_typos(state: TranslationState, added: set[str]) -> None:
     """`build` needs no plus, so Hydra's own refusal of a misspelt key never comes. ``added`` had a plus."""
-    target = job.target
+    target = state.target
     unknown = [
         key
-        for key in job.given
-        if key in job.values and key not in added and key not in config_keys.all_keys() and not target.declares(key)
+        for key in state.given
+        if key in state.values and key not in added and key not in config_keys.all_keys() and not target.declares(key)
         if not (target.is_free_form(key) or target.field(key) or key.startswith(ASYNC_SECTIONS))
-        if not any(name in ALWAYS_READ for name in lineage(key))
+        if key not in ALWAYS_READ and key.partition(".")[0] != OWN_SECTION
     ]
+    added_later = (key for key in config_keys.all_keys() if any(name in ALWAYS_READ for name in lineage(key)))
+    known = [*target.defaults, *added_later, LIKE] if unknown else []
     for key in unknown[:_MOST_SEARCHES]:
-        near = near_key(key, target.defaults)
+        near = near_key(key, known)
         # Beside the key that it is like, it is most likely the project's own.
-        if near and (near not in job.given or key in job.explicit):
-            text = f"is no key of verl {target.release}. Did you mean {near}? Add a key of your own with +{key}=..."
-            job.report(key, "invalid", text, lost=True)
+        if near and (near not in state.given or key in state.explicit):
+            text = f"is not a key of verl {target.release}. Did you mean {near}? Add a key of your own with +{key}=..."
+            state.report(key, "invalid", text, lost=True)

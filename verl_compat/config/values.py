@@ -6,14 +6,11 @@ from contextlib import suppress
 from typing import Any
 
 from verl_compat.catalog import config_keys
-from verl_compat.config.job import Job, Opaque
+from verl_compat.config.report import SettingError
 from verl_compat.config.schema import version
+from verl_compat.config.state import Opaque, TranslationState
 from verl_compat.config.tree import Flat
-from verl_compat.config.verdicts import ACTOR, MEANINGS, MODEL, NEVER_NULL, ROLLOUT, UNREAD, VALUES
-from verl_compat.errors import ConfigError
-
-# Their defaults are of one type, and verl takes others as well.
-_LOOSE = ("rollout_is", "rollout_is_threshold", "reshard_after_forward")
+from verl_compat.config.verdicts import ACTOR, LOOSELY_TYPED, MEANINGS, MODEL, NEVER_NULL, ROLLOUT, UNREAD, VALUES
 
 
 def check_types(values: Flat) -> None:
@@ -23,27 +20,27 @@ def check_types(values: Flat) -> None:
             continue
         types = {type(default) for _, _, default in config_keys.rows(key)} - {type(None)}
         if not types and key in config_keys.sections() and key not in config_keys.all_keys() and value != {}:
-            raise ConfigError(f"{key} is a section of settings, so it cannot be {value!r}.")
-        if key.rpartition(".")[2] in _LOOSE or not types:
+            raise SettingError(key, f"{key} is a section of settings, so it cannot be {value!r}.")
+        if key.rpartition(".")[2] in LOOSELY_TYPED or not types:
             continue
         if types == {bool}:
             values[key] = _boolean(key, value)
         elif types <= {int, float}:
             values[key] = _number(key, value)
         elif types == {dict} and not isinstance(value, dict):
-            raise ConfigError(f"{key} must be a mapping, not {value!r}.")
+            raise SettingError(key, f"{key} must be a mapping, not {value!r}.")
     for key in values:
         parent = key.rpartition(".")[0]
         types = {type(default) for _, _, default in config_keys.rows(parent)}
         if types and types <= {bool, int, float} and parent not in config_keys.sections():
-            raise ConfigError(f"{parent} must be a single value, not a mapping.")
+            raise SettingError(parent, f"{parent} must be a single value, not a mapping.")
 
 
 def _boolean(key: str, value: Any) -> Any:
     if isinstance(value, str) and value.lower() in ("true", "false"):
         return value.lower() == "true"
     if value not in (True, False):
-        raise ConfigError(f"{key} must be true or false, not {value!r}.")
+        raise SettingError(key, f"{key} must be true or false, not {value!r}.")
     return value
 
 
@@ -53,76 +50,81 @@ def _number(key: str, value: Any) -> Any:
     for number in (int, float):
         with suppress(TypeError, ValueError):
             return number(value) if isinstance(value, str) or hasattr(value, "__index__") else float(value)
-    raise ConfigError(f"{key} must be a number, not {value!r}.")
+    raise SettingError(key, f"{key} must be a number, not {value!r}.")
 
 
-def drop_nulls(job: Job) -> None:
-    for key, value in job.given.items():
-        is_refused = value is None and key.rpartition(".")[2] in NEVER_NULL and key not in job.explicit
-        if is_refused and job.target.defaults.get(key) is not None:
-            job.report(key, "invalid", f"cannot be null in verl {job.target.release}, and takes its default.")
-            del job.values[key]
+def drop_nulls(state: TranslationState) -> None:
+    for key, value in state.given.items():
+        is_refused = value is None and key.rpartition(".")[2] in NEVER_NULL and key not in state.explicit
+        if is_refused and state.target.defaults.get(key) is not None:
+            state.report(key, "invalid", f"cannot be null in verl {state.target.release}, and takes its default.")
+            del state.values[key]
 
 
-def check_values(job: Job) -> None:
-    _check_allowed(job)
-    _check_meanings(job)
-    _check_unread(job)
-    _check_pairs(job)
+def check_values(state: TranslationState) -> None:
+    _check_allowed(state)
+    _check_meanings(state)
+    _check_unread(state)
+    _check_pairs(state)
 
 
-def _check_allowed(job: Job) -> None:
-    target = job.target
+def _check_allowed(state: TranslationState) -> None:
+    target = state.target
     for verdict in VALUES:
-        value = job.value_among(verdict.key, verdict.values)
+        value = state.value_among(verdict.key, verdict.values)
         if value is None or target.meets(verdict.works):
             continue
-        if "Register" in verdict.advice and job.source and not job.source.meets(verdict.works):
+        if verdict.can_register and state.source and not state.source.meets(verdict.works):
             continue  # The source lacks it too, so the project registers it.
-        if target.meets("0.7.0") and job.value("reward_model.use_reward_loop") is False and value in ("batch", "prime"):
+        if (
+            target.meets("0.7.0")
+            and state.value("reward_model.use_reward_loop") is False
+            and value in ("batch", "prime")
+        ):
             continue  # Without the reward loop, 0.7.0 still looks in the old registry.
         text = f"cannot be {value} in verl {target.release}. {verdict.advice}"
-        can_mend = verdict.instead is not None and job.is_readable(verdict.key)
-        job.report(verdict.key, "invalid", text, lost=verdict.lost or not can_mend)
-        if can_mend:
-            job.values[verdict.key] = verdict.instead
+        can_replace = verdict.instead is not None and state.is_readable(verdict.key)
+        state.report(verdict.key, "invalid", text, lost=verdict.lost or not can_replace)
+        if can_replace:
+            state.values[verdict.key] = verdict.instead
 
 
-def _check_meanings(job: Job) -> None:
+def _check_meanings(state: TranslationState) -> None:
     for verdict in MEANINGS:
-        value = job.value_among(verdict.key, verdict.values or (job.value(verdict.key),))
+        value = state.value_among(verdict.key, verdict.values or (state.value(verdict.key),))
         if value is None:
             continue
-        if verdict.key.endswith(".max_model_len") and job.value(f"{ROLLOUT}.name") not in ("vllm", "???"):
+        if verdict.key.endswith(".max_model_len") and state.value(f"{ROLLOUT}.name") not in ("vllm", "???"):
             continue
         since = version(verdict.since)
-        if job.source and (version(job.source.release) < since) == (version(job.target.release) < since):
+        if state.source and (version(state.source.release) < since) == (version(state.target.release) < since):
             continue
-        advice = "Check the value." if job.source else "Give the release that it was written for as the source."
+        advice = "Check the value." if state.source else "Give the release that it was written for as the source."
         text = f"is {value}, whose meaning changed: from verl {verdict.since}, {verdict.how}. {advice}"
-        job.report(verdict.key, "meaning", text, lost=True)
+        state.meanings[state.report(verdict.key, "meaning", text, lost=True)] = verdict
 
 
-def _check_unread(job: Job) -> None:
-    target = job.target
+def _check_unread(state: TranslationState) -> None:
+    target = state.target
     for verdict in UNREAD:
         key = verdict.key
-        is_set = key in job.values and job.value(key) not in (None, False) and not job.is_default(key)
+        unset = (None,) if target.defaults.get(key) is True else (None, False)
+        is_set = key in state.values and state.value(key) not in unset and not state.is_default(key)
         if is_set and target.meets(verdict.where):
             text = f"has no effect in verl {target.release}. {verdict.advice}"
-            is_moot = key.endswith("micro_batch_size") and job.value(f"{ACTOR}.use_dynamic_bsz") is True
-            job.report(key, "inert", text, lost=verdict.lost and not is_moot)
+            is_moot = key.endswith("micro_batch_size") and state.value(f"{ACTOR}.use_dynamic_bsz") is True
+            state.report(key, "inert", text, lost=verdict.lost and not is_moot)
 
 
-def _check_pairs(job: Job) -> None:
-    target = job.target
+def _check_pairs(state: TranslationState) -> None:
+    target = state.target
     padding = f"{MODEL}.use_remove_padding"
-    if target.meets("engine fsdp -0.7.1") and job.value(padding) is False:
+    if target.meets("engine fsdp -0.7.1") and state.value(padding) is False:
         text = f"is False, with which the engine workers of verl {target.release} compute wrong log-probs "
         text += "and give no error. Set it to True, or use the legacy workers."
-        job.report(padding, "invalid", text, lost=True)
+        state.report(padding, "invalid", text, lost=True)
     actor, rollout = f"{ACTOR}.use_dynamic_bsz", f"{ROLLOUT}.log_prob_use_dynamic_bsz"
-    differ = (job.value(actor), job.value(rollout)) in ((True, False), (False, True))
-    if target.engine and {actor, rollout} <= job.values.keys() and differ:
+    differ = (state.value(actor), state.value(rollout)) in ((True, False), (False, True))
+    if target.engine and {actor, rollout} <= state.values.keys() and differ:
         text = f"differs from {actor}, which the engine workers of verl {target.release} refuse."
-        job.report(rollout, "invalid", f"{text} Set both alike.", lost=True)
+        state.report(rollout, "invalid", f"{text} Set both alike.", lost=True)

@@ -1,8 +1,8 @@
 """What became of each config key. Translation, `explain` and the checker all read these tables.
 
 A key also stands for everything under it. A condition is a set of alternatives joined by `|`, each of which
-is a list of terms that must all hold: a release (`0.7.0`), a span (`-0.7.0`, `0.7.1-`, `0.6.1-0.7.0`), the
-workers in use (`legacy`, `engine`), the training backend (`fsdp`, `megatron`) or the rollout mode (`async`).
+is a list of terms that must all hold: releases as `catalog.releases.read_ranges` reads them (`-0.7.0`, `0.7.1-`),
+the workers in use (`legacy`, `engine`), the training backend (`fsdp`, `megatron`) or the rollout mode (`async`).
 An empty one always holds.
 """
 
@@ -11,10 +11,20 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from verl_compat.catalog import maths
+
 A = "actor_rollout_ref"
 ACTOR, REF, ROLLOUT, MODEL = f"{A}.actor", f"{A}.ref", f"{A}.rollout", f"{A}.model"
 CORRECTION = "algorithm.rollout_correction"
 NEVER = "never"
+#: Up to 0.7.1 it chooses the workers, and so which name of a setting is read.
+WORKERS = "trainer.use_legacy_worker_impl"
+#: The sections that held the reward's keys before `generations.REWARD_SECTION`.
+OLD_REWARD = ("custom_reward_function", "reward_model", "sandbox_fusion")
+#: The sections that only the fully async configs have.
+ASYNC_SECTIONS = ("async_training.", "rollout.")
+#: The sections that verl turns into dataclasses, which reject a key that they do not declare.
+INSTANTIATED = (ACTOR, REF, ROLLOUT, MODEL, "critic", "reward.reward_model.rollout", "reward_model.rollout")
 
 
 class Spelling(NamedTuple):
@@ -62,6 +72,8 @@ class Value(NamedTuple):
     #: What to write where they do not work. With None they stay, so that verl refuses them too.
     instead: Any = None
     lost: bool = True
+    #: They are names in one of verl's registries, where a project may have entered its own.
+    can_register: bool = False
 
 
 class Meaning(NamedTuple):
@@ -216,13 +228,16 @@ CONVERTED = {
     "algorithm.rollout_is_level": f"From 0.6.1 it is the value of {CORRECTION}.rollout_is.",
     "algorithm.rollout_is_mode": f"From 0.6.1, masking is {CORRECTION}.rollout_rs.",
     "algorithm.rollout_is_threshold_lower": f"From 0.6.1 it is a bound of {CORRECTION}.rollout_rs.",
-    f"{CORRECTION}.rollout_rs": "From 0.7.1 the levels are token_k1, seq_sum_k1 and seq_mean_k1.",
+    f"{CORRECTION}.rollout_rs": "It came with 0.6.1, as token, sequence or geometric. From 0.7.1 those are called "
+    "token_k1, seq_sum_k1 and seq_mean_k1, and there are k2 and k3 options too.",
     f"{CORRECTION}.rollout_rs_threshold": "From 0.7.1 it is 'lower_upper', and bounds the reciprocal ratio.",
     f"{CORRECTION}.rollout_rs_threshold_lower": "From 0.7.1 it is a part of rollout_rs_threshold.",
     "reward_model.reward_loop_class_name": "From 0.7.1, reward.reward_manager.name names the class.",
     f"{ACTOR}.checkpoint.contents": "It is split into save_contents and load_contents.",
     "critic.checkpoint.contents": "It is split into save_contents and load_contents.",
 }
+#: The values of rollout_rs up to 0.7.0, with their later names.
+REJECTION_LEVELS = {"token": "token_k1", "sequence": "seq_sum_k1", "geometric": "seq_mean_k1"}
 
 
 def _gone(parents: str, names: str, advice: str, *harmless: Any) -> Iterator[Gone]:
@@ -261,7 +276,7 @@ GONE = (
     *_gone(
         f"{MODEL} critic.model",
         "enable_gradient_checkpointing gradient_checkpointing_kwargs",
-        "With Megatron, use megatron.override_transformer_config.recompute_granularity and its kin.",
+        "With Megatron, use megatron.override_transformer_config.recompute_granularity and the other recompute keys.",
     ),
     Gone("critic.kl_ctrl", "Use algorithm.kl_ctrl."),
     Gone(f"{REF}.model", f"The engine workers load the reference policy from {MODEL}.path.", (), "legacy"),
@@ -275,11 +290,11 @@ GONE = (
     Gone("data.datagen", "Generate data in a dataset class, named by data.custom_cls."),
     Gone("data.continuous_token", "From 0.9.1 continuous tokens are always on."),
     Gone(f"{CORRECTION}.rollout_token_veto_threshold", "The veto has no successor. See rollout_rs."),
-    Gone("trainer.use_legacy_worker_impl", "From 0.8.0 there are only the engine workers.", ("disable",)),
+    Gone(WORKERS, "From 0.8.0 there are only the engine workers.", ("disable",)),
     Gone("trainer.use_v1", "Before 0.9.0 there is only RayPPOTrainer.", (False,)),
     Gone("reward_model.num_workers", "Before 0.7.0 the agent loop's workers compute the rewards.", (...,)),
     Gone("reward_model.use_reward_loop", "From 0.7.1 the reward loop is always used."),
-    Gone("reward_model.launch_reward_fn_async", "From 0.7.1 rewards are always computed so.", (True,)),
+    Gone("reward_model.launch_reward_fn_async", "From 0.7.1 rewards are always computed asynchronously.", (True,)),
     *_gone(
         "reward_model",
         "strategy micro_batch_size micro_batch_size_per_gpu max_length use_dynamic_bsz profiler megatron "
@@ -290,6 +305,34 @@ GONE = (
     ),
     Gone("model_engine", "Before 0.8.0, choose Megatron with --config-name ppo_megatron_trainer."),
 )
+
+AGENT_LOOP = f"{ROLLOUT}.agent.default_agent_loop"
+MULTI_TURN = f"{ROLLOUT}.multi_turn.enable"
+CHUNKED_PREFILL = f"{ROLLOUT}.enable_chunked_prefill"
+TRUNCATION = "data.truncation"
+OVERLONG = "reward_model.overlong_buffer"
+REWARD_KWARGS, REWARD_MANAGER = "reward.reward_kwargs", "reward.reward_manager.name"
+#: verl's reward managers that have no penalty for overlong responses.
+WITHOUT_OVERLONG = ("naive", "batch", "prime", "remote", "gdpo", "rate_limited")
+
+LIKE = maths.KEY
+OWN_SECTION = LIKE.partition(".")[0]
+#: Only `verl_compat.run` reads these, and the keys under them.
+OUR_KEYS = ("async_training.trainer_name", "ray_pg_extra_resources", OWN_SECTION)
+#: `verl_compat.run` carries it out on every release. Of verl's own trainers, only the v1 trainer does.
+FILTER_GROUPS = "algorithm.filter_groups.enable"
+V1_TRAINER = "0.9.0-"
+
+#: What `explain` says of the keys that `features.py` and `verl_compat.run` carry out.
+NOTES = {
+    MULTI_TURN: f"Up to 0.6.1 the synchronous SGLang rollout calls the tools. Others need {AGENT_LOOP}=tool_agent.",
+    TRUNCATION: "Agent loops do not use it. Up to 0.7.1 an overlong prompt crashes; from 0.8.0 it is cut on the left.",
+    OVERLONG: f"Only the DAPO recipe reads it. verl's dapo manager reads {REWARD_KWARGS}.overlong_buffer_cfg.",
+    CHUNKED_PREFILL: "Before 0.9.1 verl does not pass False on to vLLM's servers.",
+    f"{MODEL}.lora.rank": f"Only Megatron reads it. FSDP reads {MODEL}.lora_rank.",
+    FILTER_GROUPS: "verl's own trainer reads it from 0.9.0. verl_compat.run reads it on every release.",
+    LIKE: "Only verl_compat reads it. The job takes that release's optimizer steps and logs its metrics.",
+}
 
 #: Keys that left the YAML or joined it late, and that verl reads on every release when they are added.
 ALWAYS_READ = (
@@ -332,6 +375,12 @@ UNREAD = (
         for name in ("top_k", "val_kwargs.top_k")
     ),
     Unread(f"{ROLLOUT}.ignore_eos", "async -0.8.0", "Generation stops at the end-of-sequence token."),
+    *(Unread(f"{role}.load_weight", "engine", "The Megatron engine always loads them.") for role in _ROLES.split()),
+    Unread(f"{ROLLOUT}.multi_turn.num_repeat_rollouts", "", f"Set {ROLLOUT}.n."),
+    *(
+        Unread(f"{section}.router_replay.replay_file", "", "Routes are replayed from memory.")
+        for section in (ACTOR, REF, f"{ACTOR}.megatron", f"{REF}.megatron")
+    ),
     Unread(f"{ROLLOUT}.over_sample_rate", "0.7.0-", "Only the synchronous SGLang rollout had it."),
     Unread(f"{ROLLOUT}.multi_stage_wake_up", "0.7.0-", "The servers always wake in stages.", False),
     *(
@@ -341,9 +390,13 @@ UNREAD = (
 )
 
 _LOSS_MODE = f"{ACTOR}.policy_loss.loss_mode"
-_REGISTER = "Register your own under that name, or choose another."
 _PORT_MANAGER = "Only managers with RewardManagerBase.run_single are found. Port it, or use naive or dapo."
-_MANAGERS = ("reward_model.reward_manager", "reward.reward_manager.name")
+_MANAGERS = ("reward_model.reward_manager", REWARD_MANAGER)
+
+
+def _registered(key: str, values: tuple[str, ...], works: str) -> Value:
+    return Value(key, values, works, "Register your own under that name, or choose another.", can_register=True)
+
 
 VALUES = (
     Value(f"{ROLLOUT}.mode", ("sync",), "-0.6.1", "Only async exists from 0.7.0.", "async"),
@@ -359,18 +412,13 @@ VALUES = (
         lost=False,
     ),
     *(Value(key, ("batch", "prime"), "-0.6.1", _PORT_MANAGER) for key in _MANAGERS),
-    *(Value(key, ("remote",), "0.7.0-", _REGISTER) for key in _MANAGERS),
-    *(Value(key, ("gdpo",), "0.7.1-", _REGISTER) for key in _MANAGERS),
+    *(_registered(key, ("remote",), "0.7.0-") for key in _MANAGERS),
+    *(_registered(key, ("gdpo",), "0.7.1-") for key in _MANAGERS),
     Value(_LOSS_MODE, ("rollout_correction",), "0.6.1", f"Set {CORRECTION}.bypass_mode."),
-    Value(_LOSS_MODE, ("sapo", "cispo", "bypass_mode"), "0.7.0-", _REGISTER),
-    Value(_LOSS_MODE, ("dppo_tv", "dppo_kl"), "0.7.1-", _REGISTER),
-    Value(_LOSS_MODE, ("dro",), "0.9.0-", _REGISTER),
-    Value(
-        "algorithm.adv_estimator",
-        ("optimal_token_baseline", "tir_optimal_token_baseline", "gdpo"),
-        "0.7.1-",
-        _REGISTER,
-    ),
+    _registered(_LOSS_MODE, ("sapo", "cispo", "bypass_mode"), "0.7.0-"),
+    _registered(_LOSS_MODE, ("dppo_tv", "dppo_kl"), "0.7.1-"),
+    _registered(_LOSS_MODE, ("dro",), "0.9.0-"),
+    _registered("algorithm.adv_estimator", ("optimal_token_baseline", "tir_optimal_token_baseline", "gdpo"), "0.7.1-"),
     *(Value(f"{role}.loss_agg_mode", ("token-sum",), "0.9.0-", "Choose another mode.") for role in (ACTOR, "critic")),
     Value(
         "checkpoint_engine.backend",
@@ -381,7 +429,7 @@ VALUES = (
     Value("model_engine", ("mindspeed",), "0.8.0-0.9.0", "Use the Megatron engine."),
     # On 0.6.x it swaps only the critic and the reward model, for experimental workers.
     Value(
-        "trainer.use_legacy_worker_impl",
+        WORKERS,
         ("disable",),
         "0.7.0-",
         "The legacy workers do the same job.",
@@ -399,7 +447,6 @@ MEANINGS = (
             (("seq-mean-token-sum", "seq-mean-token-mean"), "0.6.1", "fully masked rows are not counted"),
         )
     ),
-    Meaning("algorithm.filter_groups.enable", (True,), "0.9.0", "verl's own trainer obeys it, not only DAPO's"),
     Meaning(f"{ROLLOUT}.max_model_len", (), "0.7.1", "the vLLM server obeys it instead of overwriting it"),
     *(
         Meaning(key, (True,), "0.9.0", "only the steps listed in skip.rollout.steps are skipped")
@@ -419,6 +466,9 @@ NEVER_NULL = (
     "ppo_max_token_len_per_gpu",
     "log_prob_max_token_len_per_gpu",
 )
+
+#: The last parts of keys whose defaults are of one type, and that take others as well.
+LOOSELY_TYPED = ("rollout_is", "rollout_is_threshold", "reshard_after_forward")
 
 #: Defaults that differ between releases while the behaviour does not, or that `conversions.py` accounts for.
 SAME_DEFAULTS = (

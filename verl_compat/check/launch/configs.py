@@ -15,7 +15,17 @@ from verl_compat.check.files import read_bytes
 from verl_compat.check.findings import UnreadableError
 from verl_compat.check.launch.shell_text import PASSED, UNSEEN, is_known
 from verl_compat.check.launch.shell_words import option
-from verl_compat.config.composition import Composition, Folder, OwnFolder, VerlFolder, compose, find, hydra_main
+from verl_compat.check.project import Project, once_per_project
+from verl_compat.config.composition import (
+    Composition,
+    Folder,
+    MissingConfigError,
+    OwnFolder,
+    VerlFolder,
+    compose,
+    find,
+    hydra_main,
+)
 from verl_compat.errors import ConfigError
 
 #: Hydra reads it from the current folder, so it works only in a checkout of verl.
@@ -78,14 +88,14 @@ class Configs:
         if unknown := next((text for text in choices if not is_known(text) or re.search(r"=[^[]*,", text)), None):
             raise ConfigError(f"{_shown(unknown)} chooses among configs as it runs")
         name = name.removesuffix(".yaml")
+        others = tuple(text for text in choices if not text.startswith("model_engine="))
         try:
             return Composed(self.composition(search, name, choices), choices, needs_checkout)
         except ConfigError as error:
-            if not str(error).startswith("Could not override 'model_engine'"):
+            if others == choices or isinstance(error, MissingConfigError):
                 raise
         # The project has a folder of that name, but this release has no such group. It counts as a key, then.
-        choices = tuple(text for text in choices if not text.startswith("model_engine="))
-        return Composed(self.composition(search, name, choices), choices, needs_checkout)
+        return Composed(self.composition(search, name, others), others, needs_checkout)
 
     def search_path(
         self, folders: tuple[Folder, ...], name: str, near: Path, release: str, listed: list[str] | None = None
@@ -151,6 +161,11 @@ class Configs:
         top = top or (Path.cwd() if near.is_relative_to(Path.cwd()) else around[:4][-1])
         roots = [*around[: around.index(top) + 1], top / "src"]
         return list(dict.fromkeys([*self._import_path, *roots]))
+
+
+@once_per_project
+def configs_of(project: Project) -> Configs:
+    return Configs()
 
 
 def _text_of(file: Path) -> str:

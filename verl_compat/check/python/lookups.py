@@ -17,6 +17,7 @@ from verl_compat.check.absence import dotted
 from verl_compat.check.findings import Finding, Releases
 from verl_compat.check.python import contracts, guards
 from verl_compat.check.python.context import Context, Located
+from verl_compat.check.python.modules import modules_of
 from verl_compat.check.python.values import (
     NOTHING,
     Instance,
@@ -37,7 +38,7 @@ _ACTOR_MEMBERS = ("remote", "options")
 
 
 def import_path(context: Context, node: Located, path: str) -> tuple[Values, Finding | None]:
-    """What importing ``path`` gives. Where it has only moved, the rest of the file is read as if mended."""
+    """What importing ``path`` gives. Where it has only moved, the rest of the file is read as if fixed."""
     values = _named_on(path, context.live)
     missing = context.live.difference(values)
     if not missing:
@@ -74,7 +75,7 @@ def import_string(context: Context, node: ast.expr, text: str) -> Values:
 def everything(context: Context, modules: Values, file: Path | None) -> Iterator[tuple[str, Values]]:
     """The names that a star import brings, from a module of verl or from a ``file`` of the project."""
     if file:
-        yield from context.project.modules.exports(file).items()
+        yield from modules_of(context.project).exports(file).items()
     found: dict[str, Values] = {}
     for release, module in modules.items():
         names = api(release).modules.names(module.symbol.path) if isinstance(module, Named) else {}
