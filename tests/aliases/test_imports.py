@@ -210,3 +210,14 @@ def test_a_checkouts_recipe_stands_in_for_the_package():
     for module, name in [("ray_trainer", "FullyAsyncRayPPOTrainer"), ("message_queue", "MessageQueueClient")]:
         found = from_import(f"verl.experimental.fully_async_policy.{module}", name)
         assert found.__module__ == f"recipe.fully_async_policy.{module}"
+
+
+@pytest.mark.verl
+def test_our_own_patches_can_ask_whether_verl_has_a_name(installed):
+    from verl.trainer.ppo import reward
+
+    missing = "compute_reward" if "extract_reward" in vars(reward) else "extract_reward"
+    patch = {"__name__": "verl_compat.native.some_patch", "reward": reward}
+    assert eval(f"getattr(reward, {missing!r}, None)", patch) is None
+    with pytest.raises(ImportError):
+        getattr(reward, missing, None)

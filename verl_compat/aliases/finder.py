@@ -127,7 +127,8 @@ class _MissingName:
                 return self._original(name)
         if name == "__path__" and any(other.startswith(f"{self._module}.") for other in all_modules()):
             return []  # verl.utils.tokenizer was a plain module before it became a package
-        if place := self._places.get(name) or (not name.startswith("_") and self._stand_in(name)):
+        is_wanted = not name.startswith("_") and not _asks_what_verl_has(sys._getframe(1).f_globals)
+        if is_wanted and (place := self._places.get(name) or self._stand_in(name)):
             self._places[name] = place
             return lookup.load(place)
         raise AttributeError(f"module {self._module!r} has no attribute {name!r}")
@@ -161,6 +162,12 @@ class _StandInLoader(Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         self._fill(module)
+
+
+def _asks_what_verl_has(namespace: dict[str, Any]) -> bool:
+    """Our patches probe with `getattr(module, name, None)`, and must get neither a stand-in nor a refusal."""
+    name = namespace.get("__name__", "")
+    return name.startswith("verl_compat.native.") and name != lookup.__name__
 
 
 def _is_watched(module: str) -> bool:
