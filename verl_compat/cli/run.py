@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import os
 import sys
+from typing import NoReturn
 
 import click
 
+from verl_compat.aliases.source import ALLOW_LOSS, SOURCE
 from verl_compat.catalog import parse_release
 from verl_compat.check import absence
+from verl_compat.check.launch.configs import Program
 from verl_compat.check.output import printable
 from verl_compat.detection import detect
 from verl_compat.errors import UnavailableError
 from verl_compat.native import lookup
-from verl_compat.running import start
-from verl_compat.running.command_line import translate_arguments
+from verl_compat.native.like.settings import VARIABLE as LIKE
+from verl_compat.running import same_numbers, start
+from verl_compat.running.plan import plan
+from verl_compat.running.shell import interception, script
 
 
 @click.command(
@@ -22,41 +27,66 @@ from verl_compat.running.command_line import translate_arguments
     context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True},
     options_metavar="[OPTIONS] (SCRIPT | -m MODULE)",
 )
-@click.option("--from", "source", metavar="RELEASE", help="The release that the overrides were written for.")
+@click.option(
+    "--from", "source", metavar="RELEASE", help="The release that the program and its overrides were written for."
+)
+@click.option("--like", metavar="RELEASE", help="Take that release's optimizer steps, and log its curves.")
 @click.option("--allow-loss", is_flag=True, help="Start even if a setting's effect cannot be carried over.")
 @click.option("-m", "is_module", is_flag=True, hidden=True)
 @click.argument("words", nargs=-1, metavar="[ARG]...", type=click.UNPROCESSED)
-def command(source: str | None, allow_loss: bool, is_module: bool, words: tuple[str, ...]) -> None:
+def command(source: str | None, like: str | None, allow_loss: bool, is_module: bool, words: tuple[str, ...]) -> None:
     """Run unmodified code on the installed verl.
 
-    Starts a Python script or module with aliases on and its Hydra overrides translated. The job takes this
+    Starts a Python script or module, or each verl job of a shell script, with aliases on and its Hydra overrides
+    translated. With --from, an older trainer keeps that release's workers and config. A Python job takes this
     process's place, so its exit status and signals are its own.
     """
     if not words or words[0].startswith("-"):
         raise click.UsageError(f"No such option: {printable(words[0])}" if words else "Give a SCRIPT or -m MODULE.")
     program, *arguments = words
     source = source and parse_release(source)
-    if not is_module:
-        _check_script(program)
+    like = None if like is None else same_numbers.check_release(like, arguments)
+    if not is_module and not os.path.isfile(program):
+        name = os.path.basename(program)
+        hint = " Leave `python` out." if name.startswith("python") else " Leave `bash` out." * (name == "bash")
+        raise click.UsageError(f"There is no script {program!r}.{hint}")
+    for name in (SOURCE, ALLOW_LOSS, interception.SCRIPT):
+        os.environ.pop(name, None)
+    if not is_module and program.endswith(script.SUFFIXES):
+        _run_script(program, arguments, source, like, allow_loss)
     start.search_like_python(None if is_module else program)
     version = detect().version
     if is_module and program.startswith("verl.") and not lookup.exists(program):
         raise UnavailableError(f"verl {version} has no {printable(program)}. {absence.advice(program)}")
-    translated = translate_arguments(program if is_module else None, arguments, source, "" if is_module else program)
-    for line in (*translated.changes, *(f"lost: {loss}" for loss in translated.losses)):
-        click.echo(printable(f"verl-compat: {line}"), err=True)
-    if translated.losses and not allow_loss:
-        advice = f"The job would not mean the same on verl {version}. Mend what is lost, or pass --allow-loss."
-        click.echo(f"verl-compat: Not started. {advice}", err=True)
+    translated, contracts = plan(Program(program, is_module), arguments, source, like)
+    _tell(*translated.changes)
+    _stop_on(translated.losses, allow_loss, f"on verl {version}")
+    variables = {LIKE: like, SOURCE: contracts, ALLOW_LOSS: "1" if contracts and allow_loss else None}
+    os.environ.update({name: value for name, value in variables.items() if value})
+    flags = interception.split_python_command(sys.orig_argv[1:])[0]
+    job = [*(["-m"] if is_module else []), translated.module or program, *translated.arguments]
+    os.execv(sys.executable, [sys.executable, *flags, "-m", start.__name__, *job])
+
+
+def _run_script(path: str, arguments: list[str], source: str | None, like: str | None, allow_loss: bool) -> NoReturn:
+    _stop_on(list(script.obstacles(path)), allow_loss, "through this script")
+    options = [f"--{name}={value}" for name, value in (("from", source), ("like", like)) if value]
+    status, saw_a_job = script.run(path, arguments, [*options, *["--allow-loss"] * allow_loss])
+    if not saw_a_job:
+        _tell(
+            f"No verl job was seen in {path}, so nothing was translated. "
+            "If it starts one through ssh, a container or a scheduler, write `verl-compat run` for that `python`."
+        )
+    raise SystemExit(status)
+
+
+def _stop_on(losses: list[str], allow_loss: bool, where: str) -> None:
+    _tell(*(f"lost: {loss}" for loss in losses))
+    if losses and not allow_loss:
+        _tell(f"Not started. The job would not mean the same {where}. Mend what is lost, or pass --allow-loss.")
         raise SystemExit(1)
-    program = translated.module or program
-    job = [sys.executable, "-m", start.__name__, *(["-m"] if is_module else []), program, *translated.arguments]
-    os.execv(sys.executable, job)
 
 
-def _check_script(script: str) -> None:
-    if not os.path.isfile(script):
-        hint = " Leave `python` out." if os.path.basename(script).startswith("python") else ""
-        raise click.UsageError(f"There is no script {script!r}.{hint}")
-    if script.endswith((".sh", ".bash")):
-        raise click.UsageError("SCRIPT is a Python file. In a shell script, write `verl-compat run` for `python`.")
+def _tell(*lines: str) -> None:
+    for line in lines:
+        click.echo(printable(f"verl-compat: {line}"), err=True)
