@@ -107,7 +107,7 @@ class Lockstep(Learning):
                 log(tracker, data, *args, **kwargs)
                 return
             # RayPPOTrainer does not keep it, and it must be finished.
-            vars(self).setdefault("logger", tracker)
+            self.logger: Any = getattr(self, "logger", tracker)
             self._settle_weights()
             self._complete_metrics(data)
             if not self.session.stopping:
