@@ -106,6 +106,8 @@ class Lockstep(Learning):
             if self.session.step is None or "training/global_step" not in data:
                 log(tracker, data, *args, **kwargs)
                 return
+            # RayPPOTrainer does not keep it, and it must be finished.
+            vars(self).setdefault("logger", tracker)
             self._settle_weights()
             self._complete_metrics(data)
             if not self.session.stopping:
