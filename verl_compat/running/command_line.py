@@ -31,7 +31,6 @@ from verl_compat.errors import ConfigError, VerlCompatWarning
 from verl_compat.running import same_numbers
 
 _OVERRIDE = re.compile(r"(?:\+\+?|(~))?(\w+)[\w.]*(?(1)(?:=|$)|=)")
-_OUR_KEYS = dict.fromkeys((*jobs.OUR_KEYS, "verl_compat."))
 
 
 class Translated(NamedTuple):
@@ -159,7 +158,7 @@ def _is_trainer(module: str | None) -> bool:
 def _with_our_keys(translated: Translated, module: str, name: str) -> Translated:
     """Has `verl_compat.run` train in place of verl's entry point, if the job has keys that only it reads."""
     arguments, changes, losses, _ = translated
-    ours = [key for key in _OUR_KEYS if any(word.lstrip("+").startswith(key) for word in arguments)]
+    ours = [key for key in jobs.OUR_KEYS if any(word.lstrip("+").startswith(key) for word in arguments)]
     if not ours:
         return translated
     flags = (word.partition("=")[0] for word in arguments if word.startswith("-"))
