@@ -53,9 +53,9 @@ def test_an_unread_micro_batch_size_is_a_loss_unless_batches_are_dynamic(dynamic
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_only_the_meaning_of_max_model_len_depends_on_the_engine(engine):
-    length, groups = f"{ROLLOUT}.max_model_len", "algorithm.filter_groups.enable"
-    _, changes = run({f"{ROLLOUT}.name": engine, length: 4, groups: True}, "0.6.1", "0.9.1")
-    assert changes.keys() == ({length, groups} if engine == "vllm" else {groups})
+    length = f"{ROLLOUT}.max_model_len"
+    _, changes = run({f"{ROLLOUT}.name": engine, length: 4}, "0.6.1", "0.9.1")
+    assert changes.keys() == ({length} if engine == "vllm" else set())
 
 
 @pytest.mark.parametrize(("release", "refused"), [("0.6.1", False), ("0.8.0", True)])

@@ -82,7 +82,7 @@ def test_an_obstacle_in_an_imported_file_has_its_line_and_a_next_step(project, t
     ("body", "target", "expected"),
     [
         ("return self.rank", "0.9.1", "absorbs every finding in Python"),
-        ("return self.tokenizer", "0.9.1", "Mend them first:\n  main.py:5: Mine uses self.tokenizer"),
+        ("return self.tokenizer", "0.9.1", "Fix them first:\n  main.py:5: Mine uses self.tokenizer"),
         ("from verl.trainer.ppo.reward import compute_reward", "0.7.1", "gives only import paths and overrides"),
     ],
 )

@@ -12,6 +12,10 @@ from verl_compat.errors import ConfigError, VerlCompatWarning
 KEY = "verl_compat.like"
 
 
+class OtherMathsWarning(VerlCompatWarning):
+    """The job was written for a release that gives other numbers."""
+
+
 class Rule(Enum):
     """The releases that follow a rule, and what it changes. docs/compatibility.md describes each."""
 
@@ -73,4 +77,4 @@ def describe_differences(source: str, target: str) -> str | None:
 def warn_of_other_maths(source: str | None, target: str, like: object = None) -> None:
     """The one warning for a job from `source` that runs on `target`, unless `like` (the value of `KEY`) is set."""
     if source is not None and like is None and (message := describe_differences(source, target)):
-        warnings.warn(message, VerlCompatWarning, stacklevel=3)
+        warnings.warn(message, OtherMathsWarning, stacklevel=3)

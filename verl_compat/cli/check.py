@@ -58,4 +58,9 @@ def command(
         click.echo("\n".join(lines) + "\n" * (form == "text"))
     if form != "json":
         click.echo("\n".join(output.summary(result)), err=form != "text")
+    if since and form == "text":
+        from verl_compat.running import outlook
+
+        for line in outlook.lines(result.findings, since, result.releases - {since}):
+            click.echo(output.printable(line))
     raise SystemExit(output.exit_status(result))

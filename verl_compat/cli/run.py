@@ -83,7 +83,7 @@ def _run_script(path: str, arguments: list[str], source: str | None, like: str |
 def _stop_on(losses: list[str], allow_loss: bool, where: str) -> None:
     _tell(*(f"lost: {loss}" for loss in losses))
     if losses and not allow_loss:
-        _tell(f"Not started. The job would not mean the same {where}. Mend what is lost, or pass --allow-loss.")
+        _tell(f"Not started. The job would not mean the same {where}. Fix what is lost, or pass --allow-loss.")
         raise SystemExit(1)
 
 

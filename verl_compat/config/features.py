@@ -119,12 +119,12 @@ def _keep_lora(state: TranslationState, model: str) -> None:
         return
     from omegaconf import OmegaConf
 
-    from verl_compat.native.lora import _to_fsdp_keys
+    from verl_compat.native.lora import to_fsdp_keys
 
     nested = {key.removeprefix(section): state.value(key) for key in state.values if key.startswith(section)}
     node = OmegaConf.create({**flat, "lora": nested})
     try:
-        _to_fsdp_keys(node, model)
+        to_fsdp_keys(node, model)
     except ConfigError as error:
         state.report(f"{section}rank", "invalid", f"cannot be carried over to FSDP. {error}", lost=True)
         return
@@ -158,6 +158,7 @@ def _check_chunked_prefill(state: TranslationState) -> None:
     flag = f"{ROLLOUT}.engine_kwargs.vllm.no_enable_chunked_prefill"
     is_off = CHUNKED_PREFILL in state.values and state.value(CHUNKED_PREFILL) is False
     if is_off and state.target.meets("async -0.9.0") and state.value(_ENGINE) == "vllm" and flag not in state.values:
-        text = f"is False, which verl {state.target.release} does not pass on to vLLM. Only speed and memory differ. "
-        text += f"To turn it off, add +{flag}=True, and set max_num_batched_tokens to at least the model's length."
+        text = f"is False, which verl {state.target.release} does not pass on to vLLM. "
+        text += f"verl_compat.run and Rollout do. For verl's own entry point, add +{flag}=True, "
+        text += "and set max_num_batched_tokens to at least the model's length."
         state.report(CHUNKED_PREFILL, "inert", text)

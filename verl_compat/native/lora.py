@@ -31,7 +31,7 @@ def mend_keys(config: DictConfig) -> None:
         model = config[role].model
         flat_rank, nested_rank = model.get("lora_rank", 0), model.get("lora", {}).get("rank", 0)
         if strategy in choices.FSDP and nested_rank > 0 and flat_rank != nested_rank:
-            _to_fsdp_keys(model, f"{role}.model")
+            to_fsdp_keys(model, f"{role}.model")
         elif strategy == "megatron" and flat_rank > 0 and not nested_rank:
             raise ConfigError(
                 f"Megatron does not read {role}.model.lora_rank, and would train all the weights. "
@@ -39,7 +39,7 @@ def mend_keys(config: DictConfig) -> None:
             )
 
 
-def _to_fsdp_keys(model: DictConfig, name: str) -> None:
+def to_fsdp_keys(model: DictConfig, name: str) -> None:
     nested = model.lora
     if model.lora_rank:
         raise ConfigError(f"{name}.lora.rank is {nested.rank} and {name}.lora_rank is {model.lora_rank}. Set only one.")

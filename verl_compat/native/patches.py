@@ -3,6 +3,7 @@
 None lasts in the user's own process: each is made in an actor of the job, or undone when its call returns.
 A test finds the functions under `native/` that replace something, and fails if one is not listed here.
 The CPU backend has its own list, in `testing/backend/patches.py`, and `aliases.install()` only adds names.
+With `source=` it gives the program other classes, which `aliases/contracts.py` lists.
 """
 
 from __future__ import annotations

@@ -33,6 +33,7 @@ def mend(config: DictConfig, *, verls_loop: bool = False) -> None:
         if lora.needs_base_from_disk(config):
             load_from_disk(config)
         _turn_prefix_cache_off(config)
+        _turn_chunked_prefill_off(config)
         _fit_largest_weight(config)
     elif choices.rollout_name(config) == "sglang" and config.actor_rollout_ref.rollout.mode == "async":
         _check_uvicorn()
@@ -102,19 +103,37 @@ def _turn_prefix_cache_off(config: DictConfig) -> None:
         put(config, f"{flags}.no_enable_prefix_caching", True)
 
 
+def _turn_chunked_prefill_off(config: DictConfig) -> None:
+    """verl drops this false flag too. Without chunks, vLLM needs room for the longest sequence in one batch."""
+    rollout = config.actor_rollout_ref.rollout
+    if rollout.enable_chunked_prefill or traits.VLLM_GETS_FALSE_FLAGS or rollout.mode != "async":
+        return
+    # Up to 0.6.1 the model is as long as a prompt and a response. From 0.7.1 verl obeys max_model_len.
+    lengths = rollout.prompt_length + rollout.response_length, rollout.max_model_len or 0
+    if traits.SEPARATE_REQUESTS and not (rollout.max_model_len and traits.PUSHES_WEIGHTS):
+        if not (longest := _model_sizes(config).get("max_position_embeddings")):
+            return
+        lengths = (longest, 0)
+    rollout.max_num_batched_tokens = max(rollout.max_num_batched_tokens, *lengths)
+    put(config, f"{ROLLOUT}.engine_kwargs.vllm.no_enable_chunked_prefill", True)
+
+
+def _model_sizes(config: DictConfig) -> dict[str, Any]:
+    """Empty if the model is where only the workers can read it."""
+    from transformers import PretrainedConfig
+
+    try:
+        sizes, _ = PretrainedConfig.get_config_dict(config.actor_rollout_ref.model.path)
+    except OSError:
+        return {}
+    return sizes.get("text_config") or sizes
+
+
 def _fit_largest_weight(config: DictConfig) -> None:
     """The embedding must fit in one bucket."""
     if not traits.PUSHES_WEIGHTS or traits.VLLM_GETS_LARGE_WEIGHTS:
         return
-    from transformers import PretrainedConfig
-
-    shared = config.actor_rollout_ref
-    try:
-        sizes, _ = PretrainedConfig.get_config_dict(shared.model.path)
-    except OSError:
-        # The model is where only the workers can read it. verl's own error then names the setting.
-        return
-    sizes = sizes.get("text_config") or sizes
+    shared, sizes = config.actor_rollout_ref, _model_sizes(config)
     in_bfloat16 = not choices.uses_fsdp(config) or (shared.actor.strategy == "fsdp2" and choices.uses_engine(config))
     megabytes = math.ceil(sizes.get("vocab_size", 0) * sizes.get("hidden_size", 0) * (2 if in_bfloat16 else 4) / 2**20)
     engine = shared.rollout.checkpoint_engine

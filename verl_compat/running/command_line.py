@@ -24,8 +24,9 @@ from verl_compat.config.composition import Composition
 from verl_compat.config.moves import spellings
 from verl_compat.config.overrides import parse_overrides, spelled
 from verl_compat.config.schema import Schema
-from verl_compat.config.translation import CONFIG_NAMES, run_job, schema_for
+from verl_compat.config.translation import CONFIG_NAMES, run_translation, schema_for
 from verl_compat.config.tree import without_empty_sections
+from verl_compat.config.verdicts import LIKE, OWN_SECTION
 from verl_compat.detection import detect
 from verl_compat.errors import ConfigError, VerlCompatWarning
 from verl_compat.running import same_numbers
@@ -111,7 +112,9 @@ class _Translation:
             for override in self.given
             if not now.issuperset(override.values) and self._must_stay(override.prefix, override.key)
         ]
-        self._note(result.changes, {key for override in staying for key in override.values})
+        # `plan` says this itself, with the flag that it has for it.
+        changes = [change for change in result.changes if change.key != LIKE]
+        self._note(changes, {key for override in staying for key in override.values})
         return [override.text for override in staying] + [
             o.text if o.text in texts or self._takes(o.prefix, o.key) else "++" + o.text.lstrip("+") for o in written
         ]
@@ -121,7 +124,7 @@ class _Translation:
         own = without_empty_sections(self.tree.own_values) if self.tree else {}
         if not own:
             return []
-        job = run_job(dict(own), None, self.schema)
+        job = run_translation(dict(own), None, self.schema)
         hidden = {*self.values, *(name.key for key in self.values for name in spellings(key))}
         gone = [key for key in own if key not in job.values]
         staying = {key for key in gone if self._must_stay("", key)}
@@ -158,7 +161,8 @@ def _is_trainer(module: str | None) -> bool:
 def _with_our_keys(translated: Translated, module: str, name: str) -> Translated:
     """Has `verl_compat.run` train in place of verl's entry point, if the job has keys that only it reads."""
     arguments, changes, losses, _ = translated
-    ours = [key for key in jobs.OUR_KEYS if any(word.lstrip("+").startswith(key) for word in arguments)]
+    given = parse_overrides([word for word in arguments if _OVERRIDE.match(word) and not word.startswith("~")])
+    ours = jobs.only_run_reads({k: v for one in given for k, v in one.values.items()}, module, detect().release)
     if not ours:
         return translated
     flags = (word.partition("=")[0] for word in arguments if word.startswith("-"))
@@ -174,7 +178,9 @@ def _with_our_keys(translated: Translated, module: str, name: str) -> Translated
 
 def _is_verls(argument: str) -> bool:
     match = _OVERRIDE.match(argument)
-    return bool(match and (match[2] in config_keys.sections() or match[2] in config_keys.all_keys()))
+    return bool(
+        match and (match[2] == OWN_SECTION or match[2] in config_keys.sections() or match[2] in config_keys.all_keys())
+    )
 
 
 def _differences(old: list[str], new: list[str]) -> list[str]:
@@ -192,7 +198,7 @@ def _faults_of_own_config(arguments: Sequence[str], name: str) -> list[str]:
     release = detect().release
     return [
         f"{shown(finding.path)}:{finding.line}: {finding.message}"
-        + f" `verl-compat fix --to {release}` may mend it." * bool(finding.fails_on)
+        + f" `verl-compat fix --to {release}` may fix it." * bool(finding.fails_on)
         for finding in survey([file], Request(frozenset([release]))).findings
         if finding.severity == "error"
     ]

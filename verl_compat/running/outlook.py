@@ -28,7 +28,7 @@ def lines(findings: Iterable[Finding], source: str, releases: Iterable[str]) -> 
     elif not found.needs_contracts:
         yield f"On {target}, {command} gives this project import paths and overrides, and no older trainer."
     elif found.obstacles:
-        yield f"On {target}, {command} absorbs the findings in Python, except these. Mend them first:"
+        yield f"On {target}, {command} absorbs the findings in Python, except these. Fix them first:"
         yield from (f"  {obstacle}" for obstacle in found.obstacles)
     else:
         yield f"On {target}, {command} absorbs every finding in Python. It checks the config as the job starts."

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, is_dataclass
 from operator import attrgetter
@@ -10,6 +11,7 @@ from typing import Any, cast
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from verl_compat.catalog.maths import OtherMathsWarning
 from verl_compat.config import Translation, build, read_yaml, split_gpus
 from verl_compat.errors import ConfigError
 from verl_compat_adapters.trinity import sections
@@ -85,7 +87,10 @@ class veRLConfig:
 
     def to_verl(self, overrides: Iterable[str] = (), *, strict: bool = False) -> Translation:
         """What `verl_compat.config.build` makes of this tree for the installed verl."""
-        return build(self, overrides, source="0.4.0", strict=strict)
+        with warnings.catch_warnings():
+            # Only the spelling of this tree is old. Trinity has a trainer and losses of its own.
+            warnings.simplefilter("ignore", OtherMathsWarning)
+            return build(self, overrides, source="0.4.0", strict=strict)
 
 
 def _trainer_gpus(config: Any) -> tuple[int, int]:
