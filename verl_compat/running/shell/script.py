@@ -11,7 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,11 +61,22 @@ def run(script: str, arguments: Sequence[str], options: Sequence[str]) -> Outcom
             "PATH": os.pathsep.join([folder, os.environ.get("PATH", os.defpath)]),
             "PYTHONPATH": os.pathsep.join(filter(None, [str(_SITE), os.environ.get("PYTHONPATH")])),
         }
+        # One that comes while the script starts would otherwise end us, and leave the script running.
+        early: list[int] = []
+        _on_signals(early.append)
         with subprocess.Popen([*command, *arguments], env={**os.environ, **variables}) as shell:
-            for name in _SIGNALS:
-                signal.signal(getattr(signal, name), lambda number, _: shell.send_signal(number))
+            _on_signals(shell.send_signal)
+            for number in early:
+                shell.send_signal(number)
         # As a shell reports a command that a signal ended.
         return Outcome(shell.returncode if shell.returncode >= 0 else 128 - shell.returncode, seen.exists())
+
+
+def _on_signals(handle: Callable[[int], None]) -> None:
+    for name in _SIGNALS:
+        # What `nohup` ignores must stay ignored, for the script to inherit that.
+        if signal.getsignal(number := getattr(signal, name)) is not signal.SIG_IGN:
+            signal.signal(number, lambda received, _: handle(received))
 
 
 def _write_wrappers(folder: Path) -> None:
