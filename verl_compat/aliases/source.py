@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from verl_compat.catalog.releases import read_ranges
 from verl_compat.errors import UnavailableError
-from verl_compat.native import lookup
+from verl_compat.native import choices
 
 #: It holds the release while its contracts are on, and carries them to other processes.
 SOURCE = "VERL_COMPAT_FROM"
@@ -27,7 +27,7 @@ class Source:
     @property
     def can_be_carried(self) -> bool:
         """The adapters stand where the legacy workers stood, so the installed verl must have none."""
-        return self.release in read_ranges(CARRIED) and not lookup.exists("verl.workers.fsdp_workers")
+        return self.release in read_ranges(CARRIED) and choices.has_only_engine_workers()
 
     @property
     def tokenizes_rows(self) -> bool:

@@ -14,9 +14,13 @@ FSDP = ("fsdp", "fsdp2")
 PARALLEL_SIZES = ("tensor_model_parallel_size", "data_parallel_size", "pipeline_model_parallel_size")
 
 
+def has_only_engine_workers() -> bool:
+    return not traits.LEGACY_WORKERS
+
+
 def uses_engine(config: DictConfig) -> bool:
     """Whether verl would choose its engine workers: opt-in on 0.7, the only kind from 0.8.0."""
-    if not traits.LEGACY_WORKERS:
+    if has_only_engine_workers():
         return True
     return bool(traits.ENGINE_WORKERS) and config.trainer.get("use_legacy_worker_impl") == "disable"
 

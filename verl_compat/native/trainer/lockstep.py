@@ -123,8 +123,11 @@ class Lockstep(Learning):
         if trainer.test_freq > 0 and self._validated_step != self.global_steps:
             metrics.update(self._validate())
         if trainer.save_freq > 0 and self._saved_step != self.global_steps:
-            self._save_postponed = self._saves_between_syncs
-            self._save_if_postponed(metrics) if self._save_postponed else self._save_checkpoint()
+            if self._saves_between_syncs:
+                self._save_postponed = True
+                self._save_if_postponed(metrics)
+            else:
+                self._save_checkpoint()
         return metrics
 
     def _finish_writing(self) -> None:
