@@ -87,14 +87,17 @@ if TYPE_CHECKING:
 else:
     # Hidden from type checkers, which would otherwise let a misspelt name pass.
     def __getattr__(name: str) -> object:
-        if name in _table.OWN_NAMES:
-            from importlib import import_module
+        from importlib import import_module
 
+        if name in _table.OWN_NAMES:
             return getattr(import_module(_table.OWN_NAMES[name]), name)
         if name in _table.STABLE_NAMES:
             from verl_compat.native.lookup import load_stable
 
             return load_stable(name)
+        if name == "probes":
+            # Released programs reach this module as an attribute.
+            return import_module(f"{__name__}.probes")
         if name == "__all__":
             errors = [key for key, value in globals().items() if isinstance(value, type)]
             return ["detect", *errors, *_usable_names()]

@@ -109,7 +109,10 @@ def test_the_order_of_the_replies(installed, seed):
     # From 0.9.0 this is no longer the default trainer, and it still has the order of 0.8.0.
     maths = maths_of("0.8.0") if Rule.ALWAYS_BALANCES in installed.rules else installed
 
-    assert order.balance(lengths, group, maths) == (batch.batch["row"].tolist(), pytest.approx(metrics))
+    rows, logged = order.balance(lengths, group, maths)
+
+    assert rows == batch.batch["row"].tolist()
+    assert logged == pytest.approx({key: float(value) for key, value in metrics.items()})
 
 
 @pytest.mark.verl
