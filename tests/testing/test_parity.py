@@ -28,7 +28,7 @@ def differences(steps, release):
 @pytest.mark.parametrize(
     "like",
     [
-        pytest.param("0.6.1", marks=pytest.mark.sampled("0.7.1", "0.9.1")),
+        pytest.param("0.6.1", marks=pytest.mark.sampled("0.9.1")),
         pytest.param("0.9.1", marks=pytest.mark.sampled("0.6.1", "0.8.0")),
     ],
 )

@@ -122,7 +122,7 @@ def test_a_killed_agent_loop_worker_fails_a_rollouts_batch(cpu_cluster, tiny_job
         case("colocated", "rollout", signal.SIGINT),
         case("colocated", "rollout", signal.SIGTERM),
         case("colocated", "save", signal.SIGTERM, on=["0.6.0"]),
-        case("separate", "rollout", signal.SIGINT, on=["0.7.1"]),
+        case("separate", "rollout", signal.SIGINT),
         case("fully_async", "rollout", signal.SIGTERM),
         case("own_loop", "rollout", signal.SIGINT),
         case("own_loop", "rollout", signal.SIGTERM),

@@ -250,6 +250,12 @@ PATCHES = (
         "verl asks agent loops for ReMax's greedy baseline in a way that they do not read.",
     ),
     Patch(
+        "trainer.v1:V1Trainer.__init__",
+        "ReplayBuffer.poll_interval",
+        "0.9.0-",
+        "Each round of dynamic sampling would end with up to 2 s of waiting.",
+    ),
+    Patch(
         "trainer.v1:V1Trainer._watch_sampling",
         "ReplayBuffer.sample",
         "0.9.0-",

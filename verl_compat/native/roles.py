@@ -45,7 +45,7 @@ def must_switch_workers(config: DictConfig) -> bool:
     if choice not in ("auto", "disable"):
         raise ConfigError(
             f"{WORKER_CHOICE} is {choice!r}, but on verl {detect().version} only engine workers can reach a "
-            f"rollout on other GPUs. Set {WORKER_CHOICE}=disable."
+            f"rollout on other GPUs. Set it to 'disable'."
         )
     return choice == "auto"
 

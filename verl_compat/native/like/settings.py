@@ -113,6 +113,7 @@ def _obstacle(config: DictConfig, section: DictConfig, plan: Training) -> str | 
         return f"{name}.loss_agg_mode=token-sum, which that release does not have. Choose another mode"
     if section.loss_agg_mode == NORM_MODE and plan.norm is None and plan.role == "actor" and section.use_dynamic_bsz:
         return f"{NORM_MODE} and {name}.use_dynamic_bsz. Set {name}.loss_scale_factor"
-    if plan.splitting.get("micro_batch_size_per_gpu", 0) is None and choices.uses_engine(config):
+    is_static = plan.splitting.get("use_dynamic_bsz") is False
+    if is_static and section.get("ppo_micro_batch_size") and choices.uses_engine(config):
         return f"{name}.ppo_micro_batch_size. Set {name}.ppo_micro_batch_size_per_gpu in its place"
     return None

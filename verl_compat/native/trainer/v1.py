@@ -26,12 +26,17 @@ if TYPE_CHECKING:
     from verl_compat.trainer.session import Session
 
 
+#: verl looks for finished replies every 2 s. The GPUs idle for up to that long after each round of sampling.
+POLL_SECONDS = 0.4
+
+
 class V1Trainer(Lockstep, PPOTrainerSync):
     def __init__(self, config: DictConfig) -> None:
         # The place of each prompt of this step, by its uid.
         self._places: dict[str, int] = {}
         with _without_verls_filter(config):
             super().__init__(config=config)
+        self.replay_buffer.poll_interval = min(getattr(self.replay_buffer, "poll_interval", 0), POLL_SECONDS)
 
     def init_workers(self) -> None:
         with _without_verls_filter(self.config):
