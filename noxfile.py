@@ -43,7 +43,7 @@ GENERATIONS = ["0.6.1", "0.7.1", RELEASES[-1]]
 RAYS = ["2.41.0", "2.46.0", "2.54.1", "newest"]
 QUICK = "not verl and not cluster and not wheels"
 #: The percentage of branches that the MEASURED sessions must take together.
-COVERAGE_FLOOR = 80
+COVERAGE_FLOOR = 85
 MEASURED = {"core", *(f"tests(verl='{r}')" for r in RELEASES), *(f"engines(verl='{r}')" for r in GENERATIONS)}
 # What must work on verl's main: names, config, `run`, `Workers` and `Rollout`.
 ON_MAIN = ["tests/names", "tests/config", "tests/trainer/test_modes.py", "tests/rollout", "tests/workers"]

@@ -21,6 +21,12 @@ class Filtering(Trainer):
         return True
 
 
+@pytest.fixture(autouse=True)
+def _no_ray(monkeypatch):
+    """A job that is not refused would start a Ray of its own, with none of the test cluster's limits."""
+    monkeypatch.setattr("ray.init", lambda *_, **__: pytest.fail("The job was not refused."))
+
+
 def job(*overrides):
     return build(None, ["actor_rollout_ref.rollout.name=cpu", "data.train_batch_size=2", *overrides]).config
 
@@ -58,7 +64,7 @@ def test_wrong_data_is_refused(arguments, error, message):
         (["algorithm.adv_estimator=remax"], "cannot be used with ReMax"),
         (["reward_model.enable=true"], "as soon as it is sampled|reward_loop.router"),
         (["++data.gen_batch_size=3"], "must be a multiple"),
-        ([f"{FILTER}.enable=true"], "Set algorithm.filter_groups.metric"),
+        ([f"{FILTER}.enable=true", f"{FILTER}.metric=null"], "Set algorithm.filter_groups.metric"),
     ],
 )
 def test_a_filter_that_cannot_work_is_refused(overrides, message):

@@ -53,7 +53,7 @@ def test_each_kind_of_result(job, tiny_prompts):
                 rollout.generate_sequences(prompts[row : row + 1])
 
 
-@pytest.mark.sampled("0.6.1", "0.9.1")
+@pytest.mark.sampled("0.6.1")
 def test_an_agent_loops_own_score_of_nan_is_never_trained_on(job, monkeypatch, tmp_path):
     class Scoring(WithFields):
         async def run(self, sampling_params, **row):

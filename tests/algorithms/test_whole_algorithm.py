@@ -99,6 +99,7 @@ def check(steps, folder):
     assert (folder / "files/checkpoints/latest_checkpointed_iteration.txt").read_text() == "2"
 
 
+@pytest.mark.sampled("0.6.0", "0.7.1", "0.8.0", "0.9.1")
 def test_it_takes_the_same_first_step_on_every_release(job, tmp_path):
     log = tmp_path / "log.jsonl"
 
@@ -130,7 +131,7 @@ def test_verls_own_grpo_gives_those_numbers(job, tmp_path):
     assert (tmp_path / "run/files/checkpoints/global_step_1/actor").is_dir()
 
 
-@pytest.mark.sampled("0.6.1", "0.9.1")
+@pytest.mark.sampled("0.6.1")
 def test_in_separate_mode_and_then_resumed_in_colocated_mode(job, tmp_path):
     check(record(job(*OWN), tmp_path / "run", mode="separate"), tmp_path / "run")
     config = job(*OWN, f"trainer.default_local_dir={tmp_path}/run/files/checkpoints", "trainer.total_training_steps=3")

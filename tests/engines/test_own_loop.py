@@ -21,6 +21,7 @@ def job(tiny_job):
 
 
 @pytest.mark.parametrize("strategy", ["megatron", full("fsdp2"), full("fsdp")])
+@pytest.mark.sampled("0.6.1", "0.7.1")
 def test_a_second_rollout_serves_a_loaded_checkpoint(loop, job, tmp_path, strategy):
     config = job(strategy=strategy)
     with Workers.create(config) as workers:
@@ -64,6 +65,7 @@ def test_a_vllm_inside_the_workers_keeps_its_settings(loop, job):
             assert loop.matches(workers, loop.sample(rollout))
 
 
+@pytest.mark.sampled("0.7.1")
 def test_the_strategies_agree_on_a_batch_from_a_rollout_without_workers(loop, job):
     with Rollout.create(job()) as rollout:
         batch = loop.sample(rollout)

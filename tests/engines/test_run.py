@@ -30,6 +30,7 @@ def test_a_shared_system_prompt_is_served_from_the_trained_weights(train, job, l
 @pytest.mark.parametrize(
     "mode,strategy", [("colocated", "megatron"), full("separate", "fsdp2"), full("colocated", "fsdp")]
 )
+@pytest.mark.sampled("0.7.1")
 def test_tensor_parallel(train, job, mode, strategy):
     sizes = [f"{ROLLOUT}.tensor_model_parallel_size=2", "trainer.n_gpus_per_node=2"]
     if strategy == "megatron":
@@ -78,6 +79,7 @@ def test_a_critic(train, job, mode, strategy):
 
 
 @pytest.mark.parametrize("strategy", ["fsdp", full("fsdp2"), full("megatron")])
+@pytest.mark.sampled("0.6.1")
 def test_save_and_resume(train, job, strategy):
     saving = ["trainer.save_freq=1", *([f"{ACTOR}.checkpoint.async_save=true"] if strategy == "megatron" else [])]
     train(job(TWO_STEPS, *saving, strategy=strategy))
@@ -136,6 +138,7 @@ def test_a_reward_model_on_its_own_pool(train, job, tmp_path, mode):
         assert step["critic/score/max"] > step["critic/score/min"] + 1
 
 
+@pytest.mark.sampled("0.9.1")
 def test_wpi(train, job):
     from verl_compat_adapters.wpi.driver import Driver
     from verl_compat_adapters.wpi.driver_memory import HostMemory

@@ -8,7 +8,7 @@ import pytest
 
 from verl_compat import Rollout, Workers, testing
 
-pytestmark = [pytest.mark.cluster, pytest.mark.engines]
+pytestmark = [pytest.mark.cluster, pytest.mark.engines, pytest.mark.sampled("0.7.1")]
 ROLLOUT = "actor_rollout_ref.rollout"
 SGLANG = f"{ROLLOUT}.name=sglang"
 

@@ -173,7 +173,7 @@ class TestVerlsEntryPoints:
 
 @pytest.mark.cluster
 @pytest.mark.filterwarnings("ignore::verl_compat.VerlCompatWarning")
-@pytest.mark.sampled("0.6.1", "0.9.1")
+@pytest.mark.sampled("0.6.1")
 def test_the_command_line_of_a_far_release_trains(cpu_cluster, tmp_path):
     from verl_compat.testing import tiny_overrides
 

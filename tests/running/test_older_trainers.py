@@ -80,7 +80,7 @@ def test_a_loop_of_its_own_trains_on_fresh_weights(train, tmp_path):
 @pytest.mark.parametrize(
     "source",
     [
-        pytest.param("0.6.1", marks=pytest.mark.sampled("0.8.0")),
+        pytest.param("0.6.1", marks=pytest.mark.full),
         *(pytest.param(source, marks=pytest.mark.full) for source in ("0.7.0", "0.7.1")),
     ],
 )

@@ -63,7 +63,7 @@ def test_two_nodes_stay_on_loopback_and_leave_nothing(shared_cluster, tiny_job, 
 
 
 @pytest.mark.cluster
-@pytest.mark.sampled("0.9.0")
+@pytest.mark.full
 def test_forked_workers_draw_their_own_ids_and_serve_the_job_that_asked(cpu_cluster, tiny_job):
     import ray
 

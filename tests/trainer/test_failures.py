@@ -190,7 +190,7 @@ class TestSmallNodes:
             with pytest.raises(ConfigError, match=r"needs 1 x 2 GPUs.*room for \[1, 1, 1\]"):
                 start()
 
-    @pytest.mark.sampled("0.7.0")
+    @pytest.mark.full
     def test_a_job_waits_while_an_autoscaler_adds_nodes(self, cpu_cluster, tiny_job, caplog, monkeypatch):
         """The test plays the autoscaler: it writes that one's report, and starts a real node once Ray has a request."""
         import ray

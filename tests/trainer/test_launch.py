@@ -133,7 +133,7 @@ def test_a_named_trainer_and_an_agent_loop_from_the_same_script(cpu_cluster, tin
         verl_compat.run(config)
 
 
-@pytest.mark.sampled("0.7.1")
+@pytest.mark.full
 def test_the_example_learns(shared_cluster):
     shared_cluster.stop()
     example = Path(__file__).parents[2] / "examples/train.py"

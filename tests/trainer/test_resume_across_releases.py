@@ -91,7 +91,7 @@ def test_an_old_release_resumes_this_one(shared_cluster, tmp_path):
     check_halves(first, tmp_path)
 
 
-@pytest.mark.sampled("0.9.0")
+@pytest.mark.full
 def test_a_fully_async_job_resumes_with_the_prompts_that_were_on_their_way(cpu_cluster, tiny_job, tmp_path):
     if not verl_compat.has("fully_async"):
         pytest.skip("this wheel has no fully async trainer")
