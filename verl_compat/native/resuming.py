@@ -109,11 +109,14 @@ def _check_data(config: DictConfig, file: Path) -> None:
 def _check_fsdp(config: DictConfig, section: DictConfig, role: Path, contents: list[str]) -> None:
     key, trainer = _KEYS[role.name], config.trainer
     ranks, sizes = trainer.nnodes * trainer.n_gpus_per_node, _world_sizes(role)
-    if not sizes and _has_old_megatron_layout(role):
-        # Changing the strategy would not be enough.
-        _refuse_other_megatron_layout(role)
     if not sizes and (_has_old_megatron_layout(role) or _has_split_megatron_layout(role)):
-        raise ConfigError(f"{role} was saved by Megatron, and {key}.strategy is {section.strategy}. {_SWITCH}")
+        message = f"{role} was saved by Megatron, and {key}.strategy is {section.strategy}. {_SWITCH}"
+        try:
+            _refuse_other_megatron_layout(role)
+        except ConfigError as layout:
+            # Changing the strategy would not be enough.
+            message += f" {layout}"
+        raise ConfigError(message)
     if sizes and ranks not in sizes:
         raise ConfigError(
             f"{role} was saved with world size {min(sizes)}, and this job has world size {ranks} (trainer.nnodes x "
