@@ -46,13 +46,13 @@ class Timed(verl_compat.Trainer):
 
         native, session = self.native, self.native.session
         actors.in_each(native.actor_rollout_wg.workers, count_forward_passes)
-        self.time(native, "_complete_metrics", "_show", "_read")
+        self.time(native, "_complete_metrics", "_show")
         self.time(session, "learn_from", "_keeps")
         self.time(session.algorithm, "batch_reward")
         if hasattr(native, "replay_buffer"):
             from verl_compat.native.trainer import v1_batch
 
-            self.time(v1_batch, "write_scores")
+            self.time(v1_batch.Replies, "read", "rescore")
 
     def time(self, owner, *names):
         def timed(function):
@@ -94,7 +94,7 @@ def main():
     sides = {
         "neither": ([], Timed, {}),
         f"like={other}": ([f"+verl_compat.like={other}"], Timed, {}),
-        "all hooks": (own, AllHooks, {"batch_reward": lambda batch: batch.batch["rm_scores"].sum(-1)}),
+        "all hooks": (own, AllHooks, {"batch_reward": lambda batch: batch.batch["rm_scores"].sum(-1) / 2}),
     }
     print(f"verl {verl_compat.detect().version}, median of {steps - WARM_UP_STEPS - 1} steps")
     with tempfile.TemporaryDirectory() as folder, cpu_cluster(gpus=1):

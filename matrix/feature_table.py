@@ -34,7 +34,9 @@ FEATURES = (
     Feature("`doctor`", "doctor."),
     Feature("`build`, and translated settings taking effect", "config."),
     Feature("Trinity's configs", "config.test_trinity_releases"),
-    Feature("rllm's `sync_config`", "adapters.test_rllm"),
+    Feature("rllm's `sync_config`", "adapters.rllm.test_sync"),
+    Feature("rllm trains, unedited", "adapters.rllm.test_real_rllm"),
+    Feature("Trinity trains, unedited", "adapters.trinity.test_real_trinity"),
     Feature("`Rollout`, `Workers`, `AgentLoop`", "rollout.test_hybrid"),
     Feature("Standalone replicas", "rollout.test_construction.test_standalone"),
     Feature(

@@ -14,6 +14,12 @@ CHECKPOINT_ENGINES = {
     "object_store": "verl_compat.trainer.object_store:ObjectStoreEngine",
     "wpi": "verl_compat_adapters.wpi:WPICheckpointEngine",
 }
+#: Modules of other projects that `aliases.install()` mends. Each function returns the names to replace in its module.
+PROJECT_MENDS = {
+    "rllm.trainer.verl.utils": "verl_compat_adapters.rllm.mends:in_utils",
+    "rllm.trainer.verl.verl_backend": "verl_compat_adapters.rllm.mends:in_backend",
+    "trinity.trainer.verl.config": "verl_compat_adapters.trinity.mends:in_config",
+}
 #: The upstream plugins that those engines replace.
 _REPLACED_PLUGINS = {"wpi_verl_plugin": "wpi"}
 #: Modules with a `job_variables()` and a `pinning_required_by()`.

@@ -9,6 +9,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import trained
+from trained import GAP, logged
 
 from verl_compat.aliases.source import Source
 from verl_compat.testing import engines
@@ -16,8 +18,6 @@ from verl_compat.testing import engines
 PROJECT = Path(__file__).with_name("older")
 #: A clone of verl's repository, with its tags. The recipes are in no wheel.
 CLONE = "VERL_COMPAT_VERL_CLONE"
-#: One missed sync gives about 5e-3.
-GAP = 1e-3
 
 pytestmark = pytest.mark.cluster
 
@@ -47,17 +47,8 @@ def train(cpu_cluster, tmp_path):
     return train
 
 
-def logged(result, name):
-    return [float(value) for value in re.findall(rf" {name}:(?:np\.float\d+\()?([-\d.e]+)", result.stdout)]
-
-
 def assert_trained(result, gap="training/rollout_probs_diff_max", most=GAP):
-    norms, losses, gaps = (logged(result, name) for name in ("actor/grad_norm", "actor/kl_loss", gap))
-    print(norms, losses, gaps)
-    assert len(norms) == len(gaps) == 3
-    assert min(norms) > 0
-    assert losses[0] < 1e-4 < losses[-1]
-    assert max(gaps) < most
+    trained.assert_trained(*(logged(result.stdout, name) for name in ("actor/grad_norm", "actor/kl_loss", gap)), most)
 
 
 @pytest.mark.sampled("0.9.1")
@@ -77,20 +68,15 @@ def test_a_loop_of_its_own_trains_on_fresh_weights(train, tmp_path):
     assert "Add --like 0.6.1 to keep the numbers" in result.stderr
 
 
-@pytest.mark.parametrize(
-    "source",
-    [
-        pytest.param("0.6.1", marks=pytest.mark.full),
-        *(pytest.param(source, marks=pytest.mark.full) for source in ("0.7.0", "0.7.1")),
-    ],
-)
+@pytest.mark.full
+@pytest.mark.parametrize("source", ["0.6.1", "0.7.0", "0.7.1"])
 def test_verls_loop_trains_a_subclass_of_the_worker_with_the_older_maths(train, source):
     warm_up = "actor_rollout_ref.actor.optim.lr_warmup_steps=1"
     result = train(source, "own_runner.py", warm_up, "trainer.test_freq=3", options=["--like", source])
     assert_trained(result)
     assert "BUILT actor_rollout" in result.stdout
     # The legacy workers log the rate of this step, and the engine workers that of the next.
-    assert logged(result, "actor/lr") == [0, 0.01, 0.01]
+    assert logged(result.stdout, "actor/lr") == [0, 0.01, 0.01]
     assert re.search(r"val-\w+/letters/reward/mean@1", result.stdout)
     assert "--like" not in result.stderr
 

@@ -78,6 +78,14 @@ CONTRACTS = (
         "0.7.1-0.7.1",
         "It must agree with that manager on whether the servers sleep, and 0.9.0 renames `trainer`.",
     ),
+    *_each("experimental.agent_loop.agent_loop", "AgentLoopBase", "agent_loop", "0.6.0-0.6.1", "It called init_class."),
+    *_each(
+        "experimental.agent_loop.agent_loop",
+        "AsyncLLMServerManager",
+        "agent_loop",
+        CARRIED,
+        "Agent loops name it as the type of their client. Building one raises.",
+    ),
     # Reward.
     *_each(
         "trainer.ppo.reward",

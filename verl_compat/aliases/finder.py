@@ -10,6 +10,7 @@ from functools import cached_property, partial
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
+from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
 
@@ -18,8 +19,12 @@ from verl_compat.aliases.refusal import refusal
 from verl_compat.aliases.resolve import Resolver, is_known
 from verl_compat.catalog.stable_names import RECIPE
 from verl_compat.catalog.stored import all_modules
+from verl_compat.cluster import uv_run
 from verl_compat.detection import detect
 from verl_compat.native import lookup
+from verl_compat.shipped import PROJECT_MENDS
+
+_MENDS = {**PROJECT_MENDS, uv_run.MODULE: "verl_compat.aliases.propagation:in_uv_hook"}
 
 
 class AliasFinder(MetaPathFinder):
@@ -37,6 +42,8 @@ class AliasFinder(MetaPathFinder):
     def attach(self) -> None:
         sys.meta_path.insert(0, self)
         self._extend_loaded()
+        for name in _MENDS.keys() & sys.modules.keys():
+            self._mend(sys.modules[name])
 
     def keep_contracts_of(self, source: str) -> None:
         self.source = source
@@ -62,19 +69,26 @@ class AliasFinder(MetaPathFinder):
                 vars(module)["__getattr__"].remove(module)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if not _is_watched(name):
+        if not _is_watched(name) and name not in _MENDS:
             return None
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         if spec := next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None):
             if spec.loader is not None:
-                spec.loader = _ThenLoader(spec.loader, self._extend)
+                spec.loader = _ThenLoader(spec.loader, self._mend if name in _MENDS else self._extend)
             return spec
+        if name in _MENDS:
+            return None
         if name == "recipe" or self._has_contracts(name) or self._resolver.has_anything_of(name):
             return ModuleSpec(name, _StandInLoader(self._supply), is_package=True)
         # importlib.util.find_spec asks whether a module is there, and None is the answer to that.
         if is_known(name) and sys._getframe(2).f_globals.get("__name__") != "importlib.util":
             raise refusal(name)
         return None
+
+    def _mend(self, module: ModuleType) -> None:
+        for name, value in resolve_name(_MENDS[module.__name__])(module).items():
+            self._undo.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, value)
 
     def _has_contracts(self, module: str) -> bool:
         return self.source is not None and contracts.lie_within(module, self.source)

@@ -7,9 +7,11 @@ import sys
 import warnings
 from collections.abc import Mapping
 from pkgutil import resolve_name
+from types import ModuleType
 from typing import Any
 
 from verl_compat.aliases.source import ALLOW_LOSS, SOURCE
+from verl_compat.cluster import uv_run
 from verl_compat.cluster.environment import EXTERNAL_MODULES, join_modules, split_modules
 from verl_compat.errors import VerlCompatWarning
 from verl_compat.native.like.settings import VARIABLE as LIKE
@@ -47,6 +49,16 @@ def stop() -> None:
 def add_to_runtime_env(runtime_env: Mapping[str, Any] | None) -> dict[str, Any]:
     if earlier := os.environ.get(_EARLIER_HOOK):
         runtime_env = resolve_name(earlier)(runtime_env)
+    return _with_aliases(runtime_env)
+
+
+def in_uv_hook(module: ModuleType) -> dict[str, Any]:
+    """Under `uv run`, Ray calls that hook in place of ours."""
+    rays = uv_run.without_nulls(module.hook)
+    return {"hook": lambda runtime_env: _with_aliases(rays(runtime_env))}
+
+
+def _with_aliases(runtime_env: Mapping[str, Any] | None) -> dict[str, Any]:
     extended = dict(runtime_env or {})
     ours = {name: os.environ[name] for name in (LIKE, SOURCE, ALLOW_LOSS) if name in os.environ}
     variables = {**ours, **(extended.get("env_vars") or {})}

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
+import sysconfig
+from importlib.metadata import entry_points
 from typing import NoReturn
 
 import click
@@ -37,15 +40,17 @@ from verl_compat.running.shell import interception, script
 def command(source: str | None, like: str | None, allow_loss: bool, is_module: bool, words: tuple[str, ...]) -> None:
     """Run unmodified code on the installed verl.
 
-    Starts a Python script or module, or each verl job of a shell script, with aliases on and its Hydra overrides
-    translated. With --from, an older trainer keeps that release's workers and config. A Python job takes this
-    process's place, so its exit status and signals are its own.
+    Starts a Python script, module or installed command, or each verl job of a shell script, with aliases on and its
+    Hydra overrides translated. With --from, an older trainer keeps that release's workers and config. A Python job
+    takes this process's place, so its exit status and signals are its own.
     """
     if not words or words[0].startswith("-"):
         raise click.UsageError(f"No such option: {printable(words[0])}" if words else "Give a SCRIPT or -m MODULE.")
     program, *arguments = words
     source = source and parse_release(source)
     like = None if like is None else same_numbers.check_release(like, arguments)
+    if not is_module and not os.path.isfile(program) and entry_points(group="console_scripts", name=program):
+        program = shutil.which(program, path=sysconfig.get_path("scripts")) or shutil.which(program) or program
     if not is_module and not os.path.isfile(program):
         name = os.path.basename(program)
         hint = " Leave `python` out." if name.startswith("python") else " Leave `bash` out." * (name == "bash")
@@ -61,7 +66,7 @@ def command(source: str | None, like: str | None, allow_loss: bool, is_module: b
     translated, contracts = plan(Program(program, is_module), arguments, source, like)
     _tell(*translated.changes)
     _stop_on(translated.losses, allow_loss, f"on verl {version}")
-    variables = {LIKE: like, SOURCE: contracts, ALLOW_LOSS: "1" if contracts and allow_loss else None}
+    variables = {LIKE: like, SOURCE: contracts, ALLOW_LOSS: "1" if allow_loss else None}
     os.environ.update({name: value for name, value in variables.items() if value})
     flags = interception.split_python_command(sys.orig_argv[1:])[0]
     job = [*(["-m"] if is_module else []), translated.module or program, *translated.arguments]

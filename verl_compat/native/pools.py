@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from verl_compat.cluster import pinning, placement, signals
+from verl_compat.cluster import pinning, placement, signals, uv_run
 from verl_compat.native import choices, traits
 
 if TYPE_CHECKING:
@@ -37,7 +37,8 @@ def _start_or_join(config: DictConfig) -> None:
     arguments = [config] if traits.RUNTIME_ENV_TAKES_CONFIG else []
     options = OmegaConf.merge({"runtime_env": get_ppo_ray_runtime_env(*arguments)}, config.ray_kwargs.ray_init)
     plain: Any = OmegaConf.to_container(options, resolve=True)
-    ray.init(**plain)
+    with uv_run.taking_verls_runtime_env():
+        ray.init(**plain)
 
 
 def create_pool(name: str, shape: list[int], cleanup: ExitStack) -> Any:

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from verl_compat.catalog import config_files, config_keys
 from verl_compat.check.launch import jobs
@@ -40,6 +40,8 @@ class Translated(NamedTuple):
     losses: list[str]
     #: The module to start in place of verl's, which would not read some of the keys.
     module: str | None = None
+    #: The settings that the losses are of, as far as the arguments and the composed config tell.
+    lost_keys: frozenset[str] = frozenset()
 
 
 def translate_arguments(
@@ -78,7 +80,9 @@ def translate_arguments(
         changes += _differences(given, overrides)
     if like and (tree or program.is_verls):
         new = same_numbers.with_override(new, like, after=overrides)
-    translated = Translated(new, changes + notes, losses + ([] if tree else _faults_of_own_config(arguments, name)))
+    losses += [] if tree else _faults_of_own_config(arguments, name)
+    lost_keys = frozenset(change.key for change in job.changes if change.lost)
+    translated = Translated(new, changes + notes, losses, lost_keys=lost_keys)
     return _with_our_keys(translated, module or "", name) if program.is_verls else translated
 
 
@@ -153,6 +157,12 @@ class _Translation:
         return not self.tree or prefix == "~" or hydra_takes(Setting(key, 0, 0, prefix, is_added=is_added), self.tree)
 
 
+def settings_in(arguments: Sequence[str]) -> dict[str, Any]:
+    """The values that the overrides give to verl's keys."""
+    given = parse_overrides([word for word in arguments if _is_verls(word) and not word.startswith("~")])
+    return {key: value for override in given for key, value in override.values.items()}
+
+
 def _is_trainer(module: str | None) -> bool:
     entry = config_files.entry_points(detect().release).get(module or "")
     return entry is not None and entry.config_name.endswith("ppo_trainer")
@@ -160,7 +170,7 @@ def _is_trainer(module: str | None) -> bool:
 
 def _with_our_keys(translated: Translated, module: str, name: str) -> Translated:
     """Has `verl_compat.run` train in place of verl's entry point, if the job has keys that only it reads."""
-    arguments, changes, losses, _ = translated
+    arguments, changes, losses, *_ = translated
     given = parse_overrides([word for word in arguments if _OVERRIDE.match(word) and not word.startswith("~")])
     ours = jobs.only_run_reads({k: v for one in given for k, v in one.values.items()}, module, detect().release)
     if not ours:

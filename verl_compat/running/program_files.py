@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
@@ -11,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 _NOT_THE_PROJECTS = ("verl", "verl_compat", "verl_compat_adapters")
+_CLASS_IN_YAML = re.compile(r"""^[^#\n]*\b(?:_target_|class_name)["']?: *["']?([\w.]+)""", re.MULTILINE)
 
 
 @dataclass
@@ -44,6 +47,17 @@ def reachable(entries: Iterable[Path], package: str = "") -> ProgramFiles:
                 if top not in _NOT_THE_PROJECTS:
                     waiting += _files_of(name, roots if top == package else own_roots)
     return found
+
+
+def plugged_in(values: Iterable[object]) -> Iterator[Path]:
+    """The files that verl loads for these settings: by their path, or by a class in a YAML file of tools or loops."""
+    for path in (Path(value) for value in values if isinstance(value, str) and os.path.isfile(value)):
+        if path.suffix == ".py":
+            yield path
+        elif path.suffix in (".yaml", ".yml"):
+            for name in _CLASS_IN_YAML.findall(path.read_text("utf-8-sig", "replace")):
+                if name.partition(".")[0] not in _NOT_THE_PROJECTS:
+                    yield from _files_of(name, map(Path, sys.path))
 
 
 def _imported(tree: ast.Module) -> Iterator[tuple[int, str]]:

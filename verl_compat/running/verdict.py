@@ -51,6 +51,8 @@ class Verdict(NamedTuple):
     obstacles: list[str]
     #: The calls that synced the weights on the older release, and would not without its contracts.
     stale_weights: list[str]
+    #: The obstacles that are imports at the top of a file, so that the file cannot be loaded.
+    failing_imports: list[str]
 
 
 def judge(files: ProgramFiles, source: str, target: str, *, has_own_config: bool, like: bool) -> Verdict:
@@ -66,7 +68,14 @@ def judge(files: ProgramFiles, source: str, target: str, *, has_own_config: bool
     generating = [one for one in left if one.subject.endswith("generate_sequences") and one.rule != "missing-member"]
     stale = [] if not generating or _syncs_itself(files) else list(map(_worded, generating))
     uses_alias = files.imports_any(RECIPE) and not any(RECIPE.partition(".")[2] in file.parts for file in files.trees)
-    return Verdict(is_needed and not uses_alias and not files.imports_any(*_NOT_OLDER), obstacles, stale)
+    failing = [_worded(one) for one in left if one not in absorbed and _is_top_import(one, files)]
+    return Verdict(is_needed and not uses_alias and not files.imports_any(*_NOT_OLDER), obstacles, stale, failing)
+
+
+def _is_top_import(finding: Finding, files: ProgramFiles) -> bool:
+    tree = files.trees.get(finding.path)
+    imports = (node for node in (tree.body if tree else ()) if isinstance(node, ast.Import | ast.ImportFrom))
+    return any(node.lineno <= finding.line <= (node.end_lineno or 0) for node in imports)
 
 
 def contracts_absorb(finding: Finding, source: str) -> bool:
@@ -117,7 +126,7 @@ def _in_subclasses(files: ProgramFiles, source: str) -> Iterator[str]:
         if "workers" in adapters:
             for line, problem in sorted(insides.reaches(node, source))[:1]:
                 yield f"{shown(file)}:{line}: {problem}. {insides.ADVICE}"
-        elif "rollout" in adapters:
+        elif "rollout" in adapters or any(path and path.endswith(":AsyncLLMServerManager") for path in bases):
             yield (
                 f"{shown(file)}:{node.lineno}: {node.name} extends a manager whose insides have changed. "
                 "Write an agent loop with verl_compat.register_agent_loop."

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import os
+import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from verl_compat.catalog.maths import KEY, Maths, Rule, maths_of
+from verl_compat.catalog.maths import KEY, Maths, OtherMathsWarning, Rule, maths_of
+from verl_compat.detection import detect
 from verl_compat.errors import ConfigError
 from verl_compat.native import choices
 from verl_compat.native.settings import put
@@ -48,6 +51,19 @@ def chosen(config: DictConfig) -> Maths | None:
 
     release = OmegaConf.select(config, KEY)
     return None if release is None else maths_of(release)
+
+
+def compare_unmatched(project: str, written_for: str, rules: Iterable[Rule]) -> None:
+    """For a project that drives verl's workers itself, so that `like` cannot reach them. `rules` bear on its job."""
+    like, installed = os.environ.get(VARIABLE), detect().release
+    differing = maths_of(like or written_for).rules ^ maths_of(installed).rules
+    if not (names := dict.fromkeys(rule.value[1] for rule in rules if rule in differing)):
+        return
+    message = f"{project} gives other numbers on verl {installed} than on {like or written_for}: {'; '.join(names)}."
+    advice = f"--like cannot change that in {project}'s trainer. Pass --like {installed} to accept the new numbers."
+    if like:
+        raise ConfigError(f"{message} {advice}")
+    warnings.warn(f"{message} {advice}", OtherMathsWarning, stacklevel=2)
 
 
 def prepare(config: DictConfig) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from verl_compat.cluster import uv_run
 from verl_compat.native import traits
 
 if TYPE_CHECKING:
@@ -24,11 +25,12 @@ def launch(config: DictConfig, start: Start) -> None:
 
     if traits.CHOOSES_DEVICE:
         device.auto_set_device(config)
-    if traits.LAUNCHER_TAKES_RUNNER:
-        main_ppo.run_ppo(config, task_runner_class=_TaskRunner(start, {}))
-    else:
-        with mock.patch.object(main_ppo, "TaskRunner", _TaskRunner(start, {})):
-            main_ppo.run_ppo(config)
+    with uv_run.taking_verls_runtime_env():
+        if traits.LAUNCHER_TAKES_RUNNER:
+            main_ppo.run_ppo(config, task_runner_class=_TaskRunner(start, {}))
+        else:
+            with mock.patch.object(main_ppo, "TaskRunner", _TaskRunner(start, {})):
+                main_ppo.run_ppo(config)
 
 
 class _TaskRunner:

@@ -14,9 +14,7 @@ from verl.trainer.main_ppo import TaskRunnerV1
 from verl.trainer.ppo.v1 import trainer_base
 from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 
-from verl_compat.native import (
-    actors,
-)
+from verl_compat.native import actors
 from verl_compat.native.like import order
 from verl_compat.native.reward import contract
 from verl_compat.native.trainer import parts, place_in_data, v1_batch
@@ -63,9 +61,9 @@ class V1Trainer(Lockstep, PPOTrainerSync):
         def sample_and_score(**request: Any) -> tuple[Any, dict[str, Any]]:
             batch, metrics = sample(**request)
             self._sort(batch)
+            self._replies = v1_batch.Replies(self.config.actor_rollout_ref.rollout, self.tokenizer.pad_token_id)
             if algorithm.batch_reward:
-                algorithm.batch_reward(scored := self._read(batch))
-                v1_batch.write_scores(batch, scored)
+                self._replies.rescore(batch, algorithm.batch_reward)
             return batch, metrics
 
         def sample_step(**request: Any) -> tuple[Any, dict[str, Any]]:
@@ -102,7 +100,7 @@ class V1Trainer(Lockstep, PPOTrainerSync):
             batch, of_round = sample(**{**request, "batch_size": request["batch_size"] * batches})
             rounds.append(batch)
             metrics.update(of_round)
-            return self._read(batch)
+            return self._replies.read(batch)
 
         kept = self.session.fill(sample_round, self.steps_per_epoch)
         tags = {key: tag for batch in rounds for key, tag in zip(batch.keys, batch.tags, strict=True)}
@@ -127,9 +125,6 @@ class V1Trainer(Lockstep, PPOTrainerSync):
 
         batch.reorder(sorted(range(len(batch)), key=place))
 
-    def _read(self, batch: Any) -> Any:
-        return v1_batch.read(batch, self.config.actor_rollout_ref.rollout, self.tokenizer.pad_token_id)
-
     def _balance_batch(self, batch: Any, metrics: dict[str, Any], *args: Any, **options: Any) -> Any:
         if self.like:
             self.like.note_lengths(*([tag[key] for tag in batch.tags] for key in ("prompt_len", "response_len")))
@@ -148,7 +143,7 @@ class V1Trainer(Lockstep, PPOTrainerSync):
         estimate = trainer_base.compute_advantage_for_multi_trajectories
 
         def compute_advantage(data: Any, *args: Any, **options: Any) -> Any:
-            contract.require_finite(data.batch["token_level_scores"], lambda: self._read(self._batch))
+            contract.require_finite(data.batch["token_level_scores"], lambda: self._replies.read(self._batch))
             data = self._estimate(estimate, data, *args, **options)
             if self.session.wants_batch:
                 self._show(data.batch)
@@ -158,7 +153,7 @@ class V1Trainer(Lockstep, PPOTrainerSync):
 
     def _show(self, tensors: Any) -> None:
         """`tensors` are the few that verl has read, as wide as the longest reply. It writes the advantages back."""
-        batch = self._read(self._batch)
+        batch = self._replies.read(self._batch)
         width, narrow = batch.batch["responses"].shape[1], tensors["response_mask"].shape[1]
         batch.batch.update({key: v1_batch.padded(tensor, width) for key, tensor in tensors.items()})
         before = {key: batch.batch[key].clone() for key in v1_batch.PER_TOKEN if key in batch.batch}

@@ -100,15 +100,23 @@ def translated(part: Any) -> Any:
     return OmegaConf.select(config, key, default=part) if key else config
 
 
-def is_sync(config: DictConfig) -> bool:
-    return source.current().tokenizes_rows and OmegaConf.select(config, f"{ROLLOUT}.mode") == "sync"
+def is_sync(config: DictConfig, written_for: source.Source | None = None) -> bool:
+    return (written_for or source.current()).tokenizes_rows and OmegaConf.select(config, f"{ROLLOUT}.mode") == "sync"
 
 
-def loops_score(config: DictConfig) -> bool:
+def loops_score(config: DictConfig, written_for: source.Source | None = None) -> bool:
     """Whether agent loops scored each reply by themselves, so that the trainer's `reward_fn` only read the scores."""
-    if source.current().release == "0.6.0":
+    if (written_for or source.current()).release == "0.6.0":
         return False  # They did, but with the trainer's own kind of manager, which only the trainer has now.
-    return not is_sync(config) and OmegaConf.select(config, "reward_model.use_reward_loop") is not False
+    return not is_sync(config, written_for) and OmegaConf.select(config, "reward_model.use_reward_loop") is not False
+
+
+def taken_over(config: DictConfig, written_for: source.Source) -> set[str]:
+    """The keys and sections that the older trainer carries out, so that the installed verl need not."""
+    ours = {*_OURS, *(_OURS_IF_SYNC if is_sync(config, written_for) else ())}
+    if written_for.scores_in_trainer and not loops_score(config, written_for):
+        ours.update(_OURS_IF_TRAINER_SCORES)
+    return ours
 
 
 def check_at_start(config: DictConfig) -> None:
@@ -133,9 +141,7 @@ def _translate(snapshot: _Snapshot, written_for: source.Source) -> _Translated:
     values = snapshot.values
     older: Any = OmegaConf.create(nest(values))
     _refuse_switches(older, written_for)
-    ours = {*_OURS, *(_OURS_IF_SYNC if is_sync(older) else ())}
-    if written_for.scores_in_trainer and not loops_score(older):
-        ours.update(_OURS_IF_TRAINER_SCORES)
+    ours = taken_over(older, written_for)
     schema = schema_for(values, written_for.release, None)
     chosen = {
         key: _resolved(older, key) if any(f"${{{name}" in str(value) for name in ours - {"hydra"}) else value

@@ -10,11 +10,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from verl_compat.errors import ConfigError
+from verl_compat.shipped import PROJECT_MENDS
 
 #: The options of `verl-compat run`, and the file to create when a job is seen, as JSON.
 SCRIPT = "VERL_COMPAT_SCRIPT"
 _PYTHON = re.compile(r"(?:.*/)?python[\d.]*")
-_IMPORTS_VERL = re.compile(rb"^\s*(?:from|import)\s+verl\b", re.MULTILINE)
+_PACKAGES = "|".join({"verl", *(module.partition(".")[0] for module in PROJECT_MENDS)})
+_IMPORTS_VERL = re.compile(rf"^\s*(?:from|import)\s+(?:{_PACKAGES})\b".encode(), re.MULTILINE)
 
 
 def take_over() -> None:

@@ -15,6 +15,12 @@ def _no_fp8(*_: Any, **__: Any) -> NoReturn:
     raise NotImplementedError("cpu_cluster cannot read FP8 weights.")
 
 
+def _set_rng_state(state: Any, **_: Any) -> None:
+    import torch
+
+    torch.set_rng_state(state)
+
+
 @contextmanager
 def when_initialized() -> Iterator[None]:
     """CUDA is pretended only in a process that has become a Megatron rank."""
@@ -26,6 +32,7 @@ def when_initialized() -> Iterator[None]:
         from verl_compat.testing.backend.megatron_plugin import checkpoints, cuda, layers
 
         stack.enter_context(cuda.sent_to_cpu())
+        stack.enter_context(mock.patch("megatron.core.tensor_parallel.random._set_cuda_rng_state", _set_rng_state))
         stack.enter_context(layers.in_place_of_transformer_engine())
         stack.enter_context(checkpoints.with_plain_adam())
         initialize(*args, **options)

@@ -1,4 +1,4 @@
-"""Megatron names CUDA in hundreds of places. Here that name means the CPU."""
+"""For code that names CUDA, as Megatron does in hundreds of places. Here that name means the CPU."""
 
 from __future__ import annotations
 
@@ -47,9 +47,6 @@ def sent_to_cpu() -> Iterator[None]:
     changes = (
         mock.patch.dict(vars(torch.cuda), {**MISSING_FUNCTIONS, **shared, **random_state}),
         mock.patch.multiple(torch.cuda.random, **random_state),
-        mock.patch(
-            "megatron.core.tensor_parallel.random._set_cuda_rng_state", lambda state, **_: torch.set_rng_state(state)
-        ),
         mock.patch.multiple(torch, **factories),
         mock.patch.multiple(torch.Tensor, cuda=_same, to=_on_cpu(torch.Tensor.to), type=_type_name),
         mock.patch.object(torch.nn.Module, "cuda", _same),

@@ -48,7 +48,10 @@ class Platform(CpuPlatform):
         if vllm_config.model_config is not None:
             vllm_config.model_config.disable_cascade_attn = True
         vllm_config.cache_config.block_size = BLOCK_SIZE
-        vllm_config.parallel_config.worker_cls = f"{__package__}.worker.Worker"
+        if not (asked := vllm_config.parallel_config.worker_cls).startswith(f"{__package__}."):
+            # A project's own worker keeps its methods: see `worker.__getattr__`.
+            name = "Worker" if asked == "auto" or asked.startswith("vllm.") else asked.replace(".", "/")
+            vllm_config.parallel_config.worker_cls = f"{__package__}.worker.{name}"
         # It overlaps the scheduler with a CUDA stream.
         vllm_config.scheduler_config.async_scheduling = False
         compilation = vllm_config.compilation_config

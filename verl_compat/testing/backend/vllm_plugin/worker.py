@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
+from pkgutil import resolve_name
 from typing import Any
 from unittest import mock
 
@@ -78,3 +79,11 @@ class Worker(CPUWorker):
             return function(*args, **options)
 
         return checked
+
+
+def __getattr__(name: str) -> type:
+    """`package/module/Class` is that subclass of vLLM's GPU worker, with ours between the two."""
+    if "/" not in name:
+        raise AttributeError(name)
+    own = resolve_name(name.replace("/", "."))
+    return type(own.__name__, (own, Worker), {})

@@ -1,0 +1,48 @@
+"""What `verl-compat run` changes in Trinity's modules as they are imported. Trinity's own code does the rest."""
+
+import os
+import sys
+import warnings
+from types import ModuleType
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from verl_compat.aliases.source import ALLOW_LOSS
+from verl_compat.catalog.maths import Rule
+from verl_compat.config import translate
+from verl_compat.errors import ConfigError, VerlCompatWarning
+from verl_compat.native.like.settings import compare_unmatched
+
+#: Trinity 0.6.0 has another backend for the releases before this one.
+WRITTEN_FOR = "0.8.0"
+# Trinity has its own policy loss, advantages and order of replies. Only the critic's loss is verl's.
+_CRITIC_RULES = (Rule.WHOLE_BATCH_VALUE_LOSS, Rule.SUMMED_VALUE_LOSS)
+
+
+def in_config(module: ModuleType) -> dict[str, Any]:
+    if not hasattr(module, "build_verl_config"):
+        return {}
+    trinitys = module.build_verl_config
+    return {"build_verl_config": lambda global_config: for_installed_verl(trinitys(global_config))}
+
+
+def for_installed_verl(config: DictConfig) -> DictConfig:
+    """The result of Trinity's `build_verl_config`, translated, and in the same flat shape."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", VerlCompatWarning)
+        result = translate(config, source=WRITTEN_FOR)
+    if (losses := [change.message for change in result.changes if change.lost]) and not os.environ.get(ALLOW_LOSS):
+        raise ConfigError("\n".join([*losses, "Change that in Trinity's config, or pass --allow-loss."]))
+    compare_unmatched("Trinity", WRITTEN_FOR, _CRITIC_RULES if config.critic.enable else ())
+    tree: Any = OmegaConf.to_container(result.config)
+    flat = OmegaConf.create({**tree.pop("actor_rollout_ref"), **tree}, flags={"allow_objects": True})
+    for role in ("actor", "ref", "critic"):
+        if OmegaConf.select(flat, f"{role}.profiler.tool_config") is None:
+            # Trinity leaves it out, and from 0.9.0 the workers look into it.
+            OmegaConf.update(flat, f"{role}.profiler.tool_config", {})
+    if (clip := flat.actor.optim.clip_grad) != config.actor.optim.clip_grad:
+        losses.append(f"Gradients are clipped at trainer.grad_clip={clip}. Trinity alone would not pass that on.")
+    for note in losses:
+        print(f"verl-compat: {note}", file=sys.stderr)
+    return flat

@@ -1,0 +1,19 @@
+"""Reads a job's console log, and judges its three steps."""
+
+import re
+
+#: One missed sync gives about 5e-3.
+GAP = 1e-3
+
+
+def logged(text, name):
+    return [float(value) for value in re.findall(rf"[ ']{name}(?::|': )(?:np\.float\d+\()?([-\d.e]+)", text)]
+
+
+def assert_trained(norms, kl_losses, gaps, most=GAP):
+    """`gaps` are between the served probabilities and the trained ones."""
+    print(norms, kl_losses, gaps)
+    assert len(norms) == len(gaps) == 3
+    assert min(norms) > 0
+    assert kl_losses[0] < 1e-4 < kl_losses[-1]
+    assert max(gaps) < most
