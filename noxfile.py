@@ -25,6 +25,7 @@ import feature_table
 from branch_coverage import Coverage
 from pass_table import PassTable
 from shared_bytecode import SharedBytecode
+from verl_compat.catalog.releases import pins_file
 from verl_compat.testing.nox import RELEASES, install_verl, prepare_session
 from wheels import TORCH
 
@@ -41,6 +42,20 @@ ON_VERL = ["cluster", "verl and not cluster"]
 GENERATIONS = ["0.6.1", "0.7.1", RELEASES[-1]]
 # The oldest that verl allows, the two that its images pin, and the newest.
 RAYS = ["2.41.0", "2.46.0", "2.54.1", "newest"]
+# The release that rllm and Trinity were written for, and the newest.
+PROJECT_RELEASES = ["0.8.0", RELEASES[-1]]
+# What the two import as they train. Their own lists add dashboards, clients of services and a CUDA torch.
+PROJECT_NEEDS = [
+    "aiosqlite",
+    "fire",
+    "greenlet",
+    "jsonlines",
+    "math_verify",
+    "nvidia-ml-py",
+    "polars",
+    "sqlalchemy",
+    "word2number",
+]
 QUICK = "not verl and not cluster and not wheels"
 #: The percentage of branches that the MEASURED sessions must take together.
 COVERAGE_FLOOR = 85
@@ -135,6 +150,34 @@ def trinity(session: nox.Session, trinity: str, verl: str) -> None:
     session.install("--no-deps", "--target", folder, f"trinity-rft=={trinity}")
     with shared_bytecode(session):
         session.run("python", "tests/config/export_trinity.py", folder)
+
+
+def train_project(session: nox.Session, verl: str, tests: str, *packages: str) -> None:
+    """Both projects need transformers 5 and a new vLLM, so each verl runs on the newest release's pins."""
+    install_for_tests(session, RELEASES[-1], engines=True)
+    session.install(*PROJECT_NEEDS, "-c", str(pins_file(RELEASES[-1])))
+    session.install("--no-deps", f"verl=={verl}", *packages)
+    feature_table.record(verl, run_pytest(session, ["cluster"], "--full", tests))
+
+
+@nox.session(tags=["projects"])
+@nox.parametrize("verl", PROJECT_RELEASES)
+def trinity_trains(session: nox.Session, verl: str) -> None:
+    """Trinity-RFT's wheel trains, unedited, on real vLLM."""
+    train_project(session, verl, "tests/adapters/trinity/test_real_trinity.py", "trinity-rft==0.6.0")
+
+
+@nox.session(tags=["projects"])
+@nox.parametrize("verl", PROJECT_RELEASES)
+def rllm_trains(session: nox.Session, verl: str) -> None:
+    """The rllm in RLLM_CHECKOUT trains, unedited, on real vLLM. It has no published package."""
+    checkout = Path(os.environ.get("RLLM_CHECKOUT", ""))
+    if not (checkout / "rllm" / "trainer").is_dir():
+        session.error("Set RLLM_CHECKOUT to the top folder of a checkout of rllm.")
+    session.env["PYTHONPATH"] = os.pathsep.join(
+        str(checkout.resolve() / part) for part in ("", "rllm-model-gateway/src")
+    )
+    train_project(session, verl, "tests/adapters/rllm/test_real_rllm.py")
 
 
 @nox.session

@@ -11,8 +11,10 @@ from verl_compat.aliases import contracts
 from verl_compat.aliases.source import Source
 from verl_compat.catalog.releases import read_ranges
 from verl_compat.catalog.stored import api
+from verl_compat.check.launch.configs import Program
 from verl_compat.check.survey import Request, survey
 from verl_compat.running import outlook, program_files, verdict
+from verl_compat.running.plan import plan
 
 WORKER = """
 from verl.workers.fsdp_workers import ActorRolloutRefWorker as Base
@@ -39,7 +41,7 @@ def test_each_contract_is_of_something_that_its_releases_define(contract):
     assert {api(release).find(contract.path).path for release in read_ranges(contract.sources)} == {contract.path}
 
 
-@pytest.mark.parametrize("program", ["own_loop.py", "own_runner.py"])
+@pytest.mark.parametrize("program", ["own_loop.py", "own_runner.py", "own_client.py", "plug_ins.py"])
 def test_a_trainer_that_can_be_carried_has_no_obstacle(program):
     assert judged(Path(__file__).with_name("older") / program)[:2] == (True, [])
 
@@ -105,6 +107,45 @@ def test_a_sync_that_would_stop_happening_is_found(project):
     """
     (stale,) = judged(project.write("main.py", text), source="0.7.0").stale_weights
     assert stale.startswith("main.py:4: ")
+
+
+def test_the_classes_in_a_file_of_tools_or_loops_count_as_the_programs(project, monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    tool, _ = project.write("mine/tool.py", ""), project.write("mine/old.py", "")
+    project.write("tools.yaml", '- class_name: "mine.tool.Tool"\n# - _target_: mine.old.A\n- _target_: verl.tools.B')
+    assert [path.resolve() for path in program_files.plugged_in(["tools.yaml", "absent.py", 3])] == [tool.resolve()]
+
+
+@pytest.mark.verl
+@pytest.mark.sampled("0.9.1")
+class TestVerlsEntryPoint:
+    def planned(self, *overrides):
+        if not Source("0.6.1").can_be_carried:
+            pytest.skip("this verl still has the legacy workers")
+        return plan(Program("verl.trainer.main_ppo", True), overrides, "0.6.1", None)
+
+    @pytest.mark.parametrize(
+        ("overrides", "is_carried", "is_lost"),
+        [
+            (["trainer.nnodes=2"], False, False),
+            (["reward_model.reward_manager=batch"], True, False),
+            (["data.truncation=right"], True, False),
+            (["data.truncation=right", "actor_rollout_ref.rollout.mode=async"], False, True),
+            (["data.truncation=right", "actor_rollout_ref.actor.freeze_vision_tower=True"], False, True),
+        ],
+    )
+    def test_it_gets_the_older_trainer_only_for_what_it_would_lose(self, overrides, is_carried, is_lost):
+        job, contracts = self.planned(*overrides)
+        assert (contracts == "0.6.1", bool(job.losses)) == (is_carried, is_lost)
+
+    def test_a_file_that_cannot_be_loaded_stops_it_and_dead_code_does_not(self, project):
+        gone = "from verl.tools.sandbox_fusion_tools import SandboxFusionTool"
+        project.write("top.py", gone)
+        project.write("inner.py", f"def unused():\n    {gone}")
+        (loss,) = self.planned("custom_reward_function.path=top.py").job.losses
+        assert loss.startswith("top.py:1: ") and "BaseTool" in loss
+        job = self.planned("custom_reward_function.path=inner.py").job
+        assert not job.losses and job.changes[-1].startswith("inner.py:2: ")
 
 
 @pytest.mark.verl

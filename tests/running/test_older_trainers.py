@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,12 +11,15 @@ import pytest
 import trained
 from trained import GAP, logged
 
+from older_jobs import copy_trainer, in_older_spelling
 from verl_compat.aliases.source import Source
 from verl_compat.testing import engines
 
 PROJECT = Path(__file__).with_name("older")
 #: A clone of verl's repository, with its tags. The recipes are in no wheel.
 CLONE = "VERL_COMPAT_VERL_CLONE"
+OVERRIDE = re.compile(r"[^-].*=")
+MAIN, ASYNC = "verl.trainer.main_ppo", "actor_rollout_ref.rollout.mode=async"
 
 pytestmark = pytest.mark.cluster
 
@@ -31,13 +33,9 @@ def train(cpu_cluster, tmp_path):
 
     def train(source, *command, folder=PROJECT, options=()):
         words = tiny_overrides(tmp_path, rollout="vllm" if engines.is_installed("vllm") else "cpu")
-        # What is left has one spelling on all these releases. The rollout's mode stays the older default.
-        new = r"transfer_queue|critic\.fsdp\.|reward\.num_workers|.*(\.mode|fsdp_config\.strategy|remove_padding)="
-        words = [word for word in words if not re.match(new, word)]
-        words = [word.removeprefix("reward.") for word in words] if Source(source).scores_in_trainer else words
-        words += [] if Source(source).scores_in_trainer else ["reward.num_workers=1"]
+        words = in_older_spelling(words, source)
         words += ["actor_rollout_ref.actor.use_kl_loss=True", f"hydra.run.dir={tmp_path}"]
-        program, more = (command[:2], command[2:]) if command[0] == "-m" else (command[:1], command[1:])
+        program, more = [word for word in command if not OVERRIDE.match(word)], list(filter(OVERRIDE.match, command))
         run = [sys.executable, "-m", "verl_compat", "run", "--from", source, *options, *program, *words, *more]
         result = subprocess.run(run, cwd=folder, capture_output=True, text=True, timeout=280)
         assert result.returncode == 0, result.stderr[-6000:]
@@ -81,19 +79,37 @@ def test_verls_loop_trains_a_subclass_of_the_worker_with_the_older_maths(train, 
     assert "--like" not in result.stderr
 
 
+@pytest.mark.sampled("0.8.0")
+def test_verls_entry_point_keeps_its_batch_reward(train):
+    reward = ["custom_reward_function.path=plug_ins.py", "custom_reward_function.name=score_batch"]
+    result = train("0.6.1", "-m", MAIN, "--config-path=config", *reward, "reward_model.reward_manager=batch")
+    assert_trained(result)
+    # Each score tells the size of the batch that the function got.
+    assert {int(score) for score in logged(result.stdout, "critic/score/min")} == {16}
+
+
+@pytest.mark.full
+def test_verls_entry_point_keeps_its_agent_loop(train):
+    agent = "actor_rollout_ref.rollout.agent"
+    loop = [f"{agent}.agent_loop_config_path=conf/loops.yaml", f"{agent}.default_agent_loop=one_turn"]
+    result = train("0.6.1", "-m", MAIN, ASYNC, *loop)
+    assert_trained(result)
+    assert logged(result.stdout, "num_turns/mean") == [7, 7, 7]
+
+
+@pytest.mark.full
+def test_waking_the_replicas_brings_the_new_weights(train):
+    result = train("0.6.1", "own_client.py", ASYNC, "trainer.n_gpus_per_node=2")
+    before, unchanged, after = map(float, re.findall(r"^SERVED (.*)", result.stdout, re.MULTILINE)[0].split())
+    assert before == pytest.approx(unchanged, abs=1e-4)
+    assert abs(after - before) > 0.01
+
+
 @pytest.mark.full
 @pytest.mark.wheels
 @pytest.mark.parametrize("source", ["0.6.0", "0.6.1", "0.7.0", "0.7.1"])
 def test_a_copy_of_verls_trainer_trains(train, tmp_path, source):
-    from wheels import unpacked
-
-    theirs, mine = unpacked(source) / "verl" / "trainer", tmp_path / "project" / "mine"
-    shutil.copytree(theirs / "config", mine / "config", ignore=shutil.ignore_patterns("*.py"))
-    for file in (theirs / "main_ppo.py", theirs / "ppo" / "ray_trainer.py"):
-        text = re.sub(
-            r"from verl\.trainer\.(?:ppo\.)?(ray_trainer|main_ppo) ", r"from mine.\1 ", file.read_text("utf-8")
-        )
-        (mine / file.name).write_text(text, "utf-8")
+    copy_trainer(source, mine := tmp_path / "project" / "mine")
     assert_trained(
         train(source, "-m", "mine.main_ppo", "trainer.test_freq=3", "trainer.save_freq=3", folder=mine.parent)
     )

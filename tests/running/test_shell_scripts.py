@@ -50,6 +50,20 @@ def test_each_python_job_is_translated(project, monkeypatch, start):
     assert "No verl job" not in result.stderr
 
 
+@pytest.mark.verl
+@pytest.mark.sampled("0.9.1")
+def test_the_command_of_a_project_that_we_mend_is_a_job(project):
+    text = "import os\nprint(os.environ['VERL_USE_EXTERNAL_MODULES'])\nif False:\n    from trinity.cli import launcher"
+    project.write("bin/trinity", f"#!{sys.executable}\n{text}").chmod(0o755)
+    assert "verl_compat.aliases.autoload" in run(project, "trinity run --config job.yaml", options=()).stdout
+
+
+@pytest.mark.verl
+@pytest.mark.sampled("0.9.1")
+def test_an_installed_command_is_found_by_its_name(project):
+    assert subprocess.check_output([*RUN, "pytest", "--version"], text=True).startswith("pytest ")
+
+
 def test_other_programs_run_as_they_are_and_the_user_is_told(project, monkeypatch):
     project.write("mine/sitecustomize.py", "print('mine')")
     project.write("helper.py", "import sys; print(sys.orig_argv[1:])")

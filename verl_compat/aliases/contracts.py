@@ -84,7 +84,7 @@ CONTRACTS = (
         "AsyncLLMServerManager",
         "agent_loop",
         CARRIED,
-        "Agent loops name it as the type of their client. Building one raises.",
+        "The client took the older config, and up to 0.7.0 the servers' handles.",
     ),
     # Reward.
     *_each(

@@ -1,13 +1,16 @@
-"""What a project's own agent loop is written against."""
+"""What a project's own agent loop is written against, and its client."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from ray.actor import ActorHandle
 from verl.experimental.agent_loop import agent_loop as verls
 from verl.workers.rollout.llm_server import LLMServerClient
 
-from verl_compat.running.older.absent import Absent
+from verl_compat.errors import UnavailableError
+from verl_compat.running.older import settings
+from verl_compat.running.older.servers import ServerHandles
 
 
 class AgentLoopBase(verls.AgentLoopBase):
@@ -27,7 +30,17 @@ class _TypeOfClients(type):
         return isinstance(instance, LLMServerClient)
 
 
-class AsyncLLMServerManager(Absent, metaclass=_TypeOfClients):
-    """The type of a loop's `server_manager`, for annotations and for the libraries that check them."""
+class AsyncLLMServerManager(metaclass=_TypeOfClients):
+    """Building one gives today's client, and annotations that name it accept that."""
 
-    advice = "It can be named as a type, and not built. An agent loop has one as self.server_manager."
+    def __new__(
+        cls, config: Any, server_handles: Any = None, load_balancer_handle: Any = None, **_: Any
+    ) -> LLMServerClient:
+        if cls is AsyncLLMServerManager and isinstance(server_handles, ServerHandles):
+            return server_handles.client
+        if cls is AsyncLLMServerManager and isinstance(load_balancer_handle, ActorHandle):
+            return LLMServerClient(settings.translated(config), load_balancer_handle)
+        raise UnavailableError(
+            "AsyncLLMServerManager is carried only as it is, with the server_handles or the global_load_balancer of an "
+            "AgentLoopManager. For other servers, use the client of a verl_compat.Rollout."
+        )

@@ -9,7 +9,6 @@ from verl.utils.ray_utils import auto_await
 
 from verl_compat.aliases import source
 from verl_compat.errors import UnavailableError
-from verl_compat.rollout import Rollout
 from verl_compat.running.older import servers, settings
 from verl_compat.running.older.roles import RoleGroup
 from verl_compat.running.older.translated import RewardLoopManager
@@ -43,8 +42,9 @@ class AgentLoopManager:
         if self._syncs_itself and settings.loops_score(config):
             reward_loop_worker_handles = RewardLoopManager(config).reward_loop_workers
         self.rollout = servers.start(settings.translated(config), worker_group.team.workers, reward_loop_worker_handles)
-        self.rollout_replicas = _Replicas(self.rollout)
-        self.server_handles = [replica.server_handle for replica in self.rollout_replicas]
+        self.rollout_replicas = servers.Replicas(self.rollout)
+        self.server_handles = servers.ServerHandles(self.rollout)
+        self.global_load_balancer = self.rollout.client._load_balancer
         self.server_addresses = self.rollout.addresses
         self.agent_loop_workers = self.rollout.native.agent_loop_workers
         if self._syncs_itself:
@@ -84,17 +84,9 @@ class AgentLoopManager:
         await asyncio.gather(*(replica.stop_profile() for replica in self.rollout_replicas))
 
 
-class _Replicas(list[Any]):
-    """verl's replicas. A trainer hands them to its CheckpointEngineManager, which so finds the rollout."""
-
-    def __init__(self, rollout: Rollout) -> None:
-        super().__init__(rollout._parts.replicas)
-        self.rollout = rollout
-
-
 class CheckpointEngineManager:
     def __init__(self, config: Any, trainer: Any, replicas: list[Any]) -> None:
-        if not isinstance(replicas, _Replicas):
+        if not isinstance(replicas, servers.Replicas):
             raise UnavailableError(
                 "CheckpointEngineManager is carried only for the rollout_replicas of an AgentLoopManager, as they "
                 "are. For servers on other GPUs, use verl_compat.run(mode='separate')."

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 from contextlib import ExitStack
 from typing import Any
 
+from verl_compat.aliases import source
 from verl_compat.native.reward import scoring
 from verl_compat.native.rollout import generation
 from verl_compat.native.workers import mends
@@ -32,3 +34,39 @@ def for_tokens(config: Any, workers: Workers) -> Rollout:
     config = checked_copy(config)
     config.actor_rollout_ref.rollout.agent.num_workers = 1
     return start(config, workers)
+
+
+class Replicas(list[Any]):
+    """A trainer hands them to its CheckpointEngineManager, which so finds the rollout."""
+
+    def __init__(self, rollout: Rollout) -> None:
+        super().__init__(_Replica(native, rollout) for native in rollout._parts.replicas)
+        self.rollout = rollout
+
+
+class _Replica:
+    """verl's replica is `native`. Woken by itself, it would have no weights, so all wake and sleep together."""
+
+    def __init__(self, native: Any, rollout: Rollout) -> None:
+        self.native, self._rollout = native, rollout
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "native":
+            raise AttributeError(name)
+        return getattr(self.native, name)
+
+    async def wake_up(self) -> None:
+        # A trainer wakes every replica, and one sync serves them all.
+        syncs = source.current().scores_in_trainer and self.native is self._rollout._parts.replicas[0]
+        await asyncio.to_thread(self._rollout.sync_weights if syncs else self._rollout.wake)
+
+    async def sleep(self) -> None:
+        await asyncio.to_thread(self._rollout.sleep)
+
+
+class ServerHandles(list[Any]):
+    """A trainer builds its client from them."""
+
+    def __init__(self, rollout: Rollout) -> None:
+        super().__init__(replica.server_handle for replica in rollout._parts.replicas)
+        self.client = rollout.client

@@ -1,0 +1,72 @@
+"""The mends, on small modules with rllm's names. `test_real_rllm.py` has rllm itself."""
+
+import importlib
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+
+from verl_compat import ConfigError, aliases, detect
+from verl_compat.catalog.maths import OtherMathsWarning
+from verl_compat.config import build
+from verl_compat.native.like.settings import VARIABLE as LIKE
+
+pytestmark = [pytest.mark.verl, pytest.mark.sampled("0.8.0", "0.9.1")]
+
+UTILS = """
+from omegaconf import OmegaConf
+_SHARED_KEYS = [("actor_rollout_ref.actor.router_replay.mode", "rllm.algorithm.router_replay")]
+
+def sync_config(config):
+    for verls, rllms in _SHARED_KEYS:
+        OmegaConf.update(config, verls, OmegaConf.select(config, rllms))
+"""
+
+
+@pytest.fixture
+def rllm(project, monkeypatch):
+    if detect().release < "0.8.0":
+        pytest.skip("rllm needs verl 0.8.0 or later")
+    project.write("rllm/__init__.py", "")
+    project.write("rllm/trainer/verl/utils.py", UTILS)
+    project.write("rllm/trainer/verl/verl_backend.py", "from verl.checkpoint_engine import CheckpointEngineManager")
+    monkeypatch.syspath_prepend(Path.cwd())
+    aliases.install()
+    yield lambda name: importlib.import_module(f"rllm.trainer.verl.{name}")
+    aliases.uninstall()
+    for name in [name for name in sys.modules if name.partition(".")[0] == "rllm"]:
+        del sys.modules[name]
+
+
+def job(replay="disabled", *overrides, **options):
+    return build({"rllm": {"algorithm": {"router_replay": replay}}}, overrides, **options).config
+
+
+def test_routing_replay_reaches_the_key_that_the_engine_reads(rllm):
+    rllm("utils").sync_config(job())
+    rllm("utils").sync_config(config := job("R2", config_name="ppo_megatron_trainer"))
+    assert config.actor_rollout_ref.actor.megatron.router_replay.mode == "R2"
+
+
+def test_the_sync_manager_takes_rllms_arguments_until_uninstall(rllm):
+    from verl.checkpoint_engine import CheckpointEngineManager
+    from verl.workers.config import CheckpointEngineConfig
+
+    manager = rllm("verl_backend").CheckpointEngineManager(config=CheckpointEngineConfig(), trainer="wg", replicas=[])
+    assert isinstance(manager, CheckpointEngineManager) and "wg" in vars(manager).values()
+    aliases.uninstall()
+    assert rllm("verl_backend").CheckpointEngineManager is CheckpointEngineManager
+
+
+def test_only_maths_that_bear_on_the_job_are_told_or_refused(rllm, monkeypatch):
+    gspo = job("disabled", "actor_rollout_ref.actor.policy_loss.loss_mode=gspo")
+    with warnings.catch_warnings(record=True) as told:
+        warnings.simplefilter("always", OtherMathsWarning)
+        rllm("utils").sync_config(job())
+        assert not told
+        rllm("utils").sync_config(gspo)
+    assert ["gspo reads" in str(one.message) for one in told] == [True] * (detect().release >= "0.9.1")
+    monkeypatch.setenv(LIKE, "0.6.1")
+    with pytest.raises(ConfigError, match=r"rllm gives other numbers .* the actor's gradient"):
+        rllm("utils").sync_config(job())
