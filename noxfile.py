@@ -164,7 +164,9 @@ def train_project(session: nox.Session, verl: str, tests: str, *packages: str) -
 @nox.parametrize("verl", PROJECT_RELEASES)
 def trinity_trains(session: nox.Session, verl: str) -> None:
     """Trinity-RFT's wheel trains, unedited, on real vLLM."""
-    train_project(session, verl, "tests/adapters/trinity/test_real_trinity.py", "trinity-rft==0.6.0")
+    # Trinity does not work with vLLM 0.24.
+    packages = ["trinity-rft==0.6.0", "vllm==0.22.1", "gguf==0.19.0"]
+    train_project(session, verl, "tests/adapters/trinity/test_real_trinity.py", *packages)
 
 
 @nox.session(tags=["projects"])

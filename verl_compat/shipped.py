@@ -19,6 +19,7 @@ PROJECT_MENDS = {
     "rllm.trainer.verl.utils": "verl_compat_adapters.rllm.mends:in_utils",
     "rllm.trainer.verl.verl_backend": "verl_compat_adapters.rllm.mends:in_backend",
     "trinity.trainer.verl.config": "verl_compat_adapters.trinity.mends:in_config",
+    "trinity.trainer.verl.monkey_patch": "verl_compat_adapters.trinity.mends:in_engine_patches",
 }
 #: The upstream plugins that those engines replace.
 _REPLACED_PLUGINS = {"wpi_verl_plugin": "wpi"}

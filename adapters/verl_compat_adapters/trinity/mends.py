@@ -46,3 +46,17 @@ def for_installed_verl(config: DictConfig) -> DictConfig:
     for note in losses:
         print(f"verl-compat: {note}", file=sys.stderr)
     return flat
+
+
+def in_engine_patches(module: ModuleType) -> dict[str, Any]:
+    """Trinity replaces this method of the engine, and verl's `prepare_model_outputs` reads what it returns."""
+    if not hasattr(module, "prepare_model_inputs"):
+        return {}
+    trinitys = module.prepare_model_inputs
+
+    def prepare_model_inputs(engine: Any, micro_batch: Any) -> tuple[Any, dict[str, Any]]:
+        inputs, for_outputs = trinitys(engine, micro_batch)
+        # From 0.9.0 it is read without sequence parallelism too. Trinity pads only with that.
+        return inputs, {"pad_size": 0, **for_outputs}
+
+    return {"prepare_model_inputs": prepare_model_inputs}

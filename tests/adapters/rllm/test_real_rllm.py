@@ -24,7 +24,9 @@ def test_rllm_trains_and_saves(cpu_cluster, tmp_path, trainer):
     words = [f"--config-name={trainer}", *tiny_overrides(tmp_path, rollout="vllm"), f"hydra.run.dir={tmp_path}"]
     words = [word for word in words if not re.match(r"transfer_queue|.*agent\.num_workers", word)]
     words += ["actor_rollout_ref.actor.use_kl_loss=True", "trainer.save_freq=3", "trainer.test_freq=3"]
-    words += ["rllm.workflow.n_parallel_tasks=16"]
+    words += ["actor_rollout_ref.actor.kl_loss_coef=0.01", "data.max_prompt_length=256"]
+    # That trainer stops one step early.
+    words += ["trainer.total_training_steps=4"] * (trainer == "agent_ppo_trainer")
     run = [sys.executable, "-m", "verl_compat", "run", "--from", "0.8.0", SCRIPT, *words]
     result = subprocess.run(run, cwd=tmp_path, capture_output=True, text=True, timeout=400)
     print(result.stdout, result.stderr)

@@ -86,7 +86,9 @@ def test_trinity_trains_and_saves(cpu_cluster, tmp_path, algorithm, sync):
     # Trinity logs a failure, and ends with 0.
     assert result.returncode == 0 and "Explorer or Trainer failed" not in result.stdout + result.stderr
     logged = scalars(tmp_path)
-    assert_trained(logged["actor/grad_norm"], logged["actor/actor/kl_loss"], logged["training/rollout_probs_diff_max"])
+    assert_trained(logged["actor/grad_norm"], logged["actor/kl_loss"], logged["training/rollout_probs_diff_max"])
+    assert min(logged["actor/grad_norm"]) > 0.1, "more than the KL loss must have a gradient"
+    assert algorithm != "ppo" or all(0 < loss < 1 for loss in logged["critic/vf_loss"])
     assert (tmp_path / "letters/tiny/global_step_3/actor/model_world_size_1_rank_0.pt").exists()
     assert "clipped at trainer.grad_clip=0.3" in result.stderr
     has_other_critic = algorithm == "ppo" and verl_compat.detect().release != "0.8.0"

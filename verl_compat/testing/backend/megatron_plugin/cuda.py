@@ -9,6 +9,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch.utils._device import _device_constructors
 
 from verl_compat.testing.backend.device import MISSING_FUNCTIONS
 
@@ -38,6 +39,8 @@ def _type_name(tensor: torch.Tensor, *args: Any, **options: Any) -> Any:
 
 @contextmanager
 def sent_to_cpu() -> Iterator[None]:
+    # `with torch.device(...)` lists the factories once. It must find torch's own, or it would have no effect on them.
+    _device_constructors()
     random_state: dict[str, Any] = {
         "get_rng_state": lambda device=None: torch.get_rng_state(),
         "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
