@@ -56,6 +56,11 @@ def test_lora(train, job, mode, strategy, settings):
 
 
 @pytest.mark.full
+def test_a_longer_context_than_the_models_file_has(train, job):
+    assert len(train(job(TWO_STEPS, f"+{MODEL}.override_config.max_position_embeddings=4096"))) == 2
+
+
+@pytest.mark.full
 def test_lora_merged_and_under_megatrons_keys(train, job):
     config = job(f"{ACTOR}.use_kl_loss=true")
     if verl_compat.detect().release in ("0.6.0", "0.6.1", "0.7.0"):

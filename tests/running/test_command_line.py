@@ -135,6 +135,12 @@ class TestOwnConfig:
         assert config["critic"]["fsdp"]["param_offload"] and "fsdp_config" not in config["critic"]["model"]
         assert config["extra"] == {"size": 2}
 
+    def test_a_search_path_into_a_checkout_finds_the_installed_verl(self, project):
+        project.write("more/mine.yaml", "size: 2")
+        text = "hydra:\n  searchpath: [file://verl/trainer/config, file://more]\ndefaults: [ppo_trainer, mine, _self_]"
+        config = self.composed(project, text, "trainer.nnodes=3")
+        assert (config["trainer"]["nnodes"], config["size"]) == (3, 2)
+
     def test_a_tree_of_its_own_loses_nothing(self, project):
         project.write("app/conf/data/a.yaml", "size: 1")
         project.write("app/conf/data/b.yaml", "size: 2")

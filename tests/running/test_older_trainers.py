@@ -81,7 +81,7 @@ def test_verls_loop_trains_a_subclass_of_the_worker_with_the_older_maths(train, 
 
 @pytest.mark.sampled("0.8.0")
 def test_verls_entry_point_keeps_its_batch_reward(train):
-    reward = ["custom_reward_function.path=plug_ins.py", "custom_reward_function.name=score_batch"]
+    reward = [f"custom_reward_function.path={PROJECT}/plug_ins.py", "custom_reward_function.name=score_batch"]
     result = train("0.6.1", "-m", MAIN, "--config-path=config", *reward, "reward_model.reward_manager=batch")
     assert_trained(result)
     # Each score tells the size of the batch that the function got.
@@ -91,7 +91,7 @@ def test_verls_entry_point_keeps_its_batch_reward(train):
 @pytest.mark.full
 def test_verls_entry_point_keeps_its_agent_loop(train):
     agent = "actor_rollout_ref.rollout.agent"
-    loop = [f"{agent}.agent_loop_config_path=conf/loops.yaml", f"{agent}.default_agent_loop=one_turn"]
+    loop = [f"{agent}.agent_loop_config_path={PROJECT}/conf/loops.yaml", f"{agent}.default_agent_loop=one_turn"]
     result = train("0.6.1", "-m", MAIN, ASYNC, *loop)
     assert_trained(result)
     assert logged(result.stdout, "num_turns/mean") == [7, 7, 7]

@@ -35,6 +35,7 @@ def mend(config: DictConfig, *, verls_loop: bool = False) -> None:
         _turn_prefix_cache_off(config)
         _turn_chunked_prefill_off(config)
         _fit_largest_weight(config)
+        _share_longer_context(config)
     elif choices.rollout_name(config) == "sglang" and config.actor_rollout_ref.rollout.mode == "async":
         _check_uvicorn()
 
@@ -116,6 +117,24 @@ def _turn_chunked_prefill_off(config: DictConfig) -> None:
         lengths = (longest, 0)
     rollout.max_num_batched_tokens = max(rollout.max_num_batched_tokens, *lengths)
     put(config, f"{ROLLOUT}.engine_kwargs.vllm.no_enable_chunked_prefill", True)
+
+
+def _share_longer_context(config: DictConfig) -> None:
+    """From 0.7.0 verl sizes the server by the overridden model. vLLM reads the model's file, and refuses the size."""
+    from omegaconf import OmegaConf
+
+    name, rollout = "max_position_embeddings", config.actor_rollout_ref.rollout
+    longest = OmegaConf.select(config, f"actor_rollout_ref.model.override_config.{name}")
+    # Ours would take the place of the overrides that verl makes for quantization.
+    if (
+        not longest
+        or not traits.SEPARATE_REQUESTS
+        or rollout.get("quantization")
+        or rollout.get("quantization_config_file")
+    ):
+        return
+    if longest > _model_sizes(config).get(name, 0):
+        put(config, f"{ROLLOUT}.engine_kwargs.vllm.hf_overrides.{name}", longest)
 
 
 def _model_sizes(config: DictConfig) -> dict[str, Any]:

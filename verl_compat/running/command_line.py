@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from verl_compat.catalog import config_files, config_keys
 from verl_compat.check.launch import jobs
-from verl_compat.check.launch.configs import Composed, Configs, Program
+from verl_compat.check.launch.configs import CHECKOUT_PATH, Composed, Configs, Program
 from verl_compat.check.launch.keys import Setting, hydra_takes, schema_of
 from verl_compat.check.launch.reads import is_read, keys_read_under
 from verl_compat.check.launch.shell_scripts import ENTRY_POINTS
@@ -69,7 +69,7 @@ def translate_arguments(
     given = [arguments[place] for place in sorted(places)]
     job = _Translation(given, source, name, tree, lambda key: is_read(key, keys_read()))
     overrides = [*job.carried(), *job.translated()]
-    overrides += [jobs.SEARCH_PATH] if composed and composed.needs_checkout else []
+    overrides += _search_path(composed, arguments) if composed else []
     changes = [change.message for change in job.changes if not change.lost]
     losses = [change.message for change in job.changes if change.lost]
     new = list(arguments)
@@ -155,6 +155,20 @@ class _Translation:
     def _takes(self, prefix: str, key: str) -> bool:
         is_added = any("+" in override.prefix and override.key == key for override in self.given)
         return not self.tree or prefix == "~" or hydra_takes(Setting(key, 0, 0, prefix, is_added=is_added), self.tree)
+
+
+def _search_path(composed: Composed, arguments: Sequence[str]) -> list[str]:
+    """An override for a config that looks for verl's files in a checkout, where there is none."""
+    if composed.needs_checkout:
+        return [jobs.SEARCH_PATH]
+    paths = [
+        f"pkg://{match[1].replace('/', '.')}"
+        if (match := CHECKOUT_PATH.fullmatch(path)) and not Path(path.removeprefix("file://")).is_dir()
+        else path
+        for path in composed.search_path
+    ]
+    is_overridden = any(word.lstrip("+").startswith("hydra.searchpath=") for word in arguments)
+    return [] if is_overridden or paths == list(composed.search_path) else [f"hydra.searchpath={spelled(paths)}"]
 
 
 def settings_in(arguments: Sequence[str]) -> dict[str, Any]:

@@ -50,6 +50,8 @@ class Composed(NamedTuple):
     choices: tuple[str, ...]
     #: verl's own primary config has a search path that only a checkout can follow.
     needs_checkout: bool
+    #: The search path that the job has, as the primary config or an override gives it.
+    search_path: tuple[str, ...]
 
 
 class Configs:
@@ -83,6 +85,8 @@ class Configs:
         given = option([text.lstrip("+") for text in arguments], "hydra.searchpath")
         listed = re.findall(r"""(?:pkg|file)://[^]\s,'"]+""", given) if given else None
         search, needs_checkout = self.search_path(tuple(filter(None, folders)), name, near, release, listed)
+        primary = find(tuple(filter(None, folders)), name)
+        paths = tuple(listed or (primary.search_path if primary else ()))
         matches = ((text, _CHOICE.match(text)) for text in arguments)
         choices = tuple(text for text, m in matches if m and any(folder.has_group(m[1]) for folder in search))
         if unknown := next((text for text in choices if not is_known(text) or re.search(r"=[^[]*,", text)), None):
@@ -90,12 +94,12 @@ class Configs:
         name = name.removesuffix(".yaml")
         others = tuple(text for text in choices if not text.startswith("model_engine="))
         try:
-            return Composed(self.composition(search, name, choices), choices, needs_checkout)
+            return Composed(self.composition(search, name, choices), choices, needs_checkout, paths)
         except ConfigError as error:
             if others == choices or isinstance(error, MissingConfigError):
                 raise
         # The project has a folder of that name, but this release has no such group. It counts as a key, then.
-        return Composed(self.composition(search, name, others), others, needs_checkout)
+        return Composed(self.composition(search, name, others), others, needs_checkout, paths)
 
     def search_path(
         self, folders: tuple[Folder, ...], name: str, near: Path, release: str, listed: list[str] | None = None

@@ -138,7 +138,7 @@ def _compose(source: Source, task: FileTask, start: Start, releases: Releases) -
     compositions, doubt = {}, ""
     for release in (release for release in KNOWN_RELEASES if release in releases):
         try:
-            compositions[release], _, needs_checkout = configs.compose(start.program, texts, near, release)
+            compositions[release], _, needs_checkout, _ = configs.compose(start.program, texts, near, release)
         except MissingConfigError as error:
             if not other_configs.was_verls(error.name):
                 doubt = f"Hydra would not find {error.name} in the project"
