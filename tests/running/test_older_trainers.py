@@ -98,6 +98,17 @@ def test_verls_entry_point_keeps_its_agent_loop(train):
 
 
 @pytest.mark.full
+def test_a_job_resumes_at_its_place_in_shuffled_data(train, tmp_path):
+    job = ["own_runner.py", "data.shuffle=True", "data.seed=3", "data.train_batch_size=16", "trainer.save_freq=2"]
+    job += ["actor_rollout_ref.rollout.n=2", f"trainer.rollout_data_dir={tmp_path}/seen"]
+    train("0.6.1", *job, "trainer.total_training_steps=2")
+    steps = logged(train("0.6.1", *job, "trainer.total_training_steps=4").stdout, "training/global_step")
+    assert steps == [3, 4]
+    lines = [line for file in (tmp_path / "seen").iterdir() for line in file.read_text().splitlines()]
+    assert len({json.loads(line)["input"] for line in lines}) == 64
+
+
+@pytest.mark.full
 def test_waking_the_replicas_brings_the_new_weights(train):
     result = train("0.6.1", "own_client.py", ASYNC, "trainer.n_gpus_per_node=2")
     before, unchanged, after = map(float, re.findall(r"^SERVED (.*)", result.stdout, re.MULTILINE)[0].split())
