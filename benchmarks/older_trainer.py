@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import cluster_memory
@@ -34,23 +35,27 @@ def main():
     parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=2, help="with 0, only memory is measured")
     parser.add_argument("--model", help="in place of the tiny model, whose weights are too small to show")
+    parser.add_argument("overrides", nargs="*", help="for both sides")
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:
         job = [*tiny_overrides(folder, rollout="vllm", model=args.model), "actor_rollout_ref.actor.use_kl_loss=True"]
+        job += args.overrides
         copy_trainer(args.source, Path(folder, "mine"))
         older = in_older_spelling(job, args.source)
         # The v1 trainer of 0.9 looks for replies every 2 s, which would flatter the copy.
         own = ["-m", "verl.trainer.main_ppo", *job, "++trainer.use_v1=False"]
         sides = {"own": own, "copy": ["-m", "verl_compat", "run", "--from", args.source, "-m", "mine.main_ppo", *older]}
         steps, peaks = {name: [] for name in sides}, {}
-        with cpu_cluster():
+        with cpu_cluster() as cluster:
             for turn in range(args.rounds):
                 # Alternate who goes first, so that a machine that drifts favours neither.
                 for name in sorted(sides, reverse=turn % 2 == 0):
                     steps[name] += step_seconds(sides[name], args.steps, folder)
             # In runs of their own, since measuring memory takes time from the steps.
             for name, command in sides.items():
+                cluster.reset()
+                time.sleep(5)  # for the last job's processes to end
                 with cluster_memory.sampled(0.3) as samples:
                     step_seconds(command, 2, folder)
                 peaks[name] = max(samples)

@@ -252,7 +252,8 @@ def test_from_shows_what_is_new_by_its_cause(project):
         "2. error[moved-key] critic.model.fsdp_config: 2 places, on 0.8.0 to 0.9.1",
         "",
     ]
-    assert "    a.py:3:8" in lines and "Left out 1 problem that verl 0.7.1 has too." in lines
+    assert "    a.py:3:8 (run absorbs it)" in lines
+    assert "Left out 1 problem that verl 0.7.1 has too." in lines
     assert len(project.findings("--from", "0.7.1")) == 5
     quiet = project.run("check", "--from", "0.8.0")
     assert quiet.exit_code == 0

@@ -85,13 +85,31 @@ def test_an_obstacle_in_an_imported_file_has_its_line_and_a_next_step(project, t
     [
         ("return self.rank", "0.9.1", "absorbs every finding in Python"),
         ("return self.tokenizer", "0.9.1", "Fix them first:\n  main.py:5: Mine uses self.tokenizer"),
-        ("from verl.trainer.ppo.reward import compute_reward", "0.7.1", "gives only import paths and overrides"),
+        ("from verl.trainer.ppo.reward import compute_reward", "0.7.1", "gives import paths and overrides, and mends"),
     ],
 )
 def test_the_outlook_of_a_project_says_what_run_leaves(project, body, target, expected):
     file = project.write("main.py", WORKER.format("size", body))
     result = survey([file], Request(frozenset([target]), since="0.6.1"))
-    assert expected in "\n".join(outlook.lines(result.findings, "0.6.1", [target]))
+    assert expected in "\n".join(outlook.Outlook(result.findings, "0.6.1", [target]).lines())
+
+
+@pytest.mark.parametrize(("target", "of_reward"), [("0.9.1", "absorbs it"), ("0.7.1", "leaves it")])
+def test_check_says_of_each_finding_what_run_does(project, target, of_reward):
+    text = """
+    from verl.trainer.ppo.reward import compute_reward
+    from verl.tools.sandbox_fusion_tools import SandboxFusionTool
+    """
+    project.write("main.py", text)
+    script = "python -m verl.trainer.main_ppo \\\n reward_model.micro_batch_size_per_gpu=2 \\\n critic.grad_clip=2"
+    project.write("train.sh", script)
+    arguments = ("--from", "0.6.1", "--verl", target)
+    answers = {(row["path"], row["line"]): row["run"] for row in project.findings(*arguments)}
+    expected = {("main.py", 1): of_reward, ("train.sh", 2): "decides at the start"}
+    if target == "0.9.1":
+        expected |= {("main.py", 2): "leaves it", ("train.sh", 3): "absorbs it"}
+    assert answers == expected
+    assert f"main.py:1:37 (run {of_reward})" in project.run("check", *arguments).stdout
 
 
 def test_like_carries_an_older_policy_loss(project):

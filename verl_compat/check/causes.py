@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator
 
 from verl_compat.catalog import history, span
 from verl_compat.check.findings import Finding
-from verl_compat.check.output import counted, printable, shown
+from verl_compat.check.output import OfRun, counted, printable, shown
 from verl_compat.check.rules import UNCHECKED
 from verl_compat.config.moves import spellings
 from verl_compat.config.removals import gone_verdict
 from verl_compat.config.tree import lineage
 
 
-def as_text(findings: Iterable[Finding]) -> Iterator[str]:
+def as_text(findings: Iterable[Finding], outlook: OfRun = lambda _: None) -> Iterator[str]:
     """The causes, errors and the commonest first, and then each one's advice and places."""
     groups: dict[tuple[str, str], list[Finding]] = {}
     for finding in findings:
@@ -32,7 +32,9 @@ def as_text(findings: Iterable[Finding]) -> Iterator[str]:
             by_message.setdefault(finding.message, []).append(finding)
         for message, same in by_message.items():
             yield printable(f"  {message}")
-            yield from (printable(f"    {shown(f.path)}:{f.line}:{f.column}{' [*]' * bool(f.edits)}") for f in same)
+            for one in same:
+                tags = " [*]" * bool(one.edits) + (f" (run {answer})" if (answer := outlook(one)) else "")
+                yield printable(f"    {shown(one.path)}:{one.line}:{one.column}{tags}")
 
 
 def _cause(finding: Finding) -> str:

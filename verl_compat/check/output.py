@@ -5,13 +5,16 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from verl_compat.catalog import KNOWN_RELEASES, RELEASES, span
 from verl_compat.check.findings import Finding
 from verl_compat.check.rules import UNCHECKED
 from verl_compat.check.survey import Survey
+
+#: What `verl-compat run --from` does about a finding.
+OfRun = Callable[[Finding], str | None]
 
 
 def printable(text: str) -> str:
@@ -38,7 +41,7 @@ def as_text(findings: Iterable[Finding]) -> Iterator[str]:
             yield printable(f"  help: {finding.advice}")
 
 
-def as_json(findings: Iterable[Finding]) -> Iterator[str]:
+def as_json(findings: Iterable[Finding], outlook: OfRun | None = None) -> Iterator[str]:
     rows = [
         {
             "path": shown(finding.path),
@@ -50,6 +53,7 @@ def as_json(findings: Iterable[Finding]) -> Iterator[str]:
             "fails_on": [release for release in KNOWN_RELEASES if release in finding.fails_on],
             "message": finding.message,
             "fixable": bool(finding.edits),
+            **({"run": outlook(finding)} if outlook else {}),
         }
         for finding in findings
     ]
@@ -63,7 +67,11 @@ def as_github(findings: Iterable[Finding]) -> Iterator[str]:
         yield f"::{finding.severity} {place}::{printable(finding.message).replace('%', '%25')}"
 
 
-FORMATS = {"text": as_text, "json": as_json, "github": as_github}
+FORMATS: dict[str, Callable[[Iterable[Finding]], Iterator[str]]] = {
+    "text": as_text,
+    "json": as_json,
+    "github": as_github,
+}
 
 
 def summary(survey: Survey) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 
 import click
@@ -51,16 +52,16 @@ def command(
     if since == RELEASES[-1] and releases is None:
         raise click.UsageError(f"No release after {since} is known. Name the ones to check with --verl.")
     result = survey(paths or [Path()], Request(releases, parse_rules(select), parse_rules(ignore), since=since))
-    write = output.FORMATS[form]
-    if since and form == "text":
-        from verl_compat.check.causes import as_text as write
+    write, verdict = output.FORMATS[form], []
+    if since and form != "github":
+        from verl_compat.check import causes
+        from verl_compat.running.outlook import Outlook
+
+        outlook = Outlook(result.findings, since, result.releases - {since})
+        write = partial(causes.as_text if form == "text" else output.as_json, outlook=outlook.of)
+        verdict = list(map(output.printable, outlook.lines()))
     if lines := list(write(result.findings)):
         click.echo("\n".join(lines) + "\n" * (form == "text"))
     if form != "json":
-        click.echo("\n".join(output.summary(result)), err=form != "text")
-    if since and form == "text":
-        from verl_compat.running import outlook
-
-        for line in outlook.lines(result.findings, since, result.releases - {since}):
-            click.echo(output.printable(line))
+        click.echo("\n".join([*output.summary(result), *verdict]), err=form != "text")
     raise SystemExit(output.exit_status(result))

@@ -1,4 +1,4 @@
-"""The last lines of `verl-compat check --from`: what `verl-compat run --from` would do with the project."""
+"""For `verl-compat check --from`: what `verl-compat run --from` would do with each finding, and with the project."""
 
 from __future__ import annotations
 
@@ -11,24 +11,50 @@ from verl_compat.catalog import KNOWN_RELEASES, span
 from verl_compat.catalog.releases import read_ranges
 from verl_compat.catalog.stored import api
 from verl_compat.check.findings import Finding
+from verl_compat.config.moves import spellings
 from verl_compat.running import program_files, verdict
+from verl_compat.shipped import PROJECT_MENDS
+
+ABSORBS, LEAVES, DECIDES = "absorbs it", "leaves it", "decides at the start"
+_ALWAYS_TRANSLATED = ("moved-key", "override-prefix", "search-path")
+_MENDED_FILES = tuple(f"/{module.replace('.', '/')}.py" for module in PROJECT_MENDS)
 
 
-def lines(findings: Iterable[Finding], source: str, releases: Iterable[str]) -> Iterator[str]:
+class Outlook:
     """For the newest of `releases`. It looks at each Python file that has a finding, and at what those import."""
-    target = max(releases, key=KNOWN_RELEASES.index, default=None)
-    files = program_files.reachable({Path(one.path) for one in findings if one.path.suffix == ".py"})
-    if target is None or not files.trees:
-        return
-    found = verdict.judge(files, source, target, has_own_config=False, like=False)
-    command = f"`verl-compat run --from {source}`"
-    if source not in read_ranges(CARRIED) or api(target).find(LEGACY_MODULES[0]):
-        yield f"On {target}, {command} gives only import paths and overrides."
-        yield f"It carries trainers from {span(read_ranges(CARRIED))} to 0.8.0 and later."
-    elif not found.needs_contracts:
-        yield f"On {target}, {command} gives this project import paths and overrides, and no older trainer."
-    elif found.obstacles:
-        yield f"On {target}, {command} absorbs the findings in Python, except these. Fix them first:"
-        yield from (f"  {obstacle}" for obstacle in found.obstacles)
-    else:
-        yield f"On {target}, {command} absorbs every finding in Python. It checks the config as the job starts."
+
+    def __init__(self, findings: Iterable[Finding], source: str, releases: Iterable[str]) -> None:
+        self._source, self._target = source, max(releases, key=KNOWN_RELEASES.index, default=source)
+        self._files = program_files.reachable({Path(one.path) for one in findings if one.path.suffix == ".py"})
+        self._verdict = verdict.judge(self._files, source, self._target, has_own_config=False, like=False)
+        self._is_carried = source in read_ranges(CARRIED) and not api(self._target).find(LEGACY_MODULES[0])
+
+    def of(self, finding: Finding) -> str | None:
+        """None for a finding that is not about that release."""
+        if self._target not in finding.fails_on:
+            return None
+        if verdict.aliases_absorb(finding, self._target) or finding.path.as_posix().endswith(_MENDED_FILES):
+            return ABSORBS
+        if finding.path.suffix == ".py":
+            is_kept = finding.rule in verdict.CONFIG_RULES or verdict.contracts_absorb(finding, self._source)
+            return ABSORBS if is_kept and self._is_carried and self._verdict.needs_contracts else LEAVES
+        if finding.rule in _ALWAYS_TRANSLATED or (finding.rule == "inert-key" and spellings(finding.subject)):
+            return ABSORBS
+        # Whether such a setting is lost depends on its value, and on the job's other settings.
+        return DECIDES if finding.rule in verdict.CONFIG_RULES else LEAVES
+
+    def lines(self) -> Iterator[str]:
+        """The verdict for the project."""
+        if self._target == self._source or not self._files.trees:
+            return
+        start = f"On {self._target}, `verl-compat run --from {self._source}`"
+        if not self._is_carried:
+            yield f"{start} gives import paths and overrides, and mends rllm and Trinity."
+            yield f"It carries other trainers from {span(read_ranges(CARRIED))} to 0.8.0 and later."
+        elif not self._verdict.needs_contracts:
+            yield f"{start} gives this project import paths and overrides, and no older trainer."
+        elif self._verdict.obstacles:
+            yield f"{start} absorbs the findings in Python, except these. Fix them first:"
+            yield from (f"  {obstacle}" for obstacle in self._verdict.obstacles)
+        else:
+            yield f"{start} absorbs every finding in Python. It checks the config as the job starts."

@@ -21,7 +21,7 @@ from verl_compat.running.older import insides
 from verl_compat.running.program_files import ProgramFiles
 
 #: The program keeps its config, whose translation is checked when Hydra has composed it.
-_CONFIG_RULES = (
+CONFIG_RULES = (
     *("config-read", "named-key", "missing-config", "search-path", "override-prefix"),
     *("moved-key", "removed-key", "inert-key", "invalid-value", "changed-meaning"),
 )
@@ -58,7 +58,7 @@ class Verdict(NamedTuple):
 def judge(files: ProgramFiles, source: str, target: str, *, has_own_config: bool, like: bool) -> Verdict:
     findings = survey(files.trees, Request(frozenset([target]), since=source)).findings
     serious = [one for one in findings if one.severity == "error" or one.rule in _SILENT_RULES]
-    left = [one for one in serious if one.rule not in _CONFIG_RULES and not _aliases_absorb(one, target)]
+    left = [one for one in serious if one.rule not in CONFIG_RULES and not aliases_absorb(one, target)]
     absorbed = [one for one in left if contracts_absorb(one, source)]
     subclasses = [*_in_subclasses(files, source), *_in_patches(files, source)]
     obstacles = [*subclasses, *(_worded(one) for one in left if one not in absorbed)]
@@ -99,7 +99,7 @@ def _syncs_itself(files: ProgramFiles) -> bool:
     return any(isinstance(node, ast.Attribute) and node.attr in ("update_weights", "sync_weights") for node in nodes)
 
 
-def _aliases_absorb(finding: Finding, target: str) -> bool:
+def aliases_absorb(finding: Finding, target: str) -> bool:
     path = history.to_path(finding.subject) if finding.rule in ("missing-module", "missing-name") else None
     return path is not None and resolves_on(path, target)
 
