@@ -130,7 +130,9 @@ def test_a_sync_that_would_stop_happening_is_found(project):
 def test_the_classes_in_a_file_of_tools_or_loops_count_as_the_programs(project, monkeypatch):
     monkeypatch.syspath_prepend(Path.cwd())
     tool, _ = project.write("mine/tool.py", ""), project.write("mine/old.py", "")
-    project.write("tools.yaml", '- class_name: "mine.tool.Tool"\n# - _target_: mine.old.A\n- _target_: verl.tools.B')
+    project.write(
+        "tools.yaml", '- class_name: "mine.tool.Tool"\n# - _target_: mine.old.A\n- _target_: json.JSONDecoder'
+    )
     assert [path.resolve() for path in program_files.plugged_in(["tools.yaml", "absent.py", 3])] == [tool.resolve()]
 
 
@@ -148,6 +150,7 @@ class TestVerlsEntryPoint:
             (["trainer.nnodes=2"], False, False),
             (["reward_model.reward_manager=batch"], True, False),
             (["data.truncation=right"], True, False),
+            (["--multirun", "data.truncation=right", "trainer.nnodes=1,2"], True, False),
             (["data.truncation=right", "actor_rollout_ref.rollout.mode=async"], False, True),
             (["data.truncation=right", "actor_rollout_ref.actor.freeze_vision_tower=True"], False, True),
         ],

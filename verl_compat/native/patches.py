@@ -2,8 +2,9 @@
 
 None lasts in the user's own process: each is made in an actor of the job, or undone when its call returns.
 A test finds the functions under `native/` that replace something, and fails if one is not listed here.
-The CPU backend has its own list, in `testing/backend/patches.py`, and `aliases.install()` only adds names.
-With `source=` it gives the program other classes, which `aliases/contracts.py` lists.
+The CPU backend has its own list, in `testing/backend/patches.py`, and `aliases.install()` only adds names to verl.
+With `source=` it gives the program other classes, which `aliases/contracts.py` lists. `shipped.py` lists what it
+changes in other projects.
 """
 
 from __future__ import annotations

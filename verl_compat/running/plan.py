@@ -24,6 +24,7 @@ from verl_compat.running.older import settings
 _MAIN, _OLDER_MAIN = "verl.trainer.main_ppo", "verl_compat.running.older.main_ppo"
 # A project's loop carries these out, and verl's loop does not.
 _ONLY_IN_OWN_LOOPS = {"data.sampler", "algorithm.filter_groups", "reward_model.overlong_buffer"}
+_PLAIN = ("sync", "async", True, False)
 
 
 class Plan(NamedTuple):
@@ -78,7 +79,9 @@ def _needs_older_trainer(
     job = translate_arguments(program.name, arguments, source.release)
     if tree is None or job.module:
         return False
-    config = OmegaConf.create(nest({**tree.values, **settings_in(arguments)}))
+    values = {**tree.values, **settings_in(arguments)}
+    # A sweep or a reference cannot be read here.
+    config = OmegaConf.create(nest({key: values[key] for key in settings.SWITCHES if values.get(key) in _PLAIN}))
     taken_over = settings.taken_over(config, source) - _ONLY_IN_OWN_LOOPS
     is_kept = [not taken_over.isdisjoint(lineage(key)) for key in job.lost_keys]
     return found.needs_contracts or (bool(is_kept) and all(is_kept))

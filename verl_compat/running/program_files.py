@@ -28,9 +28,7 @@ class ProgramFiles:
 
 def reachable(entries: Iterable[Path], package: str = "") -> ProgramFiles:
     """Among the installed packages only `package`, the program's own, counts as the project."""
-    installed = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib")]
-    roots = [Path(entry).resolve() for entry in sys.path]
-    own_roots = [root for root in roots if not any(map(root.is_relative_to, installed))]
+    roots, own_roots = [Path(entry).resolve() for entry in sys.path], _own_roots()
     found, waiting = ProgramFiles(), [entry.resolve() for entry in entries]
     while waiting:
         if (file := waiting.pop()) in found.trees:
@@ -57,7 +55,12 @@ def plugged_in(values: Iterable[object]) -> Iterator[Path]:
         elif path.suffix in (".yaml", ".yml"):
             for name in _CLASS_IN_YAML.findall(path.read_text("utf-8-sig", "replace")):
                 if name.partition(".")[0] not in _NOT_THE_PROJECTS:
-                    yield from _files_of(name, map(Path, sys.path))
+                    yield from _files_of(name, _own_roots())
+
+
+def _own_roots() -> list[Path]:
+    installed = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib")]
+    return [root for entry in sys.path if not any(map((root := Path(entry).resolve()).is_relative_to, installed))]
 
 
 def _imported(tree: ast.Module) -> Iterator[tuple[int, str]]:

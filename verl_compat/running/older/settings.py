@@ -35,6 +35,8 @@ _OURS = (
 )
 _OURS_IF_SYNC = ("data.truncation", f"{ROLLOUT}.ignore_eos")
 _OURS_IF_TRAINER_SCORES = ("reward_model.reward_manager", "reward_model.reward_kwargs")
+#: What `taken_over` reads.
+SWITCHES = (f"{ROLLOUT}.mode", "reward_model.use_reward_loop")
 
 _PORT = "Turn it off, or port the trainer to verl_compat.run."
 #: Switches whose feature the adapters lack: the key, the releases' trait that makes it so, and the next step.
