@@ -37,8 +37,7 @@ def train(cpu_cluster, tmp_path):
         words += ["actor_rollout_ref.actor.use_kl_loss=True", f"hydra.run.dir={tmp_path}"]
         program, more = [word for word in command if not OVERRIDE.match(word)], list(filter(OVERRIDE.match, command))
         run = [sys.executable, "-m", "verl_compat", "run", "--from", source, *options, *program, *words, *more]
-        result = subprocess.run(run, cwd=folder, capture_output=True, text=True, timeout=280)
-        assert result.returncode == 0, result.stderr[-6000:]
+        result = trained.run_job(run, cpu_cluster, folder)
         assert f"the trainer, workers and config of verl {source}" in result.stderr
         return result
 

@@ -1,13 +1,12 @@
 """rllm, unedited, on real vLLM."""
 
 import re
-import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from trained import assert_trained, logged
+from trained import assert_trained, logged, run_job
 
 pytestmark = [
     pytest.mark.cluster,
@@ -28,10 +27,8 @@ def test_rllm_trains_and_saves(cpu_cluster, tmp_path, trainer):
     # That trainer stops one step early.
     words += ["trainer.total_training_steps=4"] * (trainer == "agent_ppo_trainer")
     run = [sys.executable, "-m", "verl_compat", "run", "--from", "0.8.0", SCRIPT, *words]
-    result = subprocess.run(run, cwd=tmp_path, capture_output=True, text=True, timeout=400)
-    print(result.stdout, result.stderr)
+    result = run_job(run, cpu_cluster, tmp_path)
 
-    assert result.returncode == 0, result.stderr[-6000:]
     names = ("(?:actor/)?grad_norm", "(?:actor/)?kl_loss", "training/rollout_probs_diff_max")
     assert_trained(*(logged(result.stdout, name) for name in names))
     assert (tmp_path / "checkpoints/global_step_3/actor/model_world_size_1_rank_0.pt").exists()
