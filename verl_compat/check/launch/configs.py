@@ -84,9 +84,7 @@ class Configs:
             raise ConfigError(f"the folder {_shown(path)} of its config is not in the project")
         given = option([text.lstrip("+") for text in arguments], "hydra.searchpath")
         listed = re.findall(r"""(?:pkg|file)://[^]\s,'"]+""", given) if given else None
-        search, needs_checkout = self.search_path(tuple(filter(None, folders)), name, near, release, listed)
-        primary = find(tuple(filter(None, folders)), name)
-        paths = tuple(listed or (primary.search_path if primary else ()))
+        search, paths, needs_checkout = self.search_path(tuple(filter(None, folders)), name, near, release, listed)
         matches = ((text, _CHOICE.match(text)) for text in arguments)
         choices = tuple(text for text, m in matches if m and any(folder.has_group(m[1]) for folder in search))
         if unknown := next((text for text in choices if not is_known(text) or re.search(r"=[^[]*,", text)), None):
@@ -103,13 +101,13 @@ class Configs:
 
     def search_path(
         self, folders: tuple[Folder, ...], name: str, near: Path, release: str, listed: list[str] | None = None
-    ) -> tuple[tuple[Folder, ...], bool]:
-        """``folders`` and those that the primary config adds, and whether verl's own needs a checkout for that."""
+    ) -> tuple[tuple[Folder, ...], tuple[str, ...], bool]:
+        """``folders`` and those that the search path adds, that path, and whether verl's own needs a checkout."""
         primary = find(folders, name)
         is_verls = listed is None and primary is not None and isinstance(primary.place, str)
-        paths = listed or (primary.search_path if primary else [])
+        paths = tuple(listed or (primary.search_path if primary else ()))
         added = (self._folder(re.sub(r"\$\{.*\}", UNSEEN, path), None, near, release) for path in paths)
-        return (*folders, *filter(None, added)), is_verls and any(map(CHECKOUT_PATH.fullmatch, paths))
+        return (*folders, *filter(None, added)), paths, is_verls and any(map(CHECKOUT_PATH.fullmatch, paths))
 
     def primary_of(self, file: Path, release: str) -> Path | None:
         """The config that a program of the project names by itself."""

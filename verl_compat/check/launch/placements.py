@@ -47,7 +47,7 @@ class Placements:
                 self._place(path)
 
     def compose(self, primary: Path, release: str) -> Composition:
-        folders, _ = self._configs.search_path(
+        folders, _, _ = self._configs.search_path(
             (self._configs.folder(primary.parent),), primary.name, primary.parent, release
         )
         # With --config-dir, verl's entry point supplies its own folder.
