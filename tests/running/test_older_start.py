@@ -152,6 +152,7 @@ class TestVerlsEntryPoint:
             (["data.truncation=right"], True, False),
             (["--multirun", "data.truncation=right", "trainer.nnodes=1,2"], True, False),
             (["data.truncation=right", "actor_rollout_ref.rollout.mode=async"], False, True),
+            (["data.truncation=right", "+mine.mode=async", "actor_rollout_ref.rollout.mode=${mine.mode}"], False, True),
             (["data.truncation=right", "actor_rollout_ref.actor.freeze_vision_tower=True"], False, True),
         ],
     )

@@ -106,6 +106,16 @@ def test_a_job_resumes_at_its_place_in_shuffled_data(train, tmp_path):
     lines = [line for file in (tmp_path / "seen").iterdir() for line in file.read_text().splitlines()]
     assert len({json.loads(line)["input"] for line in lines}) == 64
 
+    # By itself, verl repeats the first order after a checkpoint at the end of an epoch.
+    train("0.6.1", *job, "trainer.total_training_steps=5", "trainer.total_epochs=2")
+    first, fifth = (
+        {json.loads(line)["input"] for line in (tmp_path / f"seen/{step}.jsonl").read_text().splitlines()}
+        for step in (1, 5)
+    )
+    assert len(fifth) == 16 and fifth != first
+    with pytest.raises(AssertionError, match="the data was shuffled then, and is not now"):
+        train("0.6.1", *job, "trainer.total_training_steps=6", "trainer.total_epochs=2", "data.shuffle=False")
+
 
 @pytest.mark.full
 def test_waking_the_replicas_brings_the_new_weights(train):
