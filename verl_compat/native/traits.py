@@ -31,6 +31,19 @@ class Trait:
     def state(self) -> State:
         return _state(self, detect())
 
+    def __invert__(self) -> Lacking:
+        return Lacking(self)
+
+
+@dataclass(frozen=True)
+class Lacking:
+    """`~trait`. It is true where the trait is false, and asks verl only when it is tested."""
+
+    trait: Trait
+
+    def __bool__(self) -> bool:
+        return not self.trait
+
 
 class Part(Trait):
     """Something of verl's that we use. True only while verl has it."""

@@ -1,0 +1,104 @@
+"""The one way to change verl: a function that names its target, and has its reason as its docstring.
+
+    @patch("verl.utils.tracking:Tracking.log", when=traits.V1_TRAINER)
+    def count_logs(counter, log, *args, **options):
+        '''Why verl's own method will not do.'''
+        counter.update(["log"])
+        return log(*args, **options)
+
+    count_logs.apply(counter)           # in this process
+    count_logs.on(tracker, counter)     # on one living object
+
+The function gets what `apply` was given, then verl's own function, then the arguments of the call. A method comes
+bound, so its object is `log.__self__`. Both return the undo, which is also a context manager. wrapt's wrappers
+cannot be pickled, so apply a patch in the process that needs it.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import wrapt
+
+_ABSENT = object()
+
+
+@dataclass(frozen=True)
+class Patch:
+    function: Callable[..., Any]
+    #: `module:function` or `module:Class.method`.
+    target: str
+    #: A trait, or `~trait`. The patch does nothing on a verl for which it is false.
+    when: object
+
+    def apply(self, *given: Any) -> ExitStack:
+        """A function is also replaced in each module that has imported it by name."""
+        if not self.when:
+            return ExitStack()
+        module, _, path = self.target.partition(":")
+        owner, _, _ = wrapt.resolve_path(import_module(module), path)
+        return self.on(owner, *given)
+
+    def on(self, owner: Any, *given: Any) -> ExitStack:
+        """For an object, a subclass or a module that has the target under the same name.
+
+        Applying a patch again only changes what it was given, and the first undo takes it away.
+        """
+        undo, name = ExitStack(), self.target.rpartition(":")[2].rpartition(".")[2]
+        if not self.when:
+            return undo
+        own = vars(owner).get(name, _ABSENT)
+        if earlier := self._find(own):
+            earlier.given = given
+            return undo
+        original = wrapt.resolve_path(owner, name)[2]
+        call = _Call(self, given)
+        wrapper = wrapt.FunctionWrapper(original, call, enabled=lambda: call.is_on)
+        undo.callback(setattr, call, "is_on", False)
+        for place in _importers(name, original) if isinstance(owner, ModuleType) else [owner]:
+            setattr(place, name, wrapper)
+            undo.callback(_restore, place, name, wrapper, own)
+        return undo
+
+    def _find(self, function: Any) -> _Call | None:
+        while isinstance(function, wrapt.FunctionWrapper):
+            call = function._self_wrapper
+            if isinstance(call, _Call) and call.patch is self and call.is_on:
+                return call
+            function = function.__wrapped__
+        return None
+
+
+def patch(target: str, *, when: object = True) -> Callable[[Callable[..., Any]], Patch]:
+    return partial(Patch, target=target, when=when)
+
+
+@dataclass
+class _Call:
+    patch: Patch
+    given: tuple[Any, ...]
+    #: False after the undo, for a wrapper that lies under a later one or that someone still holds.
+    is_on: bool = True
+
+    def __call__(self, wrapped: Any, instance: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        return self.patch.function(*self.given, wrapped, *args, **options)
+
+
+def _importers(name: str, function: Any) -> list[ModuleType]:
+    return [module for module in list(sys.modules.values()) if getattr(module, "__dict__", {}).get(name) is function]
+
+
+def _restore(owner: Any, name: str, wrapper: Any, own: Any) -> None:
+    if vars(owner).get(name) is not wrapper:
+        return
+    if own is _ABSENT:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, own)
