@@ -10,6 +10,14 @@ from verl_compat.catalog.releases import RELEASES, parse_release, read_ranges
 from verl_compat.errors import ConfigError, VerlCompatWarning
 
 KEY = "verl_compat.like"
+#: The values of `KEY` that are no release.
+STABLE, INSTALLED = "stable", "installed"
+#: The release that the job was written for. `build(source=...)` sets it.
+SOURCE_KEY = "verl_compat.source"
+#: `verl-compat run` sets this to the same, or to `INSTALLED` for a program that was written for verl itself.
+SOURCE_VARIABLE = "VERL_COMPAT_WRITTEN_FOR"
+#: A section for what settling a config has found out. Users do not set it.
+SETTLED = "verl_compat.settled"
 
 
 class OtherMathsWarning(VerlCompatWarning):
@@ -47,6 +55,11 @@ class Maths(NamedTuple):
 
     release: str
     rules: frozenset[Rule]
+
+
+def parse_like(value: object) -> str:
+    """A value of `KEY` in its plain spelling. Raises ConfigError for any other."""
+    return str(value) if value in (STABLE, INSTALLED) else maths_of(value).release
 
 
 def maths_of(release: object) -> Maths:

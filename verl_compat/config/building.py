@@ -67,6 +67,11 @@ def build(
     return Translation(to_omegaconf(tree, struct=True), state.changes)
 
 
+def rebuild(config: Any, overrides: Iterable[str]) -> Any:
+    """A complete config of the installed verl, with overrides. The release that it was written for stays."""
+    return build(config, overrides, source=detect().release, strict=True).config
+
+
 def refuse_losses(config: Any) -> None:
     """Raises ConfigError if the installed verl would ignore or misread a setting of a complete config."""
     values = read_settings(config)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from difflib import get_close_matches
 
-from verl_compat.catalog.maths import describe_differences, maths_of
+from verl_compat.catalog.maths import SETTLED, SOURCE_KEY, describe_differences, parse_like
 from verl_compat.config.report import Change, SettingError
 from verl_compat.config.state import TranslationState
 from verl_compat.config.verdicts import LIKE, OWN_SECTION
@@ -17,13 +17,15 @@ def check_own_section(state: TranslationState) -> None:
         if key == OWN_SECTION:
             if value and state.is_readable(key):
                 raise SettingError(key, f"{key} is a section of settings, so it cannot be {value!r}. Set {LIKE}.")
+        elif key == SOURCE_KEY or key.startswith(f"{SETTLED}."):
+            continue
         elif key != LIKE:
             is_near = get_close_matches(key.partition(".")[2], [LIKE.partition(".")[2]], 1, 0.5)
             advice = f"Did you mean {LIKE}?" if is_near else f"The only one is {LIKE}."
             state.report(key, "invalid", f"is not one of verl_compat's keys. {advice}", lost=True)
         elif value is not None and state.is_readable(key):
             try:
-                release = maths_of(value).release
+                release = parse_like(value)
             except ConfigError as error:
                 raise SettingError(key, str(error)) from None
             if value == state.values[key]:  # A reference stays one.

@@ -108,7 +108,8 @@ class _Translation:
         is_named = self.tree or self.schema.fully_async or self.schema.backend == "megatron"
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", VerlCompatWarning)
-            result = translate_overrides(texts, source=self.source, config_name=name if is_named else None)
+            config_name = name if is_named else None
+            result = translate_overrides(texts, source=self.source, strict=False, config_name=config_name)
         written = parse_overrides(result.overrides)
         now = {key for override in written for key in override.values}
         staying = [

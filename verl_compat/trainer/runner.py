@@ -9,7 +9,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from verl_compat.cluster import signals
-from verl_compat.native import pools
+from verl_compat.native import output_folder, pools
 from verl_compat.native.trainer import loops
 from verl_compat.trainer.algorithm import Algorithm
 from verl_compat.trainer.base import Metrics, Mode, Trainer
@@ -42,7 +42,7 @@ class Runner:
         watch = Watch(orders.stop_key)
         session = _GuardedSession(_with_config(Trainer if native_subclass else chosen, config, orders.mode))
         session.watch = watch
-        with session.running(), watch.watching():
+        with output_folder.held(config), session.running(), watch.watching():
             pools.pin(config)
             if orders.algorithm and orders.reward_key:
                 orders.algorithm.start(config, session, orders.reward_key)

@@ -6,14 +6,13 @@ from typing import Any, get_args
 
 from omegaconf import DictConfig, OmegaConf
 
+from verl_compat import stages
 from verl_compat.agent_loop.registry import LOOPS
-from verl_compat.config import build, refuse_losses
-from verl_compat.detection import detect
+from verl_compat.config.building import rebuild
 from verl_compat.errors import ConfigError, VerlCompatWarning
 from verl_compat.native import checkpoint_engines as engines, roles, settings as mends
 from verl_compat.native.checkpoint_engines import engine_key as engine_key, engine_module as engine_module
 from verl_compat.native.choices import replica_size
-from verl_compat.native.like import settings as like
 from verl_compat.native.reward import scoring
 from verl_compat.native.settings import put as put, use_servers as use_servers
 from verl_compat.native.trainer import loops
@@ -47,10 +46,7 @@ def for_mode(config: DictConfig, mode: Mode) -> DictConfig:
     {"colocated": _colocated, "separate": _separate, "fully_async": _fully_async}[mode](config)
     loops.choose(config, mode)
     scoring.require_router(config)
-    refuse_losses(config)
-    OmegaConf.resolve(config)
-    like.prepare(config)
-    mends.mend(config, verls_loop=mode != "fully_async")
+    stages.settle(config, verls_loop=mode != "fully_async", resumes=True)
     return config
 
 
@@ -152,7 +148,7 @@ def _with_engine_workers(config: DictConfig) -> DictConfig:
     """A copy. Engine workers read other keys than legacy ones."""
     if not roles.must_switch_workers(config):
         return deepcopy(config)
-    return build(config, [f"{roles.WORKER_CHOICE}=disable"], source=detect().release, strict=True).config
+    return rebuild(config, [f"{roles.WORKER_CHOICE}=disable"])
 
 
 def _count(key: str, value: Any) -> int:

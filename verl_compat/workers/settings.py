@@ -5,10 +5,10 @@ from __future__ import annotations
 import copy
 from typing import TYPE_CHECKING
 
+from verl_compat import stages
 from verl_compat.cluster.placement import pool_shape
 from verl_compat.detection import detect
 from verl_compat.errors import ConfigError
-from verl_compat.native import settings as mends
 from verl_compat.native.choices import (
     FSDP as FSDP,
     needs_critic as needs_critic,
@@ -16,7 +16,6 @@ from verl_compat.native.choices import (
     uses_engine as uses_engine,
     uses_lora as uses_lora,
 )
-from verl_compat.native.like import settings as like
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -25,11 +24,9 @@ if TYPE_CHECKING:
 ENDLESS = 2**31
 
 
-def checked_copy(config: DictConfig, *, rollout: bool = True) -> DictConfig:
+def checked_copy(config: DictConfig, *, rollout: bool = True, resumes: bool = False) -> DictConfig:
     """A resolved copy of `config`, once it is known that Workers and Rollout would honour it."""
     from omegaconf import OmegaConf
-
-    from verl_compat.config import refuse_losses
 
     if not OmegaConf.is_dict(config) or "actor_rollout_ref" not in config:
         raise ConfigError(
@@ -37,15 +34,12 @@ def checked_copy(config: DictConfig, *, rollout: bool = True) -> DictConfig:
         )
     if rollout:
         check_servers(config)
-    refuse_losses(config)
     for key in ("distillation.enabled", "ray_pg_extra_resources"):
         if OmegaConf.select(config, key):
             raise ConfigError(f"Workers and Rollout would ignore {key}. Unset it, or train with verl_compat.run.")
     config = copy.deepcopy(config)
     OmegaConf.set_readonly(config, False)
-    OmegaConf.resolve(config)
-    like.prepare(config)
-    mends.mend(config)
+    stages.settle(config, resumes=resumes)
     return config
 
 

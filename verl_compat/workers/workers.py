@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from verl_compat.algorithms.registry import chosen_policy_loss
 from verl_compat.cluster import placement
 from verl_compat.errors import ConfigError, VerlCompatError
-from verl_compat.native import pools, resuming, saved_models
-from verl_compat.native.workers import batches, generation, metrics
+from verl_compat.native import pools
+from verl_compat.native.workers import batches, checkpoints, generation, metrics
 from verl_compat.native.workers.losses import Losses
 from verl_compat.workers import settings
 
@@ -96,21 +96,13 @@ class Workers:
 
     def save(self, path: str | os.PathLike[str], step: int = 0) -> None:
         """Write `path/actor` and `path/critic`, as verl's trainer does under `global_step_N`."""
-        for folder, group in self._checkpoint_folders(path).items():
-            group.save_checkpoint(str(folder), None, step)
-        saved_models.make_portable(Path(path).expanduser())
+        checkpoints.save(self.config, self._trained_groups(), _absolute(path), step)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Restore what `save` or verl's trainer wrote. A rollout keeps its weights until the next sync."""
-        folders = self._checkpoint_folders(path)
-        # All are checked first, so that a failure does not leave the actor loaded and the critic not.
-        if missing := [str(folder) for folder in folders if not folder.is_dir()]:
-            raise FileNotFoundError(f"No checkpoint at {' or '.join(missing)}. Pass the folder given to save().")
-        # Groups that the caller brought may not be as the config says.
-        if self._is_as_configured:
-            resuming.check_roles(self.config, Path(path).expanduser(), tuple(folder.name for folder in folders))
-        for folder, group in folders.items():
-            group.load_checkpoint(str(folder), del_local_after_load=False)
+        groups = self._trained_groups()
+        folder = checkpoints.check(self.config, groups, _absolute(path), as_configured=self._is_as_configured)
+        checkpoints.load(groups, folder)
 
     def close(self) -> None:
         """Free the actors and GPUs that `create` took. Groups that the caller brought are left running."""
@@ -161,8 +153,10 @@ class Workers:
             )
         return batch
 
-    def _checkpoint_folders(self, path: str | os.PathLike[str]) -> dict[Path, Any]:
-        # The workers have another working directory.
-        root = Path(path).expanduser().absolute()
-        roles = ["actor"] if self.critic is None else ["actor", "critic"]
-        return {root / role: self._group(role) for role in roles}
+    def _trained_groups(self) -> dict[str, Any]:
+        return {role: self._group(role) for role in (["actor"] if self.critic is None else ["actor", "critic"])}
+
+
+def _absolute(path: str | os.PathLike[str]) -> Path:
+    """The workers have another working directory."""
+    return Path(path).expanduser().absolute()

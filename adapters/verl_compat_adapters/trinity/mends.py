@@ -31,7 +31,7 @@ def for_installed_verl(config: DictConfig) -> DictConfig:
     """The result of Trinity's `build_verl_config`, translated, and in the same flat shape."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", VerlCompatWarning)
-        result = translate(config, source=WRITTEN_FOR)
+        result = translate(config, source=WRITTEN_FOR, strict=False)
     if (losses := [change.message for change in result.changes if change.lost]) and not os.environ.get(ALLOW_LOSS):
         raise ConfigError("\n".join([*losses, "Change that in Trinity's config, or pass --allow-loss."]))
     compare_unmatched("Trinity", WRITTEN_FOR, _CRITIC_RULES if config.critic.enable else ())

@@ -66,7 +66,7 @@ def compare_unmatched(project: str, written_for: str, rules: Iterable[Rule]) -> 
     warnings.warn(f"{message} {advice}", OtherMathsWarning, stacklevel=2)
 
 
-def prepare(config: DictConfig) -> None:
+def prepare(config: DictConfig, *, resumes: bool = False) -> None:
     """Changes `config` in place, before any worker is built from it."""
     from omegaconf import OmegaConf
 

@@ -13,6 +13,10 @@ if TYPE_CHECKING:
     from omegaconf import DictConfig
 
 
+def install(config: DictConfig) -> None:
+    """For the process of a trainer that `run` does not build. `config` is settled."""
+
+
 class TrainerMaths:
     def __init__(self, config: DictConfig, maths: Maths) -> None:
         from verl.trainer.ppo import core_algos

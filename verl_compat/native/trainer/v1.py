@@ -17,7 +17,7 @@ from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 from verl_compat.native import actors
 from verl_compat.native.like import order
 from verl_compat.native.reward import contract
-from verl_compat.native.trainer import parts, place_in_data, v1_batch
+from verl_compat.native.trainer import parts, place_in_data, sample_queue, v1_batch
 from verl_compat.native.trainer.lockstep import Lockstep
 
 if TYPE_CHECKING:
@@ -211,9 +211,5 @@ def _raise_failure(worker: Any) -> None:
 
 def train(config: DictConfig, session: Session) -> None:
     parts.validate(config)
-    config.transfer_queue.enable = True
-    transfer_queue.init(config.transfer_queue)
-    try:
+    with sample_queue.running(config):
         V1Trainer(config=config).train(session)
-    finally:
-        transfer_queue.close()

@@ -153,7 +153,7 @@ def _translate(snapshot: _Snapshot, written_for: source.Source) -> _Translated:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", VerlCompatWarning)
         name = "ppo_megatron_trainer" if schema.backend == "megatron" else None
-        result = build(nest(chosen), source=written_for.release, pin_defaults=True, config_name=name)
+        result = build(nest(chosen), source=written_for.release, strict=False, pin_defaults=True, config_name=name)
     is_profiled = OmegaConf.select(older, "global_profiler.steps") is not None
     changes = [change for change in result.changes if _matters(change, is_profiled)]
     if (losses := [change.message for change in changes if change.lost]) and not os.environ.get(source.ALLOW_LOSS):
