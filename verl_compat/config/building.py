@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from verl_compat.catalog import config_keys
-from verl_compat.catalog.maths import warn_of_other_maths
+from verl_compat.catalog.maths import SOURCE_KEY
 from verl_compat.cluster import environment
 from verl_compat.config.conversions import EXTERNAL_MODULES
 from verl_compat.config.data_files import rows_name_their_loop
@@ -26,7 +26,7 @@ from verl_compat.config.state import Opaque, TranslationState
 from verl_compat.config.translation import CONFIG_NAMES, read_settings, run_translation, schema_for, to_omegaconf
 from verl_compat.config.tree import Flat, is_index, leaves, lineage, nest
 from verl_compat.config.typos import report_typos
-from verl_compat.config.verdicts import LIKE, MULTI_TURN, REF
+from verl_compat.config.verdicts import MULTI_TURN, REF
 from verl_compat.detection import detect
 from verl_compat.errors import ConfigError, VerlCompatWarning
 from verl_compat.shipped import CHECKPOINT_ENGINES, engine_module
@@ -42,6 +42,23 @@ def build(
     config_name: str | None = None,
 ) -> Translation:
     """The installed verl's own config, with ``settings`` and then ``overrides`` translated onto it."""
+    state, tree = _translate_onto_installed(settings, overrides, source, pin_defaults, config_name)
+    announce_losses(state.changes, strict)
+    if state.source and state.values.get(SOURCE_KEY) is None:
+        state.values[SOURCE_KEY] = state.source.release
+    return Translation(_complete(tree, state), state.changes)
+
+
+def rebuild(config: Any, overrides: Iterable[str]) -> Any:
+    """A complete config of the installed verl, with overrides. The release that it was written for stays."""
+    state, tree = _translate_onto_installed(config, overrides, detect().release, False, None)
+    announce_losses(state.changes, strict=True)
+    return _complete(tree, state)
+
+
+def _translate_onto_installed(
+    settings: Any, overrides: Iterable[str], source: str | None, pin_defaults: bool, config_name: str | None
+) -> tuple[TranslationState, dict[str, Any]]:
     values = read_settings({} if settings is None else settings)
     extended = _take_hydra_keys(values)
     overrides = overrides if isinstance(overrides, str) else list(overrides)
@@ -57,19 +74,16 @@ def build(
     state = run_translation(values, source, schema, explicit=explicit, pin_defaults=pin_defaults)
     added = parse_overrides([text for text in overrides if text.lstrip().startswith("+")])
     report_typos(state, {key for override in added for key in override.values})
-    announce_losses(state.changes, strict)
-    warn_of_other_maths(state.source.release if state.source else None, schema.release, state.values.get(LIKE))
+    return state, tree
+
+
+def _complete(tree: dict[str, Any], state: TranslationState) -> Any:
     _serve_both_workers(state)
     if EXTERNAL_MODULES in state.origins and (inherited := os.environ.get(environment.EXTERNAL_MODULES)):
         # Ray's runtime environment would hide the value that the workers inherit.
         state.values[EXTERNAL_MODULES] = environment.join_modules(inherited, state.values[EXTERNAL_MODULES])
     _lay_over(tree, state)
-    return Translation(to_omegaconf(tree, struct=True), state.changes)
-
-
-def rebuild(config: Any, overrides: Iterable[str]) -> Any:
-    """A complete config of the installed verl, with overrides. The release that it was written for stays."""
-    return build(config, overrides, source=detect().release, strict=True).config
+    return to_omegaconf(tree, struct=True)
 
 
 def refuse_losses(config: Any) -> None:
