@@ -115,6 +115,9 @@ SEPARATE_REQUESTS = Change(f"{_ROLLOUT}.replica:TokenOutput.stop_reason", "0.7.0
 GREEDY_ROWS = Change(f"{_ROLLOUT}.llm_server", "0.8.0-")
 #: An agent loop's pictures go under `images`. Without it, they go under `image`.
 IMAGES_KEY = Change("verl.experimental.agent_loop.agent_loop:AgentLoopBase.process_vision_info", "0.7.0-")
+#: Agent loops encode messages with a method of their base class. From 0.8.0 it cuts what is too long.
+LOOPS_APPLY_TEMPLATE = Part("verl.experimental.agent_loop.agent_loop:AgentLoopBase.apply_chat_template", "0.7.0-0.9.0")
+LOOPS_CAP_PROMPTS = Part("verl.experimental.agent_loop.agent_loop:AgentLoopBase._cap_text_prompt_length", "0.9.0-")
 #: HTTP servers start with any uvicorn. Without it, uvicorn 0.41 and later shut them down at once.
 STARTS_ANY_UVICORN = Change(f"{_ROLLOUT}.utils:run_uvicorn", "0.7.1-")
 VLLM_GETS_FALSE_FLAGS = Change(f"{_VLLM}.utils:_optional_bool_vllm_args", "0.9.1-")
