@@ -105,7 +105,7 @@ def test_a_checkpoint_that_cannot_be_found_is_named(saved, tiny_job):
     with pytest.raises(ConfigError, match="holds ''"):
         resuming.check(config)
     latest.write_text("3")
-    with pytest.warns(VerlCompatWarning, match="global_step_3, which is gone"):
+    with pytest.raises(ConfigError, match=r"global_step_3, which is gone.*global_step_2. To resume from it, write 2"):
         resuming.check(config)
 
     config.trainer.resume_mode = "resume_path"
@@ -115,14 +115,44 @@ def test_a_checkpoint_that_cannot_be_found_is_named(saved, tiny_job):
             resuming.check(config)
 
 
-def test_a_place_that_may_be_lost_gets_a_warning(saved, tiny_job):
-    with pytest.warns(VerlCompatWarning, match="does not say how its data was shuffled"):
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-8-sig"])
+def test_a_tracker_file_that_verl_cannot_read_gets_the_cause(encoding, saved, tiny_job):
+    saved.with_name("latest_checkpointed_iteration.txt").write_text("2\r\n", encoding)
+
+    with pytest.raises(ConfigError, match=r"UTF-16 or with a byte order mark.*write 2 into"):
+        resuming.check(tiny_job())
+
+
+def test_no_job_starts_from_step_0_beside_a_whole_checkpoint_unless_told(saved, tiny_job):
+    config = tiny_job()
+    saved.with_name("latest_checkpointed_iteration.txt").unlink()
+    with pytest.raises(ConfigError, match=r"would start from step 0.*global_step_2"):
+        resuming.check(config)
+    check_quietly(tiny_job("trainer.resume_mode=disable"))
+
+    # A first save that was cut off: while Megatron wrote in the background, within data.pt, and before it.
+    (saved / "actor/dist_ckpt").mkdir()
+    (saved / "actor/dist_ckpt/common.pt").touch()
+    check_quietly(config)
+    (saved / "actor/dist_ckpt/metadata.json").touch()
+    with pytest.raises(ConfigError, match="would start from step 0"):
+        resuming.check(config)
+    (saved / "data.pt").write_bytes((saved / "data.pt").read_bytes()[:200])
+    check_quietly(config)
+    (saved / "data.pt").unlink()
+    check_quietly(config)
+
+
+def test_a_place_that_would_be_lost_is_refused(saved, tiny_job):
+    with pytest.raises(ConfigError, match="does not say how its data was shuffled"):
         resuming.check(tiny_job("data.shuffle=true", "++data.seed=null"))
     check_quietly(tiny_job("data.shuffle=true", "++data.seed=1"))
 
     (saved / "data.pt").unlink()
-    with pytest.warns(VerlCompatWarning, match="starts from its beginning"):
+    with pytest.raises(ConfigError, match=r"There is no .*data.pt.*touch .*global_step_2/restart_data"):
         resuming.check(tiny_job())
+    (saved / "restart_data").touch()
+    check_quietly(tiny_job())
 
 
 def test_experts_in_the_other_transformers_layout_are_refused(saved, tiny_job):

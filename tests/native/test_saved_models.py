@@ -1,10 +1,11 @@
 """A config that transformers 5 has saved, as the installed transformers reads it."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
 
-from verl_compat import VerlCompatWarning
+from verl_compat import ConfigError
 from verl_compat.native import saved_models
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192}
@@ -61,9 +62,8 @@ def test_transformers_4_saves_only_what_it_trained_with(tmp_path):
     assert config == {"transformers_version": "4.57.6", "rope_theta": 10000.0}
 
 
-def test_what_transformers_4_cannot_be_told_gets_a_warning(tmp_path):
-    with pytest.warns(VerlCompatWarning, match="Load it with transformers 5"):
-        assert "rope_theta" not in portable(tmp_path, model_type="new", rope_parameters=LAYERS)
+def test_what_transformers_4_cannot_be_told_is_left_as_it_is(tmp_path):
+    assert "rope_theta" not in portable(tmp_path, model_type="new", rope_parameters=LAYERS)
 
 
 @pytest.mark.verl
@@ -80,13 +80,16 @@ def test_the_installed_transformers_reads_the_tokenizer(tmp_path):
 
 
 @pytest.mark.verl
-def test_starting_from_a_model_that_would_be_misread_gets_a_warning(tmp_path, recwarn):
+@pytest.mark.parametrize("key", ["actor_rollout_ref.model.path", "critic.model.path"])
+@pytest.mark.parametrize(("rope", "advice"), [(PLAIN, 'Add "rope_theta": 123456.0'), (LAYERS, "with transformers 5")])
+def test_a_model_that_would_be_misread_is_refused(key, rope, advice, tmp_path, tiny_job):
     import transformers
+    from omegaconf import OmegaConf
 
-    folder = saved(tmp_path, rope_parameters=PLAIN).parent
-    saved_models.warn_if_misread(str(folder))
-    saved_models.make_portable(tmp_path)
-    saved_models.warn_if_misread(str(folder))
+    config = tiny_job("algorithm.adv_estimator=gae")
+    OmegaConf.update(config, key, str(saved(tmp_path, rope_parameters=rope).parent))
+    with pytest.raises(ConfigError, match=advice) if transformers.__version__.startswith("4") else nullcontext():
+        saved_models.refuse_misread(config)
 
-    said = [str(warning.message) for warning in recwarn if warning.category is VerlCompatWarning]
-    assert ['Add "rope_theta": 123456.0' in text for text in said] == [True] * transformers.__version__.startswith("4")
+    portable(tmp_path, rope_parameters=PLAIN)
+    saved_models.refuse_misread(config)

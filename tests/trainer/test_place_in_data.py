@@ -178,7 +178,7 @@ def test_other_data_is_refused_within_an_epoch_and_starts_anew_after_one(before,
     assert second.draw(3) == Job(tmp_path, after, rows=range(size)).draw(3)
 
 
-def test_other_prompts_in_as_many_rows_get_a_warning(tmp_path):
+def test_other_prompts_in_as_many_rows_are_refused_until_the_data_is_restarted(tmp_path):
     import datasets
 
     class Rows(list):
@@ -190,8 +190,12 @@ def test_other_prompts_in_as_many_rows_get_a_warning(tmp_path):
     first.draw(1)
     first.save(1)
 
-    with pytest.warns(VerlCompatWarning, match="other prompts"):
+    with pytest.raises(ConfigError, match=r"other prompts.*touch .*restart_data"):
         Job(tmp_path, None, rows=Rows("spell")).start()
+
+    first.file.with_name("restart_data").touch()
+    second = Job(tmp_path, None, rows=Rows("spell")).start()
+    assert (second.global_steps, second.draw(1)) == (1, [0, 1, 2, 3])
 
 
 def test_a_fully_async_checkpoint_gives_its_step_and_not_its_syncs(tmp_path):

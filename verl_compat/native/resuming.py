@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import json
 import re
-import warnings
+import shlex
 import zipfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from verl_compat.catalog.maths import SOURCE_KEY
 from verl_compat.detection import detect
-from verl_compat.errors import ConfigError, VerlCompatWarning
-from verl_compat.native import choices, saved_models, traits
+from verl_compat.errors import ConfigError
+from verl_compat.native import choices, overwriting, saved_models, traits
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -19,26 +20,41 @@ if TYPE_CHECKING:
 LATEST_FILE = "latest_checkpointed_iteration.txt"
 #: verl's fully async trainer names a checkpoint after the number of syncs, so ours notes the step in this file.
 STEP_FILE = "training_step.txt"
+#: The user makes this file in a checkpoint, to resume it from the beginning of the data.
+RESTART_FILE = "restart_data"
 
 _FSDP_FILES = {"model": "model", "optimizer": "optim", "extra": "extra_state"}
 _SHARD = re.compile(r"(?:model|optim|extra_state)_world_size_(\d+)_rank_\d+\.pt")
 _KEYS = {"actor": "actor_rollout_ref.actor", "critic": "critic"}
 _MERGE = "merge it with `python -m verl.model_merger merge`, and start a new job from the merged model"
+#: The one release that saves no order, and whose default seed is that of the later ones.
+_SEEDS_AS_LATER = "0.6.1"
 _SWITCH = f"Use the strategy that saved it, or {_MERGE}."
 
 
 def check(config: DictConfig) -> None:
-    """Refuse a checkpoint that this job cannot resume from, and warn of what it would lose."""
-    saved_models.warn_if_misread(config.actor_rollout_ref.model.path)
+    """Refuse a checkpoint that this job cannot resume from, and a start that would overwrite whole ones."""
+    saved_models.refuse_misread(config)
+    root = Path(config.trainer.default_local_dir)
     if (folder := checkpoint(config)) is None:
+        if config.trainer.resume_mode != "disable" and _last_whole(root):
+            raise ConfigError(
+                f"{root} has checkpoints, but verl would start from step 0 and overwrite them: it resumes only with "
+                f"trainer.resume_mode=auto and a {LATEST_FILE}. {_way_on(root)}"
+            )
         return
     if not folder.is_dir():
         if config.trainer.resume_mode != "auto":
             raise ConfigError(f"trainer.resume_from_path is {folder}, and there is no such folder.")
-        _warn(f"{LATEST_FILE} names {folder}, which is gone. The job starts from step 0.")
-        return
+        raise ConfigError(f"{root / LATEST_FILE} names {folder.name}, which is gone. {_way_on(root)}")
+    if overwriting.is_cut_off(folder):
+        raise ConfigError(
+            f"A save into {folder} has not ended. If a job is still saving there, wait for it or end it. If it was cut "
+            "off, start again as a user who may write there, or call Workers.load on it. That makes the folder whole."
+        )
     check_roles(config, folder)
-    _check_data(config, folder / "data.pt")
+    if file := data_file(config):
+        _check_data(config, file)
 
 
 def check_roles(config: DictConfig, folder: Path, roles: tuple[str, ...] = ()) -> None:
@@ -70,16 +86,30 @@ def checkpoint(config: DictConfig) -> Path | None:
                 "end in global_step_<number>, with no slash after that."
             )
         return Path(trainer.resume_from_path)
-    latest = Path(trainer.default_local_dir, LATEST_FILE)
-    if trainer.resume_mode != "auto" or not latest.is_file():
+    return latest(Path(trainer.default_local_dir)) if trainer.resume_mode == "auto" else None
+
+
+def latest(root: Path) -> Path | None:
+    """The checkpoint that verl's tracker file names."""
+    if not (file := root / LATEST_FILE).is_file():
         return None
-    if not (step := latest.read_text().strip()).isdigit():
-        raise ConfigError(f"{latest} holds {step!r}. Write the number of the last whole checkpoint into it.")
-    return latest.with_name(f"global_step_{int(step)}")
+    if (text := file.read_bytes().strip()).isdigit():
+        return root / f"global_step_{int(text)}"
+    if b"\0" in text.rstrip(b"\0") or text.startswith((b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff")):
+        fault = "is saved as UTF-16 or with a byte order mark (BOM), and verl reads only plain ASCII digits"
+    else:
+        fault = f"holds {text.decode(errors='replace')!r:.40}, which is not the number of a step"
+    raise ConfigError(f"{file} {fault}. {_way_on(root)}")
 
 
 def data_file(config: DictConfig) -> Path | None:
-    return folder / "data.pt" if (folder := checkpoint(config)) else None
+    """The file with the place in the data from which the job goes on."""
+    folder = checkpoint(config)
+    return folder / overwriting.DATA_FILE if folder and not (folder / RESTART_FILE).exists() else None
+
+
+def how_to_restart_data(file: Path) -> str:
+    return f"To start the data from its beginning, run `touch {shlex.quote(str(file.with_name(RESTART_FILE)))}`."
 
 
 def noted_step(config: DictConfig) -> int | None:
@@ -93,16 +123,42 @@ def refuse_old_megatron_layout(config: DictConfig) -> None:
             _refuse_other_megatron_layout(folder / role)
 
 
+def _last_whole(root: Path) -> int | None:
+    steps = [
+        int(step)
+        for folder in root.glob("global_step_*")
+        if (step := folder.name.removeprefix("global_step_")).isdecimal()
+        and any(folder.glob("actor/*"))
+        and (overwriting.is_written(folder) or (folder / RESTART_FILE).exists())
+    ]
+    return max(steps, default=None)
+
+
+def _way_on(root: Path) -> str:
+    if (step := _last_whole(root)) is None:
+        return "The folder has no whole checkpoint. Bring one back, or delete that file to start from step 0."
+    return (
+        f"The last whole checkpoint is {root / f'global_step_{step}'}. To resume from it, write {step} into "
+        f"{LATEST_FILE}. To start anew, choose another trainer.default_local_dir, or set trainer.resume_mode=disable."
+    )
+
+
 def _check_data(config: DictConfig, file: Path) -> None:
+    from omegaconf import OmegaConf
+
     if not file.is_file():
-        _warn(f"There is no {file}, so the training data starts from its beginning.")
-        return
+        raise ConfigError(
+            f"There is no {file}, so the job cannot know which rows it has trained on. Resume from a whole checkpoint. "
+            + how_to_restart_data(file)
+        )
     names = _pickle_in(file)
-    if config.data.shuffle and config.data.get("seed") is None and not re.search(rb"generator|verl_compat", names):
-        _warn(
-            f"{file} does not say how its data was shuffled, and data.seed is not set. verl 0.6.0 then uses seed 1, "
-            "and 0.6.1 uses 67280421310721, as later releases do. The job takes this release's seed. If the "
-            "checkpoint was made with the other, set data.seed to that, or rows will be repeated and left out."
+    lacks_order = config.data.shuffle and b"yielded" in names and not re.search(rb"generator|verl_compat", names)
+    has_its_default = "seed" in config.data and OmegaConf.select(config, SOURCE_KEY) == _SEEDS_AS_LATER
+    if lacks_order and config.data.get("seed") is None and not has_its_default:
+        raise ConfigError(
+            f"{file} does not say how its data was shuffled, and data.seed is not set. With another seed, rows would "
+            "be repeated and left out. Set ++data.seed=1 if verl 0.6.0 or earlier saved it, and "
+            "++data.seed=67280421310721 if 0.6.1 did. Those are the seeds that they use when none is set."
         )
 
 
@@ -214,7 +270,3 @@ def _pickle_in(file: Path) -> bytes:
             return b"".join(archive.read(name) for name in archive.namelist() if name.endswith("/data.pkl"))
     except zipfile.BadZipFile:
         raise ConfigError(f"{file} is cut short or damaged. Resume from an earlier checkpoint.") from None
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, VerlCompatWarning, stacklevel=4)

@@ -8,12 +8,16 @@ from __future__ import annotations
 
 import json
 import os
-import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from verl_compat.errors import VerlCompatWarning
+from verl_compat.errors import ConfigError
+from verl_compat.native import choices
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
 
 Settings = dict[str, Any]
 
@@ -28,27 +32,54 @@ _THETA_OF_LAYERS = {"gemma3_text": _GEMMA, "gemma3n_text": _GEMMA, "modernbert":
 def make_portable(checkpoint: str | os.PathLike[str]) -> None:
     """Complete the configs of the models that have just been saved under `checkpoint`."""
     for pattern in ("*/huggingface", "*/model/huggingface"):
-        for folder in Path(checkpoint).glob(pattern):
+        # A hidden folder holds the checkpoint that this one replaces.
+        for folder in Path(checkpoint).glob(f"[!.]{pattern}"):
             _rewrite(folder / "config.json", _complete_model)
             _rewrite(folder / "tokenizer_config.json", _complete_tokenizer)
 
 
-def warn_if_misread(model: str | None) -> None:
-    """Tell the user if the installed transformers would start from other settings than the model's own."""
-    file = Path(model or "", "config.json").expanduser()
-    if not model or not file.is_file() or b"rope_parameters" not in (text := file.read_bytes()):
+def refuse_misread(config: DictConfig) -> None:
+    """Refuse a model that the installed transformers would run with other settings than the model's own.
+
+    `override_config` is no way out, since the inference servers read the model's file by themselves.
+    """
+    from omegaconf import OmegaConf
+
+    sections = ["actor_rollout_ref.model"]
+    sections += ["actor_rollout_ref.ref.model"] if choices.needs_reference_policy(config) else []
+    sections += ["critic.model"] if choices.needs_critic(config) else []
+    for section in sections:
+        model = OmegaConf.select(config, f"{section}.hf_config_path") or OmegaConf.select(config, f"{section}.path")
+        if model and (file := _config_file(model)):
+            _refuse_misread(file)
+
+
+def _config_file(model: str) -> Path | None:
+    """In a folder, or in the cache of the Hugging Face Hub."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if (file := Path(model, "config.json").expanduser()).is_file():
+        return file
+    with suppress(ValueError):
+        if isinstance(cached := try_to_load_from_cache(model, "config.json"), str):
+            return Path(cached)
+    return None
+
+
+def _refuse_misread(file: Path) -> None:
+    if b"rope_parameters" not in (text := file.read_bytes()) or _installed_major() >= 5:
         return
-    if _installed_major() >= 5:
+    if _major(settings := json.loads(text)) == 4:
         return
-    parts = [part for part in _parts(json.loads(text)) if part.get("rope_parameters")]
-    missing = {key: value for part in parts for key, value in _older_keys(part).items() if part.get(key) != value}
-    if missing:
-        warnings.warn(
-            f"{file} keeps its rotary settings under rope_parameters, where transformers 4 does not look, so the "
-            f"model would run with that version's defaults. Add {json.dumps(missing)[1:-1]} beside that key.",
-            VerlCompatWarning,
-            stacklevel=4,
-        )
+    fault = f"{file} keeps its rotary settings under rope_parameters, where transformers 4 does not look."
+    for part in (part for part in _parts(settings) if part.get("rope_parameters")):
+        if not (older := _older_keys(part)):
+            raise ConfigError(f"{fault} It has no keys for these, so use a release of verl with transformers 5.")
+        if missing := {key: value for key, value in older.items() if part.get(key) != value}:
+            raise ConfigError(
+                f"{fault} The model would run with that version's defaults. Add {json.dumps(missing)[1:-1]} beside "
+                "that key, in this file or in a copy of the model."
+            )
 
 
 def stores_experts_otherwise(folder: Path, saved_one_by_one: bool) -> bool:
@@ -78,6 +109,7 @@ def _complete_model(config: Settings) -> None:
 
 
 def _older_keys(part: Settings) -> Settings:
+    """Empty if version 4 has no keys for the settings."""
     rope, kind = part["rope_parameters"], part.get("model_type", "")
     if not any(isinstance(value, dict) for value in rope.values()):
         names = {"rope_theta": "rope_theta", "partial_rotary_factor": "partial_rotary_factor"}
@@ -86,12 +118,6 @@ def _older_keys(part: Settings) -> Settings:
     layers = {name: value for name, value in rope.items() if value}
     names = _THETA_OF_LAYERS.get(kind) or dict.fromkeys(layers, "rope_theta")
     if len({(names[name], layer.get("rope_theta")) for name, layer in layers.items()}) > len(set(names.values())):
-        warnings.warn(
-            f"A {kind} model has rotary settings for each kind of layer, which transformers 4 cannot read. "
-            "Load it with transformers 5.",
-            VerlCompatWarning,
-            stacklevel=2,
-        )
         return {}
     thetas = {names[name]: layer["rope_theta"] for name, layer in layers.items() if "rope_theta" in layer}
     return thetas | _scaling(layers.get("full_attention", {}), kind)

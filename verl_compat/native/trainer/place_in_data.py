@@ -48,19 +48,19 @@ def check_before_workers(trainer: Any) -> None:
 
 def check(loader: Any, config: DictConfig) -> None:
     """Refuse a checkpoint whose place means nothing in this data."""
-    if (saved := _saved_state(config)) is None:
+    if (file := resuming.data_file(config)) is None or (saved := _saved_state(config)) is None:
         return
-    file = resuming.data_file(config)
-    if (change := _change(loader, saved)) and not _ends_epoch(saved):
-        raise ConfigError(
-            f"{file} holds a place in the middle of an epoch, but {change}. Resume with the same data and "
-            "data.shuffle, or move that file away to start the data from its beginning."
-        )
-    digests = {saved.get(NOTES, {}).get("digest"), _digest(loader.dataset, config)} - {None}
-    if change:
-        _warn(f"{file} was saved at the end of an epoch, and {change}. The data starts from its beginning.")
-    elif len(digests) > 1:
-        _warn(f"The training data has other prompts than when {file} was saved. The job keeps its row number.")
+    change = _change(loader, saved)
+    if not _ends_epoch(saved):
+        digests = {saved.get(NOTES, {}).get("digest"), _digest(loader.dataset, config)} - {None}
+        if change or len(digests) > 1:
+            raise ConfigError(
+                f"{file} holds a place in the middle of an epoch, but {change or 'the data has other prompts now'}. "
+                f"Resume with the same data and data.shuffle. {resuming.how_to_restart_data(file)}"
+            )
+    elif change:
+        message = f"{file} was saved at the end of an epoch, and {change}. The next epoch reads all of the new data."
+        warnings.warn(message, VerlCompatWarning, stacklevel=1)
 
 
 def resume(trainer: Any, load_checkpoint: Callable[[], None], *, counts_epochs: bool) -> State | None:
@@ -76,7 +76,7 @@ def resume(trainer: Any, load_checkpoint: Callable[[], None], *, counts_epochs: 
     trainer.global_steps = resuming.noted_step(config) or trainer.global_steps
     if saved is None:
         return None
-    if _change(loader, saved):
+    if _change(loader, saved) or (resuming.checkpoint(config) and not resuming.data_file(config)):
         loader.next_iter_state = None
         return None
     _restore(loader, saved, trainer.global_steps)
@@ -174,7 +174,3 @@ def _saved_state(config: DictConfig) -> State | None:
     if file is None or not file.is_file():
         return None
     return torch.load(file, weights_only=False) or None
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, VerlCompatWarning, stacklevel=2)
