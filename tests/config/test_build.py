@@ -145,7 +145,9 @@ def test_a_change_of_meaning_is_reported_exactly_where_verls_loss_differs():
 
     mode = "seq-mean-token-sum-norm"
     as_in_060 = agg_loss(torch.ones(2, 4), torch.ones(2, 4), mode).item() == 2.0
-    changes = build(overrides=[f"{ACTOR}.loss_agg_mode={mode}"], source="0.6.0").changes
+    changes = build(
+        overrides=[f"{ACTOR}.loss_agg_mode={mode}", "verl_compat.like=installed"], source="0.6.0", strict=False
+    ).changes
     assert any(change.kind == "meaning" for change in changes) != as_in_060
 
 
@@ -183,7 +185,7 @@ def test_async_keys_bring_no_others_unless_the_fully_async_config_is_asked_for()
 @once
 def test_a_key_that_verls_dataclass_would_reject_is_a_loss(instantiate_sections):
     with pytest.warns(VerlCompatWarning, match=f"{ROLLOUT}.temprature is rejected"):
-        config = build(overrides=[*NEEDED, f"{ROLLOUT}.temprature=0.5"]).config
+        config = build(overrides=[*NEEDED, f"{ROLLOUT}.temprature=0.5"], strict=False).config
     assert instantiate_sections(config)["rollout"].temperature == 1.0
 
 

@@ -17,7 +17,7 @@ ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 
 
 def run(flat, source, target):
-    result = translate(nest(flat), source=source, target=target)
+    result = translate(nest(flat), source=source, target=target, strict=False)
     return flatten(result.config), {change.key: change for change in result.changes if change.kind != "default"}
 
 

@@ -6,7 +6,7 @@ from importlib import metadata
 import pytest
 
 import verl_compat
-from verl_compat import ConfigError, VerlCompatWarning, has
+from verl_compat import ConfigError, has
 from verl_compat.config import build, refuse_losses, translate_overrides
 
 pytestmark = pytest.mark.usefixtures("quiet")
@@ -17,7 +17,7 @@ PENALTY = "+reward_model.overlong_buffer={enable:True,len:4,penalty_factor:1.0}"
 
 
 def losses(overrides, **options):
-    return [change.key for change in translate_overrides(overrides, **options).changes if change.lost]
+    return [change.key for change in translate_overrides(overrides, strict=False, **options).changes if change.lost]
 
 
 def test_tools_of_the_synchronous_rollout_get_the_tool_agent():
@@ -44,7 +44,7 @@ def test_a_config_whose_tools_no_row_would_call_is_refused(tmp_path):
     config = build(None, [*TOOLS, f"{ROLLOUT}.mode=async", f"data.train_files={tmp_path}/rows.parquet"]).config
     refuse_losses(config)
     config.actor_rollout_ref.rollout.agent.default_agent_loop = "single_turn_agent"
-    with pytest.warns(VerlCompatWarning, match="calls no tools"):
+    with pytest.raises(ConfigError, match="calls no tools"):  # The file cannot be read yet.
         refuse_losses(config)
     parquet.write_table(table({"prompt": ["a"]}), tmp_path / "rows.parquet")
     with pytest.raises(ConfigError, match="default_agent_loop=tool_agent"):
@@ -104,12 +104,10 @@ def test_keys_that_nothing_reads_are_lost():
 
 
 @pytest.mark.verl
-def test_truncation_that_agent_loops_ignore_is_refused():
-    config = build(None, [f"{ROLLOUT}.mode=async", "data.truncation=middle"]).config
-    with pytest.raises(ConfigError, match=r"data\.truncation has no effect"):
-        refuse_losses(config)
-    config.data.filter_overlong_prompts = True
-    refuse_losses(config)
+def test_truncation_is_not_dropped_in_a_job_of_ours():
+    result = build(None, [f"{ROLLOUT}.mode=async", "data.truncation=middle"])
+    assert (result.config.data.truncation, result.changes) == ("middle", [])
+    refuse_losses(result.config)
 
 
 def test_the_overlong_penalty_goes_where_the_reward_loop_reads_it():

@@ -73,7 +73,7 @@ def test_two_spellings_that_differ_are_an_error_even_at_the_default():
 
 def test_each_value_of_a_sweep_is_judged():
     sweep = f"{A}.rollout.mode=async,'sync'"
-    result = translate_overrides([sweep], target="0.9.1")
+    result = translate_overrides([sweep], target="0.9.1", strict=False)
     assert (result.overrides, [change.lost for change in result.changes]) == ([sweep], [True])
 
 

@@ -1,16 +1,18 @@
 """The keys that `verl_compat.run` reads, and values and spellings that users get wrong."""
 
-import warnings
-
 import pytest
 
-from verl_compat import ConfigError, VerlCompatWarning, detect
+from verl_compat import ConfigError, detect
+from verl_compat.catalog.maths import SOURCE_KEY, SOURCE_VARIABLE
 from verl_compat.config import build, refuse_losses, translate, translate_overrides
+from verl_compat.config.building import rebuild
 
 LIKE = "verl_compat.like"
 
 
-@pytest.mark.parametrize(("given", "kept"), [(0.8, "0.8.0"), ("v0.6.1", "0.6.1"), ("${oc.env:A}", "${oc.env:A}")])
+@pytest.mark.parametrize(
+    ("given", "kept"), [(0.8, "0.8.0"), ("v0.6.1", "0.6.1"), ("stable", "stable"), ("${oc.env:A}", "${oc.env:A}")]
+)
 def test_like_is_kept_as_a_release(given, kept):
     result = translate({"verl_compat": {"like": given}}, source="0.6.1", target="0.9.1")
     assert result.config == {"verl_compat": {"like": kept}}
@@ -38,16 +40,38 @@ def test_other_maths_is_one_change_and_no_loss(source, count):
 
 
 @pytest.mark.verl
-def test_build_warns_once_of_other_maths():
-    far = "0.6.0" if detect().release >= "0.8.0" else "0.9.1"
-    with pytest.warns(VerlCompatWarning, match=LIKE) as caught:
-        build(source=far)
-    assert [warning.filename for warning in caught if LIKE in str(warning.message)] == [__file__]
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", VerlCompatWarning)
-        config = build(None, [f"{LIKE}={far}"], source=far).config
-    assert config.verl_compat.like == far
-    refuse_losses(config)
+@pytest.mark.sampled("0.6.1", "0.9.1")
+def test_build_records_the_source_once(recwarn):
+    config = build(source="0.7.0").config
+    assert config.verl_compat == {"source": "0.7.0"}
+    assert build(config, source=detect().release).config.verl_compat == rebuild(config, []).verl_compat
+    assert "verl_compat" not in rebuild(build().config, [])
+    assert not [warning for warning in recwarn if LIKE in str(warning.message)]
+
+
+def test_the_source_must_be_a_release_and_what_was_settled_passes():
+    own = {"verl_compat": {"source": "0.5.0", "settled": {"any": {"thing": 1}}}}
+    assert translate(own, target="0.9.1").config == own
+    with pytest.raises(ConfigError, match=f"{SOURCE_KEY}.*not a known verl release"):
+        translate({"verl_compat": {"source": "0.7.2"}}, target="0.9.1")
+
+
+@pytest.mark.verl
+@pytest.mark.sampled("0.6.1", "0.9.1")
+def test_the_sources_defaults_are_pinned_however_it_is_named(monkeypatch):
+    far, theirs, ours = ("0.6.1", 1024, 256) if detect().release >= "0.9.0" else ("0.9.1", 256, 1024)
+    side = "actor_rollout_ref.rollout.multi_turn.tool_response_truncate_side=left"
+
+    def rollout(*overrides, **options):
+        return build(None, overrides, **options).config.actor_rollout_ref.rollout
+
+    assert rollout(source=far).max_num_seqs == rollout(f"{SOURCE_KEY}={far}").max_num_seqs == theirs
+    assert rollout().max_num_seqs == rollout(source=far, pin_defaults=False).max_num_seqs == ours
+    monkeypatch.setenv(SOURCE_VARIABLE, far)
+    under_run = rollout(side, "actor_rollout_ref.rollout.multi_turn.enable=true")
+    assert (under_run.max_num_seqs, under_run.multi_turn.tool_response_truncate_side) == (theirs, "left")
+    monkeypatch.setenv(SOURCE_VARIABLE, "installed")
+    assert rollout().max_num_seqs == ours
 
 
 @pytest.mark.verl

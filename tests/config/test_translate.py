@@ -20,8 +20,8 @@ CORRECTION = "algorithm.rollout_correction"
 ENGINE = {"trainer.use_legacy_worker_impl": "disable"}
 
 
-def run(flat, source, target, **options):
-    result = translate(nest(flat), source=source, target=target, **options)
+def run(flat, source, target, strict=False, **options):
+    result = translate(nest(flat), source=source, target=target, strict=strict, **options)
     return flatten(result.config), [c for c in result.changes if c.kind != "default"]
 
 
@@ -150,14 +150,14 @@ def test_carried_over_in_both_directions(old, old_release, new, new_release, kin
         ({f"{ROLLOUT}.top_k": 20}, "0.9.1", "0.7.0", "inert"),
     ],
 )
-def test_a_loss_warns_and_strict_raises(settings, source, target, kind):
+def test_a_dropped_setting_raises_or_on_request_warns(settings, source, target, kind):
     key = next(iter(settings))
     with pytest.warns(VerlCompatWarning, match=key) as caught:
         _, changes = run(settings, source, target)
     assert [(change.key, change.kind) for change in changes if change.lost] == [(key, kind)]
     assert caught[0].filename == __file__
-    with pytest.raises(ConfigError, match=key):
-        run(settings, source, target, strict=True)
+    with pytest.raises(ConfigError, match=f"(?s){key}.*strict=False"):
+        translate(nest(settings), source=source, target=target)
 
 
 @pytest.mark.parametrize(
@@ -185,7 +185,6 @@ def test_left_alone(settings, source, target):
         {"trainer.use_legacy_worker_impl": "auto"},
         {"trainer.use_legacy_worker_impl": "disable"},
         {"data.sampler.class_path": None},
-        {"reward_model.max_length": 9, "reward_model.enable": False},
     ],
 )
 def test_a_removal_that_changes_nothing_is_no_loss(settings):

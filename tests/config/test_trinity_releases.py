@@ -22,7 +22,7 @@ def test_trinitys_own_config_builds_and_instantiates(trinity, instantiate_sectio
     path = EXPORTS / f"{trinity}.json"
     if not path.exists():
         pytest.skip("needs Trinity's config, which `nox -s trinity` exports")
-    config = build(json.loads(path.read_bytes()), ROLLOUT).config
+    config = build(json.loads(path.read_bytes()), ROLLOUT, strict=False).config
     sections = instantiate_sections(config)
     assert (sections["actor"].grad_clip, sections["actor"].optim.clip_grad) == (0.3, 0.3)
     assert (sections["actor"].ppo_mini_batch_size, sections["rollout"].n) == (8, 4)

@@ -15,8 +15,8 @@ import click
 from verl_compat.catalog import config_keys
 from verl_compat.config import Change, translate_overrides
 from verl_compat.config.comments import package_of, with_comments
+from verl_compat.config.dropped import changes_for_settings
 from verl_compat.config.overrides import apply_overrides
-from verl_compat.config.own_keys import report_other_maths
 from verl_compat.config.state import Opaque
 from verl_compat.config.translation import read_settings, run_translation, schema_for
 from verl_compat.config.tree import nest
@@ -42,7 +42,7 @@ def command(arguments: tuple[str, ...], **options: Any) -> None:
     else:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", VerlCompatWarning)
-            result = translate_overrides(arguments, **options)
+            result = translate_overrides(arguments, strict=False, **options)
         output, changes = "".join(f"{shlex.quote(line)}\n" for line in result.overrides), result.changes
     click.echo(output, nl=False)
     report = (f"{change.kind}{' (lost)' if change.lost else ''}: {change.message}\n" for change in changes)
@@ -74,7 +74,6 @@ def _translate_file(
         state = run_translation(values, source, schema, explicit=explicit, pin_defaults=pin_defaults)
     except ConfigError as error:
         raise ConfigError(f"{path}: {error}") from error
-    report_other_maths(state)
     kept = {key: value for key, value in state.values.items() if not isinstance(value, Opaque)}
     outside = [key for key in kept if not key.startswith(prefix)]
     if outside and "defaults" in settings:
@@ -84,4 +83,4 @@ def _translate_file(
     cut = "" if outside else prefix
     homes = {state.origin(key).removeprefix(prefix): key.removeprefix(cut) for key in reversed(kept)}
     result = dump_yaml(nest({key.removeprefix(cut): value for key, value in kept.items()}))
-    return with_comments(result, text, homes) if "#" in text else result, state.changes
+    return with_comments(result, text, homes) if "#" in text else result, changes_for_settings(state)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import os
-import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
@@ -12,15 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from verl_compat.catalog import config_keys
-from verl_compat.catalog.maths import SOURCE_KEY
+from verl_compat.catalog.maths import INSTALLED, SOURCE_KEY, SOURCE_VARIABLE
 from verl_compat.cluster import environment
 from verl_compat.config.conversions import EXTERNAL_MODULES
 from verl_compat.config.data_files import rows_name_their_loop
-from verl_compat.config.interpolation import referent
+from verl_compat.config.dropped import changes_for_job
+from verl_compat.config.interpolation import has_reference, referent, resolve
 from verl_compat.config.model_files import misread_models
 from verl_compat.config.moves import home, homes, spellings
 from verl_compat.config.overrides import apply_overrides, parse_overrides
-from verl_compat.config.report import Change, Translation, announce_losses
+from verl_compat.config.report import Change, Translation, announce_dropped
 from verl_compat.config.schema import ASYNC_SECTIONS, Schema
 from verl_compat.config.state import Opaque, TranslationState
 from verl_compat.config.translation import CONFIG_NAMES, read_settings, run_translation, schema_for, to_omegaconf
@@ -28,7 +28,7 @@ from verl_compat.config.tree import Flat, is_index, leaves, lineage, nest
 from verl_compat.config.typos import report_typos
 from verl_compat.config.verdicts import MULTI_TURN, REF
 from verl_compat.detection import detect
-from verl_compat.errors import ConfigError, VerlCompatWarning
+from verl_compat.errors import ConfigError
 from verl_compat.shipped import CHECKPOINT_ENGINES, engine_module
 
 
@@ -37,27 +37,34 @@ def build(
     overrides: Iterable[str] = (),
     *,
     source: str | None = None,
-    strict: bool = False,
-    pin_defaults: bool = False,
+    strict: bool = True,
+    pin_defaults: bool | None = None,
     config_name: str | None = None,
 ) -> Translation:
-    """The installed verl's own config, with ``settings`` and then ``overrides`` translated onto it."""
+    """The installed verl's own config, with ``settings`` and then ``overrides`` translated onto it.
+
+    A setting whose effect is dropped raises ConfigError, or warns if not ``strict``. With ``source``, the job has that
+    release's maths and defaults. ``pin_defaults=False`` takes the installed defaults, and True also pins those that
+    concern only speed or hardware.
+    """
     state, tree = _translate_onto_installed(settings, overrides, source, pin_defaults, config_name)
-    announce_losses(state.changes, strict)
+    changes = changes_for_job(state)
+    announce_dropped(changes, strict)
     if state.source and state.values.get(SOURCE_KEY) is None:
         state.values[SOURCE_KEY] = state.source.release
-    return Translation(_complete(tree, state), state.changes)
+    return Translation(_complete(tree, state), changes)
 
 
 def rebuild(config: Any, overrides: Iterable[str]) -> Any:
     """A complete config of the installed verl, with overrides. The release that it was written for stays."""
     state, tree = _translate_onto_installed(config, overrides, detect().release, False, None)
-    announce_losses(state.changes, strict=True)
+    if dropped := [change.message for change in changes_for_job(state) if change.lost]:
+        raise ConfigError("\n".join(dropped))
     return _complete(tree, state)
 
 
 def _translate_onto_installed(
-    settings: Any, overrides: Iterable[str], source: str | None, pin_defaults: bool, config_name: str | None
+    settings: Any, overrides: Iterable[str], source: str | None, pin_defaults: bool | None, config_name: str | None
 ) -> tuple[TranslationState, dict[str, Any]]:
     values = read_settings({} if settings is None else settings)
     extended = _take_hydra_keys(values)
@@ -71,10 +78,20 @@ def _translate_onto_installed(
         first = config_keys.defaults("0.7.1", "fully_async")
         nest({key: value for key, value in first.items() if key.startswith(ASYNC_SECTIONS)}, tree)
     schema = replace(schema, composed=dict(leaves(tree)))
-    state = run_translation(values, source, schema, explicit=explicit, pin_defaults=pin_defaults)
+    defaults_of = source or _written_for(values)
+    state = run_translation(
+        values, source, schema, explicit=explicit, pin_defaults=pin_defaults, defaults_of=defaults_of
+    )
     added = parse_overrides([text for text in overrides if text.lstrip().startswith("+")])
     report_typos(state, {key for override in added for key in override.values})
     return state, tree
+
+
+def _written_for(values: Flat) -> str | None:
+    """The release that settings name, or `verl-compat run --from`. They may be in the installed spelling by now."""
+    release = resolve(SOURCE_KEY, values) or os.environ.get(SOURCE_VARIABLE)
+    is_named = release and release != INSTALLED and not has_reference(release) and not isinstance(release, Opaque)
+    return str(release) if is_named else None
 
 
 def _complete(tree: dict[str, Any], state: TranslationState) -> Any:
@@ -93,23 +110,27 @@ def refuse_losses(config: Any) -> None:
     state = run_translation(values, schema.release, schema)
     problems = [
         f"{change.message} `verl_compat.config.build` carries it over." if change.to else change.message
-        for change in state.changes
-        if change.lost or (any(_was_missed(state, key) for key in change.to) and _must_refuse(state, change))
+        for change in changes_for_job(state)
+        if change.lost
+        or _holds_refused_value(state, change)
+        or (any(_was_missed(state, key) for key in change.to) and _must_refuse(state, change))
     ]
     problems += misread_models(state)
     if problems:
         raise ConfigError("\n".join(problems))
 
 
+def _holds_refused_value(state: TranslationState, change: Change) -> bool:
+    """`build` replaces such a value, but this config still has it."""
+    return change.kind == "invalid" and replace(change, lost=True) in state.changes
+
+
 def _must_refuse(state: TranslationState, change: Change) -> bool:
     """False where the job does what the setting says, although the config lacks what `build` would add."""
     if change.key.rpartition(".")[0].endswith(".model.lora"):
         return False  # `run` and `Workers` carry these over themselves.
-    if change.key != MULTI_TURN:
-        return True
-    if (has_names := rows_name_their_loop(state)) is None:
-        warnings.warn(change.message, VerlCompatWarning, stacklevel=1)
-    return has_names is False
+    # Rows that cannot be read from here may have no agent_name, and then their tools would never be called.
+    return change.key != MULTI_TURN or not rows_name_their_loop(state)
 
 
 def _was_missed(state: TranslationState, key: str) -> bool:

@@ -102,7 +102,8 @@ def _importance_sampling_forward(state: TranslationState) -> None:
     level, mode = state.value(OLD_LEVEL) or "token", state.value(OLD_MODE) or "truncate"
     upper, release = state.value(OLD_UPPER), state.target.release
     if not state.value(OLD_IS) or (upper is None and state.values.get(IS_THRESHOLD) is None):
-        for key in given:
+        # Later releases veto tokens without importance sampling too, so the veto must not move there.
+        for key in given + [OLD_VETO] * (OLD_VETO in state.values):
             text = f"does not exist in verl {release}. It did nothing without {OLD_IS} and {OLD_UPPER}."
             state.report(key, "removed", text, lost=key in state.explicit and not state.is_default(key))
             state.drop(key)

@@ -7,11 +7,11 @@ from pathlib import Path
 from verl_compat.config.state import TranslationState
 
 
-def rows_name_their_loop(state: TranslationState) -> bool | None:
-    """Whether the training rows have an `agent_name`. None if that cannot be seen from here."""
+def rows_name_their_loop(state: TranslationState) -> bool:
+    """Whether the training rows have an `agent_name`. False if that cannot be seen from here."""
     files = state.value("data.train_files")
     if not files or state.value("data.custom_cls.path"):
-        return None
+        return False
     try:
         from pyarrow.parquet import read_schema
 
@@ -20,4 +20,4 @@ def rows_name_their_loop(state: TranslationState) -> bool | None:
         ]
         return any("agent_name" in read_schema(path).names for path in paths)
     except (ImportError, OSError, TypeError, ValueError):
-        return None  # a remote file, or another format
+        return False  # a remote file, or another format

@@ -6,6 +6,7 @@ from verl_compat.catalog import config_keys
 from verl_compat.catalog.generations import REWARD_SECTION
 from verl_compat.config.moves import home, spellings
 from verl_compat.config.state import TranslationState
+from verl_compat.config.switches import is_unused_model
 from verl_compat.config.verdicts import (
     AGENT_LOOP,
     CHUNKED_PREFILL,
@@ -15,12 +16,12 @@ from verl_compat.config.verdicts import (
     REWARD_KWARGS,
     REWARD_MANAGER,
     ROLLOUT,
+    TOOL_FILES,
     TRUNCATION,
     WITHOUT_OVERLONG,
 )
 from verl_compat.errors import ConfigError
 
-_TOOL_FILES = ("tool_config_path", "function_tool_path", "interaction_config_path")
 _PENALTY = f"{REWARD_KWARGS}.overlong_buffer_cfg"
 _MODE, _ENGINE = f"{ROLLOUT}.mode", f"{ROLLOUT}.name"
 
@@ -43,7 +44,7 @@ def _is_meant(state: TranslationState, key: str) -> bool:
 def _keep_tools(state: TranslationState) -> None:
     """With agent loops, a row that has no `agent_name` gets one turn, whatever `multi_turn` says."""
     target = state.target
-    has_tools = any(state.values.get(f"{ROLLOUT}.multi_turn.{name}") for name in _TOOL_FILES)
+    has_tools = any(state.values.get(f"{ROLLOUT}.multi_turn.{name}") for name in TOOL_FILES)
     if not (has_tools and state.value(MULTI_TURN) is True and target.meets("0.6.0-")):
         return
     needed: dict[str, object] = {} if _is_meant(state, AGENT_LOOP) else {AGENT_LOOP: "tool_agent"}
@@ -108,7 +109,7 @@ def _keep_lora(state: TranslationState, model: str) -> None:
     """FSDP reads `lora_rank`. Given only Megatron's `lora.rank`, it trains all the weights."""
     target, section = state.target, f"{model}.lora."
     rank = state.value(f"{section}rank") if f"{section}rank" in state.values else None
-    if target.backend != "fsdp" or not isinstance(rank, int) or rank <= 0 or state.is_switched_off(section):
+    if target.backend != "fsdp" or not isinstance(rank, int) or rank <= 0 or is_unused_model(state, f"{model}.path"):
         return
     # Overrides alone may be for Megatron. They are left as they are where the target takes them.
     is_fsdp = target.composed is not None or any(".fsdp" in key or key.endswith(".strategy") for key in state.given)

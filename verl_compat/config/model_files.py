@@ -8,6 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 from verl_compat.config.state import TranslationState
+from verl_compat.config.switches import is_unused_model
 from verl_compat.config.verdicts import MODEL
 
 _MODELS = {
@@ -22,7 +23,7 @@ def misread_models(state: TranslationState) -> Iterator[str]:
     """transformers 5 saves the rotary base only inside `rope_parameters`, which 4 does not look at."""
     for key, overridden in _MODELS.items():
         folder = state.value(key)
-        if not isinstance(folder, str) or state.is_switched_off(key) or state.value(f"{overridden}.rope_theta"):
+        if not isinstance(folder, str) or is_unused_model(state, key) or state.value(f"{overridden}.rope_theta"):
             continue
         file = Path(folder, "config.json").expanduser()
         if _has_only_new_rope(file) and (version := metadata.version("transformers")).startswith("4."):

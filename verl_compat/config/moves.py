@@ -15,8 +15,6 @@ from verl_compat.config.verdicts import ACTOR, REF, SPELLINGS, Spelling
 
 Names = tuple[Spelling, ...]
 
-# With fewer keys than this, the settings were written one by one, and each is meant.
-_WHOLE_CONFIG = 100
 _ROWS = {spelling.key: row for row in SPELLINGS for spelling in row}
 
 
@@ -168,7 +166,7 @@ def _is_unset(state: TranslationState, name: Spelling, names: Names, given: list
     if name.key in state.explicit:
         return False
     beside_another = any(_coexist(name, other) for other in given if other != name)
-    return value in name.unset or (beside_another and len(state.given) >= _WHOLE_CONFIG and state.is_default(name.key))
+    return value in name.unset or (beside_another and state.is_copy and state.is_default(name.key))
 
 
 def _coexist(one: Spelling, other: Spelling) -> bool:

@@ -9,9 +9,9 @@ from itertools import pairwise
 from typing import Any
 
 from verl_compat.catalog import config_keys
+from verl_compat.config.dropped import changes_for_settings
 from verl_compat.config.moves import spellings
-from verl_compat.config.own_keys import report_other_maths
-from verl_compat.config.report import TranslatedOverrides, announce_losses
+from verl_compat.config.report import TranslatedOverrides, announce_dropped
 from verl_compat.config.schema import ASYNC_SECTIONS
 from verl_compat.config.state import Opaque, TranslationState
 from verl_compat.config.translation import run_translation, schema_for
@@ -36,7 +36,7 @@ def translate_overrides(
     *,
     source: str | None = None,
     target: str | None = None,
-    strict: bool = False,
+    strict: bool = True,
     pin_defaults: bool = False,
     config_name: str | None = None,
 ) -> TranslatedOverrides:
@@ -47,9 +47,9 @@ def translate_overrides(
     if config_name is None and any(map(_needs_fully_async, parsed)):
         schema = replace(schema, fully_async=True)
     state = run_translation(values, source, schema, explicit=list(values), pin_defaults=pin_defaults)
-    announce_losses(state.changes, strict)
-    report_other_maths(state)
-    return TranslatedOverrides(_write(parsed, state), state.changes)
+    changes = changes_for_settings(state)
+    announce_dropped(changes, strict)
+    return TranslatedOverrides(_write(parsed, state), changes)
 
 
 def apply_overrides(values: Flat, overrides: Iterable[str]) -> set[str]:

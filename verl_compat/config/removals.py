@@ -7,7 +7,7 @@ from typing import Any
 from verl_compat.catalog import config_keys, span
 from verl_compat.catalog.config_keys import releases_with
 from verl_compat.config.moves import home
-from verl_compat.config.schema import ASYNC_SECTIONS, Schema
+from verl_compat.config.schema import ASYNC_SECTIONS, Schema, backend_of
 from verl_compat.config.state import TranslationState
 from verl_compat.config.tree import lineage
 from verl_compat.config.typos import suggestion
@@ -71,7 +71,7 @@ def _has_place(state: TranslationState, key: str) -> bool:
     if field := target.field(key):
         return _dataclass_takes(state, *field)
     if key in config_keys.defaults(target.release):
-        return _backend_of(key) in (None, target.backend)
+        return backend_of(key) in (None, target.backend)
     # What the source's YAML lacks is the project's own key, whatever other releases call so.
     known = state.source.defaults if state.source else config_keys.all_keys()
     return not any(name in known for name in (*lineage(key), state.origin(key)))
@@ -100,11 +100,6 @@ def _installed_dataclass_takes(target: Schema, section: str, name: str) -> bool:
     return lookup.exists(f"{module}:{dataclass}.{name}")
 
 
-def _backend_of(key: str) -> str | None:
-    parts = key.split(".")
-    return "megatron" if "megatron" in parts else "fsdp" if {"fsdp", "fsdp_config"} & set(parts) else None
-
-
 def _remove(state: TranslationState, key: str) -> None:
     target, value = state.target, state.value(key)
     verdict = gone_verdict(key) or gone_verdict(state.origin(key))
@@ -115,7 +110,7 @@ def _remove(state: TranslationState, key: str) -> None:
         harmless = value == "dp" or f"{ACTOR}._target_" in state.given  # A whole config needs no group.
     field = target.field(key)
     if key != "model_engine" and is_other_backends(key, target):
-        harmless = harmless or _backend_of(key) is not None
+        harmless = harmless or backend_of(key) is not None
         text = f"is not in the {target.backend} config of verl {target.release}."
     elif verdict or releases_with(key) or (field and target.releases_taking(*field)):
         having = releases_with(key, target.backend)
@@ -140,6 +135,6 @@ def _is_harmless(verdict: Gone, value: Any) -> bool:
 
 def is_other_backends(key: str, target: Schema) -> bool:
     """Whether ``key`` is one that this backend has had in no release, and another has."""
-    if _backend_of(key) not in (None, target.backend):
+    if backend_of(key) not in (None, target.backend):
         return True
     return key in config_keys.all_keys() and not releases_with(key, target.backend)

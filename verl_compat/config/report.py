@@ -1,4 +1,4 @@
-"""What a translation hands back, and how its losses reach the user."""
+"""What a translation hands back, and how dropped settings reach the user."""
 
 from __future__ import annotations
 
@@ -51,10 +51,11 @@ class TranslatedOverrides:
     changes: list[Change]
 
 
-def announce_losses(changes: Sequence[Change], strict: bool) -> None:
-    """Warns the caller of the public function that calls this, or raises with ``strict``."""
-    losses = [change.message for change in changes if change.lost]
-    if losses and strict:
-        raise ConfigError("\n".join(losses))
-    for message in losses:
+def announce_dropped(changes: Sequence[Change], strict: bool) -> None:
+    """Raises with ``strict``, and otherwise warns the caller of the public function that calls this."""
+    messages = [change.message for change in changes if change.lost]
+    if messages and strict:
+        advice = "Change or remove what is named above. To go on without its effect, pass strict=False."
+        raise ConfigError("\n".join([*messages, advice]))
+    for message in messages:
         warnings.warn(message, VerlCompatWarning, stacklevel=3)

@@ -28,6 +28,12 @@ def _is_plain_dict(section: str) -> bool:
     return {} in defaults or any(map(_is_plain_dict, shared))
 
 
+def backend_of(key: str) -> str | None:
+    """The training backend in whose own section ``key`` lies."""
+    parts = key.split(".")
+    return "megatron" if "megatron" in parts else "fsdp" if {"fsdp", "fsdp_config"} & set(parts) else None
+
+
 @dataclass(frozen=True)
 class Schema:
     release: str

@@ -14,6 +14,9 @@ from verl_compat.config.schema import Schema
 from verl_compat.config.tree import Flat, Opaque as Opaque
 from verl_compat.config.verdicts import Meaning
 
+# With fewer keys than this, the settings were written one by one, and each is meant.
+_WHOLE_CONFIG = 100
+
 
 @dataclass
 class TranslationState:
@@ -33,6 +36,11 @@ class TranslationState:
 
     def __post_init__(self) -> None:
         self.given = dict(self.values)
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether the settings are a copy of a whole config."""
+        return len(self.given) >= _WHOLE_CONFIG
 
     def origin(self, key: str) -> str:
         return self.origins.get(key, key)
@@ -64,7 +72,6 @@ class TranslationState:
 
     def report(self, key: str, kind: Kind, text: str, *, lost: bool = False, to: tuple[str, ...] = ()) -> Change:
         origin = self.origin(key)
-        lost = lost and not self.is_switched_off(origin)
         self.changes.append(Change(origin, kind, f"{origin} {text}", lost, to))
         return self.changes[-1]
 
@@ -92,17 +99,6 @@ class TranslationState:
             yield table[key]
             # A default that refers to another key, as it is in a config that has been resolved.
             yield resolve(key, ChainMap({key: table[key]}, self.given, table))  # type: ignore[arg-type]
-
-    def is_switched_off(self, key: str) -> bool:
-        """Whether ``key`` belongs to a model that the settings say is not used."""
-        if key.startswith("critic."):
-            enabled = self.given.get("critic.enable")
-            estimator = self.given.get("algorithm.adv_estimator", "gae")
-            return enabled is False or (enabled is None and str(estimator).isidentifier() and estimator != "gae")
-        if key.startswith(("reward_model.", "reward.reward_model.")) and "reward_" not in key.split(".")[-1]:
-            switches = [self.given.get(f"{section}reward_model.enable") for section in ("", "reward.")]
-            return False in switches and not any(switches)
-        return False
 
 
 Job = TranslationState  # its released name

@@ -9,15 +9,17 @@ from typing import Any
 from verl_compat.catalog import config_keys, parse_release
 from verl_compat.config.conversions import convert_settings, load_checkpoint_engine
 from verl_compat.config.defaults import compare_defaults
+from verl_compat.config.dropped import changes_for_settings
 from verl_compat.config.features import keep_features
 from verl_compat.config.interpolation import resolve
 from verl_compat.config.moves import follow_references, move_settings
-from verl_compat.config.own_keys import check_own_section, report_other_maths
+from verl_compat.config.own_keys import check_own_section, parse_source
 from verl_compat.config.removals import remove_settings, restore_class_names, take_class_names
-from verl_compat.config.report import Translation, announce_losses
+from verl_compat.config.report import Translation, announce_dropped
 from verl_compat.config.schema import Schema
 from verl_compat.config.sharing import close_sections, open_sections, sweep_once
 from verl_compat.config.state import TranslationState
+from verl_compat.config.switches import is_unused_model
 from verl_compat.config.tree import Flat, flatten, is_omegaconf, nest, without_empty_sections
 from verl_compat.config.values import check_types, check_values, drop_nulls
 from verl_compat.config.verdicts import ACTOR, ROLLOUT, WORKERS, A
@@ -39,7 +41,7 @@ def translate(
     *,
     source: str | None = None,
     target: str | None = None,
-    strict: bool = False,
+    strict: bool = True,
     pin_defaults: bool = False,
     config_name: str | None = None,
 ) -> Translation:
@@ -48,14 +50,14 @@ def translate(
     A DictConfig gives a DictConfig; a dict or a dataclass gives a dict. ``pin_defaults`` writes out the
     source's defaults where the target's differ. ``config_name`` is the primary config that the settings are
     for; without it, their keys tell.
+
+    A setting whose effect is dropped raises ConfigError, or warns if not ``strict``.
     """
     values = read_settings(settings)
     state = run_translation(values, source, schema_for(values, target, config_name), pin_defaults=pin_defaults)
-    announce_losses(state.changes, strict)
-    report_other_maths(state)
-    return Translation(
-        to_omegaconf(nest(state.values)) if is_omegaconf(settings) else nest(state.values), state.changes
-    )
+    changes = changes_for_settings(state)
+    announce_dropped(changes, strict)
+    return Translation(to_omegaconf(nest(state.values)) if is_omegaconf(settings) else nest(state.values), changes)
 
 
 def to_omegaconf(tree: dict[str, Any], struct: bool = False) -> Any:
@@ -91,11 +93,6 @@ def schema_for(values: Mapping[str, Any], target: str | None, config_name: str |
     )
 
 
-def parse_source(text: object) -> str:
-    """Like `parse_release`, and 0.4.1 stands in for 0.4.0, whose few own keys have verdicts."""
-    return "0.4.1" if str(text).removeprefix("v") in ("0.4", "0.4.0") else parse_release(text)
-
-
 def _backend(values: Mapping[str, Any]) -> str:
     for key in ("model_engine", f"{ACTOR}.strategy"):
         name = resolve(key, values)
@@ -118,14 +115,19 @@ def run_translation(
     target: Schema,
     *,
     explicit: Collection[str] = (),
-    pin_defaults: bool = False,
+    pin_defaults: bool | None = False,
+    defaults_of: str | None = None,
 ) -> TranslationState:
-    """Translates ``values`` in place."""
-    if pin_defaults and source is None:
+    """Translates ``values`` in place. The defaults are those of ``defaults_of``, or else of ``source``."""
+    defaults_of = defaults_of or source
+    if pin_defaults and defaults_of is None:
         raise ConfigError("Pinning defaults needs the source release, whose defaults they are.")
     opened = open_sections(values)
     check_types(values)
-    written_for = None if source is None else replace(target, release=parse_source(source), composed=None)
+    written_for, with_defaults = (
+        None if release is None else replace(target, release=parse_source(release), composed=None)
+        for release in (source, defaults_of)
+    )
     state = TranslationState(values, written_for, target, frozenset(explicit))
     class_names = take_class_names(state)
     drop_nulls(state)
@@ -137,13 +139,14 @@ def run_translation(
     load_checkpoint_engine(state)
     follow_references(state)
     check_values(state)
-    compare_defaults(state, pin_defaults)
+    compare_defaults(state, with_defaults, pin_defaults)
     restore_class_names(state, class_names)
     close_sections(state, opened)
     sweep_once(state)
     place = {key: index for index, key in enumerate(state.given)}
     state.values = dict(sorted(state.values.items(), key=lambda item: place.get(state.origin(item[0]), len(place))))
     true = [c for c in state.changes if not any((c.key, key) in state.retracted for key in c.to)]
+    true = [replace(c, lost=False) if c.lost and is_unused_model(state, c.key) else c for c in true]
     state.changes = sorted(dict.fromkeys(true), key=lambda change: place.get(change.key, len(place)))
     return state
 

@@ -10,7 +10,17 @@ from verl_compat.config.report import SettingError
 from verl_compat.config.schema import version
 from verl_compat.config.state import Opaque, TranslationState
 from verl_compat.config.tree import Flat
-from verl_compat.config.verdicts import ACTOR, LOOSELY_TYPED, MEANINGS, MODEL, NEVER_NULL, ROLLOUT, UNREAD, VALUES
+from verl_compat.config.verdicts import (
+    ACTOR,
+    LOOSELY_TYPED,
+    MAX_MODEL_LEN,
+    MEANINGS,
+    MODEL,
+    NEVER_NULL,
+    ROLLOUT,
+    UNREAD,
+    VALUES,
+)
 
 
 def check_types(values: Flat) -> None:
@@ -94,10 +104,14 @@ def _check_meanings(state: TranslationState) -> None:
         value = state.value_among(verdict.key, verdict.values or (state.value(verdict.key),))
         if value is None:
             continue
-        if verdict.key.endswith(".max_model_len") and state.value(f"{ROLLOUT}.name") not in ("vllm", "???"):
+        if verdict.key == MAX_MODEL_LEN and state.value(f"{ROLLOUT}.name") not in ("vllm", "???"):
             continue
         since = version(verdict.since)
         if state.source and (version(state.source.release) < since) == (version(state.target.release) < since):
+            continue
+        if verdict.swaps and state.source and state.is_readable(verdict.key):
+            state.values[verdict.key] = other = next(word for word in verdict.values if word != value)
+            state.report(verdict.key, "meaning", f"is {value}, which verl {state.target.release} calls {other}.")
             continue
         advice = "Check the value." if state.source else "Give the release that it was written for as the source."
         text = f"is {value}, whose meaning changed: from verl {verdict.since}, {verdict.how}. {advice}"

@@ -83,6 +83,8 @@ class Meaning(NamedTuple):
     values: tuple[Any, ...]
     since: str
     how: str
+    #: The two values only swap their meanings, so each can be converted.
+    swaps: bool = False
 
 
 def _moved(old: str, new: str, last: str, first: str) -> tuple[Spelling, ...]:
@@ -310,6 +312,8 @@ AGENT_LOOP = f"{ROLLOUT}.agent.default_agent_loop"
 MULTI_TURN = f"{ROLLOUT}.multi_turn.enable"
 CHUNKED_PREFILL = f"{ROLLOUT}.enable_chunked_prefill"
 TRUNCATION = "data.truncation"
+MAX_MODEL_LEN = f"{ROLLOUT}.max_model_len"
+TOOL_FILES = ("tool_config_path", "function_tool_path", "interaction_config_path")
 OVERLONG = "reward_model.overlong_buffer"
 REWARD_KWARGS, REWARD_MANAGER = "reward.reward_kwargs", "reward.reward_manager.name"
 #: verl's reward managers that have no penalty for overlong responses.
@@ -326,12 +330,14 @@ V1_TRAINER = "0.9.0-"
 #: What `explain` says of the keys that `features.py` and `verl_compat.run` carry out.
 NOTES = {
     MULTI_TURN: f"Up to 0.6.1 the synchronous SGLang rollout calls the tools. Others need {AGENT_LOOP}=tool_agent.",
-    TRUNCATION: "Agent loops do not use it. Up to 0.7.1 an overlong prompt crashes; from 0.8.0 it is cut on the left.",
+    TRUNCATION: "verl's agent loops do not use it. Up to 0.7.1 an overlong prompt crashes; from 0.8.0 it is cut on "
+    "the left. Jobs that verl_compat starts obey it.",
     OVERLONG: f"Only the DAPO recipe reads it. verl's dapo manager reads {REWARD_KWARGS}.overlong_buffer_cfg.",
     CHUNKED_PREFILL: "Before 0.9.1 verl does not pass False on to vLLM's servers.",
     f"{MODEL}.lora.rank": f"Only Megatron reads it. FSDP reads {MODEL}.lora_rank.",
     FILTER_GROUPS: "verl's own trainer reads it from 0.9.0. verl_compat.run reads it on every release.",
-    LIKE: "Only verl_compat reads it. The job takes that release's optimizer steps and logs its metrics.",
+    LIKE: "Only verl_compat reads it. It chooses the job's maths: a release's, stable or installed.",
+    maths.SOURCE_KEY: f"Only verl_compat reads it. The job has that release's maths, unless {LIKE} is set.",
 }
 
 #: Keys that left the YAML or joined it late, and that verl reads on every release when they are added.
@@ -447,12 +453,30 @@ MEANINGS = (
             (("seq-mean-token-sum", "seq-mean-token-mean"), "0.6.1", "fully masked rows are not counted"),
         )
     ),
-    Meaning(f"{ROLLOUT}.max_model_len", (), "0.7.1", "the vLLM server obeys it instead of overwriting it"),
+    Meaning(MAX_MODEL_LEN, (), "0.7.1", "the vLLM server obeys it instead of overwriting it"),
+    Meaning(
+        f"{ROLLOUT}.multi_turn.tool_response_truncate_side",
+        ("left", "right"),
+        "0.8.0",
+        "it names the side that is cut off, and not the side that is kept",
+        swaps=True,
+    ),
     *(
         Meaning(key, (True,), "0.9.0", "only the steps listed in skip.rollout.steps are skipped")
         for key in (f"{ROLLOUT}.skip_rollout", f"{ROLLOUT}.skip.enable", "skip.rollout.enable")
     ),
 )
+
+#: Changes, by key and kind, that do not hold for a job that verl_compat starts.
+BY_OUR_JOBS = ((TRUNCATION, "inert"),)
+#: The same, unless the job has the installed release's maths.
+BY_MATHS = (
+    (f"{ACTOR}.loss_agg_mode", "meaning"),
+    ("critic.loss_agg_mode", "meaning"),
+    ("critic.ppo_micro_batch_size_per_gpu", "inert"),
+)
+#: Keys without which a job computes and saves the same. verl's own examples set them where they are not read.
+SAME_RESULTS = (f"{A}.nccl_timeout", "critic.nccl_timeout")
 
 #: The last parts of keys that verl cannot run with as null. Projects' dataclasses use null for "not set".
 NEVER_NULL = (
@@ -484,3 +508,28 @@ SAME_DEFAULTS = (
     "algorithm.rollout_is_threshold",
     f"{CORRECTION}.rollout_is_threshold",
 )
+
+#: The ends of keys whose old default could stop a job on another release, and changes no result. `build` pins each
+#: unasked only where its condition holds.
+RISKY_DEFAULTS = {
+    # On 0.7 the separate modes switch to the engine workers, which misread False.
+    ".use_remove_padding": "-0.6.1 | 0.8.0-",
+    # Agent loops ignore top_k and ignore_eos on 0.6. `run` turns them on where a job needs them.
+    ".rollout.mode": NEVER,
+    ".return_raw_chat": NEVER,
+    # These depend on the packages, the model and the GPUs that are there.
+    "_mbridge": NEVER,
+    ".expert_tensor_parallel_size": NEVER,
+    ".update_weights_bucket_megabytes": NEVER,
+    ".enable_chunked_prefill": NEVER,
+    ".enforce_eager": NEVER,
+    ".n_gpus_per_node": NEVER,
+    ".num_workers": NEVER,
+    # The old default is a null or a placeholder.
+    ".data_loader_seed": "-0.6.1",
+    ".profiler.ranks": NEVER,
+    ".min_lr_ratio": NEVER,
+    ".filter_groups.metric": NEVER,
+    "reward_model.model.path": NEVER,
+    "reward_model.model_path": NEVER,
+}

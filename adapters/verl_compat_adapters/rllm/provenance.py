@@ -46,8 +46,8 @@ class TrackedConfig:
         """Who gave ``key`` the value that it came with. verl's defaults are known; give any others."""
         value = _find(self._as_given, key)
         if key in self._last_sync:
-            last_value, last_setter = self._last_sync[key]
-            setter = SetBy(last_setter) if value == last_value else SetBy.PROGRAM_SINCE_LAST_SYNC
+            is_new = self.is_set_since_last_sync(key)
+            setter = SetBy.PROGRAM_SINCE_LAST_SYNC if is_new else SetBy(self._last_sync[key][1])
         elif value is ABSENT or value in (*defaults, *(row[2] for row in config_keys.rows(key))):
             setter = SetBy.DEFAULT
         else:
@@ -56,6 +56,9 @@ class TrackedConfig:
         if key in self._overridden and setter != SetBy.PROGRAM_SINCE_LAST_SYNC:
             self._seen[key] = setter = SetBy.OVERRIDE
         return setter
+
+    def is_set_since_last_sync(self, key: str) -> bool:
+        return key in self._last_sync and _find(self._as_given, key) != self._last_sync[key][0]
 
     def remember(self) -> None:
         """Records the synced values, so that the next sync can tell what the program has set since."""

@@ -1,14 +1,14 @@
 """Mirrors the shared settings, then sets what rllm derives from them."""
 
 import copy
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, flag_override
 
 from verl_compat.config import Change, Translation
-from verl_compat.errors import ConfigError, VerlCompatWarning
+from verl_compat.config.report import announce_dropped
+from verl_compat.errors import ConfigError
 from verl_compat_adapters.rllm.provenance import SetBy, TrackedConfig
 from verl_compat_adapters.rllm.shared_keys import ACTOR, CORRECTION, ROLLOUT, SHARED, Shared
 
@@ -16,7 +16,7 @@ _STEPS = "trainer.total_batches"
 _BY_PROGRAM = (SetBy.PROGRAM, SetBy.PROGRAM_SINCE_LAST_SYNC)
 
 
-def sync_config(config: Any, overrides: Iterable[str] = (), *, strict: bool = False) -> Translation:
+def sync_config(config: Any, overrides: Iterable[str] = (), *, strict: bool = True) -> Translation:
     """A copy of rllm's composed ``config`` in which `rllm.*` and verl's own keys agree.
 
     ``overrides`` are the Hydra overrides that the config was composed with.
@@ -27,11 +27,7 @@ def sync_config(config: Any, overrides: Iterable[str] = (), *, strict: bool = Fa
     sync = _Sync(TrackedConfig(config, overrides))
     with flag_override(config, "readonly", False):
         sync.run()
-    losses = [change.message for change in sync.changes if change.lost]
-    if losses and strict:
-        raise ConfigError("\n".join(losses))
-    for message in losses:
-        warnings.warn(message, VerlCompatWarning, stacklevel=2)
+    announce_dropped(sync.changes, strict)
     return Translation(config, sync.changes)
 
 
@@ -87,7 +83,9 @@ class _Sync:
             return
         self.config.set(key, value)
         text = f"{origin} sets {key} to {value!r}, in place of {old!r}."
-        if setter == SetBy.DEFAULT:
+        # To assign a setting again drops nothing.
+        is_assigned_again = self.config.is_set_since_last_sync(origin) and setter != SetBy.PROGRAM_SINCE_LAST_SYNC
+        if setter == SetBy.DEFAULT or is_assigned_again:
             self.changes.append(Change(origin, "moved", text, to=(key,)))
         else:
             self.changes.append(Change(key, "invalid", f"{text} They are one setting: keep one.", lost=True))

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, is_dataclass
 from operator import attrgetter
@@ -11,7 +10,6 @@ from typing import Any, cast
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from verl_compat.catalog.maths import OtherMathsWarning
 from verl_compat.config import Translation, build, read_yaml, split_gpus
 from verl_compat.errors import ConfigError
 from verl_compat_adapters.trinity import sections
@@ -85,12 +83,10 @@ class veRLConfig:
             setattr(attrgetter(section)(self) if section else self, name, value)
         vars(self)["_doubled"] = {path: updates[path] for path in _DOUBLED_FOR_DPO if is_dpo}
 
-    def to_verl(self, overrides: Iterable[str] = (), *, strict: bool = False) -> Translation:
+    def to_verl(self, overrides: Iterable[str] = (), *, strict: bool = True) -> Translation:
         """What `verl_compat.config.build` makes of this tree for the installed verl."""
-        with warnings.catch_warnings():
-            # Only the spelling of this tree is old. Trinity has a trainer and losses of its own.
-            warnings.simplefilter("ignore", OtherMathsWarning)
-            return build(self, overrides, source="0.4.0", strict=strict)
+        # The tree holds Trinity's own defaults. Trinity never read those of verl 0.4.
+        return build(self, overrides, source="0.4.0", strict=strict, pin_defaults=False)
 
 
 def _trainer_gpus(config: Any) -> tuple[int, int]:

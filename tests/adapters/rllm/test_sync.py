@@ -55,7 +55,9 @@ def test_precedence(overrides, expected):
 def test_rllms_override_beats_verls_and_says_so():
     overrides = [f"{OUR_N}=4", f"{N}=2"]
     with pytest.warns(VerlCompatWarning, match=N):
-        assert values(sync_config(composed(*overrides), overrides).config, N, OUR_N) == (4, 4)
+        assert values(sync_config(composed(*overrides), overrides, strict=False).config, N, OUR_N) == (4, 4)
+    with pytest.raises(ConfigError, match=f"(?s){N}.*strict=False"):
+        sync_config(composed(*overrides), overrides)
 
 
 def test_a_null_of_rllms_leaves_verls_default():
@@ -79,7 +81,7 @@ def test_after_a_sync_even_a_default_set_in_python_is_kept(key, value):
 
 def test_two_values_set_in_python_both_stay():
     with pytest.warns(VerlCompatWarning, match=f"{OUR_N}=4 and {N}=3"):
-        assert values(sync_config(composed(f"{N}=3", f"{OUR_N}=4")).config, N, OUR_N) == (3, 4)
+        assert values(sync_config(composed(f"{N}=3", f"{OUR_N}=4"), strict=False).config, N, OUR_N) == (3, 4)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from verl_compat.catalog import KNOWN_RELEASES, config_keys
+from verl_compat.catalog.maths import SOURCE_KEY
 from verl_compat.catalog.releases import read_ranges
 from verl_compat.check.findings import Finding, Releases, Source
 from verl_compat.check.launch.reads import project_reads
@@ -334,7 +335,8 @@ def _takes_prefix(task: FileTask, launch: Launch, setting: Setting, schema: Sche
 def _is_verls(key: str, schema: Schema) -> bool:
     field = schema.field(key)
     is_field = field is not None and schema.release in schema.releases_taking(*field)
-    return is_field or key == LIKE or key in config_keys.all_keys() or any(name in ALWAYS_READ for name in lineage(key))
+    is_read = key in (LIKE, SOURCE_KEY) or any(name in ALWAYS_READ for name in lineage(key))
+    return is_field or is_read or key in config_keys.all_keys()
 
 
 def _rewritten(
