@@ -48,7 +48,7 @@ def _sift(state: TranslationState, *, is_ours: bool, is_whole_job: bool) -> list
 def _is_harmless(state: TranslationState, change: Change, is_whole_job: bool) -> bool:
     key = change.key
     if change in state.meanings:
-        if state.source is None and os.environ.get(SOURCE_VARIABLE) and (key in state.explicit or state.is_copy):
+        if state.source is None and os.environ.get(SOURCE_VARIABLE) and key in state.explicit:
             return True  # `verl-compat run` has converted and judged the command line.
         return key == MAX_MODEL_LEN and _has_same_limit(state, is_whole_job)
     # A copy of a whole config holds defaults that nobody chose, such as rollout.mode=sync.

@@ -37,7 +37,7 @@ def translate_overrides(
     source: str | None = None,
     target: str | None = None,
     strict: bool = True,
-    pin_defaults: bool = False,
+    pin_defaults: bool | None = False,
     config_name: str | None = None,
 ) -> TranslatedOverrides:
     """Hydra ``overrides`` for verl ``source``, as verl ``target`` takes them. Options as for `translate`."""

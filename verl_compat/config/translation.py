@@ -42,14 +42,14 @@ def translate(
     source: str | None = None,
     target: str | None = None,
     strict: bool = True,
-    pin_defaults: bool = False,
+    pin_defaults: bool | None = False,
     config_name: str | None = None,
 ) -> Translation:
     """``settings``, written for verl ``source``, as verl ``target`` spells them.
 
     A DictConfig gives a DictConfig; a dict or a dataclass gives a dict. ``pin_defaults`` writes out the
-    source's defaults where the target's differ. ``config_name`` is the primary config that the settings are
-    for; without it, their keys tell.
+    source's defaults where the target's differ, and None those that `build` would. ``config_name`` is the primary
+    config that the settings are for; without it, their keys tell.
 
     A setting whose effect is dropped raises ConfigError, or warns if not ``strict``.
     """
