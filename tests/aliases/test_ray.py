@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from verl_compat import VerlCompatWarning, aliases
+from verl_compat import ConfigError, aliases
 
 pytestmark = [pytest.mark.cluster, pytest.mark.sampled("0.6.0", "0.9.1")]
 
@@ -28,7 +28,6 @@ def test_aliases_reach_the_workers_of_a_cluster_that_was_started_without_them(cp
     assert "kept verl.utils.reward_score.math_reward" in output
 
 
-def test_installing_after_ray_init_warns(cpu_cluster):
-    with pytest.warns(VerlCompatWarning, match="before ray.init"):
+def test_installing_after_ray_init_is_refused(cpu_cluster):
+    with pytest.raises(ConfigError, match="before ray.init"):
         aliases.install()
-    aliases.uninstall()

@@ -2,7 +2,6 @@
 
 import json
 import re
-import runpy
 import signal
 import subprocess
 import sys
@@ -11,7 +10,7 @@ import pytest
 
 import verl_compat
 from verl_compat.config import translate_overrides
-from verl_compat.running.command_line import translate_arguments
+from verl_compat.running.command_line import settings_in, translate_arguments
 
 RUN = [sys.executable, "-m", "verl_compat", "run"]
 SHOW = "import json, sys; print(json.dumps([__name__, *sys.argv[1:]]))"
@@ -29,8 +28,7 @@ def run(*arguments):
         (["-m"], "Give a SCRIPT or -m MODULE"),
         (["--form", "0.6.1", "a.py"], "No such option: --form"),
         (["--from", "0.3", "a.py"], "not a known verl release"),
-        (["--like", "0.3", "a.py"], "not a known verl release"),
-        (["--like", "0.5.0", "a.py"], "--like knows the maths of"),
+        (["--like", "0.5.0", "a.py"], "Set it to"),
         (["--like", "0.6.1", "a.py", "+verl_compat.like=0.8"], "disagree"),
         (["python", "a.py"], "Leave `python` out"),
         (["bash", "a.sh"], "Leave `bash` out"),
@@ -74,11 +72,18 @@ class TestTheJob:
         assert (result.returncode, result.stdout) == (1, "")
         assert "conf/mine.yaml:3" in result.stderr
 
-    def test_is_told_how_far_like_reaches(self, project):
-        project.write("train.py", "import os, sys; print(os.environ['VERL_COMPAT_LIKE'], sys.argv[1:])")
-        result = run("--like", "v0.6.1", "train.py")
-        assert result.stdout == "0.6.1 []\n"
-        assert "keeps the installed release's maths" in result.stderr
+    @pytest.mark.parametrize(
+        ("options", "imports", "expected"),
+        [
+            (["--like", "v0.6.1"], "", "0.6.1 installed"),
+            (["--like", "stable", "--from", "0.7"], "import verl_compat", "stable 0.7.0"),
+            ([], "import verl_compat", "None None"),
+        ],
+    )
+    def test_is_told_its_maths(self, project, options, imports, expected):
+        names = "VERL_COMPAT_LIKE", "VERL_COMPAT_WRITTEN_FOR"
+        project.write("train.py", f"{imports}\nimport os; print(*map(os.environ.get, {names}))")
+        assert run(*options, "train.py").stdout.strip() == expected
 
     def test_an_entry_point_that_is_missing(self):
         result = run("-m", "verl.trainer.nowhere")
@@ -157,24 +162,24 @@ class TestVerlsEntryPoints:
         translated = translate_arguments("verl.experimental.one_step_off_policy.main_ppo", [OLD], None)
         assert translated.arguments == [NEW, "hydra.searchpath=[pkg://verl.trainer.config]"]
 
-    def test_like_has_our_trainer_started(self):
+    def test_like_is_an_override(self):
         translated = translate_arguments("verl.trainer.main_ppo", [OLD], None, like="0.6.1")
-        assert translated.module == "verl_compat.running.train"
-        assert translated.arguments == ["ppo_trainer", NEW, "++verl_compat.like=0.6.1"]
+        assert translated.arguments == [NEW, "++verl_compat.like=0.6.1"]
         with pytest.raises(verl_compat.ConfigError, match="would ignore --like"):
             translate_arguments("verl.model_merger", [], None, like="0.6.1")
 
-    def test_keys_that_only_we_read_have_our_trainer_started(self, monkeypatch):
-        module = "verl.experimental.fully_async_policy.fully_async_main"
-        translated = translate_arguments(module, ["+async_training.trainer_name=timeslice", OLD], None)
-        started = []
-        monkeypatch.setattr("verl_compat.trainer.run", lambda config, mode: started.append((config, mode)))
-        monkeypatch.setattr(sys, "argv", ["", *translated.arguments])
-        runpy.run_module(translated.module, run_name="__main__")
-        ((config, mode),) = started
-        assert (mode, config.async_training.trainer_name) == ("fully_async", "timeslice")
-        assert config.critic.fsdp.param_offload is True
-        assert translate_arguments(module, ["+ray_pg_extra_resources.a.b=1", "-cn", "mine"], None).losses
+    def test_the_defaults_of_the_source_are_pinned_unless_the_job_has_a_value(self, project):
+        key = "actor_rollout_ref.rollout.max_num_seqs"
+        assert settings_in(translate_arguments("verl.trainer.main_ppo", [], "0.6.1").arguments)[key] == 1024
+        text = "hydra: {searchpath: ['pkg://verl.trainer.config']}\ndefaults: [ppo_trainer, _self_]\n"
+        file = project.write("conf/mine.yaml", text + "actor_rollout_ref: {rollout: {max_num_seqs: 7}}")
+        flags = [f"--config-path={file.parent.resolve()}", "--config-name=mine"]
+        pinned = settings_in(translate_arguments("verl.trainer.main_ppo", flags, "0.6.1").arguments)
+        assert pinned and key not in pinned
+
+    def test_hydras_flags_work_as_with_python(self):
+        result = run("--from", "0.6.1", "-m", "verl.trainer.main_ppo", "--config-path=config", "--cfg", "job")
+        assert "max_num_seqs: 1024" in result.stdout, result.stderr
 
 
 @pytest.mark.cluster

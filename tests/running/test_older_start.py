@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from verl_compat import ConfigError, UnavailableError, VerlCompatWarning, aliases
+import verl_compat
+from verl_compat import ConfigError, UnavailableError, aliases
 from verl_compat.aliases import contracts
 from verl_compat.aliases.source import Source
 from verl_compat.catalog.releases import read_ranges
@@ -172,11 +173,37 @@ class TestVerlsEntryPoint:
 
 @pytest.mark.verl
 @pytest.mark.sampled("0.7.1")
-def test_a_pair_of_releases_that_is_not_carried_is_told():
+def test_a_pair_of_releases_that_is_not_carried_is_refused():
     source = "0.5.0" if Source("0.6.1").can_be_carried else "0.4.1"
-    with pytest.warns(VerlCompatWarning, match="Contracts are carried only from 0.6.0 to 0.7.1"):
+    with pytest.raises(ConfigError, match="Contracts are carried only from 0.6.0 to 0.7.1"):
         aliases.install(source=source)
-    aliases.uninstall()
+
+
+@pytest.mark.verl
+@pytest.mark.sampled("0.7.1")
+def test_a_changed_contract_that_is_not_carried_stops_the_job(project):
+    if Source("0.6.1").can_be_carried or not verl_compat.has("reward_loop"):
+        pytest.skip("this verl has the contract, or can be given it")
+    project.write("main.py", "from verl.trainer.ppo.reward import compute_reward")
+    assert plan(Program("main.py", False), [], "0.6.1", None).job.losses[0].startswith("main.py:1: ")
+
+
+@pytest.mark.verl
+@pytest.mark.sampled("0.9.1")
+@pytest.mark.parametrize(("like", "is_refused"), [(None, False), ("installed", True)])
+def test_an_older_policy_loss_is_refused_only_with_the_installed_maths(project, like, is_refused):
+    if not Source("0.6.1").can_be_carried:
+        pytest.skip("the legacy workers divide the loss")
+    project.write("main.py", LOSS)
+    assert bool(plan(Program("main.py", False), [], "0.6.1", like).job.losses) == is_refused
+
+
+@pytest.mark.verl
+@pytest.mark.sampled("0.9.1")
+@pytest.mark.parametrize(("like", "is_refused"), [("stable", True), ("installed", False), (None, False)])
+def test_a_program_that_calls_the_workers_itself_cannot_have_other_maths(project, like, is_refused):
+    project.write("main.py", "from verl.single_controller.ray import RayWorkerGroup")
+    assert bool(plan(Program("main.py", False), [], None, like).job.losses) == is_refused
 
 
 @pytest.mark.verl

@@ -31,12 +31,12 @@ def train(cpu_cluster, tmp_path):
     if not Source("0.6.1").can_be_carried:
         pytest.skip("this verl still has the legacy workers")
 
-    def train(source, *command, folder=PROJECT, options=()):
+    def train(source, *command, folder=PROJECT):
         words = tiny_overrides(tmp_path, rollout="vllm" if engines.is_installed("vllm") else "cpu")
         words = in_older_spelling(words, source)
         words += ["actor_rollout_ref.actor.use_kl_loss=True", f"hydra.run.dir={tmp_path}"]
         program, more = [word for word in command if not OVERRIDE.match(word)], list(filter(OVERRIDE.match, command))
-        run = [sys.executable, "-m", "verl_compat", "run", "--from", source, *options, *program, *words, *more]
+        run = [sys.executable, "-m", "verl_compat", "run", "--from", source, *program, *words, *more]
         result = trained.run_job(run, cpu_cluster, folder)
         assert f"the trainer, workers and config of verl {source}" in result.stderr
         return result
@@ -62,20 +62,18 @@ def test_a_loop_of_its_own_trains_on_fresh_weights(train, tmp_path):
     validation = json.loads(re.findall(r"^VALIDATION (.*)", result.stdout, re.MULTILINE)[0])
     assert validation["val-core/letters/reward/mean@1"] >= 2
     assert {"actor", "critic", "data.pt"} <= set(os.listdir(tmp_path / "checkpoints" / "global_step_3"))
-    assert "Add --like 0.6.1 to keep the numbers" in result.stderr
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("source", ["0.6.1", "0.7.0", "0.7.1"])
 def test_verls_loop_trains_a_subclass_of_the_worker_with_the_older_maths(train, source):
     warm_up = "actor_rollout_ref.actor.optim.lr_warmup_steps=1"
-    result = train(source, "own_runner.py", warm_up, "trainer.test_freq=3", options=["--like", source])
+    result = train(source, "own_runner.py", warm_up, "trainer.test_freq=3")
     assert_trained(result)
     assert "BUILT actor_rollout" in result.stdout
     # The legacy workers log the rate of this step, and the engine workers that of the next.
     assert logged(result.stdout, "actor/lr") == [0, 0.01, 0.01]
     assert re.search(r"val-\w+/letters/reward/mean@1", result.stdout)
-    assert "--like" not in result.stderr
 
 
 @pytest.mark.sampled("0.8.0")
@@ -142,7 +140,7 @@ def test_the_dapo_recipe_trains(train, tmp_path, source):
     archive = subprocess.check_output(["git", "-C", os.environ[CLONE], "archive", f"v{source}", "recipe/dapo"])
     subprocess.run(["tar", "-x", "-C", tmp_path], input=archive, check=True)
     groups = ["algorithm.filter_groups.enable=True", "algorithm.filter_groups.metric=acc"]
+    result = train(source, "-m", "recipe.dapo.main_dapo", *groups, "trainer.test_freq=3", folder=tmp_path)
     # The recipe logs the gap only between log-probabilities.
-    assert_trained(
-        train(source, "-m", "recipe.dapo.main_dapo", *groups, folder=tmp_path), "rollout_corr/log_ppl_diff_max", 0.03
-    )
+    assert_trained(result, "rollout_corr/log_ppl_diff_max", 0.03)
+    assert "Final validation metrics" in result.stdout

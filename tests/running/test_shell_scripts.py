@@ -88,13 +88,30 @@ def test_a_submitted_job_starts_through_run_on_the_cluster(project, entry, befor
     assert json.loads(result.stdout) == ["job", "submit", "--no-wait", *before, *ours, *after]
 
 
+@pytest.mark.parametrize(("options", "status"), [((), 1), (("--allow-loss",), 0)])
+def test_a_script_in_which_no_job_was_seen_has_failed(project, options, status):
+    assert run(project, "true", options=options).returncode == status
+
+
+@pytest.mark.parametrize("text", ["python3 -m verl_compat run --help", "python3 -m verl.nowhere 2>/dev/null &"])
+def test_a_job_with_its_own_run_or_in_the_background_is_seen(project, text):
+    assert run(project, text).returncode == 0
+
+
 def test_a_submitted_job_that_cannot_be_read_is_not_sent(project):
     result = run(project, "ray job submit -- ./launch")
     assert (result.returncode, result.stdout) == (2, "")
     assert "is neither `python ...` nor `bash SCRIPT.sh`" in result.stderr
 
 
-@pytest.mark.parametrize("text", ["source env/bin/activate\nexport PYTHONPATH=.", "true\npython3 -I -m mine.main"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "source env/bin/activate\nexport PYTHONPATH=.",
+        "true\npython3 -I -m mine.main",
+        "exit\ndocker run image \\\n python3 -m verl.trainer.main_ppo",
+    ],
+)
 def test_a_script_whose_job_would_start_unseen_is_refused(project, text):
     result = run(project, f"echo started\n{text}")
     assert (result.returncode, result.stdout) == (1, "")

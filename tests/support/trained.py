@@ -1,6 +1,5 @@
 """Runs a job, reads its console log, and judges its three steps."""
 
-import os
 import re
 import subprocess
 
@@ -9,11 +8,10 @@ GAP = 1e-3
 
 
 def run_job(command, cluster, folder):
-    """The workers' output comes from their log files, since a driver may end before Ray has sent it the last lines."""
-    earlier, variables = set(cluster.logs.glob("worker*.out")), {**os.environ, "RAY_LOG_TO_DRIVER": "0"}
-    result = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True, timeout=400)
+    """Its output is the console's, without the prefix that Ray gives a worker's lines."""
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=400)
     assert result.returncode == 0, result.stderr[-6000:]
-    result.stdout += "".join(log.read_text() for log in set(cluster.logs.glob("worker*.out")) - earlier)
+    result.stdout = re.sub(r"(?m)^\S*\(\S* ?pid=\d+[^)]*\)\S* ", "", result.stdout)
     return result
 
 

@@ -12,6 +12,7 @@ import pytest
 
 import verl_compat
 from verl_compat.agent_loop import registry as agent_loops
+from verl_compat.cluster import logs
 
 pytestmark = pytest.mark.cluster
 
@@ -34,15 +35,16 @@ def skip_without(mode):
 
 
 @pytest.mark.sampled("0.9.1")
-def test_losses_equal_those_of_the_stock_entry_point(cpu_cluster, tiny_job):
+def test_losses_equal_those_of_the_stock_entry_point(cpu_cluster, tiny_job, capfd):
     from verl.trainer import main_ppo
 
     def losses(train):
         """From the console logger, since the file logger of 0.6.0 fails on NumPy's integers."""
-        earlier = set(cpu_cluster.logs.glob("worker*.out"))
-        train(tiny_job(*REPEATABLE))
+        train(tiny_job(*REPEATABLE, "+verl_compat.like=installed"))
+        if train is main_ppo.main:
+            logs.flush()
         cpu_cluster.reset()
-        text = "".join(log.read_text() for log in set(cpu_cluster.logs.glob("worker*.out")) - earlier)
+        text = capfd.readouterr().out
         return [float(value) for key in LOSSES for value in re.findall(rf" - {key}:(?:np\.\w+\()?([-+.e\d]+)", text)]
 
     stock = losses(main_ppo.main)

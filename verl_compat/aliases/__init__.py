@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import os
 import sys
-import warnings
 
 from verl_compat.aliases import propagation
 from verl_compat.aliases.finder import AliasFinder
-from verl_compat.aliases.source import CARRIED, SOURCE, Source
+from verl_compat.aliases.source import ALLOW_LOSS, CARRIED, ENTRY_POINTS, RUN, SOURCE, Source
 from verl_compat.catalog.releases import parse_release, read_ranges, span
 from verl_compat.detection import detect
-from verl_compat.errors import ConfigError, VerlCompatWarning
+from verl_compat.errors import ConfigError
 
 __all__ = ["install", "uninstall"]
+
+_HOOKS = "verl_compat.running.hooks"
+_FOR_JOBS = {"ray._private.worker": f"{_HOOKS}:in_ray"}
+_UNDER_RUN = {
+    **_FOR_JOBS,
+    **dict.fromkeys(ENTRY_POINTS, f"{_HOOKS}:in_entry_point"),
+    "verl.single_controller.ray.base": f"{_HOOKS}:in_worker_groups",
+}
 
 
 def install(source: str | None = None) -> None:
@@ -25,11 +32,12 @@ def install(source: str | None = None) -> None:
     detect()
     release = _release_to_carry(source) if source else os.environ.get(SOURCE)
     if not _finders():
-        AliasFinder().attach()
         propagation.start()
+        AliasFinder().attach()
     if release and not _finders()[0].source:
         os.environ[SOURCE] = release
         _finders()[0].keep_contracts_of(release)
+    _finders()[0].add_hooks(_UNDER_RUN if os.environ.get(RUN) else _FOR_JOBS if release else {})
 
 
 def uninstall() -> None:
@@ -47,14 +55,13 @@ def _release_to_carry(source: str) -> str | None:
     if release == detect().release:
         return None
     if not Source(release).can_be_carried:
-        warnings.warn(
-            f"The program gets the import paths of verl {release}, and the contracts of {detect().version}. "
-            f"Contracts are carried only from {span(read_ranges(CARRIED))} to 0.8.0 and later. "
-            f"`verl-compat check --from {release}` lists what changed.",
-            VerlCompatWarning,
-            stacklevel=3,
+        if os.environ.get(ALLOW_LOSS):
+            return None
+        raise ConfigError(
+            f"The program cannot get the contracts of verl {release} on {detect().version}. "
+            f"Contracts are carried only from {span(read_ranges(CARRIED))} to 0.8.0 and later. Fix what "
+            f"`verl-compat check --from {release}` lists, and call install() with no source for the import paths."
         )
-        return None
     if not earlier and propagation.ray_is_running():
         raise ConfigError("Ray's workers would not get the older contracts. Call aliases.install() before ray.init().")
     return release

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property, partial
 from importlib import import_module
@@ -32,6 +32,7 @@ class AliasFinder(MetaPathFinder):
         #: The release whose contracts the program gets, if it is not the installed one.
         self.source: str | None = None
         self._undo = ExitStack()
+        self._hooks: dict[str, str] = {}
         self._supplied: set[str] = set()
         self._other_names: defaultdict[str, set[str]] = defaultdict(set)
 
@@ -49,6 +50,24 @@ class AliasFinder(MetaPathFinder):
         self.source = source
         self._undo.enter_context(lookup.load(contracts.HYDRA)(source))
         self._extend_loaded()
+
+    def add_hooks(self, hooks: Mapping[str, str]) -> None:
+        """By module: the path of a function that takes the imported module, and returns its undo."""
+        for name in hooks.keys() - self._hooks.keys():
+            self._hooks[name] = hooks[name]
+            if name in sys.modules:
+                self._hook(sys.modules[name])
+
+    def _hook(self, module: ModuleType) -> None:
+        self._undo.enter_context(resolve_name(self._hooks[module.__name__])(module))
+
+    def _after_import(self, module: ModuleType) -> None:
+        if module.__name__ in self._hooks:
+            self._hook(module)
+        if module.__name__ in _MENDS:
+            self._mend(module)
+        elif _is_watched(module.__name__):
+            self._extend(module)
 
     def _extend_loaded(self) -> None:
         for name, module in _loaded_modules():
@@ -69,14 +88,14 @@ class AliasFinder(MetaPathFinder):
                 vars(module)["__getattr__"].remove(module)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if not _is_watched(name) and name not in _MENDS:
+        if not _is_watched(name) and name not in _MENDS and name not in self._hooks:
             return None
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         if spec := next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None):
             if spec.loader is not None:
-                spec.loader = _ThenLoader(spec.loader, self._mend if name in _MENDS else self._extend)
+                spec.loader = _ThenLoader(spec.loader, self._after_import)
             return spec
-        if name in _MENDS:
+        if not _is_watched(name):
             return None
         if name == "recipe" or self._has_contracts(name) or self._resolver.has_anything_of(name):
             return ModuleSpec(name, _StandInLoader(self._supply), is_package=True)

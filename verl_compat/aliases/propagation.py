@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import os
 import sys
-import warnings
 from collections.abc import Mapping
 from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
 
-from verl_compat.aliases.source import ALLOW_LOSS, SOURCE
+from verl_compat.aliases.source import ALLOW_LOSS, DRIVER_FOLDER, OWN_KEYS, RUN, SOURCE
+from verl_compat.catalog.maths import SOURCE_VARIABLE
 from verl_compat.cluster import uv_run
 from verl_compat.cluster.environment import EXTERNAL_MODULES, join_modules, split_modules
-from verl_compat.errors import VerlCompatWarning
+from verl_compat.errors import ConfigError
 from verl_compat.native.like.settings import VARIABLE as LIKE
 
 _AUTOLOAD = "verl_compat.aliases.autoload"
@@ -21,15 +21,14 @@ _AUTOLOAD = "verl_compat.aliases.autoload"
 _HOOK = "RAY_RUNTIME_ENV_HOOK"
 _OUR_HOOK = f"{__name__}.add_to_runtime_env"
 _EARLIER_HOOK = "VERL_COMPAT_EARLIER_RUNTIME_ENV_HOOK"
+_PASSED_ON = (LIKE, SOURCE_VARIABLE, SOURCE, ALLOW_LOSS, RUN, OWN_KEYS)
 
 
 def start() -> None:
     if _AUTOLOAD not in split_modules(os.environ.get(EXTERNAL_MODULES)) and ray_is_running():
-        warnings.warn(
-            "Ray is already running, so its workers do not get the aliases. Call aliases.install() before "
-            f"ray.init(), or set {EXTERNAL_MODULES}={_AUTOLOAD} in the job's runtime_env.",
-            VerlCompatWarning,
-            stacklevel=3,
+        raise ConfigError(
+            "Ray is already running, so its workers would not get the aliases. Call aliases.install() before "
+            f"ray.init(), or set {EXTERNAL_MODULES}={_AUTOLOAD} in the job's runtime_env."
         )
     os.environ[EXTERNAL_MODULES] = _with_autoload(os.environ)
     if os.environ.get(_HOOK) != _OUR_HOOK:
@@ -60,8 +59,8 @@ def in_uv_hook(module: ModuleType) -> dict[str, Any]:
 
 def _with_aliases(runtime_env: Mapping[str, Any] | None) -> dict[str, Any]:
     extended = dict(runtime_env or {})
-    ours = {name: os.environ[name] for name in (LIKE, SOURCE, ALLOW_LOSS) if name in os.environ}
-    variables = {**ours, **(extended.get("env_vars") or {})}
+    ours = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+    variables = {DRIVER_FOLDER: os.getcwd(), **ours, **(extended.get("env_vars") or {})}
     extended["env_vars"] = {**variables, EXTERNAL_MODULES: _with_autoload({**os.environ, **variables})}
     # verl reads the variable when it is imported, which is too late for a worker that starts with `recipe`.
     extended.setdefault("worker_process_setup_hook", "verl_compat.aliases.install")

@@ -13,6 +13,19 @@ from verl_compat.native import choices
 SOURCE = "VERL_COMPAT_FROM"
 #: `verl-compat run --allow-loss`, for the losses that show only once the program has made its config.
 ALLOW_LOSS = "VERL_COMPAT_ALLOW_LOSS"
+#: Set by `verl-compat run`: verl's entry points and the program's own trainers go through our stages.
+RUN = "VERL_COMPAT_RUN"
+#: The settings that verl would drop and the program's own code reads, with spaces between them.
+OWN_KEYS = "VERL_COMPAT_OWN_KEYS"
+#: For Ray's workers: the driver's working directory as it joined Ray.
+DRIVER_FOLDER = "VERL_COMPAT_DRIVER_FOLDER"
+#: The modules whose task runner `verl_compat.run` can stand in for.
+ENTRY_POINTS = (
+    "verl.trainer.main_ppo",
+    "verl.trainer.main_ppo_v0",
+    "verl.trainer.main_ppo_sync",
+    "verl.experimental.fully_async_policy.fully_async_main",
+)
 
 #: The releases whose contracts we can give, and the part of them that has each way of working.
 CARRIED = "0.6.0-0.7.1"

@@ -11,8 +11,9 @@ from typing import NoReturn
 
 import click
 
-from verl_compat.aliases.source import ALLOW_LOSS, SOURCE
+from verl_compat.aliases.source import ALLOW_LOSS, OWN_KEYS, RUN, SOURCE
 from verl_compat.catalog import parse_release
+from verl_compat.catalog.maths import SOURCE_VARIABLE
 from verl_compat.check import absence
 from verl_compat.check.launch.configs import Program
 from verl_compat.check.output import printable
@@ -21,7 +22,7 @@ from verl_compat.errors import UnavailableError
 from verl_compat.native import lookup
 from verl_compat.native.like.settings import VARIABLE as LIKE
 from verl_compat.running import same_numbers, start
-from verl_compat.running.plan import plan
+from verl_compat.running.plan import plan, written_for
 from verl_compat.running.shell import interception, script
 
 
@@ -31,9 +32,12 @@ from verl_compat.running.shell import interception, script
     options_metavar="[OPTIONS] (SCRIPT | -m MODULE)",
 )
 @click.option(
-    "--from", "source", metavar="RELEASE", help="The release that the program and its overrides were written for."
+    "--from",
+    "source",
+    metavar="RELEASE",
+    help="The release that the job was written for. It keeps its maths and defaults.",
 )
-@click.option("--like", metavar="RELEASE", help="Take that release's optimizer steps, and log its curves.")
+@click.option("--like", metavar="MATHS", help="A release, `installed` or `stable`: whose steps and curves the job has.")
 @click.option("--allow-loss", is_flag=True, help="Start even if a setting's effect cannot be carried over.")
 @click.option("-m", "is_module", is_flag=True, hidden=True)
 @click.argument("words", nargs=-1, metavar="[ARG]...", type=click.UNPROCESSED)
@@ -48,14 +52,14 @@ def command(source: str | None, like: str | None, allow_loss: bool, is_module: b
         raise click.UsageError(f"No such option: {printable(words[0])}" if words else "Give a SCRIPT or -m MODULE.")
     program, *arguments = words
     source = source and parse_release(source)
-    like = None if like is None else same_numbers.check_release(like, arguments)
+    like = None if like is None else same_numbers.check_like(like, arguments)
     if not is_module and not os.path.isfile(program) and entry_points(group="console_scripts", name=program):
         program = shutil.which(program, path=sysconfig.get_path("scripts")) or shutil.which(program) or program
     if not is_module and not os.path.isfile(program):
         name = os.path.basename(program)
         hint = " Leave `python` out." if name.startswith("python") else " Leave `bash` out." * (name == "bash")
         raise click.UsageError(f"There is no script {program!r}.{hint}")
-    for name in (SOURCE, ALLOW_LOSS, interception.SCRIPT):
+    for name in (SOURCE, SOURCE_VARIABLE, ALLOW_LOSS, RUN, OWN_KEYS, interception.SCRIPT):
         os.environ.pop(name, None)
     if not is_module and program.endswith(script.SUFFIXES):
         _run_script(program, arguments, source, like, allow_loss)
@@ -66,7 +70,14 @@ def command(source: str | None, like: str | None, allow_loss: bool, is_module: b
     translated, contracts = plan(Program(program, is_module), arguments, source, like)
     _tell(*translated.changes)
     _stop_on(translated.losses, allow_loss, f"on verl {version}")
-    variables = {LIKE: like, SOURCE: contracts, ALLOW_LOSS: "1" if allow_loss else None}
+    variables = {
+        RUN: "1",
+        LIKE: like,
+        SOURCE: contracts,
+        SOURCE_VARIABLE: written_for(Program(program, is_module), source),
+        OWN_KEYS: " ".join(translated.own_keys),
+        ALLOW_LOSS: "1" if allow_loss else None,
+    }
     os.environ.update({name: value for name, value in variables.items() if value})
     flags = interception.split_python_command(sys.orig_argv[1:])[0]
     job = [*(["-m"] if is_module else []), translated.module or program, *translated.arguments]
@@ -76,13 +87,14 @@ def command(source: str | None, like: str | None, allow_loss: bool, is_module: b
 def _run_script(path: str, arguments: list[str], source: str | None, like: str | None, allow_loss: bool) -> NoReturn:
     _stop_on(list(script.obstacles(path)), allow_loss, "through this script")
     options = [f"--{name}={value}" for name, value in (("from", source), ("like", like)) if value]
+    os.environ.update({name: value for name, value in ((LIKE, like), (SOURCE_VARIABLE, source)) if value})
     status, saw_a_job = script.run(path, arguments, [*options, *["--allow-loss"] * allow_loss])
     if not saw_a_job:
         _tell(
             f"No verl job was seen in {path}, so nothing was translated. "
             "If it starts one through ssh, a container or a scheduler, write `verl-compat run` for that `python`."
         )
-    raise SystemExit(status)
+    raise SystemExit(status or int(not saw_a_job and not allow_loss))
 
 
 def _stop_on(losses: list[str], allow_loss: bool, where: str) -> None:

@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
+from verl_compat import stages
 from verl_compat.agent_loop import with_agent_loops
 from verl_compat.cluster import placement
 from verl_compat.errors import VerlCompatError, WeightSyncError
-from verl_compat.native import pools, settings as mends
+from verl_compat.native import settings as mends
 from verl_compat.native.reward import scoring as reward
-from verl_compat.native.rollout import generation, resident
+from verl_compat.native.rollout import layout, resident
 from verl_compat.native.rollout.parts import Parts, own_replicas
 from verl_compat.native.workers import batches, mends as worker_mends
-from verl_compat.rollout import layout
 from verl_compat.rollout.gate import Gate
 from verl_compat.rollout.threads import blocking, in_new_thread
 from verl_compat.workers import Workers, settings
@@ -33,9 +33,7 @@ def init_agent_loop_manager(config: DictConfig) -> Rollout:
     layout.check_hybrid(checked, gpus)
     gpus += reward.check(checked, has_pool=True)
     settings.prepare_training(checked)
-    pools.connect(checked)
-    placement.require_free(gpus)
-    layout.refuse_second_servers(checked)
+    stages.check_cluster(checked, gpus=gpus)
 
     with ExitStack() as cleanup:
         workers = cleanup.enter_context(Workers.create(config))
@@ -90,22 +88,17 @@ class Rollout:
             layout.check_hybrid(config, group.world_size)
         if earlier:
             resident.check_takeover(earlier, config)
-        pools.connect(config)
-        placement.require_free(gpus)
+        stages.check_cluster(config, gpus=gpus, new_servers=not (earlier and earlier.replicas))
         if group is None:
             placement.require_pools(layout.standalone_pools(config))
-        if not (earlier and earlier.replicas):
-            layout.refuse_second_servers(config)
         config = with_agent_loops(config)
 
         if earlier and not earlier.replicas:
             worker_mends.forget_servers(group)
-        if group is not None:
-            worker_mends.send_merged_lora(group, config, own_gpus=False)
-        with ExitStack() as cleanup:
+        with stages.clean_up() as cleanup:
             with placement.owning_strays(cleanup):
                 scoring = reward.start(config, pool, cleanup)
-                parts = generation.start(config, group, pool, scoring, cleanup)
+                parts = stages.start_servers(config, group, pool, scoring, cleanup)
             if workers is not None:
                 stays = resident.stays_in_workers(config)
                 servers = resident.Servers(config.actor_rollout_ref.rollout, parts.replicas if stays else None)

@@ -38,10 +38,12 @@ class Translated(NamedTuple):
     arguments: list[str]
     changes: list[str]
     losses: list[str]
-    #: The module to start in place of verl's, which would not read some of the keys.
+    #: The module to start in place of verl's.
     module: str | None = None
     #: The settings that the losses are of, as far as the arguments and the composed config tell.
     lost_keys: frozenset[str] = frozenset()
+    #: The settings that verl would drop, and the program's own code reads.
+    own_keys: frozenset[str] = frozenset()
 
 
 def translate_arguments(
@@ -58,9 +60,8 @@ def translate_arguments(
         if like:
             raise ConfigError(f"{module} does not take the trainer's config, so it would ignore --like. Leave it out.")
         return Translated(list(arguments), [f"{module} does not take the trainer's config. Its arguments stay."], [])
-    notes = [same_numbers.reach(like)] if like and not program.is_verls else []
     if tree and not tree.has_trainer and not any(jobs.is_only_verls(word.lstrip("+~")) for word in arguments):
-        return Translated(list(arguments), notes, [])
+        return Translated(list(arguments), [], [])
     file = None if program.is_verls else configs.file_of(program, Path.cwd())
     keys_read = cache(lambda: keys_read_under(file.parent) if file else set())
     name = (option(arguments, "--config-name", "-cn") or ENTRY_POINTS.get(module or "", "")).removesuffix(".yaml")
@@ -75,15 +76,15 @@ def translate_arguments(
     new = list(arguments)
     if overrides != given:
         new = [argument for place, argument in enumerate(arguments) if place not in places]
-        first = min(places, default=len(new))
+        # Hydra wants all overrides side by side.
+        first = min(places or [place for place, word in enumerate(new) if _OVERRIDE.match(word)], default=len(new))
         new[first:first] = overrides
         changes += _differences(given, overrides)
     if like and (tree or program.is_verls):
         new = same_numbers.with_override(new, like, after=overrides)
     losses += [] if tree else _faults_of_own_config(arguments, name)
     lost_keys = frozenset(change.key for change in job.changes if change.lost)
-    translated = Translated(new, changes + notes, losses, lost_keys=lost_keys)
-    return _with_our_keys(translated, module or "", name) if program.is_verls else translated
+    return Translated(new, changes, losses, lost_keys=lost_keys, own_keys=frozenset(job.own_keys))
 
 
 class _Translation:
@@ -93,12 +94,15 @@ class _Translation:
         self.given, self.source, self.tree, self.reads = parse_overrides(given), source, tree, reads
         self.values = {key: value for override in self.given for key, value in override.values.items()}
         self.is_own_tree = tree is not None and not tree.verl_files
+        # An override would beat a value of the program's own, so a default is pinned only in a config that we see.
+        self.pins = self.source is not None and tree is not None and not self.is_own_tree
         self.schema: Schema = (
             schema_of(tree, self.values, detect().release)
             if tree
             else schema_for(self.values, None, name if name in CONFIG_NAMES else None)
         )
         self.changes: list[Change] = []
+        self.own_keys: set[str] = set()
 
     def translated(self) -> list[str]:
         """The overrides. One that the project reads, or whose tree is its own, stays beside its new name."""
@@ -109,16 +113,24 @@ class _Translation:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", VerlCompatWarning)
             config_name = name if is_named else None
-            result = translate_overrides(texts, source=self.source, strict=False, config_name=config_name)
-        written = parse_overrides(result.overrides)
+            result = translate_overrides(
+                texts, source=self.source, strict=False, pin_defaults=self.pins, config_name=config_name
+            )
+        pinned = {key for change in result.changes if change.kind == "default" for key in change.to}
+        unwanted = {key for key in pinned if not self._has_verls_default(key)}
+        written = [override for override in parse_overrides(result.overrides) if override.key not in unwanted]
         now = {key for override in written for key in override.values}
         staying = [
             override
             for override in self.given
             if not now.issuperset(override.values) and self._must_stay(override.prefix, override.key)
         ]
-        # `plan` says this itself, with the flag that it has for it.
-        changes = [change for change in result.changes if change.key != LIKE]
+        # The job gets the maths of its source, so there is nothing to say of them.
+        changes = [
+            change
+            for change in result.changes
+            if change.key != LIKE and not (change.kind == "default" and unwanted.intersection(change.to))
+        ]
         self._note(changes, {key for override in staying for key in override.values})
         return [override.text for override in staying] + [
             o.text if o.text in texts or self._takes(o.prefix, o.key) else "++" + o.text.lstrip("+") for o in written
@@ -145,7 +157,12 @@ class _Translation:
 
     def _note(self, changes: list[Change], staying: set[str]) -> None:
         """What the project's own code reads is not lost."""
-        self.changes += [c for c in changes if not (c.lost and c.key in staying and self.reads(c.key))]
+        self.own_keys |= {c.key for c in changes if c.lost and c.key in staying and self.reads(c.key)}
+        self.changes += [c for c in changes if not (c.lost and c.key in self.own_keys)]
+
+    def _has_verls_default(self, key: str) -> bool:
+        names = {key, *(name.key for name in spellings(key))}
+        return self.tree is not None and key in self.tree.values and names.isdisjoint(self.tree.own_values)
 
     def _must_stay(self, prefix: str, key: str) -> bool:
         if self.is_own_tree:
@@ -181,24 +198,6 @@ def settings_in(arguments: Sequence[str]) -> dict[str, Any]:
 def _is_trainer(module: str | None) -> bool:
     entry = config_files.entry_points(detect().release).get(module or "")
     return entry is not None and entry.config_name.endswith("ppo_trainer")
-
-
-def _with_our_keys(translated: Translated, module: str, name: str) -> Translated:
-    """Has `verl_compat.run` train in place of verl's entry point, if the job has keys that only it reads."""
-    arguments, changes, losses, *_ = translated
-    given = parse_overrides([word for word in arguments if _OVERRIDE.match(word) and not word.startswith("~")])
-    ours = jobs.only_run_reads({k: v for one in given for k, v in one.values.items()}, module, detect().release)
-    if not ours:
-        return translated
-    flags = (word.partition("=")[0] for word in arguments if word.startswith("-"))
-    path = option(arguments, "--config-path", "-cp") or "config"
-    is_plain = set(flags) <= {"--config-name", "-cn", "--config-path", "-cp"} and Path(path) == Path("config")
-    if module not in ENTRY_POINTS or name not in CONFIG_NAMES or not is_plain:
-        loss = f"{module} does not read {' or '.join(ours)}. With this config, call verl_compat.run from Python."
-        return Translated(arguments, changes, [*losses, loss])
-    overrides = [word for word in arguments if re.match(r"~|[^-].*=", word)]
-    change = f"{module} does not read {' or '.join(ours)}, so verl_compat.run trains in its place."
-    return Translated([name, *overrides], [*changes, change], losses, "verl_compat.running.train")
 
 
 def _is_verls(argument: str) -> bool:

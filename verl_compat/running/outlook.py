@@ -26,7 +26,7 @@ class Outlook:
     def __init__(self, findings: Iterable[Finding], source: str, releases: Iterable[str]) -> None:
         self._source, self._target = source, max(releases, key=KNOWN_RELEASES.index, default=source)
         self._files = program_files.reachable({Path(one.path) for one in findings if one.path.suffix == ".py"})
-        self._verdict = verdict.judge(self._files, source, self._target, has_own_config=False, like=False)
+        self._verdict = verdict.judge(self._files, source, self._target, has_own_config=False, like=True)
         self._is_carried = source in read_ranges(CARRIED) and not api(self._target).find(LEGACY_MODULES[0])
 
     def of(self, finding: Finding) -> str | None:

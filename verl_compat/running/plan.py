@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,13 +11,16 @@ from omegaconf import OmegaConf
 
 from verl_compat.aliases.source import CARRIED, Source
 from verl_compat.catalog import KNOWN_RELEASES, span
+from verl_compat.catalog.maths import INSTALLED, KEY, STABLE, Rule, describe_differences
 from verl_compat.catalog.releases import read_ranges
 from verl_compat.check.launch.configs import Configs, Program
+from verl_compat.check.launch.jobs import only_run_reads
 from verl_compat.config.composition import Composition
 from verl_compat.config.tree import lineage, nest
+from verl_compat.config.verdicts import OWN_SECTION
 from verl_compat.detection import detect
 from verl_compat.errors import ConfigError
-from verl_compat.running import program_files, same_numbers, verdict
+from verl_compat.running import program_files, verdict
 from verl_compat.running.command_line import Translated, settings_in, translate_arguments
 from verl_compat.running.older import settings
 
@@ -33,6 +36,13 @@ class Plan(NamedTuple):
     contracts: str | None = None
 
 
+def written_for(program: Program, source: str | None) -> str | None:
+    """The release whose maths the program expects. None for one that was written for verl_compat."""
+    if source or program.is_verls:
+        return source or INSTALLED
+    return None if _files(program, Configs(map(Path, sys.path)), ()).imports_any("verl_compat") else INSTALLED
+
+
 def plan(program: Program, arguments: Sequence[str], source: str | None, like: str | None) -> Plan:
     is_older = source and KNOWN_RELEASES.index(source) < KNOWN_RELEASES.index(detect().release)
     if not source or not is_older or (program.is_verls and program.name != _MAIN):
@@ -45,20 +55,19 @@ def plan(program: Program, arguments: Sequence[str], source: str | None, like: s
     found = _judged(program, arguments, configs, tree, source, like)
     if Source(source).can_be_carried and _needs_older_trainer(program, arguments, found, tree, Source(source)):
         note = f"The program gets the trainer, workers and config of verl {source}, built on {detect().version}."
-        notes = [note, *same_numbers.other_maths(source, like, arguments)]
         return Plan(
-            Translated(list(arguments), notes, found.obstacles, _OLDER_MAIN if program.is_verls else None), source
+            Translated(list(arguments), [note], found.obstacles, _OLDER_MAIN if program.is_verls else None), source
         )
     job = _translated(program, arguments, source, like)
-    job.losses.extend(found.stale_weights)
+    # verl would meet an import of its own job's files only once its workers have started.
+    stops = [*found.stale_weights, *found.changed, *(found.failing_imports if program.is_verls else ())]
+    job.losses.extend(dict.fromkeys(stops))
     if program.is_verls:
-        # verl would meet these only once its workers have started.
-        job.losses.extend(found.failing_imports)
-        job.changes.extend(obstacle for obstacle in found.obstacles if obstacle not in found.failing_imports)
-    if found.needs_contracts:
+        job.changes.extend(obstacle for obstacle in found.obstacles if obstacle not in stops)
+    if found.needs_contracts and found.changed:
         job.changes.append(
             f"The program uses parts of verl {source} that have changed, and those are carried only from "
-            f"{span(read_ranges(CARRIED))} to 0.8.0 and later. `verl-compat check --from {source}` lists them."
+            f"{span(read_ranges(CARRIED))} to 0.8.0 and later."
         )
     return Plan(job)
 
@@ -66,7 +75,13 @@ def plan(program: Program, arguments: Sequence[str], source: str | None, like: s
 def _translated(program: Program, arguments: Sequence[str], source: str | None, like: str | None) -> Translated:
     module, script = (program.name, "") if program.is_module else (None, program.name)
     job = translate_arguments(module, arguments, source, script, like)
-    job.changes.extend(same_numbers.other_maths(source, like, arguments))
+    maths, release = like or source or INSTALLED, detect().release
+    differs = maths == STABLE or (maths != INSTALLED and describe_differences(maths, release))
+    if differs and not program.is_verls and verdict.drives_workers(_files(program, Configs(map(Path, sys.path)), ())):
+        job.losses.append(
+            f"The program calls verl's workers itself, so it would have the maths of {release} and not of {maths}. "
+            f"Pass --like {INSTALLED} to accept that, or use verl_compat.Workers."
+        )
     return job
 
 
@@ -77,9 +92,9 @@ def _needs_older_trainer(
     if not program.is_verls:
         return found.needs_contracts
     job = translate_arguments(program.name, arguments, source.release)
-    if tree is None or job.module:
+    values = {**(tree.values if tree else {}), **settings_in(arguments)}
+    if tree is None or set(only_run_reads(values, program.name, detect().release)) - {OWN_SECTION}:
         return False
-    values = {**tree.values, **settings_in(arguments)}
     # A sweep or a reference cannot be read here.
     config = OmegaConf.create(nest({key: values[key] for key in settings.SWITCHES if values.get(key) in _PLAIN}))
     taken_over = settings.taken_over(config, source) - _ONLY_IN_OWN_LOOPS
@@ -95,9 +110,17 @@ def _judged(
     source: str,
     like: str | None,
 ) -> verdict.Verdict:
-    entry = None if program.is_verls else configs.file_of(program, Path.cwd())
     values = [*(word.partition("=")[2].strip("'\"") for word in arguments), *(tree.own_values.values() if tree else ())]
-    entries = [*filter(None, [entry]), *program_files.plugged_in(values)]
-    files = program_files.reachable(entries, program.name.partition(".")[0] if program.is_module else "")
     has_own_config = bool(tree and tree.has_trainer and not tree.verl_files)
-    return verdict.judge(files, source, detect().release, has_own_config=has_own_config, like=bool(like))
+    # An older policy loss needs a division that the installed engine workers do not make by themselves.
+    release, adding_up = detect().release, read_ranges(Rule.WHOLE_BATCH_POLICY_LOSS.value[0])
+    is_installed = (like or settings_in(arguments).get(KEY)) in (INSTALLED, release)
+    is_divided = not is_installed or source in adding_up or release not in adding_up
+    files = _files(program, configs, values)
+    return verdict.judge(files, source, release, has_own_config=has_own_config, like=is_divided)
+
+
+def _files(program: Program, configs: Configs, values: Iterable[object]) -> program_files.ProgramFiles:
+    entry = None if program.is_verls else configs.file_of(program, Path.cwd())
+    entries = [*filter(None, [entry]), *program_files.plugged_in(values)]
+    return program_files.reachable(entries, program.name.partition(".")[0] if program.is_module else "")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import runpy
 import sys
+from importlib import import_module
 
 
 def search_like_python(script: str | None) -> None:
@@ -15,12 +16,17 @@ def search_like_python(script: str | None) -> None:
 
 def main() -> None:
     from verl_compat.aliases import install
+    from verl_compat.aliases.source import ENTRY_POINTS
 
     is_module = sys.argv[1] == "-m"
     sys.argv = sys.argv[2 if is_module else 1 :]
     search_like_python(None if is_module else sys.argv[0])
     install()
-    if is_module:
+    if is_module and sys.argv[0] in ENTRY_POINTS and hasattr(module := import_module(sys.argv[0]), "main"):
+        # Run as `__main__`, the module would call its own `run_ppo`. Hydra finds the config as it does for a script.
+        sys.argv[0], module.main.__wrapped__.__module__ = module.__file__ or "", "__main__"
+        module.main()
+    elif is_module:
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
     else:
         runpy.run_path(os.path.abspath(sys.argv[0]), run_name="__main__")

@@ -19,6 +19,7 @@ from verl_compat.check.survey import Request, survey
 from verl_compat.running import older
 from verl_compat.running.older import insides
 from verl_compat.running.program_files import ProgramFiles
+from verl_compat.shipped import PROJECT_MENDS
 
 #: The program keeps its config, whose translation is checked when Hydra has composed it.
 CONFIG_RULES = (
@@ -53,6 +54,8 @@ class Verdict(NamedTuple):
     stale_weights: list[str]
     #: The obstacles that are imports at the top of a file, so that the file cannot be loaded.
     failing_imports: list[str]
+    #: What would mean something else, or fail, if the program did not get the contracts.
+    changed: list[str]
 
 
 def judge(files: ProgramFiles, source: str, target: str, *, has_own_config: bool, like: bool) -> Verdict:
@@ -62,14 +65,46 @@ def judge(files: ProgramFiles, source: str, target: str, *, has_own_config: bool
     absorbed = [one for one in left if contracts_absorb(one, source)]
     subclasses = [*_in_subclasses(files, source), *_in_patches(files, source)]
     obstacles = [*subclasses, *(_worded(one) for one in left if one not in absorbed)]
-    obstacles += [] if like else _in_policy_losses(files)
+    losses = [] if like else list(_in_policy_losses(files))
+    obstacles += losses
     is_needed = any(not one.subject.startswith("verl.trainer.main_ppo.") for one in absorbed)
-    is_needed = is_needed or (has_own_config and files.imports_any(*_STARTERS))
+    is_needed = is_needed or (has_own_config and files.imports_any(*_STARTERS)) or _has_own_trainer(files)
     generating = [one for one in left if one.subject.endswith("generate_sequences") and one.rule != "missing-member"]
     stale = [] if not generating or _syncs_itself(files) else list(map(_worded, generating))
     uses_alias = files.imports_any(RECIPE) and not any(RECIPE.partition(".")[2] in file.parts for file in files.trees)
     failing = [_worded(one) for one in left if one not in absorbed and _is_top_import(one, files)]
-    return Verdict(is_needed and not uses_alias and not files.imports_any(*_NOT_OLDER), obstacles, stale, failing)
+    is_older = not uses_alias and not files.imports_any(*_NOT_OLDER)
+    changed = [
+        _worded(one)
+        for one in (left if is_older and not has_adapter(files) else ())
+        if (one in absorbed or one.rule in _SILENT_RULES) and not one.subject.startswith("verl.trainer.main_ppo.")
+    ]
+    return Verdict(is_needed and is_older, obstacles, stale, failing, changed + losses)
+
+
+def has_adapter(files: ProgramFiles) -> bool:
+    """Whether it is a program of rllm or Trinity, whose adapters answer for what has changed."""
+    return files.imports_any(*(module.partition(".")[0] for module in PROJECT_MENDS))
+
+
+def drives_workers(files: ProgramFiles) -> bool:
+    """Whether it calls verl's workers with no trainer that our stages could take hold of."""
+    nodes = (node for tree in files.trees.values() for node in ast.walk(tree))
+    has_fit = any(isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name == "fit" for node in nodes)
+    is_reached = has_fit or has_adapter(files) or files.imports_any(*_STARTERS, *_NOT_OLDER)
+    return files.imports_any("verl.single_controller") and not is_reached
+
+
+def _has_own_trainer(files: ProgramFiles) -> bool:
+    """Only on the older trainer can it have the maths of its release."""
+    bases = (
+        _origin(tree, base)
+        for tree in files.trees.values()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.ClassDef)
+        for base in node.bases
+    )
+    return files.imports_any(_STARTERS[1]) or "verl.trainer.main_ppo:TaskRunner" in bases
 
 
 def _is_top_import(finding: Finding, files: ProgramFiles) -> bool:

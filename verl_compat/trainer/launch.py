@@ -7,21 +7,21 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from verl_compat import stages
 from verl_compat.agent_loop import with_agent_loops
 from verl_compat.cluster import pinning, placement, shipping, signals
 from verl_compat.cluster.shipping import pickled
 from verl_compat.detection import detect
 from verl_compat.errors import ConfigError, VerlCompatError
-from verl_compat.native import checkpoint_engines, lookup, pools, resuming
+from verl_compat.native import checkpoint_engines, lookup, pools
 from verl_compat.native.trainer import launcher
-from verl_compat.rollout import layout
+from verl_compat.native.watch import SAVE_SECONDS
 from verl_compat.shipped import job_variables
 from verl_compat.trainer import settings
 from verl_compat.trainer.algorithm import Algorithm
 from verl_compat.trainer.base import Metrics, Mode, Trainer
 from verl_compat.trainer.registry import find_trainer
 from verl_compat.trainer.runner import Orders, Runner
-from verl_compat.trainer.watch import SAVE_SECONDS
 
 GRACE_SECONDS = SAVE_SECONDS + 15
 
@@ -54,11 +54,11 @@ def run(
     data = {"train_dataset": train_dataset, "val_dataset": val_dataset, "sampler": sampler}
     algorithm = Algorithm(config, mode, chosen, reward=reward, batch_reward=batch_reward, **data)
     pinning.check_names(pinning.read_pins(config), pools.job_pools(config, mode))
-    resuming.check(config)
+    stages.check_checkpoint(config)
 
     from ray.exceptions import RayTaskError
 
-    with ExitStack() as stack:
+    with stages.clean_up() as stack:
         orders = Orders(
             mode=mode,
             trainer=pickled(chosen),
@@ -126,7 +126,7 @@ class _Launch:
 
         self._cleanup.enter_context(signals.exiting_on_sigterm())
         pinning.require_pools(pinning.read_pins(config), pools.job_pools(config, self._orders.mode))
-        layout.refuse_second_servers(config)
+        stages.check_cluster(config)
         config = with_agent_loops(config)
         # The job's actors end with the runner, but its pools would last as long as this process.
         self._cleanup.callback(placement.wait_for_names, set(ray.util.list_named_actors()))

@@ -3,18 +3,20 @@
 import math
 import os
 import pickle
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from omegaconf import DictConfig
 
-from verl_compat.cluster import signals
-from verl_compat.native import output_folder, pools
+from verl_compat import stages
+from verl_compat.aliases.source import RUN
+from verl_compat.native import pools
 from verl_compat.native.trainer import loops
+from verl_compat.native.watch import Watch
 from verl_compat.trainer.algorithm import Algorithm
 from verl_compat.trainer.base import Metrics, Mode, Trainer
 from verl_compat.trainer.session import Session
-from verl_compat.trainer.watch import Watch
 
 
 @dataclass(frozen=True)
@@ -29,20 +31,17 @@ class Orders:
     algorithm: Algorithm | None = None
 
 
-#: The released name.
-Job = Orders
-
-
 class Runner:
     def run(self, config: DictConfig, orders: Orders) -> Metrics:
         os.environ.update(orders.variables)
+        # This trainer goes through the stages here, and needs no host.
+        os.environ.pop(RUN, None)
         chosen = pickle.loads(orders.trainer)
         native_subclass = isinstance(chosen, type) and not issubclass(chosen, Trainer)
-        signals.restore_sigterm()
-        watch = Watch(orders.stop_key)
+        watch = stages.watch(orders.stop_key)
         session = _GuardedSession(_with_config(Trainer if native_subclass else chosen, config, orders.mode))
         session.watch = watch
-        with output_folder.held(config), session.running(), watch.watching():
+        with stages.save(config, watch) as session.guard_saves, session.running(), watch.watching():
             pools.pin(config)
             if orders.algorithm and orders.reward_key:
                 orders.algorithm.start(config, session, orders.reward_key)
@@ -54,13 +53,12 @@ class _GuardedSession(Session):
     """Keeps a stop from cutting off a save, or the release of the lock."""
 
     watch: Watch
+    guard_saves: Callable[[Any], None]
 
     def begin_init(self, native: Any) -> None:
         """Every loop hands over verl's trainer here, before it starts a worker."""
-        from verl_compat.native.trainer import place_in_data, saving
-
-        place_in_data.check_before_workers(native)
-        saving.guard(native, self.watch.uninterrupted)
+        stages.start_workers(native, native.config)
+        self.guard_saves(native)
         super().begin_init(native)
 
     def give_back_gpus(self) -> None:

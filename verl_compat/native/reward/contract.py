@@ -55,6 +55,13 @@ def require_finite(scores: Any, batch: Callable[[], Any]) -> None:
         raise AlgorithmError(f"The score of {row_name(batch(), row)} is {float(scores[row].sum())}. It must be finite.")
 
 
+def require_finite_batch(batch: Any) -> None:
+    """For a trainer's batch, whichever manager has scored it."""
+    for key in ("token_level_scores", "token_level_rewards"):
+        if key in batch.batch:
+            require_finite(batch.batch[key], lambda: batch)
+
+
 def put_scores(batch: Any, results: list[Score]) -> None:
     """As verl's agent loops leave them: on each reply's last token, with a column for each entry of a dict."""
     import numpy as np
@@ -115,6 +122,18 @@ def hold_manager(manager: Any) -> None:
             raise AlgorithmError(f"{label} called sys.exit({error.code!r}) for {row}.") from error
 
     manager.compute_score = awaited if getattr(manager, "is_async_reward_score", False) else plain
+
+
+def hold_batch_manager(manager: Any) -> None:
+    """For verl's `batch` manager, whose function scores all responses in one call."""
+    function = manager.compute_score
+    label = f"The reward function ({name_of(function)})"
+
+    def score(**arguments: Any) -> list[Score]:
+        rows = map(_row, arguments["data_sources"], arguments["extra_infos"])
+        return [checked(result, label, row) for result, row in zip(function(**arguments), rows, strict=True)]
+
+    manager.compute_score = score
 
 
 def _scorers_of(agent_loop_worker: Any) -> list[Any]:

@@ -45,6 +45,8 @@ def manager(config: DictConfig, tokenizer: Any, *, validation: bool = False) -> 
     scorer = load_reward_manager(config, tokenizer, num_examine=int(validation), **options)
     if choices.reward_manager_name(config) in contract.MANAGERS:
         contract.hold_manager(scorer)
+    elif choices.reward_manager_name(config) == "batch":
+        contract.hold_batch_manager(scorer)
     return scorer
 
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from verl_compat.cluster import uv_run
-from verl_compat.native import traits
+from verl_compat.native import choices, lookup, traits
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -27,10 +27,37 @@ def launch(config: DictConfig, start: Start) -> None:
         device.auto_set_device(config)
     with uv_run.taking_verls_runtime_env():
         if traits.LAUNCHER_TAKES_RUNNER:
-            main_ppo.run_ppo(config, task_runner_class=_TaskRunner(start, {}))
+            _verls_run_ppo()(config, task_runner_class=_TaskRunner(start, {}))
         else:
             with mock.patch.object(main_ppo, "TaskRunner", _TaskRunner(start, {})):
-                main_ppo.run_ppo(config)
+                _verls_run_ppo()(config)
+
+
+def launch_own(config: DictConfig, runner_class: Any) -> None:
+    """Start the program's task runner, or with None verl's."""
+    if runner_class is None:
+        _verls_run_ppo()(config)
+    else:
+        _verls_run_ppo()(config, task_runner_class=runner_class)
+
+
+def default_runner(config: DictConfig) -> Any:
+    """What `run_ppo(config)` starts. None where verl's own function still has a default."""
+    import ray
+    from verl.trainer import main_ppo
+
+    if not traits.V1_TRAINER:
+        return None
+    if (assigned := vars(main_ppo).get("TaskRunner")) is not None:
+        return assigned if hasattr(assigned, "remote") else ray.remote(num_cpus=1)(assigned)
+    return main_ppo.TaskRunnerV1 if choices.uses_v1(config) else lookup.load("verl.trainer.main_ppo_v0:TaskRunner")
+
+
+def _verls_run_ppo() -> Any:
+    """Under `verl-compat run`, ours has its name."""
+    from verl.trainer import main_ppo
+
+    return getattr(main_ppo.run_ppo, "verls", main_ppo.run_ppo)
 
 
 class _TaskRunner:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from verl_compat.native import actors, choices, lora
+from verl_compat.native.patching import patch
 from verl_compat.native.workers import megatron
 
 if TYPE_CHECKING:
@@ -14,28 +14,25 @@ if TYPE_CHECKING:
 
 
 def before_models(group: Any, config: DictConfig) -> None:
-    """For a new worker group, before its roles build their models."""
+    """For a new worker group, before its roles build their models. A second call does nothing."""
+    if vars(group).get("_verl_compat_fixed"):
+        return
+    group._verl_compat_fixed = True
     roles = [config.actor_rollout_ref.actor, *([config.critic] if choices.needs_critic(config) else [])]
     if engines := [role.megatron for role in roles if role.strategy == "megatron"]:
         mbridge = any(engine.use_mbridge and engine.get("vanilla_mbridge", True) for engine in engines)
         actors.in_each(group.workers, lambda _: megatron.install(mbridge=mbridge))
 
 
-@contextmanager
-def mending_new_groups(config: DictConfig) -> Iterator[None]:
-    """`before_models` for verl's trainers, which start their workers and build the models in one method."""
-    from unittest import mock
+@patch("verl.single_controller.ray.base:RayWorkerGroup.spawn")
+def _fix_then_spawn(config: DictConfig, spawn: Any, *args: Any, **options: Any) -> Any:
+    """verl's trainers start their workers and build the models in one method, and `before_models` must come between."""
+    before_models(spawn.__self__, config)
+    return spawn(*args, **options)
 
-    from verl.single_controller.ray import RayWorkerGroup
 
-    spawn = RayWorkerGroup.spawn
-
-    def mend_and_spawn(group: Any, prefix_set: Any) -> Any:
-        before_models(group, config)
-        return spawn(group, prefix_set)
-
-    with mock.patch.object(RayWorkerGroup, "spawn", mend_and_spawn):
-        yield
+def mending_new_groups(config: DictConfig) -> ExitStack:
+    return _fix_then_spawn.apply(config)
 
 
 def send_merged_lora(group: Any, config: DictConfig, *, own_gpus: bool) -> None:

@@ -37,6 +37,7 @@ def in_hydra(source: str) -> Iterator[None]:
         with_older_files(repository)
 
     def compose_config(hydra: Any, *args: Any, **options: Any) -> Any:
+        from verl_compat.running import hosting
         from verl_compat.running.older import settings
 
         with_older_files(hydra.config_loader.repository)
@@ -44,6 +45,7 @@ def in_hydra(source: str) -> Iterator[None]:
             config = compose(hydra, *args, **options)
         if settings.is_whole(config):
             settings.check_at_start(config)
+            hosting.refuse(*hosting.unread_keys(config))
         return config
 
     with _replaced(Hydra, "compose_config", compose_config):

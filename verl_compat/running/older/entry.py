@@ -9,6 +9,7 @@ import ray
 from omegaconf import OmegaConf
 from verl.trainer.ppo.utils import Role
 
+from verl_compat import stages
 from verl_compat.aliases import source
 from verl_compat.native import choices, lookup, pools
 from verl_compat.running.older import settings
@@ -28,7 +29,8 @@ def need_reward_model(role_worker_mapping: Mapping[Any, Any]) -> bool:
 def run_ppo(config: Any, task_runner_class: Any = None) -> None:
     pools.connect(settings.translated(config))
     runner = (task_runner_class or ray.remote(num_cpus=1)(TaskRunner)).remote()
-    ray.get(runner.run.remote(config))
+    with stages.clean_up():
+        ray.get(runner.run.remote(config))
     if timeline := config.ray_kwargs.get("timeline_json_file"):
         ray.timeline(filename=timeline)
 

@@ -15,6 +15,7 @@ from verl.workers import engine_workers
 from verl_compat.aliases import source
 from verl_compat.errors import UnavailableError
 from verl_compat.native.workers import engine, mends
+from verl_compat.running import hosting
 from verl_compat.running.older import insides, settings, workers
 from verl_compat.running.older.absent import Absent
 from verl_compat.running.older.roles import Role, RoleGroup, Team
@@ -27,11 +28,12 @@ _TRAINING = (engine_workers.ActorRolloutRefWorker, workers.CriticWorker)
 def create_colocated_worker_cls(class_dict: dict[str, Any]) -> Any:
     """Workers of the program's own making pass through as they are."""
     roles, classes = {}, dict(class_dict)
+    has_trainer = hosting.host_caller()
     for key, asked in class_dict.items():
         if issubclass(_class_of(asked), Absent):
             _class_of(asked).refuse(depth=2)
         if issubclass(_class_of(asked), _TRAINING):
-            roles[key], classes[key] = _as_engine_worker(asked)
+            roles[key], classes[key] = _as_engine_worker(asked, has_trainer)
     colocated = base.create_colocated_worker_cls(classes)
     colocated.older_roles = roles
     return colocated
@@ -64,20 +66,21 @@ def _class_of(asked: Any) -> Any:
     return getattr(asked.cls, "__ray_actor_class__", asked.cls)
 
 
-def _as_engine_worker(asked: Any) -> tuple[Role, Any]:
+def _as_engine_worker(asked: Any, resumes: bool) -> tuple[Role, Any]:
     worker = _class_of(asked)
     _refuse_insides(worker)
     arguments = dict(zip(("config", "role"), asked.args, strict=False), **asked.kwargs)
     older, changed = arguments["config"], copy.copy(asked)
     if issubclass(worker, workers.CriticWorker):
-        config = checked_copy(settings.translated(settings.whole(older))) if settings.is_older(older) else None
+        whole = settings.whole(older) if settings.is_older(older) else None
+        config = None if whole is None else checked_copy(settings.translated(whole), resumes=resumes)
         critic = older if config is None else omega_conf_to_dataclass(config.critic)
         role, arguments["config"] = Role("critic", config, critic=critic), engine.value_worker(critic)
     else:
         if arguments["role"] == "rollout":
             raise UnavailableError("A worker that only generates cannot be carried. Use verl_compat.Rollout.create.")
         older = settings.whole(older)
-        config = checked_copy(settings.translated(older))
+        config = checked_copy(settings.translated(older), resumes=resumes)
         role = Role(arguments["role"], config, is_sync=settings.is_sync(older), older=older)
         # A copy, since a reference worker renames keys in its section.
         arguments["config"] = copy.deepcopy(config.actor_rollout_ref)

@@ -13,6 +13,7 @@ from verl.trainer.ppo import reward as verls
 from verl.utils.import_utils import load_extern_object
 from verl.workers.reward_manager import get_reward_manager_cls
 
+from verl_compat.native.reward import contract
 from verl_compat.running.older import settings
 
 
@@ -24,7 +25,14 @@ def load_reward_manager(config: Any, tokenizer: Any, num_examine: int, **reward_
     manager = _manager_class(config)
     if hasattr(manager, "run_single"):
         return manager(config=settings.translated(config), **reward_kwargs)
-    return manager(num_examine=num_examine, reward_fn_key=config.data.reward_fn_key, **reward_kwargs)
+    scorer = manager(num_examine=num_examine, reward_fn_key=config.data.reward_fn_key, **reward_kwargs)
+    # A manager of the program's own may call its function in any way. Its scores are checked before the update.
+    package, _, name = manager.__call__.__module__.rpartition(".")
+    if package == "verl.workers.reward_manager" and name in contract.MANAGERS:
+        contract.hold_manager(scorer)
+    elif package == "verl.workers.reward_manager" and name == "batch":
+        contract.hold_batch_manager(scorer)
+    return scorer
 
 
 def _manager_class(config: Any) -> Any:

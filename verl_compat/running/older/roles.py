@@ -12,6 +12,7 @@ from verl import DataProto
 
 from verl_compat.errors import ConfigError, VerlCompatError
 from verl_compat.native import choices
+from verl_compat.native.reward import contract
 from verl_compat.running.older import servers
 from verl_compat.running.older.tokens import TokenRollout
 from verl_compat.workers import Workers
@@ -134,9 +135,11 @@ class RoleGroup:
                 f"The batch's meta_info has the temperature {data.meta_info['temperature']}, and the actor would be "
                 f"trained at {temperature}. Set actor_rollout_ref.rollout.temperature before the workers start."
             )
+        contract.require_finite_batch(data)
         return _reported(workers.update_actor(data))
 
     def update_critic(self, data: Any) -> Any:
+        contract.require_finite_batch(data)
         return _reported(self.team.workers.update_critic(data))
 
     def load_checkpoint(self, local_path: str | None, *args: Any, **options: Any) -> Any:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-from contextlib import ExitStack
 from typing import Any
 
+from verl_compat import stages
 from verl_compat.aliases import source
 from verl_compat.native.reward import scoring
-from verl_compat.native.rollout import generation
-from verl_compat.native.workers import mends
-from verl_compat.rollout import Rollout, layout
+from verl_compat.native.rollout import layout
+from verl_compat.rollout import Rollout
 from verl_compat.rollout.threads import blocking
 from verl_compat.workers import Workers
 from verl_compat.workers.settings import checked_copy
@@ -21,11 +20,10 @@ def start(config: Any, workers: Workers, scorers: list[Any] | None = None) -> Ro
     """As `Rollout.create`, but only `scorers` score. The servers sleep until they get their first weights."""
     config = checked_copy(config)
     layout.check_hybrid(config, workers.actor.world_size)
-    layout.refuse_second_servers(config)
-    mends.send_merged_lora(workers.actor, config, own_gpus=False)
+    stages.check_cluster(config)
     reward = scoring.Reward(streaming_workers=scorers)
-    with ExitStack() as cleanup:
-        parts = generation.start(config, workers.actor, workers.pool, reward, cleanup)
+    with stages.clean_up() as cleanup:
+        parts = stages.start_servers(config, workers.actor, workers.pool, reward, cleanup)
         return Rollout(config, workers, parts, reward, cleanup.pop_all())
 
 

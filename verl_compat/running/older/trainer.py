@@ -8,16 +8,13 @@ from typing import Any
 
 import numpy
 import torch
-from torchdata.stateful_dataloader import StatefulDataLoader
 from verl.single_controller.ray import RayClassWithInitArgs
 from verl.trainer.ppo import ray_trainer
 from verl.trainer.ppo.utils import Role
 
 from verl_compat.aliases import source
 from verl_compat.errors import UnavailableError
-from verl_compat.native import resuming
 from verl_compat.native.like import order, settings as like
-from verl_compat.native.trainer import place_in_data
 from verl_compat.native.workers import batches, groups as native_groups
 from verl_compat.running.older import data, groups, reward, settings
 from verl_compat.running.older.rollout import AgentLoopManager, CheckpointEngineManager
@@ -102,11 +99,6 @@ class RayPPOTrainer(ray_trainer.RayPPOTrainer):
     def _actor_role(self) -> Any:
         return Role.ActorRolloutRef if Role.ActorRolloutRef in self.role_worker_mapping else Role.ActorRollout
 
-    @property
-    def _has_verls_loader(self) -> bool:
-        loader = getattr(self, "train_dataloader", None)
-        return isinstance(loader, StatefulDataLoader) and loader.batch_size is not None
-
     def _create_dataloader(self, train_dataset: Any, val_dataset: Any, collate_fn: Any, train_sampler: Any) -> None:
         section = self.config.data
 
@@ -123,9 +115,6 @@ class RayPPOTrainer(ray_trainer.RayPPOTrainer):
 
     def init_workers(self) -> None:
         config, pools = self.config, self.resource_pool_manager
-        if type(self)._load_checkpoint is RayPPOTrainer._load_checkpoint and self._has_verls_loader:
-            resuming.check(settings.translated(config))
-            place_in_data.check(self.train_dataloader, config)
         asked = {self._actor_role: {"config": config.actor_rollout_ref, "role": str(self._actor_role)}}
         if self.use_critic:
             asked[Role.Critic] = {"config": config.critic}
@@ -177,12 +166,6 @@ class RayPPOTrainer(ray_trainer.RayPPOTrainer):
         self._for_verl = _ForVerl(self)
         self._init_dump_executor()
         super().fit()
-
-    def _load_checkpoint(self) -> None:
-        if self._has_verls_loader:
-            place_in_data.resume(self, super()._load_checkpoint, counts_epochs=True)
-        else:
-            super()._load_checkpoint()
 
     def _validate(self, *args: Any, **options: Any) -> Any:
         self._for_verl = _ForVerl(self)

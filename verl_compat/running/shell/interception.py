@@ -15,24 +15,39 @@ from verl_compat.shipped import PROJECT_MENDS
 #: The options of `verl-compat run`, and the file to create when a job is seen, as JSON.
 SCRIPT = "VERL_COMPAT_SCRIPT"
 _PYTHON = re.compile(r"(?:.*/)?python[\d.]*")
-_PACKAGES = "|".join({"verl", *(module.partition(".")[0] for module in PROJECT_MENDS)})
+_PACKAGES = "|".join({"verl", "verl_compat", *(module.partition(".")[0] for module in PROJECT_MENDS)})
 _IMPORTS_VERL = re.compile(rf"^\s*(?:from|import)\s+(?:{_PACKAGES})\b".encode(), re.MULTILINE)
 
 
 def take_over() -> None:
     orders = json.loads(os.environ[SCRIPT])
     flags, program = split_python_command(sys.orig_argv[1:])
-    if _is_ray(program):
+    if ours := _of_our_command(program):
+        words = None
+        if ours[0] == "run":
+            _note_job(orders["seen"])
+    elif _is_ray(program):
         # Ray's own processes are no jobs, and a cluster that the script starts outlives it.
         del os.environ[SCRIPT]
         words = _submitted(program, orders["options"])
     else:
         words = ["-m", "verl_compat", "run", *orders["options"], *program] if _is_job(program) else None
     if words:
-        # A job in the background may start after the script has ended.
-        with suppress(OSError):
-            Path(orders["seen"]).touch()
+        _note_job(orders["seen"])
         os.execv(sys.executable, [sys.executable, *flags, *words])
+
+
+def _note_job(file: str) -> None:
+    # A job in the background may start after the script has ended.
+    with suppress(OSError):
+        Path(file).touch()
+
+
+def _of_our_command(program: list[str]) -> list[str]:
+    """The arguments, if the program is `verl-compat` itself."""
+    if program[:2] == ["-m", "verl_compat"]:
+        return program[2:]
+    return program[1:] if program and Path(program[0]).name == "verl-compat" else []
 
 
 def split_python_command(words: list[str]) -> tuple[list[str], list[str]]:

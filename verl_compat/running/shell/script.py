@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +26,13 @@ _SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 _REPLACES_PYTHONPATH = re.compile(r"\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)|\bunset\s+PYTHONPATH\b")
 _PASSES_OUR_PATH = re.compile(r"\bactivate\b|\bPATH=|/python[\d.]*\b|\b(?:uv|conda|poetry|pixi)\s+run\b")
 _IGNORES_ENVIRONMENT = re.compile(r"\bpython[\d.]*\s+(?:-\w+\s+)*?-[a-z]*[IES][a-z]*\s")
+_STARTS_ELSEWHERE = re.compile(
+    r"(?!.*verl[-_]compat).*\b(ssh|docker|podman|singularity|apptainer|kubectl)\s.*\bpython[\d.]*\s.*"
+    r"(?:-m\s+verl\.|actor_rollout_ref\.)"
+)
+_IN_BACKGROUND = re.compile(r"(?<![&>])&\s*$", re.MULTILINE)
+#: How long a job in the background may take to start, after its script has ended.
+_START_SECONDS = 10
 
 
 class Outcome(NamedTuple):
@@ -46,6 +54,13 @@ def obstacles(script: str) -> Iterator[str]:
             )
         if _IGNORES_ENVIRONMENT.search(line):
             yield f"{script}:{number}: With -I, -E or -S a job would start as it is. Leave that flag out."
+        command = "".join(lines[number - 1 : next(n for n in range(number, len(lines) + 2) if _ends(lines, n))])
+        if (match := _STARTS_ELSEWHERE.match(command)) and match.end(1) <= len(line):
+            yield f"{script}:{number}: Through {match[1]} a job would start as it is. Write `verl-compat run` there."
+
+
+def _ends(lines: list[str], number: int) -> bool:
+    return number >= len(lines) or not lines[number - 1].endswith("\\")
 
 
 def run(script: str, arguments: Sequence[str], options: Sequence[str]) -> Outcome:
@@ -68,6 +83,10 @@ def run(script: str, arguments: Sequence[str], options: Sequence[str]) -> Outcom
             _on_signals(shell.send_signal)
             for number in early:
                 shell.send_signal(number)
+        is_starting = not shell.returncode and _IN_BACKGROUND.search(Path(script).read_text("utf-8", "replace"))
+        deadline = time.monotonic() + _START_SECONDS
+        while is_starting and not seen.exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
         # As a shell reports a command that a signal ended.
         return Outcome(shell.returncode if shell.returncode >= 0 else 128 - shell.returncode, seen.exists())
 

@@ -27,13 +27,10 @@ logger = logging.getLogger(__name__)
 
 
 class Watch:
-    """Make it on the main thread of the job's actor."""
+    """For the process of a trainer. `watching` needs its main thread."""
 
-    def __init__(self, stop_key: str) -> None:
-        from verl_compat.cluster.health import Health
-
+    def __init__(self, stop_key: str | None) -> None:
         self._stop_key = stop_key
-        self._health = Health(vital_actors.VITAL, vital_actors.CLOSED_BY_KILL)
         self._over = threading.Event()
         self._fault: Exception | None = None
         self._due: float | None = None
@@ -44,6 +41,7 @@ class Watch:
         """A stop leaves the block as KeyboardInterrupt, and a fault as the error that names it."""
         from ray.exceptions import RayActorError
 
+        self._health = vital_actors.health()
         signal.signal(_SIGNAL, self._interrupt)
         threading.Thread(target=self._watch, daemon=True).start()
         try:
@@ -82,7 +80,7 @@ class Watch:
 
     def _must_end(self, check_actors: bool) -> bool:
         try:
-            if shipping.read(self._stop_key):
+            if self._stop_key and shipping.read(self._stop_key):
                 return True
             if check_actors:
                 self._fault = self._health.death() or self._health.starvation()

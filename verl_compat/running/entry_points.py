@@ -1,0 +1,53 @@
+"""verl's `run_ppo` under `verl-compat run`: `verl_compat.run` trains where it can, and else the program's own runner."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from verl_compat import stages
+from verl_compat.aliases.source import ENTRY_POINTS
+from verl_compat.config.verdicts import FILTER_GROUPS
+from verl_compat.native import choices
+from verl_compat.native.settings import put
+from verl_compat.native.trainer import launcher
+from verl_compat.running import hooks, hosting
+from verl_compat.trainer import run
+from verl_compat.trainer.base import Mode
+
+_MAIN, _MAIN_V0, _MAIN_SYNC, _FULLY_ASYNC = ENTRY_POINTS
+#: The stable name `TaskRunner`.
+_PLAIN_V0 = "verl_compat.native.trainer.task_runner"
+
+
+def train(config: DictConfig, runner_class: Any) -> None:
+    config = copy.deepcopy(config)
+    OmegaConf.set_readonly(config, False)
+    runner_class = runner_class or launcher.default_runner(config)
+    home = _MAIN if runner_class is None else getattr(runner_class, "__ray_actor_class__", runner_class).__module__
+    if home in (_MAIN, _MAIN_V0, _PLAIN_V0) and "use_v1" in config.trainer:
+        put(config, "trainer.use_v1", home == _MAIN)
+    if mode := _mode(config, home):
+        run(config, mode=mode)
+        return
+    if home.startswith("verl.") and OmegaConf.select(config, FILTER_GROUPS) and home != _MAIN:
+        hosting.refuse(f"{home} does not read {FILTER_GROUPS}. Turn it off, or train with verl_compat.run.")
+    hosting.settle(config, verls_loop="async_training" not in config)
+    stages.check_checkpoint(config)
+    with stages.clean_up():
+        launcher.launch_own(config, runner_class)
+
+
+def _mode(config: DictConfig, home: str) -> Mode | None:
+    """The mode of `run` that does what the task runner of this module would."""
+    if home not in (*ENTRY_POINTS, _PLAIN_V0) or any(hooks.is_changed(sys.modules[name]) for name in (_MAIN, home)):
+        return None
+    if home == _FULLY_ASYNC:
+        return "fully_async"
+    if home == _MAIN_SYNC:
+        # `run` has another trainer, so it takes over only for what this one would ignore.
+        return "colocated" if hosting.unreached(config) or OmegaConf.select(config, FILTER_GROUPS) else None
+    return None if choices.uses_v1(config) and config.trainer.v1.trainer_mode != "sync" else "colocated"
