@@ -29,5 +29,5 @@ def test_aliases_reach_the_workers_of_a_cluster_that_was_started_without_them(cp
 
 
 def test_installing_after_ray_init_is_refused(cpu_cluster):
-    with pytest.raises(ConfigError, match="before ray.init"):
+    with pytest.raises(ConfigError, match=r"before ray\.init"):
         aliases.install()

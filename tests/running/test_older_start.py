@@ -175,7 +175,7 @@ class TestVerlsEntryPoint:
 @pytest.mark.sampled("0.7.1")
 def test_a_pair_of_releases_that_is_not_carried_is_refused():
     source = "0.5.0" if Source("0.6.1").can_be_carried else "0.4.1"
-    with pytest.raises(ConfigError, match="Contracts are carried only from 0.6.0 to 0.7.1"):
+    with pytest.raises(ConfigError, match=r"Contracts are carried only from 0\.6\.0 to 0\.7\.1"):
         aliases.install(source=source)
 
 

@@ -1,4 +1,4 @@
-"""Brings the workers' last lines to the driver's console. Ray forwards them late, and drops them when the driver ends."""
+"""Brings the workers' last lines to the driver's console. Ray forwards them late, and not after its shutdown."""
 
 from __future__ import annotations
 

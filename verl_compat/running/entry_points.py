@@ -1,4 +1,4 @@
-"""verl's `run_ppo` under `verl-compat run`: `verl_compat.run` trains where it can, and else the program's own runner."""
+"""verl's `run_ppo` under `verl-compat run`: `verl_compat.run` trains where it can, and else the task runner."""
 
 from __future__ import annotations
 
