@@ -84,7 +84,7 @@ def save(config: DictConfig, watching: Watch) -> Iterator[Callable[[Any], None]]
     from verl_compat.native.trainer import saving
 
     with output_folder.held(config):
-        yield lambda trainer: saving.guard(trainer, watching.uninterrupted)
+        yield lambda trainer: saving.guard(trainer, watching.uninterrupted, config)
 
 
 def watch(stop_key: str | None = None) -> Watch:

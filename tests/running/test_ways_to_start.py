@@ -12,7 +12,6 @@ from trained import logged
 
 import verl_compat
 from older_jobs import in_older_spelling
-from verl_compat import stages
 from verl_compat.aliases.source import Source
 from verl_compat.native import output_folder
 
@@ -80,7 +79,7 @@ def job(way, cpu_cluster, tmp_path):
 
 
 @ways(older="0.9.1")
-def test_a_job_holds_its_folder_saves_for_transformers_4_and_shows_its_last_lines(way, job, tiny_job):
+def test_a_job_holds_its_folder_saves_for_transformers_4_and_shows_its_last_lines(way, job):
     (wait := job.folder / "wait").touch()
     process = job.start()
     try:
@@ -88,8 +87,7 @@ def test_a_job_holds_its_folder_saves_for_transformers_4_and_shows_its_last_line
             time.sleep(0.1)
         # `Workers` saves where its caller says, and has no output folder.
         if process.poll() is None and way != "workers":
-            stages.settle(second := tiny_job())
-            with pytest.raises(verl_compat.ConfigError, match=str(job.saves)), output_folder.held(second):
+            with pytest.raises(verl_compat.ConfigError, match="Another job"), output_folder.locked(job.saves, 0):
                 pass
     finally:
         wait.unlink()

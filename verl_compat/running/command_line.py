@@ -26,7 +26,7 @@ from verl_compat.config.overrides import parse_overrides, spelled
 from verl_compat.config.schema import Schema
 from verl_compat.config.translation import CONFIG_NAMES, run_translation, schema_for
 from verl_compat.config.tree import without_empty_sections
-from verl_compat.config.verdicts import LIKE, OWN_SECTION
+from verl_compat.config.verdicts import OWN_SECTION
 from verl_compat.detection import detect
 from verl_compat.errors import ConfigError, VerlCompatWarning
 from verl_compat.running import same_numbers
@@ -125,12 +125,7 @@ class _Translation:
             for override in self.given
             if not now.issuperset(override.values) and self._must_stay(override.prefix, override.key)
         ]
-        # The job gets the maths of its source, so there is nothing to say of them.
-        changes = [
-            change
-            for change in result.changes
-            if change.key != LIKE and not (change.kind == "default" and unwanted.intersection(change.to))
-        ]
+        changes = [c for c in result.changes if not (c.kind == "default" and unwanted.intersection(c.to))]
         self._note(changes, {key for override in staying for key in override.values})
         return [override.text for override in staying] + [
             o.text if o.text in texts or self._takes(o.prefix, o.key) else "++" + o.text.lstrip("+") for o in written

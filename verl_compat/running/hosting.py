@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import os
 import sys
@@ -63,16 +64,16 @@ def unreached(config: DictConfig) -> list[str]:
     """What the job asks for, and only `verl_compat.run` could do."""
     problems = unread_keys(config)
     with _written_for_installed_by_default():
-        like.prepare(trial := config.copy(), resumes=True)
+        like.prepare(trial := copy.deepcopy(config), resumes=True)
     installed, maths = maths_of(detect().release), like.chosen(trial)
     differing = set(maths.rules ^ installed.rules) if maths else set()
     if OmegaConf.select(config, "actor_rollout_ref.actor.policy_loss.loss_mode") != "gspo":
         differing.discard(Rule.GSPO_READS_AGG_MODE)
-    if maths and differing:
+    if differing:
         names = dict.fromkeys(rule.value[1] for rule in Rule if rule in differing)
         problems.append(
-            f"The job is to have the maths of {maths.release}, and this trainer keeps those of verl "
-            f"{installed.release}. These differ: {'; '.join(names)}. Pass --like {INSTALLED} (+{KEY}={INSTALLED}) to "
+            f"The job is to have the maths of {OmegaConf.select(trial, KEY)}, and this trainer keeps those of verl "
+            f"{detect().release}. These differ: {'; '.join(names)}. Pass --like {INSTALLED} to "
             "accept that, or train with verl_compat.run."
         )
     return problems
@@ -137,7 +138,9 @@ def _host(trainer: Any) -> None:
 def _in_drivers_folder(config: DictConfig) -> None:
     for key in _FOLDERS:
         if (path := config.trainer.get(key)) and "://" not in path and DRIVER_FOLDER in os.environ:
-            config.trainer[key] = os.path.join(os.environ[DRIVER_FOLDER], os.path.expanduser(path))
+            # verl takes ~ for a folder's name, and may have saved there.
+            places = [os.path.join(os.environ[DRIVER_FOLDER], each) for each in (path, os.path.expanduser(path))]
+            config.trainer[key] = next(filter(os.path.exists, places), places[1])
 
 
 def _resumes_in_fit(trainer: Any) -> bool:
