@@ -18,7 +18,7 @@ _HOOKS = "verl_compat.running.hooks"
 _FOR_JOBS = {"ray._private.worker": f"{_HOOKS}:in_ray"}
 _UNDER_RUN = {
     **_FOR_JOBS,
-    **dict.fromkeys(ENTRY_POINTS, f"{_HOOKS}:in_entry_point"),
+    **dict.fromkeys(ENTRY_POINTS, "verl_compat.running.entry_points:in_entry_point"),
     "verl.single_controller.ray.base": f"{_HOOKS}:in_worker_groups",
 }
 

@@ -95,7 +95,8 @@ class _Translation:
         self.values = {key: value for override in self.given for key, value in override.values.items()}
         self.is_own_tree = tree is not None and not tree.verl_files
         # An override would beat a value of the program's own, so a default is pinned only in a config that we see.
-        self.pins = self.source is not None and tree is not None and not self.is_own_tree
+        # None pins those that `build(source=...)` does.
+        self.pins: Any = None if source and tree and not self.is_own_tree else False
         self.schema: Schema = (
             schema_of(tree, self.values, detect().release)
             if tree

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import sys
+from contextlib import ExitStack
+from types import ModuleType
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -14,19 +16,31 @@ from verl_compat.config.verdicts import FILTER_GROUPS
 from verl_compat.native import choices
 from verl_compat.native.settings import put
 from verl_compat.native.trainer import launcher
-from verl_compat.running import hooks, hosting
+from verl_compat.running import hosting
 from verl_compat.trainer import run
 from verl_compat.trainer.base import Mode
 
 _MAIN, _MAIN_V0, _MAIN_SYNC, _FULLY_ASYNC = ENTRY_POINTS
 #: The stable name `TaskRunner`.
 _PLAIN_V0 = "verl_compat.native.trainer.task_runner"
+_as_imported: dict[str, dict[str, Any]] = {}
 
 
-def train(config: DictConfig, runner_class: Any) -> None:
+def in_entry_point(module: ModuleType) -> ExitStack:
+    undo = ExitStack()
+    if (verls := vars(module).get("run_ppo")) and verls.__module__ == module.__name__:
+        # No `@patch`: Ray pickles a program's functions with their globals, and this may be one of those.
+        vars(run_ppo)["verls"], vars(module)["run_ppo"] = verls, run_ppo
+        undo.callback(vars(module).update, run_ppo=verls)
+    _as_imported[module.__name__] = _names(module)
+    return undo
+
+
+def run_ppo(config: DictConfig, task_runner_class: Any = None) -> None:
+    """In place of `verl.trainer.main_ppo.run_ppo`."""
     config = copy.deepcopy(config)
     OmegaConf.set_readonly(config, False)
-    runner_class = runner_class or launcher.default_runner(config)
+    runner_class = task_runner_class or launcher.default_runner(config)
     home = _MAIN if runner_class is None else getattr(runner_class, "__ray_actor_class__", runner_class).__module__
     if home in (_MAIN, _MAIN_V0, _PLAIN_V0) and "use_v1" in config.trainer:
         put(config, "trainer.use_v1", home == _MAIN)
@@ -35,7 +49,7 @@ def train(config: DictConfig, runner_class: Any) -> None:
         return
     if home.startswith("verl.") and OmegaConf.select(config, FILTER_GROUPS) and home != _MAIN:
         hosting.refuse(f"{home} does not read {FILTER_GROUPS}. Turn it off, or train with verl_compat.run.")
-    hosting.settle(config, verls_loop="async_training" not in config)
+    hosting.settle_in_place(config)
     stages.check_checkpoint(config)
     with stages.clean_up():
         launcher.launch_own(config, runner_class)
@@ -43,7 +57,7 @@ def train(config: DictConfig, runner_class: Any) -> None:
 
 def _mode(config: DictConfig, home: str) -> Mode | None:
     """The mode of `run` that does what the task runner of this module would."""
-    if home not in (*ENTRY_POINTS, _PLAIN_V0) or any(hooks.is_changed(sys.modules[name]) for name in (_MAIN, home)):
+    if home not in (*ENTRY_POINTS, _PLAIN_V0) or any(_is_changed(sys.modules[name]) for name in (_MAIN, home)):
         return None
     if home == _FULLY_ASYNC:
         return "fully_async"
@@ -51,3 +65,17 @@ def _mode(config: DictConfig, home: str) -> Mode | None:
         # `run` has another trainer, so it takes over only for what this one would ignore.
         return "colocated" if hosting.unreached(config) or OmegaConf.select(config, FILTER_GROUPS) else None
     return None if choices.uses_v1(config) and config.trainer.v1.trainer_mode != "sync" else "colocated"
+
+
+def _is_changed(module: ModuleType) -> bool:
+    """Whether the program has replaced something in the module of an entry point, or in one of its classes."""
+    before, now = _as_imported.get(module.__name__), _names(module)
+    return before is not None and any(before.get(name) is not value for name, value in now.items())
+
+
+def _names(module: ModuleType) -> dict[str, Any]:
+    names = dict(vars(module))
+    for name, value in vars(module).items():
+        if isinstance(value, type) and value.__module__ == module.__name__:
+            names.update({f"{name}.{member}": each for member, each in vars(value).items()})
+    return {name: value for name, value in names.items() if not name.endswith("__") or name.endswith(".__init__")}

@@ -19,14 +19,12 @@ from verl_compat.aliases.source import ALLOW_LOSS, DRIVER_FOLDER, SOURCE
 from verl_compat.catalog.maths import INSTALLED, KEY, SOURCE_VARIABLE, Rule, maths_of
 from verl_compat.detection import detect
 from verl_compat.errors import ConfigError
-from verl_compat.native import output_folder, prompts
-from verl_compat.native.like import settings as like, trainer as trainer_maths
+from verl_compat.native import prompts
+from verl_compat.native.like import settings as like
 from verl_compat.native.patching import patch
 from verl_compat.native.reward import contract
 from verl_compat.native.trainer.loops import Finished
-from verl_compat.running.older import settings as older
 from verl_compat.shipped import PROJECT_MENDS
-from verl_compat.workers.settings import checked_copy
 
 #: These start workers for `run`, `Workers` and `Rollout`, which go through the stages by themselves.
 _OURS = ("verl_compat.workers.", "verl_compat.rollout.", "verl_compat.trainer.")
@@ -38,8 +36,8 @@ _TRAINER_NAME, _PINS = "async_training.trainer_name", "ray_pg_extra_resources"
 _held = ExitStack()
 
 
-def host_caller() -> bool:
-    """For the trainer that is starting its workers now, if there is one.
+def host_caller(settle: Callable[[DictConfig], DictConfig]) -> bool:
+    """For the trainer that is starting its workers now, if there is one. `settle` takes the trainer's config.
 
     Only the call stack leads to it: a copy of verl's trainer shares no class with verl's.
     """
@@ -48,16 +46,17 @@ def host_caller() -> bool:
             break
         if frame.f_code.co_varnames[:1] == ("self",) and _is_trainer(trainer := frame.f_locals.get("self")):
             if not vars(trainer).get("_verl_compat_hosts"):
-                _host(trainer)
+                _host(trainer, settle)
             return True
     return False
 
 
-def settle(config: DictConfig, *, verls_loop: bool) -> None:
+def settle_in_place(config: DictConfig) -> DictConfig:
     """For a trainer on the installed verl's workers. It has the installed maths, unless the job asks for others."""
     with _written_for_installed_by_default():
-        stages.settle(config, verls_loop=verls_loop, resumes=True)
+        stages.settle(config, verls_loop="async_training" not in config, resumes=True)
     refuse(*unreached(config))
+    return config
 
 
 def unreached(config: DictConfig) -> list[str]:
@@ -105,20 +104,14 @@ def _is_trainer(candidate: Any) -> bool:
     # The fully async rollouter extends the trainer's class, and saves into the trainer's folder.
     if has_adapter or not hasattr(type(candidate), "fit") or any("Rollouter" in c.__name__ for c in classes):
         return False
-    return older.is_whole(getattr(candidate, "config", None))
+    config: Any = getattr(candidate, "config", None)
+    return OmegaConf.is_dict(config) and "actor_rollout_ref" in config and "trainer" in config
 
 
-def _host(trainer: Any) -> None:
+def _host(trainer: Any, settle: Callable[[DictConfig], DictConfig]) -> None:
     _held.close()
-    config, is_async = trainer.config, inspect.iscoroutinefunction(trainer.fit)
-    _in_drivers_folder(config)
-    if os.environ.get(SOURCE):
-        refuse(*unread_keys(config))
-        output_folder.settle(config)
-        config = checked_copy(older.translated(config), resumes=True)
-        trainer_maths.install(config)
-    else:
-        settle(config, verls_loop=not is_async)
+    _in_drivers_folder(trainer.config)
+    config = settle(trainer.config)
     stages.check_checkpoint(config)
     for name in ("train_dataset", "val_dataset"):
         if (dataset := getattr(trainer, name, None)) is not None:
@@ -128,7 +121,7 @@ def _host(trainer: Any) -> None:
     if hasattr(trainer, "_save_checkpoint"):
         guard(trainer)
     _held.enter_context(stages.start_workers(trainer if _has_verls_loader(trainer) else None, config))
-    if not is_async:
+    if not inspect.iscoroutinefunction(trainer.fit):
         if _resumes_in_fit(trainer):
             _resume.on(trainer, trainer, False)
         _fit_in_stages.on(trainer, trainer, config, watch.watching)

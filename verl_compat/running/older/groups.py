@@ -8,12 +8,15 @@ import inspect
 import linecache
 from typing import Any
 
+from omegaconf import DictConfig
 from verl.single_controller.ray import base
 from verl.utils.config import omega_conf_to_dataclass
 from verl.workers import engine_workers
 
 from verl_compat.aliases import source
 from verl_compat.errors import UnavailableError
+from verl_compat.native import output_folder
+from verl_compat.native.like import trainer as trainer_maths
 from verl_compat.native.workers import engine, mends
 from verl_compat.running import hosting
 from verl_compat.running.older import insides, settings, workers
@@ -28,7 +31,7 @@ _TRAINING = (engine_workers.ActorRolloutRefWorker, workers.CriticWorker)
 def create_colocated_worker_cls(class_dict: dict[str, Any]) -> Any:
     """Workers of the program's own making pass through as they are."""
     roles, classes = {}, dict(class_dict)
-    has_trainer = hosting.host_caller()
+    has_trainer = hosting.host_caller(_settle_for_trainer)
     for key, asked in class_dict.items():
         if issubclass(_class_of(asked), Absent):
             _class_of(asked).refuse(depth=2)
@@ -60,6 +63,15 @@ class RayWorkerGroup(base.RayWorkerGroup):
                 break
         team = Team.with_room_for(roles.values())
         return groups | {key: RoleGroup(groups[key], role, team, self.resource_pool) for key, role in roles.items()}
+
+
+def _settle_for_trainer(older: DictConfig) -> DictConfig:
+    hosting.refuse(*hosting.unread_keys(older))
+    # The trainer saves by its own config.
+    output_folder.settle(older)
+    config = checked_copy(settings.translated(older), resumes=True)
+    trainer_maths.install(config)
+    return config
 
 
 def _class_of(asked: Any) -> Any:
