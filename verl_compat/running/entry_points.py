@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
+import wrapt
 from omegaconf import DictConfig, OmegaConf
 
 from verl_compat import stages
@@ -70,7 +71,10 @@ def _mode(config: DictConfig, home: str) -> Mode | None:
 def _is_changed(module: ModuleType) -> bool:
     """Whether the program has replaced something in the module of an entry point, or in one of its classes."""
     before, now = _as_imported.get(module.__name__), _names(module)
-    return before is not None and any(before.get(name) is not value for name, value in now.items())
+    # Our own patches are wrapt's wrappers.
+    return before is not None and any(
+        before.get(name) is not value and not isinstance(value, wrapt.FunctionWrapper) for name, value in now.items()
+    )
 
 
 def _names(module: ModuleType) -> dict[str, Any]:

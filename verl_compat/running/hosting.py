@@ -157,7 +157,7 @@ def _fit_in_stages(
         if _resumes_in_fit(trainer):
             _resume.on(trainer, trainer, True)
         if not os.environ.get(SOURCE):
-            _held.enter_context(_check_scores.apply())
+            _held.enter_context(contract.check_before_advantages.apply())
             if workers := getattr(getattr(trainer, "async_rollout_manager", None), "agent_loop_workers", None):
                 stages.score(workers, config)
                 prompts.hold_agent_loops(workers, config)
@@ -189,10 +189,3 @@ def _end_if_finished(trainer: Any) -> None:
     last = getattr(trainer, "total_training_steps", None)
     if last and getattr(trainer, "global_steps", 0) >= last and not trainer.config.trainer.get("val_only"):
         raise Finished
-
-
-@patch("verl.trainer.ppo.ray_trainer:compute_advantage")
-def _check_scores(estimate: Callable[..., Any], data: Any, *args: Any, **options: Any) -> Any:
-    """One NaN score makes NaN of every weight."""
-    contract.require_finite_batch(data)
-    return estimate(data, *args, **options)

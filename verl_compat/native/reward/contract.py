@@ -11,7 +11,8 @@ from typing import Any
 
 from verl_compat._background import finish
 from verl_compat.errors import AlgorithmError
-from verl_compat.native import actors
+from verl_compat.native import actors, traits
+from verl_compat.native.patching import patch
 
 #: verl's managers that call the function for one reply at a time, by keyword.
 MANAGERS = ("naive", "dapo", "gdpo", "rate_limited")
@@ -60,6 +61,13 @@ def require_finite_batch(batch: Any) -> None:
     for key in ("token_level_scores", "token_level_rewards"):
         if key in batch.batch:
             require_finite(batch.batch[key], lambda: batch)
+
+
+@patch("verl.trainer.ppo.ray_trainer:compute_advantage", when=traits.RAY_TRAINER)
+def check_before_advantages(estimate: Callable[..., Any], data: Any, *args: Any, **options: Any) -> Any:
+    """verl trains on a NaN score, which makes NaN of every weight."""
+    require_finite_batch(data)
+    return estimate(data, *args, **options)
 
 
 def put_scores(batch: Any, results: list[Score]) -> None:
