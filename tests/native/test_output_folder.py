@@ -50,6 +50,17 @@ def test_a_relative_folder_is_the_drivers_wherever_it_is_settled_again(tmp_path,
     assert not os.listdir(tmp_path)
 
 
+def test_a_trainer_on_a_node_that_lacks_the_drivers_checkpoint_is_refused(tmp_path):
+    config, latest = config_for(tmp_path, resume_mode="auto"), tmp_path / "latest_checkpointed_iteration.txt"
+    latest.write_text("2")
+    output_folder.settle(config)
+    latest.unlink()
+    output_folder.settle(config)
+
+    with pytest.raises(ConfigError, match="does not see it"), output_folder.held(config):
+        pass
+
+
 def test_a_second_job_is_refused_and_so_is_a_save_of_workers(live_job, tmp_path, monkeypatch):
     monkeypatch.setattr(output_folder, "WAIT_SECONDS", 0)
     config = config_for(tmp_path)

@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from verl_compat.catalog.maths import SETTLED
 from verl_compat.errors import ConfigError, VerlCompatError
 from verl_compat.native import overwriting
 from verl_compat.native.resuming import LATEST_FILE
@@ -26,6 +27,8 @@ NEXT_FILE = ".next_checkpoint"
 #: Ray ends the actors of a killed driver some time after it.
 WAIT_SECONDS = 15.0
 
+#: The output folder, if the driver has found a checkpoint to resume there.
+_RESUMED = f"{SETTLED}.resumed_folder"
 _FOLDERS = (
     *(f"trainer.{key}" for key in ("default_local_dir", "resume_from_path", "rollout_data_dir", "validation_data_dir")),
     *(f"actor_rollout_ref.rollout.{key}" for key in ("skip_dump_dir", "skip.dump_dir")),
@@ -61,15 +64,27 @@ def settle(config: DictConfig) -> None:
             if (root / NEXT_FILE).exists() or any(map(overwriting.is_cut_off, root.glob("global_step_*"))):
                 with locked(root, seconds=0):
                     _recover(root)
+    if _resumes(trainer):
+        OmegaConf.update(config, _RESUMED, trainer.default_local_dir, force_add=True)
 
 
 @contextmanager
 def held(config: DictConfig) -> Iterator[None]:
     """Keep a second job out of the folder. This runs in the process that saves."""
-    if config.trainer.save_freq <= 0 or config.trainer.get("val_only"):
+    from omegaconf import OmegaConf
+
+    trainer = config.trainer
+    was_found = OmegaConf.select(config, _RESUMED) == trainer.default_local_dir
+    if was_found and trainer.resume_mode == "auto" and not _resumes(trainer):
+        raise ConfigError(
+            f"The driver has a checkpoint in {trainer.default_local_dir}, but the trainer runs on "
+            f"{socket.gethostname()}, which does not see it, and would start from step 0. Put that folder on a disk "
+            "that the nodes share."
+        )
+    if trainer.save_freq <= 0 or trainer.get("val_only"):
         yield
         return
-    with locked(root := Path(config.trainer.default_local_dir)):
+    with locked(root := Path(trainer.default_local_dir)):
         _recover(root)
         yield
 
@@ -122,6 +137,10 @@ def name_latest(root: Path) -> None:
         note.replace(root / LATEST_FILE)
     else:
         note.unlink()
+
+
+def _resumes(trainer: DictConfig) -> bool:
+    return trainer.get("resume_mode") == "auto" and os.path.isfile(Path(trainer.default_local_dir, LATEST_FILE))
 
 
 def _recover(root: Path) -> None:
