@@ -64,6 +64,9 @@ def require_pools(
     """
     import ray
 
+    for pool in pools:
+        refuse_taken_name(pool.name + GROUP_MARK)
+
     def check() -> None:
         check_extras()
         check_fit(pools, free_resources(), cpus_per_gpu)
@@ -86,6 +89,28 @@ def require_pools(
         remove_groups(groups)
     _wait_until(lambda: _passes(check))
     check()
+
+
+def refuse_taken_name(prefix: str) -> None:
+    """verl gives its pools and servers fixed names, so two jobs that need the same ones need a Ray namespace each."""
+    import ray
+
+    def is_free() -> bool:
+        for group in ray.util.placement_group_table().values():
+            if group["state"] != "REMOVED" and group["name"].startswith(prefix):
+                # This looks only in our own namespace.
+                with suppress(ValueError):
+                    ray.util.get_placement_group(group["name"])
+                    return False
+        return True
+
+    # A job that has just been killed gives its names back a moment later.
+    if not _wait_until(is_free):
+        raise ConfigError(
+            f"Another job holds verl's {prefix.partition(GROUP_MARK)[0]} in the Ray namespace "
+            f"{ray.get_runtime_context().namespace}. Close it, or start this job from another process, with another "
+            "namespace or with none (in ray.init, or ray_kwargs.ray_init.namespace)."
+        )
 
 
 def check_fit(pools: Sequence[Pool], nodes: Sequence[Mapping[str, float]], cpus_per_gpu: int = 1) -> None:
@@ -218,10 +243,11 @@ def _passes(check: Callable[[], None]) -> bool:
     return False
 
 
-def _wait_until(done: Callable[[], bool]) -> None:
+def _wait_until(done: Callable[[], bool]) -> bool:
     deadline = time.monotonic() + RELEASE_SECONDS
-    while not done() and time.monotonic() < deadline:
+    while not (is_done := done()) and time.monotonic() < deadline:
         time.sleep(0.02)
+    return is_done
 
 
 def _free_gpus() -> float:

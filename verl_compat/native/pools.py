@@ -87,6 +87,8 @@ def pin(config: DictConfig) -> None:
     pins = pinning.read_pins(config)
 
     def place_pinned(bundles: Iterable[pinning.Resources], name: str, **options: Any) -> Any:
+        # Another job may have started at the same moment.
+        placement.refuse_taken_name(name)
         pool = name.partition(placement.GROUP_MARK)[0]
         if traits.FIRST_REWARD_SERVERS:
             pool = pool.replace("rollout_pool_reward_", "rollout_pool_")
