@@ -77,6 +77,14 @@ def test_a_reward_that_cannot_ask_the_reward_model_is_refused():
         verl_compat.run(job("reward_model.enable=true"), reward=lambda data_source, solution_str, ground_truth: 0)
 
 
+def test_a_function_in_the_config_is_refused_where_only_the_reward_model_would_score():
+    config = job("reward_model.enable=true", "custom_reward_function.path=mine.py")
+    if "reward_model" in (config.get("reward") or ()):
+        pytest.skip("this release's function can ask the model")
+    with pytest.raises(verl_compat.VerlCompatError, match=r"model alone would score|reward_loop\.router"):
+        verl_compat.run(config)
+
+
 @pytest.mark.parametrize("kind", ["list", "Hugging Face", "torch"])
 def test_each_kind_of_dataset_gives_verl_the_same_rows(kind, tiny_job):
     import datasets

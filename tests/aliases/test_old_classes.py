@@ -7,7 +7,7 @@ import pytest
 from omegaconf import OmegaConf
 
 import verl_compat
-from verl_compat import ConfigError, UnavailableError, VerlCompatWarning
+from verl_compat import ConfigError, UnavailableError
 
 pytestmark = [pytest.mark.verl, pytest.mark.usefixtures("installed")]
 
@@ -22,16 +22,17 @@ def old_trainer(installed):
     return FullyAsyncRayPPOTrainer
 
 
-def test_an_override_that_fit_never_calls_warns_once(old_trainer):
+def test_an_override_that_fit_never_calls_is_refused(old_trainer):
     import ray
 
-    with pytest.warns(VerlCompatWarning, match="_post_generate_batch.*_fit_generate") as caught:
+    @ray.remote
+    class Actor(old_trainer):
+        def _fit_generate(self): ...
 
-        @ray.remote
+    with pytest.raises(TypeError, match=r"_post_generate_batch.*_fit_generate"):
+
         class Stale(old_trainer):
             def _post_generate_batch(self): ...
-
-    assert [warning.filename for warning in caught if warning.category is VerlCompatWarning] == [__file__]
 
 
 def test_a_subclass_with_its_own_fit_gets_no_warning(old_trainer):

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from types import SimpleNamespace
 
 import pytest
 from omegaconf import OmegaConf
@@ -16,6 +17,7 @@ SGLANG = {f"{ROLLOUT}.name": "sglang", f"{ROLLOUT}.free_cache_engine": False}
 LORA = {f"{MODEL}.lora_rank": 8}
 NO_CACHE = {f"{ROLLOUT}.enable_prefix_caching": False}
 CACHE_FLAG = {f"{ROLLOUT}.engine_kwargs.vllm.no_enable_prefix_caching": True}
+WARM = {f"{ROLLOUT}.temperature": 0.7, f"{ROLLOUT}.calculate_log_probs": True}
 SAVES = {f"{ACTOR}.checkpoint.async_save": True}
 
 
@@ -40,6 +42,16 @@ def changes(mend, config, **options):
         ("0.9.1", NO_CACHE, {}),
         ("0.8.0", NO_CACHE | SGLANG, {}),
         ("0.8.0", SAVES, {}),
+        ("0.9.1", {f"{ROLLOUT}.val_kwargs.temperature": 0.7}, {f"{ROLLOUT}.val_kwargs.temperature": 0}),
+        ("0.9.1", {f"{ROLLOUT}.val_kwargs.temperature": 0.7, f"{ROLLOUT}.val_kwargs.do_sample": True}, {}),
+        ("0.6.1", {"trainer.val_only": True, "trainer.val_before_train": False}, {"trainer.val_before_train": True}),
+        ("0.7.1", {"data.val_max_samples": 9}, {"data.seed": 67280421310721}),
+        ("0.7.1", {"data.train_max_samples": 9, "verl_compat.like": "0.6.0"}, {"data.seed": 1}),
+        ("0.7.1", {"data.train_max_samples": 9, "data.seed": 0}, {}),
+        ("0.6.1", WARM, {f"{ROLLOUT}.engine_kwargs.vllm.logprobs_mode": "processed_logprobs"}),
+        ("0.6.1", WARM | {"verl_compat.like": "installed"}, {}),
+        ("0.9.1", WARM, {}),
+        ("0.9.1", WARM | {"verl_compat.like": "0.6.1"}, {f"{ROLLOUT}.logprobs_mode": "raw_logprobs"}),
         ("0.8.0", {f"{MODEL}.lora.rank": 8}, {f"{MODEL}.lora_rank": 8, f"{MODEL}.lora_alpha": 32}),
     ],
 )
@@ -109,3 +121,18 @@ def test_a_bucket_of_0_7_1_grows_to_hold_the_embedding(catalogued_job, tmp_path,
     changed = changes(settings.mend, catalogued_job("0.7.1", given))
 
     assert changed == {f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes": megabytes}
+
+
+@pytest.mark.verl
+def test_the_seed_of_a_subset_keeps_the_order_of_a_job_with_no_seed():
+    import numpy
+    import torch
+
+    assert torch.Generator().initial_seed() == settings._TORCH_SEED
+    assert len(numpy.random.default_rng(settings._TORCH_SEED).choice(9, size=3, replace=False)) == 3
+
+
+def test_rollout_correction_is_refused_with_a_vllm_that_has_only_raw_log_probs(catalogued_job, monkeypatch):
+    monkeypatch.setattr(settings.metadata, "distributions", lambda name: [SimpleNamespace(version="0.10.0")])
+    with pytest.raises(ConfigError, match=r"vLLM 0\.10\.2 or later"):
+        settings.mend(catalogued_job("0.6.1", WARM | {"algorithm.rollout_correction.rollout_is": "token"}))

@@ -96,13 +96,6 @@ def test_each_mode_sets_its_keys(for_mode, mode, given, expected):
     [
         ("colocated", {HYBRID: False}, HYBRID, True),
         ("colocated", {BACKEND: "nccl"}, BACKEND, "naive"),
-        ("fully_async", {"async_training.require_batches": 2}, "data.train_batch_size", 0),
-        (
-            "fully_async",
-            {"trainer.total_training_steps": 2, "rollout.total_rollout_steps": 23},
-            "rollout.total_rollout_steps",
-            23,
-        ),
     ],
 )
 def test_a_setting_that_the_mode_overrules_is_named_in_a_warning(for_mode, mode, given, key, value):
@@ -123,11 +116,34 @@ def test_a_setting_that_the_mode_overrules_is_named_in_a_warning(for_mode, mode,
         ("separate", {"rollout.n_gpus_per_node": 3}, "n_gpus_per_node"),
         ("fully_async", {"algorithm.adv_estimator": "remax"}, "(?i)remax"),
         ("fully_async", {"data.train_batch_size": 10}, "train_batch_size"),
+        ("fully_async", {"async_training.require_batches": 1}, "train_batch_size is 12.*require_batches=null"),
+        ("fully_async", {"trainer.total_training_steps": 2, "rollout.total_rollout_steps": 23}, "total_rollout_steps"),
+        ("colocated", {f"{ROLLOUT}.do_sample": False}, "do_sample"),
+        ("colocated", {"data.truncation": "start"}, "data.truncation"),
     ],
 )
 def test_what_a_mode_cannot_do_is_refused(for_mode, mode, given, named):
     with pytest.raises(ConfigError, match=named):
         for_mode(mode, given)
+
+
+@pytest.mark.parametrize(
+    ("given", "uses_v1"),
+    [
+        ({}, True),
+        ({"algorithm.use_pf_ppo": True}, False),
+        ({f"{ROLLOUT}.checkpoint_manager_class": "mine.Manager"}, False),
+        *(({"algorithm.adv_estimator": name}, False) for name in ("remax", "gdpo", "tir_optimal_token_baseline")),
+    ],
+)
+def test_what_v1_gets_wrong_goes_to_the_earlier_trainer(for_mode, monkeypatch, given, uses_v1):
+    monkeypatch.setattr(settings.loops, "find_spec", bool)
+    assert for_mode("colocated", given, "0.9.1").trainer.use_v1 is uses_v1
+
+
+def test_the_optimal_token_baseline_is_refused_where_verl_would_fail_late(catalogued_job):
+    with pytest.raises(ConfigError, match=r"0\.8\.0 or later"):
+        settings.loops.prepare_estimator(catalogued_job("0.7.1", {"algorithm.adv_estimator": "optimal_token_baseline"}))
 
 
 def test_colocated_mode_keeps_the_workers_that_the_config_chose(for_mode):

@@ -6,7 +6,7 @@ import pytest
 from omegaconf import OmegaConf
 
 import verl_compat
-from verl_compat import ConfigError, Trainer, UnavailableError, VerlCompatWarning
+from verl_compat import ConfigError, Trainer, UnavailableError
 from verl_compat.config import build
 from verl_compat.native import probes
 from verl_compat.trainer import launch, registry, settings
@@ -131,7 +131,7 @@ def test_a_fully_async_step_is_the_same_batch_as_elsewhere():
     assert config.rollout.total_rollout_steps is None
     with pytest.raises(ConfigError, match="whole mini-batches"):
         settings.for_mode(job("data.train_batch_size=300"), "fully_async")
-    with pytest.warns(VerlCompatWarning, match="100 prompts end the run"):
+    with pytest.raises(ConfigError, match="100 prompts would end the run"):
         settings.for_mode(job("+rollout.total_rollout_steps=100", "trainer.total_training_steps=2"), "fully_async")
 
 

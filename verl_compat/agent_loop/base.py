@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from verl_compat.agent_loop import chat
 from verl_compat.agent_loop.output import AgentOutput
-from verl_compat.native import agent_loops
+from verl_compat.native import agent_loops, prompts
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -82,7 +82,8 @@ class AgentLoop(ABC):
     ) -> list[int]:
         """The tokens of `messages`, up to where the model replies.
 
-        With `remove_system_prompt` they continue a conversation, as a tool's result does.
+        With `remove_system_prompt` they continue a conversation, as a tool's result does. The first call without
+        it gives the prompt, which is cut as `data.truncation` says.
         """
         options = {**self.config.data.get("apply_chat_template_kwargs", {}), "tools": tools}
         template = self.tokenizer if self.processor is None else self.processor
@@ -91,7 +92,11 @@ class AgentLoop(ABC):
             text = chat.render(template, messages, remove_system_prompt, **options)
             return self.tokenizer.encode(text, add_special_tokens=False)
 
-        return await asyncio.to_thread(encode)
+        tokens, truncation = await asyncio.to_thread(encode), self.config.data.get("truncation", "error")
+        # With `error` the loop may still shorten the prompt itself, so its output is checked.
+        if remove_system_prompt or not prompts.is_first_encoding(self) or truncation == "error":
+            return tokens
+        return prompts.fit(tokens, self.config.actor_rollout_ref.rollout.prompt_length, truncation)
 
     async def generate(self, prompt_ids: Sequence[int], sampling_params: Mapping[str, Any], **media: Any) -> Reply:
         """Sample a reply of at most `max_tokens`, or of the room that is left. `media` goes to verl's client."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from verl_compat.native import agent_loops
+from verl_compat.native import agent_loops, prompts
 
 
 @dataclass(kw_only=True)
@@ -40,14 +40,9 @@ class AgentOutput:
 
 
 def to_native(output: AgentOutput, prompt_length: int, response_length: int, pad_token: int) -> Any:
-    # From 0.8.0 verl's own loops drop the start of such a prompt, and before that batching fails.
-    if len(output.prompt_ids) > prompt_length:
-        raise ValueError(
-            f"The prompt has {len(output.prompt_ids)} tokens, and data.max_prompt_length is {prompt_length}. "
-            "Raise it, or set data.filter_overlong_prompts=true."
-        )
     values = {name: value for name, value in vars(output).items() if value is not None}
-    values["prompt_ids"] = list(output.prompt_ids)
+    # The response was sampled from this prompt, so it is too late to cut.
+    values["prompt_ids"] = prompts.fit(list(output.prompt_ids), prompt_length, "error")
     for name in values.keys() & {"response_ids", "response_mask", "response_logprobs"}:
         # An abort can leave the response empty, which verl cannot batch. It becomes one masked token.
         values[name] = list(values[name][:response_length]) or [pad_token if name == "response_ids" else 0]

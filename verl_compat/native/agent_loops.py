@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import sys
 import uuid
-import warnings
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 from verl_compat.detection import detect
-from verl_compat.errors import VerlCompatWarning
+from verl_compat.errors import UnavailableError
 from verl_compat.native import actors, traits
 
 #: The column that tells agent loops, from verl 0.8.0, whether to sample a row or to decode it greedily.
@@ -44,8 +43,10 @@ def build_output(values: dict[str, Any]) -> Any:
         media["image"] = media.pop("images")
     for name in sorted(values.keys() - AgentLoopOutput.model_fields.keys()):
         if len(values.pop(name)):
-            message = f"verl {detect().version} does not read AgentOutput.{name}, so it is left out of the batch."
-            warnings.warn(message, VerlCompatWarning, stacklevel=3)
+            raise UnavailableError(
+                f"verl {detect().version} does not read AgentOutput.{name}, and would train without it. "
+                "Leave that field unset, or move to a release that has it."
+            )
     return AgentLoopOutput(**values)
 
 

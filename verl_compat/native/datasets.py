@@ -6,7 +6,7 @@ from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 from verl_compat.errors import ConfigError
-from verl_compat.native import lookup, replacing
+from verl_compat.native import lookup, prompts, replacing
 from verl_compat.native.like import order, settings as like
 
 if TYPE_CHECKING:
@@ -22,8 +22,11 @@ def provide(data: Data, config: DictConfig) -> None:
 
     def create_rl_dataset(files: Any, data_config: DictConfig, tokenizer: Any, processor: Any, **options: Any) -> Any:
         if (rows := data.rows_for(files)) is None:
-            return read_files(files, data_config, tokenizer, processor, **options)
-        return _as_verls(rows, data_config, tokenizer, processor)
+            dataset = read_files(files, data_config, tokenizer, processor, **options)
+        else:
+            dataset = _as_verls(rows, data_config, tokenizer, processor)
+        prompts.check_dataset(dataset, config)
+        return dataset
 
     def create_rl_sampler(data_config: DictConfig, dataset: Any) -> Any:
         if (sampler := data.sampler_for(dataset)) is not None:
@@ -52,7 +55,7 @@ def _as_verls(rows: Any, config: DictConfig, tokenizer: Any, processor: Any) -> 
         def _read_files_and_tokenize(self) -> None:
             self.dataframe = self.maybe_filter_out_long_prompts(_Frame(rows, range(len(rows))))
 
-    dataset = OwnRows([], tokenizer, config, processor)
+    dataset = OwnRows([f"<{rows.name}>"], tokenizer, config, processor)
     if len(dataset) == 0:
         raise ConfigError("Every prompt of the dataset is longer than data.max_prompt_length. Raise that limit.")
     return dataset
@@ -63,6 +66,8 @@ class _Frame:
 
     def __init__(self, rows: Any, kept: range | list[int]) -> None:
         self._rows, self._kept = rows, kept
+        #: The user's dataset, whole.
+        self.given = rows.dataset
 
     def __len__(self) -> int:
         return len(self._kept)

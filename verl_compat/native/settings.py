@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from packaging.version import Version
 
+from verl_compat.catalog import maths
+from verl_compat.catalog.releases import read_ranges
 from verl_compat.detection import detect
 from verl_compat.errors import ConfigError, VerlCompatWarning
 from verl_compat.native import choices, lora, traits
@@ -17,6 +19,13 @@ if TYPE_CHECKING:
     from omegaconf import DictConfig
 
 ROLLOUT = "actor_rollout_ref.rollout"
+#: The seed of a new torch.Generator, and so of the shuffled order of a job that sets none.
+_TORCH_SEED = 67280421310721
+#: With one of these, training reads the rollout's log-probs.
+_CORRECTIONS = (
+    "rollout_is_threshold",
+    *(f"rollout_correction.{key}" for key in ("rollout_is", "rollout_rs", "bypass_mode")),
+)
 
 
 def put(config: DictConfig, key: str, value: Any) -> None:
@@ -29,7 +38,15 @@ def mend(config: DictConfig, *, verls_loop: bool = False) -> None:
     """For every job. `verls_loop` says that verl's own colocated or separate trainer drives the workers."""
     lora.mend_keys(config)
     _finish_saves(config, verls_loop)
+    _obey_do_sample(config)
+    _seed_subsets(config)
+    if config.trainer.get("val_only"):
+        # verl reads val_only only after this validation, and would train without it.
+        put(config, "trainer.val_before_train", True)
+    if config.data.truncation not in ("error", "left", "right", "middle"):
+        raise ConfigError(f"data.truncation is {config.data.truncation!r}. Choose error, left, right or middle.")
     if choices.rollout_name(config) == "vllm":
+        _match_log_probs(config)
         if lora.needs_base_from_disk(config):
             load_from_disk(config)
         _turn_prefix_cache_off(config)
@@ -38,6 +55,14 @@ def mend(config: DictConfig, *, verls_loop: bool = False) -> None:
         _share_longer_context(config)
     elif choices.rollout_name(config) == "sglang" and config.actor_rollout_ref.rollout.mode == "async":
         _check_uvicorn()
+
+
+def followed_release(config: DictConfig) -> str | None:
+    """The release whose numbers a settled job keeps. None for the stable maths."""
+    from omegaconf import OmegaConf
+
+    like = maths.parse_like(OmegaConf.select(config, maths.KEY) or maths.STABLE)
+    return {maths.STABLE: None, maths.INSTALLED: detect().release}.get(like, like)
 
 
 def use_servers(config: DictConfig) -> None:
@@ -65,6 +90,52 @@ def load_from_disk(config: DictConfig) -> None:
     rollout = config.actor_rollout_ref.rollout
     if "dummy" in rollout.load_format:
         rollout.load_format = "auto"
+
+
+def _obey_do_sample(config: DictConfig) -> None:
+    """Agent loops read neither key."""
+    rollout = config.actor_rollout_ref.rollout
+    if not rollout.val_kwargs.do_sample:
+        rollout.val_kwargs.temperature = 0
+    if not rollout.do_sample and rollout.name != "hf" and rollout.temperature != 0:
+        raise ConfigError(
+            f"verl's {rollout.name} rollout ignores {ROLLOUT}.do_sample=false, and would sample. Remove it. For the "
+            f"likeliest token in training, set {ROLLOUT}.top_k=1."
+        )
+
+
+def _seed_subsets(config: DictConfig) -> None:
+    """With no seed, verl draws other rows at each start and each resume."""
+    data = config.data
+    is_drawn = data.shuffle and any((data.get(f"{split}_max_samples") or 0) > 0 for split in ("train", "val"))
+    if is_drawn and data.get("seed") is None:
+        release = followed_release(config)
+        is_one = release is not None and maths.Rule.DEFAULT_SEED_IS_ONE in maths.maths_of(release).rules
+        put(config, "data.seed", 1 if is_one else _TORCH_SEED)
+
+
+def _match_log_probs(config: DictConfig) -> None:
+    """On 0.6 vLLM gives the log-probs from before temperature, top_p and top_k, and later those from after."""
+    from omegaconf import OmegaConf
+
+    rollout, flag = config.actor_rollout_ref.rollout, f"{ROLLOUT}.engine_kwargs.vllm.logprobs_mode"
+    corrects = any(OmegaConf.select(config, f"algorithm.{key}") for key in _CORRECTIONS)
+    is_shaped = rollout.temperature != 1 or rollout.top_p < 1 or rollout.top_k > 0
+    if not (is_shaped and (corrects or rollout.calculate_log_probs)) or OmegaConf.select(config, flag):
+        return
+    release = followed_release(config)
+    wants_raw = release is not None and release not in read_ranges(traits.SEPARATE_REQUESTS.releases)
+    if wants_raw and "logprobs_mode" in rollout:
+        rollout.logprobs_mode = "raw_logprobs"
+    elif not wants_raw and "logprobs_mode" not in rollout:
+        vllm = next((found.version for found in metadata.distributions(name="vllm")), None)
+        if vllm is None or Version(vllm) >= Version("0.10.2"):
+            put(config, flag, "processed_logprobs")
+        elif corrects:
+            raise ConfigError(
+                f"vLLM {vllm} gives log-probs from before temperature, top_p and top_k, so rollout correction would "
+                "compare two different policies. Install vLLM 0.10.2 or later, or leave those three at their defaults."
+            )
 
 
 def _finish_saves(config: DictConfig, verls_loop: bool) -> None:

@@ -11,9 +11,12 @@ from verl_compat.cluster import shipping
 from verl_compat.errors import ConfigError
 from verl_compat.native import choices, settings
 from verl_compat.native.reward import function, scoring
+from verl_compat.native.trainer import loops
+from verl_compat.shipped import TRAINERS, job_variables
 from verl_compat.trainer import groups
 from verl_compat.trainer.base import Mode, Trainer, overrides
 from verl_compat.trainer.data import Data
+from verl_compat.trainer.registry import find_trainer
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -37,6 +40,7 @@ class Algorithm:
         for name, given in (("reward", reward), ("batch_reward", batch_reward)):
             if given is not None and not callable(given):
                 raise TypeError(f"{name} must be callable, not {given!r}.")
+        require_lock(trainer)
         scoring.check_function_beside_model(config, mode, reward)
         if only_batch_reward := batch_reward is not None and reward is None and not scoring.has_source(config):
             # verl would look for a scorer of its own for each reply's data source.
@@ -49,6 +53,8 @@ class Algorithm:
         self.group_filter = groups.GroupFilter(config) if filters else None
         self.data = Data(config, mode, needs_answers=not only_batch_reward, **data)
         self.advantage, self.policy_loss = chosen_advantage(config), chosen_policy_loss(config)
+        if self.advantage is None:
+            loops.prepare_estimator(config)
         readers = (self.group_filter, self.batch_reward, self.advantage, data.get("sampler"))
         #: Whether a function of the user's gets the batch, which must then have the dataset's columns.
         self.reads_batch = overrides(trainer, "on_batch") or any(reader is not None for reader in readers)
@@ -58,6 +64,18 @@ class Algorithm:
         if self._reward is not None:
             shipping.write(reward_key, self._reward)
             function.point_config_at(config, reward_key)
+
+
+def require_lock(trainer: type | Trainer = Trainer) -> None:
+    """Refuse a job that takes no lock, where an adapter's variables say that it shares its GPUs."""
+    if not job_variables() or overrides(trainer, "gpu_lock"):
+        return
+    for name in TRAINERS:
+        if setting := getattr(find_trainer(name), "required_by", lambda: None)():
+            raise ConfigError(
+                f"{setting} is set, but this job would use the shared GPUs without their lock. Train with "
+                f"+async_training.trainer_name={name}, or with a subclass of that trainer. Or unset {setting}."
+            )
 
 
 def _require_early_scores(config: DictConfig, mode: Mode, filters: bool) -> None:

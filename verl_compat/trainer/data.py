@@ -11,7 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from verl_compat.cluster import shipping
 from verl_compat.errors import ConfigError
-from verl_compat.native import datasets
+from verl_compat.native import datasets, prompts
 from verl_compat.trainer.base import Mode
 
 
@@ -34,6 +34,9 @@ class Rows:
         # Any other dataset may make its rows slowly, so those are checked as they are read.
         for number in range(len(dataset) if isinstance(dataset, list | tuple) else 1):
             self._defaults = {**dict.fromkeys(self._checked(number)), **self._defaults}
+        if not isinstance(dataset, list | tuple):
+            for number, row in prompts.stored_rows(dataset, config):
+                prompts.check_row(row[self._prompt_key], row.get("extra_info"), f"Row {number} of {name}")
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -48,11 +51,8 @@ class Rows:
             raise ConfigError(f"{where} is a {type(row).__name__}. Each row must be a dict of columns.")
         if missing := [column for column in self._required if row.get(column) is None]:
             raise ConfigError(f"{where} has no column {' or '.join(map(repr, missing))}. It has {', '.join(row)}.")
-        prompt, answer = row[self._prompt_key], row.get("reward_model", {"ground_truth": None})
-        if not isinstance(prompt, Iterable) or not all(isinstance(message, Mapping) for message in prompt):
-            raise ConfigError(
-                f'{where} needs a list of messages under {self._prompt_key!r}: [{{"role": "user", ...}}].'
-            )
+        prompts.check_row(row[self._prompt_key], row.get("extra_info"), where)
+        answer = row.get("reward_model", {"ground_truth": None})
         if not isinstance(answer, Mapping) or "ground_truth" not in answer:
             raise ConfigError(f"{where} has no 'ground_truth' in its column 'reward_model'.")
         return row

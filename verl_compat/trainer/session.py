@@ -10,6 +10,7 @@ from typing import Any
 
 from verl_compat._background import BackgroundLoop
 from verl_compat.errors import AlgorithmError
+from verl_compat.native.trainer.logged_values import plain
 from verl_compat.native.trainer.loops import Finished as Finished
 from verl_compat.trainer.algorithm import Algorithm
 from verl_compat.trainer.base import Metrics, Trainer, overrides
@@ -145,10 +146,10 @@ class Session:
         self._call("on_validate_begin")
         with self.awaiting_rollout(on_own_gpus):
             yield metrics
-        self._call("on_validate_end", _plain(metrics))
+        self._call("on_validate_end", plain(metrics))
         if self.step is None and not self.stopping:
             # All that a run with trainer.val_only has to return.
-            self.last_metrics = _plain(metrics)
+            self.last_metrics = plain(metrics)
 
     @property
     def can_veto_saves(self) -> bool:
@@ -170,9 +171,9 @@ class Session:
         if stopped_in_time := self.stopping:
             metrics.update(finish())
         metrics.update(self._take_logged())
-        log(_plain(metrics))
+        log(plain(metrics))
         self.end_step(metrics)
-        late = _plain(finish()) if self.stopping and not stopped_in_time else {}
+        late = plain(finish()) if self.stopping and not stopped_in_time else {}
         if late := {**late, **self._take_logged()}:
             log(late)
             self.last_metrics.update(late)
@@ -182,7 +183,7 @@ class Session:
 
     def end_step(self, metrics: Mapping[str, Any]) -> None:
         step, self.step = self.step, None
-        self.last_metrics = _plain(metrics)
+        self.last_metrics = plain(metrics)
         self._call("on_step_end", step, dict(self.last_metrics))
 
     def _call(self, hook: str, *args: Any) -> Any:
@@ -193,11 +194,6 @@ class Session:
     @cached_property
     def _hook_loop(self) -> BackgroundLoop:
         return BackgroundLoop()
-
-
-def _plain(metrics: Mapping[str, Any]) -> Metrics:
-    """Releases differ in which values are NumPy or torch scalars."""
-    return {key: value.item() if getattr(value, "ndim", None) == 0 else value for key, value in metrics.items()}
 
 
 @contextmanager

@@ -100,14 +100,15 @@ def _fully_async(config: DictConfig) -> None:
             )
         put(config, "async_training.require_batches", required)
     elif batch not in (0, required * mini_batch):
-        _warn(
-            f"A step takes {required * mini_batch} prompts (async_training.require_batches x "
-            f"ppo_mini_batch_size), not data.train_batch_size={batch}."
+        raise ConfigError(
+            f"data.train_batch_size is {batch}, but async_training.require_batches={required} makes a step "
+            f"{required * mini_batch} prompts. Set async_training.require_batches=null to keep the first, or "
+            "data.train_batch_size=0 to keep the second."
         )
     steps, prompts = config.trainer.total_training_steps, config.rollout.total_rollout_steps
     if steps and prompts is not None and prompts < steps * required * mini_batch:
-        _warn(
-            f"rollout.total_rollout_steps={prompts} prompts end the run before "
+        raise ConfigError(
+            f"rollout.total_rollout_steps={prompts} prompts would end the run before "
             f"trainer.total_training_steps={steps}. Set it to null to lift that limit."
         )
     put(config, "data.train_batch_size", 0)

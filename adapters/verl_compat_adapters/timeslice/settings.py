@@ -43,5 +43,13 @@ def job_variables() -> dict[str, str]:
 
 
 def pinning_required_by() -> str | None:
-    is_off = os.environ.get(REQUIRE_PINNING, "").strip().lower() in ("", "0", "false", "no", "off")
-    return None if is_off else REQUIRE_PINNING
+    return REQUIRE_PINNING if os.environ.get(REQUIRE_PINNING, "").strip() and not allows_unpinned_pools() else None
+
+
+def allows_unpinned_pools() -> bool:
+    return os.environ.get(REQUIRE_PINNING, "").strip().lower() in ("0", "false", "no", "off")
+
+
+def lock_required_by() -> str | None:
+    named = next((variable for variable in _VARIABLES if os.environ.get(variable, "").strip()), None)
+    return named if read_switch("TIMESLICE_FULLY_ASYNC", default=True) else None

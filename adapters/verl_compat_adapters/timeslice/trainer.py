@@ -11,7 +11,13 @@ from typing import TYPE_CHECKING
 from omegaconf import DictConfig, OmegaConf
 
 from verl_compat import ConfigError, Trainer, UnavailableError, VerlCompatWarning, register_trainer
-from verl_compat_adapters.timeslice.settings import read_settings, read_switch
+from verl_compat_adapters.timeslice.settings import (
+    REQUIRE_PINNING,
+    allows_unpinned_pools,
+    lock_required_by,
+    read_settings,
+    read_switch,
+)
 
 if TYPE_CHECKING:
     from verl_compat_adapters.timeslice.lock import GroupLock
@@ -22,6 +28,9 @@ _ENGINE = "actor_rollout_ref.rollout.checkpoint_engine"
 @register_trainer("timeslice")
 class TimesliceTrainer(Trainer):
     """Takes turns with the other jobs of its group. A subclass may override any hook and stays locked."""
+
+    #: The variable that says that this job shares its GPUs. `run` then refuses a trainer with no lock.
+    required_by = staticmethod(lock_required_by)
 
     def gpu_lock(self) -> AbstractContextManager[object]:
         return nullcontext() if self._group_lock is None else self._group_lock.turn()
@@ -37,6 +46,8 @@ class TimesliceTrainer(Trainer):
             return None
         settings = read_settings()
         _check_job(self.config)
+        if self.mode != "colocated" and not allows_unpinned_pools():
+            _check_pins(self.config)
         try:
             from verl_compat_adapters.timeslice.lock import GroupLock
         except ModuleNotFoundError as error:
@@ -53,9 +64,21 @@ def _check_job(config: DictConfig) -> None:
         raise ConfigError(f"A NCCL group that reaches the rollout cannot outlive a turn. Set {rebuild}=true.")
     unset = [name for name in ("NCCL_CUMEM_ENABLE", "NCCL_NVLS_ENABLE") if os.environ.get(name) != "0"]
     if unset and OmegaConf.select(config, "actor_rollout_ref.rollout.name") != "cpu":
-        _warn(f"The orchestrator's GPU snapshots need {' and '.join(unset)} set to 0 in the job's runtime_env.")
+        raise ConfigError(
+            f"The orchestrator's GPU snapshots need {' and '.join(unset)} set to 0. "
+            "Do that in the environment of the job's pods, or in ray_kwargs.ray_init.runtime_env.env_vars."
+        )
     if read_switch("TIMESLICE_EMPTY_CACHE_BEFORE_YIELD", default=False):
         _warn("TIMESLICE_EMPTY_CACHE_BEFORE_YIELD frees nothing: the process that yields holds no GPU memory.")
+
+
+def _check_pins(config: DictConfig) -> None:
+    prefixes = tuple(config.get("ray_pg_extra_resources") or ())
+    if not all(pool.startswith(prefixes) for pool in ("trainer_pool", "rollout_pool_0")):
+        raise ConfigError(
+            "The rollout runs without the lock, and Ray could put it on the shared GPUs. Pin trainer_pool and "
+            f"rollout_pool with ray_pg_extra_resources. If no pool can land on the wrong GPUs, set {REQUIRE_PINNING}=0."
+        )
 
 
 def _warn(message: str) -> None:

@@ -2,6 +2,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from verl_compat import ConfigError, VerlCompatWarning
+from verl_compat.trainer.algorithm import require_lock
 from verl_compat_adapters.timeslice import TimesliceTrainer
 
 
@@ -11,6 +12,7 @@ def trainer(group, monkeypatch):
         monkeypatch.setenv(variable, value)
     trainer = TimesliceTrainer()
     trainer.config = OmegaConf.create({"actor_rollout_ref": {"rollout": {"name": "cpu"}}})
+    trainer.mode = "colocated"
     return trainer
 
 
@@ -41,6 +43,30 @@ def test_a_job_that_would_use_its_gpus_between_turns_is_refused(trainer, key, va
     OmegaConf.update(trainer.config, key, value)
     with pytest.raises(ConfigError, match=named):
         trainer.gpu_lock()
+
+
+def test_a_job_whose_snapshots_would_fail_is_refused(trainer, monkeypatch):
+    monkeypatch.setenv("NCCL_CUMEM_ENABLE", "0")
+    monkeypatch.delenv("NCCL_NVLS_ENABLE", raising=False)
+    trainer.config.actor_rollout_ref.rollout.name = "vllm"
+    with pytest.raises(ConfigError, match="need NCCL_NVLS_ENABLE set to 0"):
+        trainer.gpu_lock()
+
+
+def test_a_rollout_on_its_own_gpus_must_be_pinned(trainer):
+    trainer.mode, trainer.config.ray_pg_extra_resources = "separate", {"trainer_pool": {"trainer_node": 1}}
+    with pytest.raises(ConfigError, match="ray_pg_extra_resources"):
+        trainer.gpu_lock()
+    trainer.config.ray_pg_extra_resources.rollout_pool = {"rollout_node": 1}
+    trainer.gpu_lock()
+
+
+def test_the_variables_refuse_a_trainer_with_no_lock(trainer, monkeypatch):
+    require_lock(trainer)
+    with pytest.raises(ConfigError, match=r"TIMESLICE_ORCH_ADDR is set.*trainer_name=timeslice"):
+        require_lock()
+    monkeypatch.setenv("TIMESLICE_FULLY_ASYNC", "0")
+    require_lock()
 
 
 def test_only_an_explicit_switch_runs_unlocked(trainer, group, monkeypatch):

@@ -55,7 +55,9 @@ class Job:
         folder.mkdir()
         group.cluster.add_pods(self.name, self._is_alive)
         command = [sys.executable, "-c", JOB, folder, mode, str(steps), str(fail_at)]
-        self.process = subprocess.Popen(command, env=os.environ | group.environment(self.name), **options)
+        # The test cluster has one node.
+        variables = {**os.environ, **group.environment(self.name), "TIMESLICE_REQUIRE_PG_PINNING": "0"}
+        self.process = subprocess.Popen(command, env=variables, **options)
 
     def notes(self, name="events"):
         with suppress(FileNotFoundError):

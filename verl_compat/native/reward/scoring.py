@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from verl_compat.catalog.stable_names import STABLE_NAMES
 from verl_compat.cluster import placement
 from verl_compat.detection import detect
-from verl_compat.errors import ConfigError, UnavailableError, VerlCompatWarning
+from verl_compat.errors import ConfigError, UnavailableError
 from verl_compat.native import choices, lookup, pools, traits
 from verl_compat.native.replicas import own_replicas
 from verl_compat.native.reward import contract, legacy, reward_loop
@@ -44,35 +43,28 @@ def check(config: DictConfig, *, has_pool: bool) -> int:
             "The reward model is to share the trainer's GPUs, and this rollout was given no resource pool. "
             f"Pass Workers with a pool, or set {name}.enable_resource_pool=true with its nnodes and n_gpus_per_node."
         )
-    if legacy.model_is_worker(config) and _names_function(config):
-        raise ConfigError(
-            f"With a reward model, verl {detect().version} scores rollouts without custom_reward_function. "
-            "Unset one of the two, or move to verl 0.8.0 or later, where the function can ask the model."
-        )
+    check_function_beside_model(config)
     require_router(config)
     return own_gpus
 
 
-def check_function_beside_model(config: DictConfig, mode: str, given: Callable[..., Any] | None) -> None:
+def check_function_beside_model(config: DictConfig, mode: str = "", given: Callable[..., Any] | None = None) -> None:
     """With both, the function gives the score, and may ask the model. `given` is the `reward` of `run`."""
     name, model = choices.reward_model_section(config)
     if not model.enable or not (given or _names_function(config)):
         return
     if legacy.model_is_worker(config):
-        message = (
+        raise ConfigError(
             f"On verl {detect().version} this reward model runs in a training worker, where a reward function cannot "
-            "ask it. The model alone would score the training batches. Remove one, or move to verl 0.8.0 or later."
+            "ask it. The model alone would score the training batches. Remove the model or the function "
+            "(custom_reward_function), or move to verl 0.8.0 or later."
         )
-        if given:
-            raise ConfigError(message)
-        # verl still validates with the config's function, and jobs rely on that.
-        warnings.warn(message, VerlCompatWarning, stacklevel=4)
-    elif given and not contract.takes(given, contract.MODEL_ARGUMENTS[0]):
+    if given and not contract.takes(given, contract.MODEL_ARGUMENTS[0]):
         raise ConfigError(
             f"With a reward model, the reward function gives the score, and {contract.name_of(given)} cannot ask the "
             f"model. Let it take {' and '.join(contract.MODEL_ARGUMENTS)}, or set {name}.enable=false."
         )
-    elif mode == "colocated" and choices.uses_v1(config) and not model.enable_resource_pool:
+    if mode == "colocated" and choices.uses_v1(config) and not model.enable_resource_pool:
         raise ConfigError(
             f"The v1 trainer of verl {detect().version} gives a reward function no ground truth if the reward model "
             f"shares the trainer's GPUs. Set {name}.enable_resource_pool=true, or trainer.use_v1=false."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from verl_compat.errors import ConfigError
 from verl_compat.native import datasets
 from verl_compat.native.trainer import parts
 from verl_compat.native.trainer.rollouter import Rollouter
@@ -17,8 +18,18 @@ if TYPE_CHECKING:
 class AlgorithmRollouter(Rollouter):
     def __init__(self, config: DictConfig, algorithm: Algorithm, **arguments: Any) -> None:
         datasets.provide(algorithm.data, config)
-        super().__init__(config, **arguments)
         self._algorithm = algorithm
+        self._refusal: ConfigError | None = None
+        try:
+            super().__init__(config, **arguments)
+        except ConfigError as error:
+            # Ray would turn it into the actor's death.
+            self._refusal = error
+
+    def limit_steps(self) -> int:
+        if self._refusal:
+            raise self._refusal
+        return super().limit_steps()
 
     async def init_workers(self) -> None:
         await super().init_workers()

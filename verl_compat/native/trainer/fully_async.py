@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import inspect
-import warnings
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from unittest import mock
@@ -16,7 +16,7 @@ from verl.experimental.fully_async_policy.message_queue import MessageQueue, Mes
 from verl.experimental.separation.ray_trainer import SeparateRayPPOTrainer
 from verl.utils.debug import marked_timer
 
-from verl_compat.errors import ConfigError, VerlCompatWarning
+from verl_compat.errors import ConfigError, VerlCompatError
 from verl_compat.native import (
     choices,
     roles,
@@ -103,8 +103,8 @@ class AsyncTrainer(Learning, EngineRoles, FullyAsyncTrainer.__ray_actor_class__)
         ray.get(rollouter.init_workers.remote())
         ray.get(rollouter.set_max_required_samples.remote())
         self.set_total_train_steps(-(-self.last_step // self.trigger_parameter_sync_step))
-        size = ray.get(rollouter.get_max_queue_size.remote())
-        queue = MessageQueueClient(MessageQueue.remote(self.config, size))
+        # The rollouter pauses at its own limit. A full queue would drop a sample, even to make room for the end mark.
+        queue = MessageQueueClient(MessageQueue.remote(self.config, sys.maxsize))
         ray.get(rollouter.set_message_queue_client.remote(queue))
         self.set_message_queue_client(queue)
 
@@ -133,16 +133,10 @@ class AsyncTrainer(Learning, EngineRoles, FullyAsyncTrainer.__ray_actor_class__)
             await super().fit_step(batch_dict)
         except TrainingStopException:
             await self._rollout_outcome
-            self.session.end_sample()
-            warnings.warn(
-                f"verl's queue dropped samples, so step {self.global_steps} has too few and the run ends.",
-                VerlCompatWarning,
-                stacklevel=1,
-            )
-            self.last_step = self.global_steps = self.global_steps - 1
-            await self._close_cycle()
-            self._fit_save_checkpoint()
-            raise Finished from None
+            raise VerlCompatError(
+                f"verl's rollout ended before it had sampled step {self.global_steps} of {self.last_step}. "
+                "Start the job again to resume from its last checkpoint."
+            ) from None
         own = set(self.metrics) | set(self._validation)
 
         def log_others(metrics: dict[str, Any]) -> None:

@@ -12,13 +12,30 @@ from typing import TYPE_CHECKING
 from verl_compat.detection import detect
 from verl_compat.errors import ConfigError, UnavailableError
 from verl_compat.native import choices, datasets, lookup, traits
-from verl_compat.native.settings import put
+from verl_compat.native.settings import ROLLOUT, put
+from verl_compat.native.trainer import logged_values
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
 
     from verl_compat.trainer.base import Mode
     from verl_compat.trainer.session import Session
+
+_ESTIMATOR = "algorithm.adv_estimator"
+_TOKEN_BASELINES = ("optimal_token_baseline", "tir_optimal_token_baseline")
+_SUM_PI_SQUARED = "actor_rollout_ref.actor.calculate_sum_pi_squared"
+#: What only RayPPOTrainer honours: a key, and its values, or None for any that is set.
+_NOT_IN_V1 = (
+    # v1 generates no greedy baseline.
+    (_ESTIMATOR, ("remax",)),
+    # It gives the estimator neither the entries of the reward's dict nor the actor's sums.
+    (_ESTIMATOR, ("gdpo", *_TOKEN_BASELINES)),
+    (_SUM_PI_SQUARED, None),
+    # It writes the advantages of the resampled responses to the responses that had those places.
+    ("algorithm.use_pf_ppo", None),
+    # It always builds verl's own class.
+    (f"{ROLLOUT}.checkpoint_manager_class", None),
+)
 
 
 class Finished(Exception):
@@ -30,6 +47,7 @@ def train(config: DictConfig, session: Session, *subclass: type) -> None:
     name = "v1" if mode == "colocated" and choices.uses_v1(config) else mode
     loop = import_module(f"{__package__}.{name}")
     datasets.provide(session.algorithm.data, config)
+    logged_values.log_plain_values.apply()
     loop.train(config, session, *subclass)
 
 
@@ -48,7 +66,7 @@ def choose(config: DictConfig, mode: Mode) -> None:
     """Set the keys that choose the loop, and refuse what it cannot do."""
     remax, reward_model = config.algorithm.adv_estimator == "remax", choices.needs_reward_model(config)
     if mode == "colocated":
-        _choose_colocated(config, remax)
+        _choose_colocated(config)
     if mode == "separate" and reward_model and not traits.PUSHES_WEIGHTS:
         raise ConfigError(
             f"Separate mode cannot use a reward model on verl {detect().version}. "
@@ -61,18 +79,39 @@ def choose(config: DictConfig, mode: Mode) -> None:
         )
 
 
-def _choose_colocated(config: DictConfig, remax: bool) -> None:
+def prepare_estimator(config: DictConfig) -> None:
+    """For one of verl's own. The optimal token baselines would fail after the first batch is sampled."""
+    from omegaconf import OmegaConf
+
+    if (name := config.algorithm.adv_estimator) not in _TOKEN_BASELINES:
+        return
+    if traits.LEGACY_WORKERS:
+        raise ConfigError(f"verl {detect().version} cannot run {_ESTIMATOR}={name}. Move to verl 0.8.0 or later.")
+    if OmegaConf.select(config, key := "algorithm.rollout_correction.bypass_mode"):
+        raise ConfigError(f"{_ESTIMATOR}={name} needs the forward pass that {key} leaves out. Set that to false.")
+    put(config, _SUM_PI_SQUARED, True)
+
+
+def _not_in_v1(config: DictConfig) -> str | None:
+    from omegaconf import OmegaConf
+
+    for key, values in _NOT_IN_V1:
+        if (value := OmegaConf.select(config, key)) and (values is None or value in values):
+            return f"{key}={value}"
+    return None
+
+
+def _choose_colocated(config: DictConfig) -> None:
     if choices.uses_v1(config) and (v1_mode := config.trainer.v1.trainer_mode) != "sync":
         raise ConfigError(
             f"trainer.v1.trainer_mode={v1_mode} does not exist on other releases, and hooks cannot "
             "follow it. Leave it at sync, and choose mode='separate' or mode='fully_async' in run."
         )
-    if choices.uses_v1(config) and remax:
-        # Only the earlier trainer generates the baseline.
+    if (setting := _not_in_v1(config)) and choices.uses_v1(config):
         put(config, "trainer.use_v1", False)
     if not choices.uses_v1(config) and not traits.RAY_TRAINER:
         raise UnavailableError(
-            f"{'algorithm.adv_estimator=remax' if remax else 'trainer.use_v1=false'} needs RayPPOTrainer, which "
+            f"{setting or 'trainer.use_v1=false'} needs RayPPOTrainer, which "
             f"verl {detect().version} no longer has. It is in {lookup.releases_of(traits.RAY_TRAINER.probe)}."
         )
     if choices.uses_v1(config) and find_spec("transfer_queue") is None:

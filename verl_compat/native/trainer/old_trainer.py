@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import inspect
-import warnings
 from typing import Any
 
 from verl.trainer.ppo import metric_utils
 
 from verl_compat.detection import detect
-from verl_compat.errors import ConfigError, VerlCompatWarning
+from verl_compat.errors import ConfigError
 from verl_compat.native import (
     lookup,
     traits,
@@ -38,13 +37,13 @@ class FullyAsyncRayPPOTrainer(SeparateRayPPOTrainer):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        # The bases have had their warnings already, and Ray subclasses an actor class several times over.
-        judged = [base for base in cls.__bases__ if issubclass(base, FullyAsyncRayPPOTrainer) and _inherits_fit(base)]
         for step, stage in RETIRED_STEPS.items():
-            known = [getattr(base, step, None) for base in (FullyAsyncRayPPOTrainer, *judged)]
-            if _inherits_fit(cls) and getattr(cls, step, None) not in known:
-                message = f"{cls.__name__} overrides {step}, which the inherited fit never calls. Override {stage}."
-                warnings.warn(message, VerlCompatWarning, stacklevel=2)
+            # Ray wraps each method of an actor class.
+            own, ours = (inspect.unwrap(getattr(each, step, object)) for each in (cls, FullyAsyncRayPPOTrainer))
+            if own is not ours and _inherits_fit(cls):
+                raise TypeError(
+                    f"{cls.__name__} overrides {step}, which the inherited fit never calls. Override {stage}."
+                )
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(super().__init__).bind(*args, **kwargs).arguments

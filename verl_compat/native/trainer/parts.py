@@ -11,9 +11,10 @@ from verl.utils.config import validate_config
 from verl_compat.native import (
     choices,
     lookup,
+    prompts,
     traits,
 )
-from verl_compat.native.reward import contract, legacy as legacy_reward, reward_loop
+from verl_compat.native.reward import built_in, contract, legacy as legacy_reward, reward_loop
 
 #: The released name.
 tokenizer_and_processor = choices.tokenizer_and_processor
@@ -42,6 +43,7 @@ def data_and_rewards(config: DictConfig) -> dict[str, Any]:
             **({"max_samples": config.data[limit]} if limit in config.data else {}),
         )
     if traits.TRAINER_TAKES_REWARD:
+        built_in.match_here(config)
         arguments["reward_fn"] = legacy_reward.manager(config, tokenizer)
         arguments["val_reward_fn"] = legacy_reward.manager(config, tokenizer, validation=True)
     return arguments
@@ -55,6 +57,7 @@ def mend_reward_model(native: Any) -> None:
     if choices.uses_servers(config):
         manager = getattr(native, "agent_loop_manager", None) or native.async_rollout_manager
         contract.hold_workers(manager.agent_loop_workers, choices.reward_manager_name(config))
+        prompts.hold_agent_loops(manager.agent_loop_workers, config)
 
 
 def score_replies(batch_reward: Any, columns: dict[str, Any], replies: Any) -> None:

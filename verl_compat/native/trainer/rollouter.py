@@ -16,6 +16,9 @@ from verl_compat.native import (
 from verl_compat.native.trainer import parts, place_in_data
 from verl_compat.native.trainer.untrained import Untrained
 
+#: verl overwrites `agent_name` with its single-turn loop, unless multi_turn.enable is set. This column keeps the row's.
+_OWN_LOOP = "__agent_name__"
+
 
 class Rollouter(FullyAsyncRollouter.__ray_actor_class__):
     total_rollout_steps: int
@@ -58,9 +61,13 @@ class Rollouter(FullyAsyncRollouter.__ray_actor_class__):
                 is_due = self._untrained.admit(self.global_steps, before)
                 before = loader.state_dict()
                 if is_due:
-                    yield epoch, batch
+                    yield epoch, {**batch, _OWN_LOOP: batch["agent_name"]} if "agent_name" in batch else batch
 
     async def _process_single_sample_streaming(self, rollout_sample: Any) -> None:
+        columns = rollout_sample.full_batch.non_tensor_batch
+        columns.pop("agent_name", None)
+        if _OWN_LOOP in columns:
+            columns["agent_name"] = columns.pop(_OWN_LOOP)
         await super()._process_single_sample_streaming(rollout_sample)
         self._untrained.queue(int(rollout_sample.sample_id.rpartition("_")[2]))
 
