@@ -8,12 +8,11 @@ import pytest
 from omegaconf import OmegaConf
 
 import verl_compat
-from verl_compat import ConfigError, VerlCompatWarning
+from verl_compat import ConfigError
 from verl_compat.catalog import RELEASES
-from verl_compat.catalog.maths import Rule, describe_differences, maths_of, warn_of_other_maths
+from verl_compat.catalog.maths import Rule, maths_of
 from verl_compat.config import build
-from verl_compat.native.like import aggregation, order, settings
-from verl_compat.native.like.trainer import TrainerMaths
+from verl_compat.native.like import aggregation, order, settings, trainer
 
 MODES = ["token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
 ACTOR = "actor_rollout_ref.actor"
@@ -41,20 +40,7 @@ def test_an_unknown_release_lists_the_known_ones(release):
 
 
 def test_a_release_that_yaml_read_as_a_number():
-    assert maths_of(0.8).release == "0.8.0"
-
-
-def test_the_warning_names_each_difference_and_the_key():
-    with pytest.warns(VerlCompatWarning) as caught:
-        warn_of_other_maths("0.6.1", "0.9.1")
-        warn_of_other_maths("0.6.1", "0.9.1", like="0.9.1")
-        warn_of_other_maths("0.9.1", "0.9.1")
-        warn_of_other_maths(None, "0.9.1")
-
-    (message,) = (str(warning.message) for warning in caught)
-    for words in ("actor's gradient", "logged losses", "learning rate", "clip ratios", "+verl_compat.like=0.6.1"):
-        assert words in message
-    assert "gradient" not in describe_differences("0.6.1", "0.7.0")
+    assert maths_of(0.8).name == "0.8.0"
 
 
 @pytest.mark.verl
@@ -63,7 +49,7 @@ def test_the_mean_of_a_micro_batch(installed, mode, seed):
     from verl.trainer.ppo.core_algos import agg_loss
 
     losses, mask = replies(seed)
-    if seed and (mode, installed.release) != ("seq-mean-token-mean", "0.6.0"):  # which would divide by zero
+    if seed and (mode, installed.name) != ("seq-mean-token-mean", "0.6.0"):  # which would divide by zero
         mask[0] = 0
 
     assert aggregation.aggregate(losses, mask, mode, installed, 9).allclose(agg_loss(losses, mask, mode))
@@ -136,17 +122,15 @@ def test_the_returns_of_reinforce_plus_plus(installed):
     from verl.trainer.ppo.core_algos import compute_reinforce_plus_plus_outcome_advantage
 
     rewards, mask = replies(0)
-    batch = verl_compat.DataProto.from_dict({"token_level_rewards": rewards * mask, "response_mask": mask})
     config = OmegaConf.create({"algorithm": {"adv_estimator": "reinforce_plus_plus", "gamma": 0.9}})
     verls = compute_reinforce_plus_plus_outcome_advantage(rewards * mask, mask, config=config.algorithm)
 
-    TrainerMaths.correct_advantages(SimpleNamespace(config=config, maths=installed), batch)
+    estimate = trainer.choose_returns.function(installed, None, "reinforce_plus_plus")
 
-    for key, expected in zip(("advantages", "returns"), verls, strict=True):
-        assert batch.batch[key].allclose(expected, atol=1e-5)
+    for ours, expected in zip(estimate(rewards * mask, mask, config.algorithm), verls, strict=True):
+        assert ours.allclose(expected, atol=1e-5)
 
 
-@pytest.mark.verl
 @pytest.mark.parametrize(
     ("like", "changes", "named"),
     [
@@ -156,10 +140,8 @@ def test_the_returns_of_reinforce_plus_plus(installed):
         ("0.9.1", {f"{ACTOR}.loss_agg_mode": MODES[-1], f"{ACTOR}.use_dynamic_bsz": True}, "loss_scale_factor"),
     ],
 )
-def test_what_cannot_be_matched_is_refused_by_name(like, changes, named):
-    config = build(None, [f"+verl_compat.like={like}"]).config
-    for key, value in changes.items():
-        OmegaConf.update(config, key, value, force_add=True)
+def test_what_cannot_be_matched_is_refused_by_name(catalogued_job, like, changes, named):
+    config = catalogued_job("0.8.0", {"verl_compat.like": like, **changes})
 
     with pytest.raises(ConfigError, match=f"like={like} cannot be matched.*{named}"):
         settings.prepare(config)
@@ -174,7 +156,7 @@ def test_the_key_comes_before_the_variable(monkeypatch):
         settings.prepare(config)
 
     # The FSDP workers of 0.6.1 do not shuffle.
-    assert [(settings.chosen(c).release, c.actor_rollout_ref.actor.shuffle) for c in configs] == [
+    assert [(settings.chosen(c).name, c.actor_rollout_ref.actor.shuffle) for c in configs] == [
         ("0.6.1", False),
         ("0.9.1", True),
     ]

@@ -40,10 +40,10 @@ def test_like_gives_that_releases_numbers(cpu_cluster, tmp_path, like):
 
 @pytest.mark.cluster
 @pytest.mark.sampled("0.6.1", "0.9.1")
-def test_without_the_key_a_release_keeps_its_own_numbers(cpu_cluster, tmp_path):
+def test_with_installed_a_release_keeps_its_own_numbers(cpu_cluster, tmp_path):
     release, recorded = verl_compat.detect().release, {"0.6.1", "0.9.1"}
 
-    steps = record_run(untamed_job(tmp_path), tmp_path / "record")
+    steps = record_run(untamed_job(tmp_path, "+verl_compat.like=installed"), tmp_path / "record")
 
     for other in recorded:
         assert bool(differences(steps, other)) == (other != release)

@@ -35,15 +35,15 @@ def test_each_releases_mean_of_a_loss(cpu_cluster, tiny_job, monkeypatch):
             like: verl_compat.Workers(
                 tiny_job(*settings, f"+verl_compat.like={like}"), actor=created.actor
             ).update_actor(batch)
-            for like in ("0.6.1", "0.7.1", "0.9.1")
+            for like in ("0.6.1", "0.7.1", "0.9.1", "installed")
         }
 
     # Only the first reply has an advantage: 8 of the 9 tokens of one of two micro-batches, and 8 of all 17.
     old, new = -8 / 9 / 2, -8 / 17
-    losses = {like: metrics["actor/pg_loss"] for like, metrics in logged.items()}
+    losses = {like: metrics["actor/pg_loss"] for like, metrics in logged.items() if like != "installed"}
     assert losses == pytest.approx({"0.6.1": old / 2, "0.7.1": old, "0.9.1": new}, rel=1e-4)
     norms = {like: metrics["actor/grad_norm"] for like, metrics in logged.items()}
     assert norms["0.6.1"] / norms["0.9.1"] == pytest.approx(old / new, rel=0.01)
-    assert own["actor/grad_norm"] == pytest.approx(
-        norms["0.6.1" if verl_compat.has("legacy_workers") else "0.9.1"], 0.01
-    )
+    assert own["actor/grad_norm"] == pytest.approx(norms["0.9.1"], 0.01)
+    native = norms["0.6.1" if verl_compat.has("legacy_workers") else "0.9.1"]
+    assert logged["installed"]["actor/grad_norm"] == pytest.approx(native, 0.01)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Collection
 from enum import Enum
 from typing import NamedTuple
 
@@ -48,29 +49,65 @@ class Rule(Enum):
     LOGS_NEXT_RATE = "0.8.0-", "the logged learning rate"
     LOGS_WORKLOADS = "0.6.1-0.6.1", "the unit of global_seqlen"
     LONGEST_IS_THE_LIMIT = "0.9.0-", "the logged clip ratios"
+    VETOES_BY_DEFAULT = "0.6.0-0.6.0", "the default veto of rollout_is"
+    # No release follows these. Without them, a step depends on the micro-batch size or on the number of ranks.
+    FIXED_MINI_BATCHES = None, "which replies share a mini-batch"
+    WEIGHS_OWN_MEANS = None, "the scale of a loss that takes its own mean"
+    PICKS_BY_MINI_BATCH = None, "the tokens that kl_cov and clip_cov pick"
+    GSPO_READS_OTHER_MODES = None, "whether gspo reads loss_agg_mode"
 
 
 class Maths(NamedTuple):
-    """One release's rules: `Rule.LOGS_NEXT_RATE in maths.rules`."""
+    """A set of rules: `Rule.LOGS_NEXT_RATE in maths.rules`."""
 
-    release: str
+    #: A release, or `STABLE`.
+    name: str
     rules: frozenset[Rule]
+
+
+#: Frozen: users' curves and checkpoints depend on it. A rule that a later release brings does not join it.
+_STABLE_RULES = frozenset(
+    {
+        Rule.WHOLE_BATCH_POLICY_LOSS,
+        Rule.WHOLE_BATCH_VALUE_LOSS,
+        Rule.NORM_IS_MEAN_OF_REPLIES,
+        Rule.RETURNS_CROSS_TOOL_TOKENS,
+        Rule.BALANCES_WORKLOADS,
+        Rule.STATEFUL_SAMPLER,
+        Rule.FIXED_MINI_BATCHES,
+        Rule.WEIGHS_OWN_MEANS,
+        Rule.PICKS_BY_MINI_BATCH,
+        Rule.GSPO_READS_OTHER_MODES,
+    }
+)
 
 
 def parse_like(value: object) -> str:
     """A value of `KEY` in its plain spelling. Raises ConfigError for any other."""
-    return str(value) if value in (STABLE, INSTALLED) else maths_of(value).release
+    return INSTALLED if value == INSTALLED else maths_of(value).name
 
 
-def maths_of(release: object) -> Maths:
-    """Raises ConfigError, with the known releases, unless programs run on `release`."""
+def maths_of(name: object) -> Maths:
+    """Of `STABLE`, or of a release that programs run on. Raises ConfigError for any other name."""
+    if name == STABLE:
+        return Maths(STABLE, _STABLE_RULES)
     try:
-        known = parse_release(release)
+        release = parse_release(name)
     except ConfigError:
-        known = None
-    if known is None or known not in RELEASES:
-        raise ConfigError(f"{KEY} is {str(release)!r}. Set it to one of {', '.join(RELEASES)}.")
-    return Maths(known, frozenset(rule for rule in Rule if known in read_ranges(rule.value[0])))
+        release = None
+    if release is None or release not in RELEASES:
+        raise ConfigError(f"{KEY} is {str(name)!r}. Set it to {STABLE}, {INSTALLED} or one of {', '.join(RELEASES)}.")
+    return Maths(release, frozenset(rule for rule in Rule if rule.value[0] and release in read_ranges(rule.value[0])))
+
+
+def maths_of_source(release: object) -> Maths:
+    """For a job that was written for `release`. Those before 0.6.0 cannot be matched, and are closest to it."""
+    known = parse_release(release)
+    return maths_of(known if known in RELEASES else RELEASES[0])
+
+
+def describe(rules: Collection[Rule]) -> str:
+    return "; ".join(dict.fromkeys(rule.value[1] for rule in Rule if rule in rules))
 
 
 def describe_differences(source: str, target: str) -> str | None:

@@ -16,11 +16,12 @@ def in_each(actors: Iterable[Any], change: Callable[[Any], Any]) -> list[Any]:
 
 def in_actor_workers(group: Any, change: Callable[[Any], None]) -> None:
     """Several roles share each process of a worker group. `change` gets the actor's."""
-    in_each(group.workers, partial(_on_actor_role, change))
+    in_each(group.workers, on_role("actor", change))
 
 
-def in_critic_workers(group: Any, change: Callable[[Any], None]) -> None:
-    in_each(group.workers, partial(_on_critic_role, change))
+def on_role(role: str, change: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """For a process of a worker group. `change` gets its worker for `role`, which is `actor` or `critic`."""
+    return partial(_on_role, role, change)
 
 
 def installer(module: str, **options: Any) -> Callable[[Any], None]:
@@ -28,19 +29,11 @@ def installer(module: str, **options: Any) -> Callable[[Any], None]:
     return partial(_install, module, options)
 
 
-def _roles_in(process: Any) -> dict[str, Any]:
-    return getattr(process, "worker_dict", None) or getattr(process, "fused_worker_dict", None) or {"": process}
-
-
-def _on_actor_role(change: Callable[[Any], None], process: Any) -> None:
-    for worker in _roles_in(process).values():
-        if getattr(worker, "_is_actor", False):
-            change(worker)
-
-
-def _on_critic_role(change: Callable[[Any], None], process: Any) -> None:
-    roles = _roles_in(process)
-    change(roles.get("critic") or next(iter(roles.values())))
+def _on_role(role: str, change: Callable[[Any], Any], process: Any) -> Any:
+    workers = getattr(process, "worker_dict", None) or getattr(process, "fused_worker_dict", None) or {"": process}
+    if role == "critic":
+        return change(workers.get("critic") or next(iter(workers.values())))
+    return next((change(worker) for worker in workers.values() if getattr(worker, "_is_actor", False)), None)
 
 
 def _install(module: str, options: dict[str, Any], worker: Any) -> None:

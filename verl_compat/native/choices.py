@@ -41,6 +41,11 @@ def needs_reference_policy(config: DictConfig) -> bool:
     return bool(config.algorithm.get("use_kl_in_reward") or config.actor_rollout_ref.actor.get("use_kl_loss"))
 
 
+def bypasses(config: DictConfig) -> bool:
+    """Whether the rollout's log-probs stand for the old policy's."""
+    return bool((config.algorithm.get("rollout_correction") or {}).get("bypass_mode"))
+
+
 def has_reward_section(config: DictConfig) -> bool:
     """From 0.7.1 the reward's keys are under `reward`, and the old ones are only null stubs."""
     return "reward_model" in (config.get("reward") or ())

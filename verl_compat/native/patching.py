@@ -46,12 +46,12 @@ class Patch:
         owner, _, _ = wrapt.resolve_path(import_module(module), path)
         return self.on(owner, *given)
 
-    def on(self, owner: Any, *given: Any) -> ExitStack:
-        """For an object, a subclass or a module that has the target under the same name.
+    def on(self, owner: Any, *given: Any, name: str = "") -> ExitStack:
+        """For an object, a subclass or a module that has the target under the same name, or under `name`.
 
         Applying a patch again only changes what it was given, and the first undo takes it away.
         """
-        undo, name = ExitStack(), self.target.rpartition(":")[2].rpartition(".")[2]
+        undo, name = ExitStack(), name or self.target.rpartition(":")[2].rpartition(".")[2]
         if not self.when:
             return undo
         own = vars(owner).get(name, _ABSENT)

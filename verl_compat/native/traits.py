@@ -101,6 +101,12 @@ SPLITS_MEGATRON_CHECKPOINTS = Change(
     "verl.utils.checkpoint.megatron_checkpoint_manager:MegatronCheckpointManager._raise_for_old_layout", "0.9.0-"
 )
 
+#: `grpo_vectorized` centres the scores before it takes their variance.
+EXACT_GROUP_STD = Change("verl.workers.utils.padding:build_attention_mask_from_nested", "0.8.0-")
+KL_TAKES_PLUS = EXACT_GROUP_STD
+#: `rollout_is_batch_normalize` leaves fully masked responses out of its mean.
+SKIPS_MASKED_ROWS = Change(f"{_PPO}.rollout_corr_helper:apply_bypass_mode", "0.7.0-")
+
 # Rollout.
 #: A checkpoint engine manager brings the weights. Without it, waking the servers does.
 PUSHES_WEIGHTS = Change("verl.checkpoint_engine.base:CheckpointEngineManager", "0.7.1-")

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from verl_compat.algorithms.registry import chosen_policy_loss
+from verl_compat.catalog.maths import Rule
 from verl_compat.cluster import placement
 from verl_compat.errors import ConfigError, VerlCompatError
 from verl_compat.native import pools
+from verl_compat.native.like import order, settings as like
 from verl_compat.native.workers import batches, checkpoints, generation, metrics
 from verl_compat.native.workers.losses import Losses
 from verl_compat.workers import settings
@@ -35,10 +38,9 @@ class Workers:
     def __init__(
         self, config: DictConfig, *, actor: Any, ref: Any = None, critic: Any = None, pool: Any = None
     ) -> None:
-        self.config = settings.checked_copy(config, rollout=False)
         self.actor, self.ref, self.critic, self.pool = actor, ref, critic, pool
-        self._calls = generation.calls(self.config, actor, ref, critic)
-        self._losses = Losses(self.config, chosen_policy_loss(self.config), actor=actor, critic=critic)
+        self._use(settings.checked_copy(config, rollout=False))
+        self._asked_for = copy.deepcopy(config)
         self._cleanup = ExitStack()
         self._closed = self._is_as_configured = False
 
@@ -85,14 +87,14 @@ class Workers:
         actor = self.config.actor_rollout_ref.actor
         needed = ["old_log_probs", "advantages", *(["ref_log_prob"] if actor.use_kl_loss else [])]
         batch = self._whole_mini_batches(batch, needed, "actor_rollout_ref.actor", actor.ppo_mini_batch_size)
-        return self._logged("actor", self._calls.update_actor(batch))
+        return self._update("actor", self._calls.update_actor, batch)
 
     def update_critic(self, batch: Any) -> dict[str, float]:
         """Train on `values` and `returns`."""
         self._group("critic")
         size = self.config.critic.ppo_mini_batch_size
         batch = self._whole_mini_batches(batch, ["values", "returns"], "critic", size)
-        return self._logged("critic", self._calls.update_critic(batch))
+        return self._update("critic", self._calls.update_critic, batch)
 
     def save(self, path: str | os.PathLike[str], step: int = 0) -> None:
         """Write `path/actor` and `path/critic`, as verl's trainer does under `global_step_N`."""
@@ -102,12 +104,18 @@ class Workers:
         """Restore what `save` or verl's trainer wrote. A rollout keeps its weights until the next sync."""
         groups = self._trained_groups()
         folder = checkpoints.check(self.config, groups, _absolute(path), as_configured=self._is_as_configured)
+        if (name := like.of_checkpoint(self.config, folder)) is not None:
+            self._use(like.switched(self.config, self._settled_with(name), folder))
         checkpoints.load(groups, folder)
 
     def close(self) -> None:
         """Free the actors and GPUs that `create` took. Groups that the caller brought are left running."""
-        self._closed = True
-        self._cleanup.close()
+        import ray
+
+        was_open, self._closed = not self._closed, True
+        with self._cleanup, suppress(ray.exceptions.RayError):
+            if was_open and not self._is_as_configured and ray.is_initialized():
+                self._losses.uninstall()
 
     def __enter__(self) -> Workers:
         return self
@@ -126,8 +134,21 @@ class Workers:
             raise ConfigError(f"These Workers have no {role}. {HOW_TO_GET[role]}, or pass {role}= to Workers().")
         return group
 
-    def _logged(self, role: str, samples: dict[str, list[float]]) -> dict[str, float]:
-        logged = metrics.summary(samples)
+    def _use(self, config: DictConfig) -> None:
+        self.config = config
+        self._calls = generation.calls(config, self.actor, self.ref, self.critic)
+        self._losses = Losses(config, chosen_policy_loss(config), actor=self.actor, critic=self.critic)
+
+    def _settled_with(self, maths: str) -> DictConfig:
+        return settings.checked_copy(like.with_implied(self._asked_for, maths), rollout=False)
+
+    def _update(self, role: str, update: Callable[[Any], dict[str, list[float]]], batch: Any) -> dict[str, float]:
+        if (maths := like.chosen(self.config)) and Rule.FIXED_MINI_BATCHES in maths.rules:
+            lengths, groups = batch.batch["attention_mask"].sum(-1).tolist(), {role: self._group(role)}
+            rows, _ = order.deal(lengths, groups, self.config, maths, balanced=self.config.trainer.balance_batch)
+            batch = batch if rows == sorted(rows) else batch.select_idxs(rows)
+        self._losses.begin(role)
+        logged = metrics.summary(update(batch))
         self._losses.complete(logged, role)
         return logged
 

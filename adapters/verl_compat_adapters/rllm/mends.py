@@ -7,14 +7,11 @@ from unittest import mock
 
 from omegaconf import DictConfig, OmegaConf
 
-from verl_compat.catalog.maths import Rule
-from verl_compat.native.like.settings import compare_unmatched
-from verl_compat_adapters.rllm.shared_keys import ACTOR, SHARED
+from verl_compat.native.like import projects
+from verl_compat_adapters.rllm.shared_keys import SHARED
 
 #: The release whose numbers rllm's users know.
 WRITTEN_FOR = "0.8.0"
-# rllm has its own advantages, order of replies and logged values. Only the loss is verl's.
-_LOSS_RULES = (Rule.WHOLE_BATCH_POLICY_LOSS, Rule.NORM_IS_MEAN_OF_REPLIES, Rule.COUNTS_MASKED_REPLIES)
 
 
 def in_utils(utils: ModuleType) -> dict[str, Any]:
@@ -26,8 +23,7 @@ def in_utils(utils: ModuleType) -> dict[str, Any]:
     def sync_config(config: DictConfig, *args: Any, **options: Any) -> None:
         with mock.patch.object(utils, "_SHARED_KEYS", list(_present(utils._SHARED_KEYS, config))):
             rllms(config, *args, **options)
-        is_gspo = OmegaConf.select(config, f"{ACTOR}.policy_loss.loss_mode") == "gspo"
-        compare_unmatched("rllm", WRITTEN_FOR, [*_LOSS_RULES, *[Rule.GSPO_READS_AGG_MODE] * is_gspo])
+        projects.follow(config, WRITTEN_FOR, "actor")
 
     return {"sync_config": sync_config}
 

@@ -9,15 +9,12 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from verl_compat.aliases.source import ALLOW_LOSS
-from verl_compat.catalog.maths import Rule
-from verl_compat.config import translate
+from verl_compat.config import build, translate
 from verl_compat.errors import ConfigError, VerlCompatWarning
-from verl_compat.native.like.settings import compare_unmatched
+from verl_compat.native.like import projects
 
 #: Trinity 0.6.0 has another backend for the releases before this one.
 WRITTEN_FOR = "0.8.0"
-# Trinity has its own policy loss, advantages and order of replies. Only the critic's loss is verl's.
-_CRITIC_RULES = (Rule.WHOLE_BATCH_VALUE_LOSS, Rule.SUMMED_VALUE_LOSS)
 
 
 def in_config(module: ModuleType) -> dict[str, Any]:
@@ -34,7 +31,11 @@ def for_installed_verl(config: DictConfig) -> DictConfig:
         result = translate(config, source=WRITTEN_FOR, strict=False)
     if (losses := [change.message for change in result.changes if change.lost]) and not os.environ.get(ALLOW_LOSS):
         raise ConfigError("\n".join([*losses, "Change that in Trinity's config, or pass --allow-loss."]))
-    compare_unmatched("Trinity", WRITTEN_FOR, _CRITIC_RULES if config.critic.enable else ())
+    if config.critic.enable:
+        # Trinity has its own policy loss. Only the critic's is verl's.
+        whole = build().config
+        whole.critic = result.config.critic
+        projects.follow(whole, WRITTEN_FOR, "critic")
     tree: Any = OmegaConf.to_container(result.config)
     flat = OmegaConf.create({**tree.pop("actor_rollout_ref"), **tree}, flags={"allow_objects": True})
     for role in ("actor", "ref", "critic"):

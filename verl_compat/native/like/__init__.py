@@ -1,1 +1,1 @@
-"""`verl_compat.like`: the optimizer steps and logged values of one release, on any other."""
+"""`verl_compat.like`: one set of optimizer steps and logged values, on any release."""

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from verl_compat.catalog.maths import Maths, Rule
-from verl_compat.native.like.settings import NORM_MODE
+from verl_compat.native.like.plan import NORM_MODE
 
 
 class Totals(NamedTuple):
     """Of a mini-batch, as the mean over its data-parallel ranks, since the ranks' gradients are averaged."""
 
-    replies: int
+    replies: float
     tokens: float
     ranks: int
 

@@ -1,13 +1,13 @@
-"""The losses and the learning rate as the chosen release logs them."""
+"""The losses as the chosen maths log them."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from verl_compat.catalog.maths import Rule
-from verl_compat.native.like.settings import Training
+from verl_compat.native.like.plan import Plan
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -21,36 +21,31 @@ class MicroBatch:
     weight: float = 1
 
 
-class Report(NamedTuple):
-    """One rank's optimizer steps since it last reported."""
-
-    steps: list[list[MicroBatch]]
-    rate: float
-    next_rate: float
+#: One rank's optimizer steps since it last reported.
+Steps = list[list[MicroBatch]]
 
 
-def rewrite(metrics: dict[str, Any], reports: list[Report], plan: Training, config: DictConfig) -> None:
+def rewrite(metrics: dict[str, Any], ranks: list[Steps], plan: Plan, config: DictConfig) -> None:
     role, rules = plan.role, plan.maths.rules
-    micro_batches = [micro_batch for report in reports for step in report.steps for micro_batch in step]
+    micro_batches = [micro_batch for steps in ranks for step in steps for micro_batch in step]
 
     def mean(place: int) -> float:
         return fmean(micro_batch.losses[place] for micro_batch in micro_batches)
 
     def per_step(place: int) -> float:
         shares = sum(micro_batch.losses[place] * micro_batch.weight for micro_batch in micro_batches)
-        return shares / sum(len(report.steps) for report in reports)
+        return shares / sum(map(len, ranks))
 
     def logged(place: int) -> float:
         if plan.over_whole_batch:
             return per_step(place)
         if plan.megatron or plan.has_engine_workers:
             return mean(place)
-        summed = per_step(place) * len(reports[0].steps)
-        return summed if Rule.LOGS_SUM_OF_STEPS in rules else summed * len(reports) / len(micro_batches)
+        summed = per_step(place) * len(ranks[0])
+        return summed if Rule.LOGS_SUM_OF_STEPS in rules else summed * len(ranks) / len(micro_batches)
 
     for name in ("loss", "entropy_loss", "kl_loss"):
         metrics.pop(f"{role}/{name}", None)
-    metrics[f"{role}/lr"] = reports[0].next_rate if Rule.LOGS_NEXT_RATE in rules else reports[0].rate
     if role == "critic":
         # verl halves the squared error after it has aggregated it.
         metrics["critic/vf_loss"] = logged(0) / 2

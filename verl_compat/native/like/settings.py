@@ -1,135 +1,118 @@
-"""Reads `verl_compat.like`, and refuses what cannot be matched."""
+"""Writes a job's maths into its config, and refuses what cannot be matched."""
 
 from __future__ import annotations
 
-import os
-import warnings
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+import copy
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from verl_compat.catalog.maths import KEY, Maths, OtherMathsWarning, Rule, maths_of
-from verl_compat.detection import detect
+from verl_compat.catalog.maths import INSTALLED, KEY, SETTLED, Maths, Rule, describe, maths_of
 from verl_compat.errors import ConfigError
-from verl_compat.native import choices
+from verl_compat.native import choices, resuming
+from verl_compat.native.like import choice, correction
+from verl_compat.native.like.choice import VARIABLE as VARIABLE
+from verl_compat.native.like.plan import NORM_MODE, Plan, differing_rules, plan_for, section_of, trained_roles
 from verl_compat.native.settings import put
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
 
-#: `verl-compat run --like` sets this, for a program that takes no overrides.
-VARIABLE = "VERL_COMPAT_LIKE"
-NORM_MODE = "seq-mean-token-sum-norm"
-
-
-@dataclass(frozen=True)
-class Training:
-    """How the chosen release trains one role of this job."""
-
-    maths: Maths
-    role: str
-    megatron: bool
-    #: The divisor of `NORM_MODE`. None for the longest reply of the micro-batch.
-    norm: float | None
-    shuffle_seed: int | None
-    reuses_log_probs: bool
-    #: The micro-batch settings that an engine worker must be given, since its critic does not read the config's.
-    splitting: dict[str, Any]
-
-    @property
-    def over_whole_batch(self) -> bool:
-        rule = Rule.WHOLE_BATCH_POLICY_LOSS if self.role == "actor" else Rule.WHOLE_BATCH_VALUE_LOSS
-        return rule in self.maths.rules
-
-    @property
-    def has_engine_workers(self) -> bool:
-        return Rule.WHOLE_BATCH_POLICY_LOSS in self.maths.rules
+#: True if the user did not choose the maths, so that a checkpoint may.
+IMPLIED = f"{SETTLED}.implied"
+#: With `Rule.FIXED_MINI_BATCHES` the trainer shuffles, since each rank could only shuffle its own part.
+SHUFFLE_SEED = f"{SETTLED}.shuffle_seed"
 
 
 def chosen(config: DictConfig) -> Maths | None:
+    """The maths of a settled config. None for `like=installed`."""
     from omegaconf import OmegaConf
 
-    release = OmegaConf.select(config, KEY)
-    return None if release is None else maths_of(release)
-
-
-def compare_unmatched(project: str, written_for: str, rules: Iterable[Rule]) -> None:
-    """For a project that drives verl's workers itself, so that `like` cannot reach them. `rules` bear on its job."""
-    like, installed = os.environ.get(VARIABLE), detect().release
-    differing = maths_of(like or written_for).rules ^ maths_of(installed).rules
-    if not (names := dict.fromkeys(rule.value[1] for rule in rules if rule in differing)):
-        return
-    message = f"{project} gives other numbers on verl {installed} than on {like or written_for}: {'; '.join(names)}."
-    advice = f"--like cannot change that in {project}'s trainer. Pass --like {installed} to accept the new numbers."
-    if like:
-        raise ConfigError(f"{message} {advice}")
-    warnings.warn(f"{message} {advice}", OtherMathsWarning, stacklevel=2)
+    name = OmegaConf.select(config, KEY)
+    return None if name in (None, INSTALLED) else maths_of(name)
 
 
 def prepare(config: DictConfig, *, resumes: bool = False) -> None:
-    """Changes `config` in place, before any worker is built from it."""
-    from omegaconf import OmegaConf
-
-    if OmegaConf.select(config, KEY) is None and os.environ.get(VARIABLE):
-        put(config, KEY, os.environ[VARIABLE])
-    if (maths := chosen(config)) is None:
+    """Changes `config` in place, before any worker is built from it. `resumes` is as in `stages.settle`."""
+    if (name := choice.asked_for(config)) is None:
+        checkpoint = resuming.checkpoint(config) if resumes else None
+        name = choice.implied(config, checkpoint if checkpoint and checkpoint.is_dir() else None)
+        put(config, IMPLIED, True)
+    put(config, KEY, name)
+    correction.settle(config, maths := chosen(config))
+    if maths is None:
         return
-    for role in ["actor", "critic"] if choices.needs_critic(config) else ["actor"]:
-        section, plan = _section(config, role), training(config, maths, role)
-        if reason := _obstacle(config, section, plan):
-            raise ConfigError(f"{KEY}={maths.release} cannot be matched with {reason}, or remove {KEY}.")
-        if not plan.megatron and plan.shuffle_seed is None:
-            section.shuffle = False
-        if role == "critic" and Rule.DYNAMIC_CRITIC in maths.rules:
-            section.use_dynamic_bsz = True
+    for role in trained_roles(config):
+        _fit_section(config, maths, role)
+        if reason := _obstacle(config, plan_for(config, maths, role)):
+            raise ConfigError(
+                f"{KEY}={name} cannot be matched with {reason}, or set +{KEY}={INSTALLED} to take the installed "
+                "release's own maths."
+            )
     if Rule.ALWAYS_BALANCES in maths.rules:
         config.trainer.balance_batch = True
 
 
-def training(config: DictConfig, maths: Maths, role: str) -> Training:
-    section = _section(config, role)
-    megatron = section.strategy == "megatron"
-    limit = None if Rule.LONGEST_IS_THE_LIMIT in maths.rules else config.actor_rollout_ref.rollout.response_length
-    bypasses = (config.algorithm.get("rollout_correction") or {}).get("bypass_mode")
-    shuffles = section.shuffle and Rule.SHUFFLES_MINI_BATCHES in maths.rules
-    return Training(
-        maths,
-        role,
-        megatron,
-        norm=section.get("loss_scale_factor") or limit,
-        shuffle_seed=section.get("data_loader_seed", 42) if shuffles else None,
-        reuses_log_probs=Rule.REUSES_LOG_PROBS in maths.rules and not megatron and not bypasses,
-        splitting=_splitting(config, maths) if role == "critic" else {},
-    )
-
-
-def _splitting(config: DictConfig, maths: Maths) -> dict[str, Any]:
-    critic = config.critic
-    if critic.use_dynamic_bsz or Rule.DYNAMIC_CRITIC in maths.rules:
-        return {"use_dynamic_bsz": True, "max_token_len_per_gpu": critic.ppo_max_token_len_per_gpu}
-    return {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": critic.ppo_micro_batch_size_per_gpu}
-
-
-def _section(config: DictConfig, role: str) -> DictConfig:
-    return config.actor_rollout_ref.actor if role == "actor" else config.critic
-
-
-def _obstacle(config: DictConfig, section: DictConfig, plan: Training) -> str | None:
+def of_checkpoint(config: DictConfig, folder: Path) -> str | None:
+    """The maths that running workers must change to as they load `folder`, if any."""
     from omegaconf import OmegaConf
 
+    name = choice.implied(config, folder) if OmegaConf.select(config, IMPLIED) else None
+    return None if name == OmegaConf.select(config, KEY) else name
+
+
+def with_implied(config: DictConfig, name: str) -> DictConfig:
+    """A copy of a config that is not settled."""
+    from omegaconf import OmegaConf
+
+    OmegaConf.set_readonly(config := copy.deepcopy(config), False)
+    put(config, KEY, name)
+    put(config, IMPLIED, True)
+    return config
+
+
+def switched(before: DictConfig, after: DictConfig, folder: Path) -> DictConfig:
+    """`after`, unless the workers would have had to be built with it."""
+    if any(section_of(before, role) != section_of(after, role) for role in trained_roles(before)):
+        name = after.verl_compat.like
+        raise ConfigError(
+            f"{folder} was trained with {KEY}={name}, which needs other workers than these. Create them with "
+            f"+{KEY}={name}, or with +{KEY}={before.verl_compat.like} to change the maths."
+        )
+    return after
+
+
+def _fit_section(config: DictConfig, maths: Maths, role: str) -> None:
+    """What verl's own settings can do, so that no worker has to be patched for it."""
+    section, plan = section_of(config, role), plan_for(config, maths, role)
+    if section.shuffle and Rule.FIXED_MINI_BATCHES in maths.rules:
+        put(config, SHUFFLE_SEED, config.actor_rollout_ref.actor.get("data_loader_seed", 42))
+        section.shuffle = False
+    elif plan.shuffle_seed is None and not plan.megatron:
+        section.shuffle = False
+    if role == "critic" and Rule.DYNAMIC_CRITIC in maths.rules and not choices.uses_engine(config):
+        section.use_dynamic_bsz = True
+    if section.loss_agg_mode == NORM_MODE and Rule.LONGEST_IS_THE_LIMIT in choice.installed().rules:
+        section.loss_scale_factor = plan.norm
+
+
+def _obstacle(config: DictConfig, plan: Plan) -> str | None:
+    from omegaconf import OmegaConf
+
+    section, rules = section_of(config, plan.role), plan.maths.rules
     name = "actor_rollout_ref.actor" if plan.role == "actor" else "critic"
-    if section.strategy not in (*choices.FSDP, "megatron"):
-        return f"{name}.strategy={section.strategy}. Choose fsdp, fsdp2 or megatron"
-    for key in ("distillation.enabled", f"{name}.use_prefix_grouper", f"{name}.megatron.dynamic_context_parallel"):
-        if OmegaConf.select(config, key):
-            return f"{key}. Turn it off"
+    if section.loss_agg_mode == "token-sum" and Rule.WHOLE_BATCH_VALUE_LOSS not in rules:
+        return f"{name}.loss_agg_mode=token-sum, which that release does not have. Choose another mode"
     if plan.megatron and section.shuffle and plan.has_engine_workers != choices.uses_engine(config):
         return f"{name}.shuffle under Megatron, whose workers seed it in another way. Turn it off"
-    if section.loss_agg_mode == "token-sum" and Rule.WHOLE_BATCH_VALUE_LOSS not in plan.maths.rules:
-        return f"{name}.loss_agg_mode=token-sum, which that release does not have. Choose another mode"
+    if not (differing := differing_rules(config, plan)):
+        return None
+    why = f", since verl's own workers differ in {describe(differing)}"
+    if section.strategy not in (*choices.FSDP, "megatron"):
+        return f"{name}.strategy={section.strategy}{why}. Choose fsdp, fsdp2 or megatron"
+    switches = [f"{name}.use_prefix_grouper", f"{name}.megatron.dynamic_context_parallel"]
+    for key in [*switches, "distillation.enabled"] if plan.role == "actor" else switches:
+        if OmegaConf.select(config, key):
+            return f"{key}{why}. Turn it off"
     if section.loss_agg_mode == NORM_MODE and plan.norm is None and plan.role == "actor" and section.use_dynamic_bsz:
         return f"{NORM_MODE} and {name}.use_dynamic_bsz. Set {name}.loss_scale_factor"
-    is_static = plan.splitting.get("use_dynamic_bsz") is False
-    if is_static and section.get("ppo_micro_batch_size") and choices.uses_engine(config):
-        return f"{name}.ppo_micro_batch_size. Set {name}.ppo_micro_batch_size_per_gpu in its place"
     return None

@@ -11,11 +11,11 @@ import torch
 import transfer_queue
 from omegaconf import DictConfig, OmegaConf
 from verl.trainer.main_ppo import TaskRunnerV1
-from verl.trainer.ppo.v1 import trainer_base
 from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
 
 from verl_compat.native import actors
-from verl_compat.native.like import order
+from verl_compat.native.like import correction
+from verl_compat.native.patching import patch
 from verl_compat.native.reward import contract
 from verl_compat.native.trainer import parts, place_in_data, sample_queue, v1_batch
 from verl_compat.native.trainer.lockstep import Lockstep
@@ -126,30 +126,16 @@ class V1Trainer(Lockstep, PPOTrainerSync):
         batch.reorder(sorted(range(len(batch)), key=place))
 
     def _balance_batch(self, batch: Any, metrics: dict[str, Any], *args: Any, **options: Any) -> Any:
-        if self.like:
-            self.like.note_lengths(*([tag[key] for tag in batch.tags] for key in ("prompt_len", "response_len")))
         # It also pads the batch to whole mini-batches.
-        batch = PPOTrainerSync._balance_batch(self, batch, metrics, *args, **options)
-        if self.like:
+        batch = PPOTrainerSync._balance_batch(self, batch, {} if self.maths else metrics, *args, **options)
+        if self.maths:
             self._sort(batch)
-            rows, logged = order.balance([tag["seq_len"] for tag in batch.tags], self.actor_rollout_wg, self.like.maths)
-            if self.config.trainer.balance_batch:
-                batch.reorder(rows)
-                metrics.update(logged)
+            batch.reorder(self._order([tag["seq_len"] for tag in batch.tags], self.maths, metrics))
         self._batch = batch
         return batch
 
     def _watch_advantages(self) -> None:
-        estimate = trainer_base.compute_advantage_for_multi_trajectories
-
-        def compute_advantage(data: Any, *args: Any, **options: Any) -> Any:
-            contract.require_finite(data.batch["token_level_scores"], lambda: self._replies.read(self._batch))
-            data = self._estimate(estimate, data, *args, **options)
-            if self.session.wants_batch:
-                self._show(data.batch)
-            return data
-
-        trainer_base.compute_advantage_for_multi_trajectories = compute_advantage
+        show_queued_batch.apply(self)
 
     def _show(self, tensors: Any) -> None:
         """`tensors` are the few that verl has read, as wide as the longest reply. It writes the advantages back."""
@@ -170,6 +156,18 @@ class V1Trainer(Lockstep, PPOTrainerSync):
     def on_sample_end(self) -> None:
         super().on_sample_end()
         self.session.end_sample()
+
+
+@patch("verl.trainer.ppo.v1.trainer_base:compute_advantage_for_multi_trajectories")
+def show_queued_batch(trainer: V1Trainer, estimate: Callable[..., Any], data: Any, *args: Any, **options: Any) -> Any:
+    """As `show_batch`. Also, the v1 trainer leaves rejected tokens in the `loss_mask` whose sum it divides by."""
+    contract.require_finite(data.batch["token_level_scores"], lambda: trainer._replies.read(trainer._batch))
+    if trainer.maths and correction.rejects(trainer.config):
+        v1_batch.write(trainer._batch, {"response_mask": data.batch["response_mask"]})
+    data = trainer._estimate(estimate, data, *args, **options)
+    if trainer.session.wants_batch:
+        trainer._show(data.batch)
+    return data
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Puts a user's policy loss and a chosen release's maths into the workers, and collects what they log."""
+"""Puts a user's policy loss and the job's maths into the workers, and collects what they log."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ from functools import partial
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
+from verl_compat.catalog.maths import Rule
 from verl_compat.native import actors
-from verl_compat.native.like import logged, settings as like
+from verl_compat.native.like import choice, logged, settings as like
+from verl_compat.native.like.changes import Changes, changes_for, send
 from verl_compat.native.workers import policy_loss as own_loss
 
 if TYPE_CHECKING:
@@ -16,29 +18,55 @@ if TYPE_CHECKING:
 
     from verl_compat.algorithms.functions import PolicyLoss
 
+#: The attribute of a worker group that says what its workers have been given.
+_GIVEN = "verl_compat_changes"
+
 
 class Losses:
-    """With neither, it never calls a worker."""
+    """Where the workers are right as they are, it never calls one."""
 
     def __init__(self, config: DictConfig, policy_loss: PolicyLoss | None, **groups: Any) -> None:
         """`groups` are `actor` and `critic`, with their models built."""
-        self._config, self._groups, self._has_own_loss = config, groups, policy_loss is not None
-        name = config.actor_rollout_ref.actor.policy_loss.loss_mode
+        self._config, self._has_own_loss = config, policy_loss is not None
+        self._groups = {role: group for role, group in groups.items() if group is not None}
         if policy_loss is not None:
+            name = config.actor_rollout_ref.actor.policy_loss.loss_mode
             actors.in_actor_workers(groups["actor"], partial(own_loss.install, name, policy_loss))
         maths = like.chosen(config)
-        self._plans = {role: like.training(config, maths, role) for role in groups if maths and groups[role]}
-        for role, plan in self._plans.items():
-            reach = actors.in_actor_workers if role == "actor" else actors.in_critic_workers
-            reach(groups[role], actors.installer("like.workers", plan=plan, loss_mode=name))
+        self._changes = {role: changes_for(config, maths, role, aggregates=self._has_own_loss) for role in self._groups}
+        self._logs_next_rate = bool(maths and Rule.LOGS_NEXT_RATE in maths.rules)
+        own_logs_next = Rule.LOGS_NEXT_RATE in choice.installed().rules or not choice.has_default_workers(config)
+        self._corrects_rate = maths is not None and self._logs_next_rate != own_logs_next
+        self._rates: dict[str, Any] = {}
+
+    def install(self, *roles: str) -> None:
+        for role in self._groups.keys() & roles:
+            self._give(role, self._changes[role])
+
+    def uninstall(self) -> None:
+        for role, changes in self._changes.items():
+            if vars(self._groups[role]).get(_GIVEN) == changes:
+                self._give(role, Changes())
+
+    def begin(self, *roles: str) -> None:
+        """Before these roles' updates."""
+        self.install(*roles)
+        if self._corrects_rate and not self._logs_next_rate:
+            self._rates.update({role: self._ask_for_rate(role) for role in self._groups.keys() & roles})
 
     def complete(self, metrics: dict[str, Any], *roles: str) -> None:
         """Add to `metrics` what these roles have noted since the last call."""
-        for role in roles:
-            if plan := self._plans.get(role):
-                reports = actors.in_each(self._groups[role].workers, partial(_take_report, role))
-                if any(reports):
-                    logged.rewrite(metrics, list(filter(None, reports)), plan, self._config)
+        import ray
+
+        for role in self._groups.keys() & roles:
+            if self._corrects_rate and f"{role}/lr" in metrics:
+                rate = ray.get(self._rates.pop(role, None) or self._ask_for_rate(role))
+                metrics.update({} if rate is None else {f"{role}/lr": rate})
+            if plan := self._changes[role].plan:
+                ranks = actors.in_each(self._groups[role].workers, partial(_take_steps, role))
+                # Under pipeline parallelism only the last stage has losses.
+                if ranks := [steps for steps in ranks if any(steps)]:
+                    logged.rewrite(metrics, ranks, plan, self._config)
         if self._has_own_loss and "actor" in roles:
             for name in own_loss.PLACEHOLDERS:
                 metrics.pop(name, None)
@@ -48,8 +76,24 @@ class Losses:
                     values[name].append(value)
             metrics.update({name: fmean(each) for name, each in values.items()})
 
+    def _give(self, role: str, changes: Changes) -> None:
+        group = self._groups[role]
+        if vars(group).get(_GIVEN, Changes()) != changes:
+            send(group, role, changes)
+            vars(group)[_GIVEN] = changes
 
-def _take_report(role: str, process: Any) -> logged.Report | None:
-    from verl_compat.native.like.losses import take_report
+    def _ask_for_rate(self, role: str) -> Any:
+        """Ray's reference to the answer, so that a step does not wait for it."""
+        return self._groups[role].workers[0].__ray_call__.remote(actors.on_role(role, partial(_learning_rate, role)))
 
-    return take_report(role)
+
+def _take_steps(role: str, process: Any) -> logged.Steps:
+    from verl_compat.native.like.workers import take_steps
+
+    return take_steps(role)
+
+
+def _learning_rate(role: str, worker: Any) -> float | None:
+    from verl_compat.native.like.workers import learning_rate
+
+    return learning_rate(worker, role)
