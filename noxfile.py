@@ -40,6 +40,7 @@ TEST_TOOLS = nox.project.dependency_groups(PROJECT, "test")
 ON_VERL = ["cluster", "verl and not cluster"]
 # The newest release of each API generation.
 GENERATIONS = ["0.6.1", "0.7.1", RELEASES[-1]]
+SWEPT = [GENERATIONS[0], GENERATIONS[-1]]
 # The oldest that verl allows, the two that its images pin, and the newest.
 RAYS = ["2.41.0", "2.46.0", "2.54.1", "newest"]
 # The release that rllm and Trinity were written for, and the newest.
@@ -265,6 +266,21 @@ def full(session: nox.Session, verl: str) -> None:
     reports = run_on_verl(session, verl, "--full", engines=True)
     if not os.environ.get("VERL_CHECKOUT"):
         feature_table.record(verl, reports)
+
+
+@nox.session
+@nox.parametrize("verl", SWEPT)
+def settings(session: nox.Session, verl: str) -> None:
+    """Train with each setting that changes the maths, on an old and a new release, and compare the two."""
+    install_verl(session, verl)
+    session.install("-e", ".")
+    files = {release: ROOT / f".cache/settings-{release}.json" for release in SWEPT}
+    files[verl].parent.mkdir(exist_ok=True)
+    if not session.posargs:
+        files[verl].unlink(missing_ok=True)
+    session.run("python", "matrix/try_settings.py", files[verl], *session.posargs)
+    if verl == SWEPT[-1]:
+        session.run("python", "matrix/try_settings.py", *files.values())
 
 
 @nox.session

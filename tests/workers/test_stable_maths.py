@@ -1,11 +1,14 @@
 """With no option, a gradient is the one that plain PyTorch gives: on any release, ranks and micro-batches."""
 
+import copy
 import itertools
+import pickle
 from functools import partial
 
 import pytest
 
 import verl_compat
+from verl_compat.cluster import shipping
 from verl_compat.native import actors
 from verl_compat.testing import untamed_job
 
@@ -75,8 +78,6 @@ def reconfigure(role, section, worker):
     ],
 )
 def test_the_first_gradient(cpu_cluster, tmp_path, strategy, ranks):
-    import copy
-
     from transformers import AutoModelForCausalLM, AutoModelForTokenClassification
     from verl.trainer.ppo.core_algos import POLICY_LOSS_REGISTRY
 
@@ -95,10 +96,12 @@ def test_the_first_gradient(cpu_cluster, tmp_path, strategy, ranks):
     if strategy != "megatron":
         critic = AutoModelForTokenClassification.from_pretrained(config.critic.model.path).float().eval()
         for mode in MODES:
-            expected["critic", mode] = plain_norm(critic, lambda v: (v[..., 0] - tensors["returns"]) ** 2 / 2, batch, mode)
+            expected["critic", mode] = plain_norm(
+                critic, lambda v: (v[..., 0] - tensors["returns"]) ** 2 / 2, batch, mode
+            )
 
     trials = [("actor", loss) for loss in LOSSES if loss in POLICY_LOSS_REGISTRY] + [("critic", "vanilla")]
-    ratios = {}
+    ratios, by_value = {}, pickle.loads(shipping.pickled(reconfigure))
     with verl_compat.Workers.create(config) as created:
         batch = batch.union(created.log_probs(batch)).union(created.values(batch))
         for (role, loss), mode, count in itertools.product(trials, MODES, (1, 8)):
@@ -108,7 +111,7 @@ def test_the_first_gradient(cpu_cluster, tmp_path, strategy, ranks):
                 section.update(loss_agg_mode=mode, ppo_micro_batch_size_per_gpu=ROWS // ranks // count)
             workers = verl_compat.Workers(trial, actor=created.actor, critic=created.critic)
             section = workers.config.actor_rollout_ref.actor if role == "actor" else workers.config.critic
-            actors.in_each(created.actor.workers, actors.on_role(role, partial(reconfigure, role, section)))
+            actors.in_each(created.actor.workers, actors.on_role(role, partial(by_value, role, section)))
             norm = getattr(workers, f"update_{role}")(batch)[f"{role}/grad_norm"]
             ratios[role, loss, mode, count] = norm / expected.setdefault((role, mode_of(loss, mode)), norm)
 

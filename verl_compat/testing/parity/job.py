@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from verl_compat.native.choices import needs_critic
 from verl_compat.testing.job import tiny_job
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ OVERRIDES = [
 def untamed_job(folder: str | os.PathLike[str], *overrides: str, **options: Any) -> DictConfig:
     """`tiny_job` on two GPUs, with several micro- and mini-batches, shuffling, warm-up, KL, entropy and a critic."""
     config = tiny_job(folder, *OVERRIDES, *overrides, **options)
-    if config.critic.enable and config.critic.strategy != "megatron":
+    if needs_critic(config) and config.critic.strategy != "megatron":
         critic = Path(folder).expanduser().resolve() / "critic_model"
         _write_critic(config.critic.model.path, critic)
         config.critic.model.path = str(critic)

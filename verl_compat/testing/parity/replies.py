@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 import string
 from collections import Counter
@@ -30,4 +31,12 @@ class FixedReplies(AgentLoop):
         mask = [1] * len(reply)
         if len(reply) > 4 and chance.random() < 0.3:
             mask[1:3] = 0, 0
-        return AgentOutput(prompt_ids=prompt, response_ids=reply, response_mask=mask, num_turns=2)
+        # Near those of a model that has learned nothing, so that rollout correction has something to correct.
+        log_probs = [chance.choice((-1.5, -0.3, 0.0, 0.3, 1.5)) - math.log(len(self.tokenizer)) for _ in reply]
+        return AgentOutput(
+            prompt_ids=prompt,
+            response_ids=reply,
+            response_mask=mask,
+            response_logprobs=log_probs if rollout.calculate_log_probs else None,
+            num_turns=2,
+        )
