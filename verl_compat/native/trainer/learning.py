@@ -45,6 +45,8 @@ class Learning(Native):
     def _estimate(self, estimate: Any, data: Any, *args: Any, **options: Any) -> Any:
         """verl's advantages, unless the session is about to add the user's."""
         self._losses.begin(*self._trained)
+        # Up to 0.7.0 the actor gets this only from the pass for old log-probs, which bypass_mode leaves out.
+        data.meta_info.setdefault("temperature", self.config.actor_rollout_ref.rollout.temperature)
         return estimate(data, *args, **options) if self.session.algorithm.advantage is None else data
 
     def _balance_batch(self, batch: Any, metrics: dict[str, Any], *args: Any, **options: Any) -> Any:
