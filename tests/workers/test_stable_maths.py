@@ -82,21 +82,32 @@ def test_the_first_gradient(cpu_cluster, tmp_path, strategy, ranks):
     from verl.trainer.ppo.core_algos import POLICY_LOSS_REGISTRY
 
     settings = [f"{ACTOR}.{key}" for key in ("use_kl_loss=false", "entropy_coeff=0")]
+    settings += [f"{ACTOR}.policy_loss.clip_cov_{key}" for key in ("lb=1.6", "ub=1.8", "ratio=0.02")]
     settings += [f"{role}.{key}" for role in (ACTOR, "critic") for key in ("optim.lr=0", "ppo_mini_batch_size=4")]
     settings += [f"trainer.n_gpus_per_node={ranks}", "actor_rollout_ref.hybrid_engine=false"]
     config, batch = untamed_job(tmp_path, *settings, strategy=strategy), samples()
     tensors = batch.batch
 
-    def policy_losses(logits):
-        return -tensors["advantages"] * logits.log_softmax(-1).gather(-1, tensors["responses"][..., None])[..., 0]
+    def policy_losses(clips, logits):
+        log_probs, mask = (
+            logits.log_softmax(-1).gather(-1, tensors["responses"][..., None])[..., 0],
+            tensors["response_mask"],
+        )
+        centred = [each - each[mask.bool()].mean() for each in (tensors["advantages"], log_probs)]
+        clipped = ((centred[0] * centred[1] - 1.7).abs() < 0.1) & mask.bool()
+        assert 0 < clipped.sum() <= 0.02 * mask.sum()
+        return -tensors["advantages"] * log_probs * ~(clipped & clips)
 
     policy = AutoModelForCausalLM.from_pretrained(config.actor_rollout_ref.model.path).float()
-    expected = {("actor", mode): plain_norm(policy, policy_losses, batch, mode) for mode in MODES}
+    expected = {
+        ("actor", mode, clips): plain_norm(policy, partial(policy_losses, clips), batch, mode)
+        for mode, clips in itertools.product(MODES, (False, True))
+    }
     # Megatron draws the critic's head at random, so there the critic is compared only with itself.
     if strategy != "megatron":
         critic = AutoModelForTokenClassification.from_pretrained(config.critic.model.path).float().eval()
         for mode in MODES:
-            expected["critic", mode] = plain_norm(
+            expected["critic", mode, False] = plain_norm(
                 critic, lambda v: (v[..., 0] - tensors["returns"]) ** 2 / 2, batch, mode
             )
 
@@ -113,7 +124,9 @@ def test_the_first_gradient(cpu_cluster, tmp_path, strategy, ranks):
             section = workers.config.actor_rollout_ref.actor if role == "actor" else workers.config.critic
             actors.in_each(created.actor.workers, actors.on_role(role, partial(by_value, role, section)))
             norm = getattr(workers, f"update_{role}")(batch)[f"{role}/grad_norm"]
-            ratios[role, loss, mode, count] = norm / expected.setdefault((role, mode_of(loss, mode)), norm)
+            ratios[role, loss, mode, count] = norm / expected.setdefault(
+                (role, mode_of(loss, mode), loss == "clip_cov"), norm
+            )
 
     print(f"{len(ratios)} gradients, at most {max(abs(ratio - 1) for ratio in ratios.values()):.2%} off")
-    assert {key: ratio for key, ratio in ratios.items() if ratio != pytest.approx(1, abs=TOLERANCE)} == {}
+    assert {key: ratio for key, ratio in ratios.items() if abs(ratio - 1) > TOLERANCE} == {}

@@ -12,21 +12,21 @@ import torch
 from torch import Tensor
 from verl.utils.device import get_device_name
 
+_FIELDS = ("response_mask", "advantages", "old_log_probs")
+
 
 class Picker:
     def __init__(self, name: str, settings: Any, mini_batch: Any) -> None:
         """`settings` is `policy_loss`. Every rank calls this, and those that share their responses count them alike."""
         self._name, self._settings = name, settings
-        mask, advantages, log_probs = (
-            _flat(mini_batch[key]) for key in ("response_mask", "advantages", "old_log_probs")
-        )
-        advantages, log_probs = advantages[mask.bool()], log_probs[mask.bool()]
-        sums = torch.stack([mask.double().sum(), advantages.double().sum(), log_probs.double().sum()])
+        mask, advantages, log_probs = (_padded(mini_batch[key]) for key in _FIELDS)
+        sums = torch.stack([(tensor * mask).sum(dtype=torch.float64) for tensor in (mask, advantages, log_probs)])
         torch.distributed.all_reduce(sums)
         tokens, *totals = sums.tolist()
         self._means = [total / max(tokens, 1) for total in totals]
         count = max(int(tokens * getattr(settings, f"{name}_ratio")), 1)
-        scores = torch.cat([self._score(advantages, log_probs), advantages.new_zeros(count)]).topk(count).values
+        scores = self._score(advantages, log_probs)[mask.bool()]
+        scores = torch.cat([scores, scores.new_zeros(count)]).topk(count).values
         of_ranks = [torch.empty_like(scores) for _ in range(torch.distributed.get_world_size())]
         torch.distributed.all_gather(of_ranks, scores)
         self._lowest = torch.cat(of_ranks).topk(count).values[-1].item()
@@ -50,10 +50,11 @@ class Picker:
         covariance = (advantages.float() - self._means[0]) * (log_probs.float() - self._means[1])
         if self._name == "kl_cov":
             return covariance
-        # Later digits stand for a random draw, so that all ranks of one model pick alike.
         is_within = (self._settings.clip_cov_lb < covariance) & (covariance < self._settings.clip_cov_ub)
-        return (2 + (covariance * 1000).frac()) * is_within
+        # This stands for a random draw. It is the same on each rank and release, and rounding hardly moves it.
+        places = torch.arange(advantages.shape[1], device=advantages.device)
+        return (1 + (advantages.float() * 37.7 + places * 0.618034) % 1) * is_within
 
 
-def _flat(tensor: Tensor) -> Tensor:
-    return (tensor.values() if tensor.is_nested else tensor.flatten()).float().to(get_device_name())
+def _padded(tensor: Tensor) -> Tensor:
+    return (tensor.to_padded_tensor(0) if tensor.is_nested else tensor).float().to(get_device_name())
