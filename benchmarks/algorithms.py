@@ -1,4 +1,4 @@
-"""What `verl_compat.like` and a user's algorithm add to a step, on the CPU backend.
+"""What a job's maths and a user's algorithm add to a step, on the CPU backend.
 
 Steps vary by more than that, so this also times our own calls in the trainer, and counts the actor's forward passes.
 """
@@ -46,7 +46,8 @@ class Timed(verl_compat.Trainer):
 
         native, session = self.native, self.native.session
         actors.in_each(native.actor_rollout_wg.workers, count_forward_passes)
-        self.time(native, "_complete_metrics", "_show")
+        self.time(native, "_complete_metrics", "_show", "_order")
+        self.time(native._losses, "begin")
         self.time(session, "learn_from", "_keeps")
         self.time(session.algorithm, "batch_reward")
         if hasattr(native, "replay_buffer"):
@@ -92,7 +93,8 @@ def main():
     other = "0.9.1" if verl_compat.has("legacy_workers") else "0.6.1"
     own = ["algorithm.adv_estimator=centred", "actor_rollout_ref.actor.policy_loss.loss_mode=plain"]
     sides = {
-        "neither": ([], Timed, {}),
+        "like=installed": (["+verl_compat.like=installed"], Timed, {}),
+        "default": ([], Timed, {}),
         f"like={other}": ([f"+verl_compat.like={other}"], Timed, {}),
         "all hooks": (own, AllHooks, {"batch_reward": lambda batch: batch.batch["rm_scores"].sum(-1) / 2}),
     }
@@ -108,7 +110,7 @@ def main():
                 for key in ("clock", "ours", "passes")
             )
             print(
-                f"{name:12} step {step * 1e3:6.0f} ms, ours {ours * 1e3:5.1f} ms ({ours / step:.2%}), {passes} passes"
+                f"{name:15} step {step * 1e3:6.0f} ms, ours {ours * 1e3:5.1f} ms ({ours / step:.2%}), {passes} passes"
             )
 
 

@@ -46,7 +46,7 @@ def compare(files: list[Path]) -> bool:
     """Prints what is not the same. True if each trial has the same numbers, or is refused."""
     records, counts = [_read(file) for file in files], dict.fromkeys(("same", "refused", "differ", "failed"), 0)
     for trial in TRIALS:
-        outcome, details = _outcome(trial, [each.get(trial, {"failed": "not run"}) for each in records])
+        outcome, details = _outcome([each.get(trial, {"failed": "not run"}) for each in records])
         counts[outcome] += 1
         if outcome != "same":
             print(f"{outcome}: {trial}\n    {details}")
@@ -54,14 +54,17 @@ def compare(files: list[Path]) -> bool:
     return not counts["differ"] and not counts["failed"]
 
 
-def _outcome(trial: str, results: list[dict[str, Any]]) -> tuple[str, object]:
+def _outcome(results: list[dict[str, Any]]) -> tuple[str, object]:
     for outcome in ("failed", "refused"):
         if reasons := [result[outcome] for result in results if outcome in result]:
             return outcome, reasons
     first, second = (result["steps"] for result in results)
-    differences = [tuple(found) for found in differing_metrics(first, second, _TOLERANCE)]
     # A loss near zero is mostly rounding once the weights have moved, and its gradient is compared.
-    differences = [found for found in differences if not found[1].endswith("loss") or abs(found[2] - found[3]) > 2e-3]
+    differences = [
+        tuple(found)
+        for found in differing_metrics(first, second, _TOLERANCE)
+        if not found.key.endswith("loss") or abs(found.first - found.second) > 2e-3
+    ]
     return ("differ", differences) if differences else ("same", None)
 
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Collection
 from enum import Enum
 from typing import NamedTuple
 
 from verl_compat.catalog.releases import RELEASES, parse_release, read_ranges
-from verl_compat.errors import ConfigError, VerlCompatWarning
+from verl_compat.errors import ConfigError
 
 KEY = "verl_compat.like"
 #: The values of `KEY` that are no release.
@@ -19,10 +18,6 @@ SOURCE_KEY = "verl_compat.source"
 SOURCE_VARIABLE = "VERL_COMPAT_WRITTEN_FOR"
 #: A section for what settling a config has found out. Users do not set it.
 SETTLED = "verl_compat.settled"
-
-
-class OtherMathsWarning(VerlCompatWarning):
-    """The job was written for a release that gives other numbers."""
 
 
 class Rule(Enum):
@@ -111,20 +106,11 @@ def describe(rules: Collection[Rule]) -> str:
 
 
 def describe_differences(source: str, target: str) -> str | None:
-    """A message for a job written for `source` that runs on `target`. None if the two compute the same."""
-    # The releases before 0.6.0 cannot be matched, and are closest to it.
-    nearest = [release if release in RELEASES else RELEASES[0] for release in map(parse_release, (source, target))]
-    differing = maths_of(nearest[0]).rules ^ maths_of(nearest[1]).rules
-    if not differing:
+    """A message for settings of `source` that plain verl `target` is to read. None if the two compute the same."""
+    old, new = maths_of_source(source), maths_of_source(target)
+    if old.rules == new.rules:
         return None
-    names = dict.fromkeys(rule.value[1] for rule in Rule if rule in differing)
     return (
-        f"verl {target} gives other numbers than {source} from the same samples. These differ: {'; '.join(names)}. "
-        f"Add +{KEY}={nearest[0]} to keep the numbers of {nearest[0]}, or +{KEY}={nearest[1]} to accept the new ones."
+        f"verl {target} gives other numbers than {source} from the same samples. These differ: "
+        f"{describe(old.rules ^ new.rules)}. With +{KEY}={old.name}, a job of verl_compat keeps those of {old.name}."
     )
-
-
-def warn_of_other_maths(source: str | None, target: str, like: object = None) -> None:
-    """The one warning for a job from `source` that runs on `target`, unless `like` (the value of `KEY`) is set."""
-    if source is not None and like is None and (message := describe_differences(source, target)):
-        warnings.warn(message, OtherMathsWarning, stacklevel=3)

@@ -2,15 +2,16 @@
 
 import importlib
 import sys
-import warnings
 from pathlib import Path
 
 import pytest
 
-from verl_compat import ConfigError, aliases, detect
-from verl_compat.catalog.maths import OtherMathsWarning
+from verl_compat import aliases, detect
+from verl_compat.catalog.maths import maths_of
 from verl_compat.config import build
+from verl_compat.native.like import projects
 from verl_compat.native.like.settings import VARIABLE as LIKE
+from verl_compat_adapters.rllm.mends import WRITTEN_FOR
 
 pytestmark = [pytest.mark.verl, pytest.mark.sampled("0.8.0", "0.9.1")]
 
@@ -59,14 +60,9 @@ def test_the_sync_manager_takes_rllms_arguments_until_uninstall(rllm):
     assert rllm("verl_backend").CheckpointEngineManager is CheckpointEngineManager
 
 
-def test_only_maths_that_bear_on_the_job_are_told_or_refused(rllm, monkeypatch):
-    gspo = job("disabled", "actor_rollout_ref.actor.policy_loss.loss_mode=gspo")
-    with warnings.catch_warnings(record=True) as told:
-        warnings.simplefilter("always", OtherMathsWarning)
-        rllm("utils").sync_config(job())
-        assert not told
-        rllm("utils").sync_config(gspo)
-    assert ["gspo reads" in str(one.message) for one in told] == [True] * (detect().release >= "0.9.1")
+def test_the_maths_are_those_of_0_8_unless_others_are_asked_for(monkeypatch):
+    assert projects.chosen(job(), WRITTEN_FOR) == (None if detect().release == "0.8.0" else maths_of("0.8.0"))
     monkeypatch.setenv(LIKE, "0.6.1")
-    with pytest.raises(ConfigError, match=r"rllm gives other numbers .* the actor's gradient"):
-        rllm("utils").sync_config(job())
+    assert projects.chosen(job(), WRITTEN_FOR) == maths_of("0.6.1")
+    monkeypatch.setenv(LIKE, "installed")
+    assert projects.chosen(job(), WRITTEN_FOR) is None
