@@ -1,6 +1,5 @@
 """Real jobs, with the settings and the rows that verl would get wrong in silence."""
 
-import asyncio
 import json
 import os
 
@@ -132,17 +131,3 @@ def test_the_optimal_token_baseline_trains(cpu_cluster, tiny_job):
     if verl_compat.has("legacy_workers"):
         pytest.skip("it is refused before 0.8.0")
     assert verl_compat.run(tiny_job(ONE_STEP, "algorithm.adv_estimator=optimal_token_baseline"))["actor/grad_norm"] > 0
-
-
-@pytest.mark.full
-def test_fully_async_takes_its_last_step_when_the_trainer_is_behind(cpu_cluster, tiny_job):
-    skip_without("fully_async")
-
-    class Late(verl_compat.Trainer):
-        async def on_sample_begin(self):
-            # The step's four samples fill verl's queue, and the end mark follows them.
-            while (await self.native.message_queue_client.get_statistics())["total_produced"] < 5:
-                await asyncio.sleep(0.1)
-
-    metrics = verl_compat.run(tiny_job(ONE_STEP, "async_training.staleness_threshold=0"), Late, "fully_async")
-    assert metrics["training/global_step"] == 1

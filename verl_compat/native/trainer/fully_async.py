@@ -103,7 +103,7 @@ class AsyncTrainer(Learning, EngineRoles, FullyAsyncTrainer.__ray_actor_class__)
         ray.get(rollouter.init_workers.remote())
         ray.get(rollouter.set_max_required_samples.remote())
         self.set_total_train_steps(-(-self.last_step // self.trigger_parameter_sync_step))
-        # The rollouter pauses at its own limit. A full queue would drop a sample, even to make room for the end mark.
+        # The rollouter pauses at its own limit. A full queue would drop a sample, and leave the last step short.
         queue = MessageQueueClient(MessageQueue.remote(self.config, sys.maxsize))
         ray.get(rollouter.set_message_queue_client.remote(queue))
         self.set_message_queue_client(queue)
