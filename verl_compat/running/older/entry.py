@@ -11,7 +11,7 @@ from verl.trainer.ppo.utils import Role
 
 from verl_compat import stages
 from verl_compat.aliases import source
-from verl_compat.native import choices, lookup, pools
+from verl_compat.native import choices, lookup, output_folder, pools
 from verl_compat.running.older import settings
 from verl_compat.running.older.translated import validate_config
 
@@ -27,6 +27,7 @@ def need_reward_model(role_worker_mapping: Mapping[Any, Any]) -> bool:
 
 
 def run_ppo(config: Any, task_runner_class: Any = None) -> None:
+    output_folder.settle(config)
     pools.connect(settings.translated(config))
     runner = (task_runner_class or ray.remote(num_cpus=1)(TaskRunner)).remote()
     with stages.clean_up():
