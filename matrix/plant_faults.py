@@ -39,7 +39,7 @@ TESTS = {
     "trainer/session.py": "trainer/test_session*.py",
     "trainer/settings.py": "trainer/test_*settings.py trainer/test_registry*.py",
     "rollout/gate.py": "rollout/test_gate*.py",
-    "rollout/layout.py": "rollout",
+    "native/rollout/layout.py": "rollout",
     "agent_loop/output.py": "agent_loop",
 }
 
