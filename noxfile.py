@@ -25,8 +25,8 @@ import feature_table
 from branch_coverage import Coverage
 from pass_table import PassTable
 from shared_bytecode import SharedBytecode
-from verl_compat.catalog.releases import pins_file
-from verl_compat.testing.nox import RELEASES, install_verl, prepare_session
+from verl_compat.catalog.releases import RELEASES, pins_file
+from verl_compat.testing.nox import install_verl, prepare_session
 from wheels import TORCH
 
 nox.needs_version = ">=2025.2.9"
@@ -62,7 +62,7 @@ QUICK = "not verl and not cluster and not wheels"
 COVERAGE_FLOOR = 85
 MEASURED = {"core", *(f"tests(verl='{r}')" for r in RELEASES), *(f"engines(verl='{r}')" for r in GENERATIONS)}
 # What must work on verl's main: names, config, `run`, `Workers` and `Rollout`.
-ON_MAIN = ["tests/names", "tests/config", "tests/trainer/test_modes.py", "tests/rollout", "tests/workers"]
+ON_MAIN = ["tests/installed", "tests/config", "tests/trainer/test_modes.py", "tests/rollout", "tests/workers"]
 TABLE = PassTable()
 BYTECODE = SharedBytecode()
 #: The sessions of this run of nox that should have recorded their branches.
@@ -237,7 +237,7 @@ def require_checkout(session: nox.Session) -> str:
 
 @nox.session(tags=["main"])
 def main_rows(session: nox.Session) -> None:
-    """List the verdicts and traits that the verl in VERL_CHECKOUT would need as the next release."""
+    """List the decisions and traits that the verl in VERL_CHECKOUT would need as the next release."""
     checkout = require_checkout(session)
     session.install("-e", ".", "pip")
     session.run("python", "matrix/try_checkout.py", checkout)
@@ -334,10 +334,10 @@ def downstream(session: nox.Session) -> None:
 @nox.session(reuse_venv=False)
 @each_release
 def plain_install(session: nox.Session, verl: str) -> None:
-    """Install verl with no pins, and mend it with the line that doctor prints."""
+    """Install verl with no pins, and fix it with the line that doctor prints."""
     prepare_session(session)
     session.install(f"verl=={verl}", TORCH, "pip", "-e", ".")
-    session.run("python", "matrix/mend_plain_install.py")
+    session.run("python", "matrix/fix_plain_install.py")
 
 
 @nox.session
@@ -363,14 +363,14 @@ def real(session: nox.Session) -> None:
 
 @nox.session
 def catalog(session: nox.Session) -> None:
-    """Regenerate the catalog from matrix/releases.txt, and list what needs a verdict."""
+    """Regenerate the catalog from matrix/releases.txt, and list what needs a decision."""
     session.install("-e", ".", "pip")
     session.run("python", "matrix/generate.py")
 
 
 @nox.session(python=False)
 def next_release(session: nox.Session) -> None:
-    """After a new line in matrix/releases.txt: the catalog, and once everything has a verdict, the matrix."""
+    """After a new line in matrix/releases.txt: the catalog, and once everything has a decision, the matrix."""
     # Two more noxes, since the second must read the releases that the first has written.
     session.run(sys.executable, "-m", "nox", "-s", "catalog")
     session.run(sys.executable, "-m", "nox", *session.posargs)

@@ -42,18 +42,18 @@ class Timed(verl_compat.Trainer):
     seconds, depth = 0.0, 0
 
     def on_init_workers_end(self):
-        from verl_compat.native import actors
+        from verl_compat.cluster import shipping
 
         native, session = self.native, self.native.session
-        actors.in_each(native.actor_rollout_wg.workers, count_forward_passes)
+        shipping.in_each(native.actor_rollout_wg.workers, count_forward_passes)
         self.time(native, "_complete_metrics", "_show", "_order")
         self.time(native._losses, "begin")
         self.time(session, "learn_from", "_keeps")
         self.time(session.algorithm, "batch_reward")
         if hasattr(native, "replay_buffer"):
-            from verl_compat.native.trainer import v1_batch
+            from verl_compat.trainer.loops import v1_batch
 
-            self.time(v1_batch.Replies, "read", "rescore")
+            self.time(v1_batch.Responses, "read", "rescore")
 
     def time(self, owner, *names):
         def timed(function):
@@ -71,9 +71,9 @@ class Timed(verl_compat.Trainer):
                 setattr(owner, name, timed(getattr(owner, name)))
 
     def on_step_begin(self, step):
-        from verl_compat.native import actors
+        from verl_compat.cluster import shipping
 
-        passes = actors.in_each(self.native.actor_rollout_wg.workers, lambda process: process.forward_passes)
+        passes = shipping.in_each(self.native.actor_rollout_wg.workers, lambda process: process.forward_passes)
         self.log({"ours": self.seconds, "passes": sum(passes), "clock": time.perf_counter()})
 
 

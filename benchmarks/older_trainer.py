@@ -43,7 +43,7 @@ def main():
         job += args.overrides
         copy_trainer(args.source, Path(folder, "mine"))
         older = in_older_spelling(job, args.source)
-        # The v1 trainer of 0.9 looks for replies every 2 s, which would flatter the copy.
+        # The v1 trainer of 0.9 looks for responses every 2 s, which would flatter the copy.
         own = ["-m", "verl.trainer.main_ppo", *job, "++trainer.use_v1=False"]
         sides = {"own": own, "copy": ["-m", "verl_compat", "run", "--from", args.source, "-m", "mine.main_ppo", *older]}
         steps, peaks = {name: [] for name in sides}, {}

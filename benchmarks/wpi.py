@@ -28,7 +28,7 @@ import torch
 MIB = 1 << 20
 BUFFER = 256 * MIB
 WPI = "verl_compat_adapters.wpi:WPICheckpointEngine"
-OBJECT_STORE = "verl_compat.trainer.object_store:ObjectStoreEngine"
+OBJECT_STORE = "verl_compat.weight_sync.object_store:ObjectStoreEngine"
 
 # Tensor sizes in bytes; each model has 1 GiB. A layer is two norms, q, k, v, o and three MLP matrices.
 LAYER = [4096, 4096, *(size * MIB for size in (8, 2, 2, 8, 24, 24, 24))]

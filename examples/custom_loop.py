@@ -38,9 +38,9 @@ class Speller(verl_compat.AgentLoop):
         self.log_probs += log_probs or [0.0] * len(tokens)
 
     async def write(self, prompt, sampling_params):
-        reply = await self.generate(prompt + self.tokens, {**sampling_params, "max_tokens": 4})
-        self.add(reply.token_ids, reply.log_probs)
-        return count_letters(self.tokenizer.decode(reply.token_ids, skip_special_tokens=True))
+        response = await self.generate(prompt + self.tokens, {**sampling_params, "max_tokens": 4})
+        self.add(response.token_ids, response.log_probs)
+        return count_letters(self.tokenizer.decode(response.token_ids, skip_special_tokens=True))
 
     async def run(self, sampling_params, **row):
         prompt = await self.apply_chat_template(row["raw_prompt"])

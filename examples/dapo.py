@@ -34,7 +34,7 @@ def is_right(data_source, solution_str, ground_truth, extra_info=None):
 
 
 def with_overlong_penalty(batch):
-    """A reply loses more with each token that it has in the last part of its room."""
+    """A response loses more with each token that it has in the last part of its room."""
     room = batch.batch["responses"].shape[1]
     lengths = batch.batch["attention_mask"][:, -room:].sum(-1)
     excess = (lengths - (room - OVERLONG_BUFFER)).clamp(min=0) / OVERLONG_BUFFER
@@ -43,7 +43,7 @@ def with_overlong_penalty(batch):
 
 class Dapo(verl_compat.Trainer):
     def keep_group(self, group):
-        """If all replies are right, or all are wrong, the prompt teaches nothing."""
+        """If all responses are right, or all are wrong, the prompt teaches nothing."""
         return len(set(group.non_tensor_batch["right"])) > 1
 
     def on_batch(self, step, batch):

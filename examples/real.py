@@ -69,7 +69,7 @@ def write_sums(path):
 
 
 def right_and_brief(solution_str, ground_truth, **_):
-    """1 for the answer alone, less for each further word, and 0 unless the reply ends with the answer."""
+    """1 for the answer alone, less for each further word, and 0 unless the response ends with the answer."""
     words = solution_str.strip(" .!\n").split()
     return len(words) ** -0.5 if words and words[-1] == str(ground_truth) else 0.0
 

@@ -30,11 +30,11 @@ class Lookup(verl_compat.AgentLoop):
         prompt = await self.apply_chat_template(row["raw_prompt"])
         tokens, mask, log_probs, calls = [], [], [], 0
         while True:
-            reply = await self.generate(prompt + tokens, {**sampling_params, "max_tokens": TOKENS_PER_TURN})
-            tokens += reply.token_ids
-            mask += [1] * len(reply.token_ids)
-            log_probs += reply.log_probs or []
-            if calls + 1 == MAX_TURNS or not asks_for_tool(self.tokenizer.decode(reply.token_ids)):
+            response = await self.generate(prompt + tokens, {**sampling_params, "max_tokens": TOKENS_PER_TURN})
+            tokens += response.token_ids
+            mask += [1] * len(response.token_ids)
+            log_probs += response.log_probs or []
+            if calls + 1 == MAX_TURNS or not asks_for_tool(self.tokenizer.decode(response.token_ids)):
                 break
             answer = [{"role": "tool", "content": row["reward_model"]["ground_truth"]}]
             from_tool = await self.apply_chat_template(answer, remove_system_prompt=True)

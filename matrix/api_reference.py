@@ -38,7 +38,7 @@ def generate() -> str:
         blocks += [f"## `{module}`", _text(_module(module))]
         for name in sorted(homes, key=str.lower):
             blocks += _describe(name, _definition(homes[name], name))
-    return "\n\n".join(filter(None, [*blocks, *_verls_names()])) + "\n"
+    return "\n\n".join(filter(None, [*blocks, *_verl_names()])) + "\n"
 
 
 def _public_names(module: str) -> dict[str, str]:
@@ -57,11 +57,11 @@ def _public_names(module: str) -> dict[str, str]:
     return dict.fromkeys(imported, module) | ours | OWN_NAMES
 
 
-def _verls_names() -> Iterator[str]:
+def _verl_names() -> Iterator[str]:
     yield "## verl's own objects"
     yield "Import these from `verl_compat`. verl documents them, and `verl-compat explain NAME` shows each signature."
-    verls = {name: paths for name, paths in STABLE_NAMES.items() if not is_ours(paths[0])}
-    rows = (f"| `{name}` | {span(releases_with_any(paths))} |" for name, paths in verls.items())
+    original = {name: paths for name, paths in STABLE_NAMES.items() if not is_ours(paths[0])}
+    rows = (f"| `{name}` | {span(releases_with_any(paths))} |" for name, paths in original.items())
     yield "\n".join(["| Name | Releases |", "|---|---|", *rows])
 
 

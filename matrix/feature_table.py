@@ -28,7 +28,7 @@ class Feature(NamedTuple):
 
 _NO_ASYNC = ("0.6.0", "0.6.1", "0.7.0", "0.7.1")
 FEATURES = (
-    Feature("Stable names", "names."),
+    Feature("Stable names", "installed.test_stable_names"),
     Feature("Aliases", "aliases.test_imports"),
     Feature("Aliases in Ray workers", "aliases.test_ray"),
     Feature("`doctor`", "doctor."),
@@ -49,7 +49,7 @@ FEATURES = (
     Feature("`like=0.9.1`", r"testing.test_parity.test_like.*0\.9\.1"),
     Feature("The reward contract", "algorithms.test_reward_contract"),
     Feature("Own advantage, loss, filter and data", "algorithms.test_whole_algorithm.test_it_takes"),
-    Feature("Pinning", "trainer.test_pinning.test_actors_land"),
+    Feature("Pinning", "cluster.test_pinning.test_actors_land"),
     Feature("Time-slicing, local orchestrator", "adapters.timeslice.test_two_jobs"),
     Feature("WPI, embedded driver", "adapters.wpi.test_training"),
     Feature("WPI, CUDA memory", "adapters.wpi.test_cuda", "GPU"),

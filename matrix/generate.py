@@ -1,4 +1,4 @@
-"""Regenerates the catalog from the wheels that releases.txt lists, and lists what still needs a verdict."""
+"""Regenerates the catalog from the wheels that releases.txt lists, and lists what still needs a decision."""
 
 from __future__ import annotations
 
@@ -35,15 +35,15 @@ def generate() -> dict[str, str]:
         "needs.txt": neighbours.dump({release: needs_of(trees[release]) for release in stacks if stacks[release]}),
         "api.txt": stored.dump(trees),
         "moves.txt": derive_moves.dump(trees),
-        "verdicts.json": verdicts_as_json(),
+        "decisions.json": decisions_as_json(),
         **read_config.read(folders),
         **read_config_files.read(folders),
         **read_usage.read(folders),
     }
 
 
-def verdicts_as_json() -> str:
-    return json.dumps(yaml.safe_load((DATA / "verdicts.yaml").read_bytes()), indent=1) + "\n"
+def decisions_as_json() -> str:
+    return json.dumps(yaml.safe_load((DATA / "decisions.yaml").read_bytes()), indent=1) + "\n"
 
 
 def _bounds(folder: Path) -> list[str]:

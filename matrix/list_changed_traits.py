@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 
 from verl_compat.catalog.releases import read_ranges
-from verl_compat.detection import detect
-from verl_compat.native import traits
+from verl_compat.installed import traits
+from verl_compat.installed.detection import detect
 
 if __name__ == "__main__":
     release = detect().release

@@ -6,7 +6,7 @@ import re
 import shutil
 from pathlib import Path
 
-from verl_compat.aliases.source import Source
+from verl_compat.installed.source import Source
 from wheels import unpacked
 
 _NEWER_KEYS = r"transfer_queue|critic\.fsdp\.|reward\.num_workers|.*(\.mode|fsdp_config\.strategy|remove_padding)="

@@ -28,17 +28,17 @@ TESTS = {
     "config/values.py": "config",
     "catalog/history.py": "catalog",
     "catalog/releases.py": "catalog",
-    "cluster/environment.py": "cluster trainer/test_pinning.py",
-    "cluster/pinning.py": "cluster trainer/test_pinning.py",
-    "native/choices.py": "native",
-    "native/lora.py": "native",
-    "native/settings.py": "native",
-    "native/traits.py": "native",
-    "native/workers/metrics.py": "workers",
-    "trainer/registry.py": "trainer/test_registry*.py",
+    "cluster/environment.py": "cluster",
+    "cluster/pinning.py": "cluster",
+    "installed/choices.py": "installed",
+    "weight_sync/lora.py": "weight_sync",
+    "job_config/engines.py": "job_config",
+    "installed/traits.py": "installed",
+    "workers/batches.py": "workers",
+    "trainer/base.py": "trainer/test_registry*.py",
     "trainer/session.py": "trainer/test_session*.py",
-    "trainer/settings.py": "trainer/test_*settings.py trainer/test_registry*.py",
-    "rollout/gate.py": "rollout/test_gate*.py",
+    "job_config/modes.py": "job_config trainer/test_settings.py trainer/test_registry*.py",
+    "rollout/threads.py": "rollout/test_gate*.py",
     "rollout/layout.py": "rollout",
     "agent_loop/output.py": "agent_loop",
 }
@@ -92,7 +92,9 @@ def _write(file: Path, source: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("prefixes", nargs="*", default=[""], help="only these modules, such as config/ or native/lora")
+    parser.add_argument(
+        "prefixes", nargs="*", default=[""], help="only these modules, such as config/ or weight_sync/lora"
+    )
     parser.add_argument("--count", type=int, default=8, help="faults for each module")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--again", action="store_true", help="plant only the faults that survived the last run")

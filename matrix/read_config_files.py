@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from verl_compat.catalog.config_files import PACKAGE
-from verl_compat.catalog.stored import write_ranges
-from verl_compat.config.comments import package_of
+from verl_compat.catalog.releases import write_ranges
 from verl_compat.config.composition import hydra_main
 from verl_compat.config.tree import leaves
-from verl_compat.config.yaml_file import read_yaml
+from verl_compat.config.yaml_file import package_of, read_yaml
 
 
 def read(trees: dict[str, Path]) -> dict[str, str]:

@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+from verl_compat.catalog.releases import write_ranges
 from verl_compat.catalog.source import SourceTree, parse
-from verl_compat.catalog.stored import write_ranges
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Fact = tuple[str, str]

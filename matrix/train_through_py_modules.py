@@ -17,7 +17,7 @@ from verl_compat.testing import tiny_job
 
 class Witness(verl_compat.Trainer):
     def on_train_begin(self):
-        from verl_compat.trainer.registry import find_trainer
+        from verl_compat.trainer.base import find_trainer
         assert "py_modules" in verl_compat.__file__, verl_compat.__file__
         assert find_trainer("timeslice")  # with no package metadata
 

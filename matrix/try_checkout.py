@@ -32,7 +32,7 @@ def add_as_release(checkout: Path, copy: Path) -> Path:
         (cache / release).symlink_to(unpacked(release))
     shutil.copytree(checkout / "verl", cache / name / "verl", ignore=_NO_BYTECODE)
     (cache / name / "verl/version/version").write_text(name, "utf-8")
-    # The metadata gives only the bounds on dependencies, and those need no verdict.
+    # The metadata gives only the bounds on dependencies, and those need no decision.
     for metadata in unpacked(newest).glob("*.dist-info"):
         shutil.copytree(metadata, cache / name / metadata.name)
     return cache / name

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from verl_compat.catalog.stable_names import STABLE_NAMES
-from verl_compat.features import FEATURES
+from verl_compat.installed.lookup import FEATURES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -11,10 +11,9 @@ from pathlib import Path
 import click
 import pytest
 
-from verl_compat.catalog.stable_names import STABLE_NAMES
+from verl_compat.catalog.stable_names import STABLE_NAMES, is_ours
 from verl_compat.cli import main
-from verl_compat.features import FEATURES
-from verl_compat.native.lookup import is_ours, load
+from verl_compat.installed.lookup import FEATURES, load
 
 MODULES = [
     "verl_compat",

@@ -6,7 +6,6 @@ Importing this package loads no verl, torch or Ray, and patches nothing. Each na
 from typing import TYPE_CHECKING
 
 from verl_compat.catalog import stable_names as _table
-from verl_compat.detection import detect as detect
 from verl_compat.errors import (
     AlgorithmError as AlgorithmError,
     ConfigError as ConfigError,
@@ -15,6 +14,7 @@ from verl_compat.errors import (
     VerlCompatWarning as VerlCompatWarning,
     WeightSyncError as WeightSyncError,
 )
+from verl_compat.installed.detection import detect as detect
 
 __version__ = "0.1.0"
 
@@ -70,20 +70,20 @@ if TYPE_CHECKING:
         register_advantage as register_advantage,
         register_policy_loss as register_policy_loss,
     )
-    from verl_compat.features import has as has, require as require
-    from verl_compat.names.ports import get_free_port as get_free_port, get_held_port as get_held_port
-    from verl_compat.names.roles import (
+    from verl_compat.cluster.ports import get_free_port as get_free_port, get_held_port as get_held_port
+    from verl_compat.installed.lookup import has as has, require as require
+    from verl_compat.rollout import Rollout as Rollout, init_agent_loop_manager as init_agent_loop_manager
+    from verl_compat.rollout.old_manager import FullyAsyncAgentLoopManager as FullyAsyncAgentLoopManager
+    from verl_compat.trainer import Trainer as Trainer, register_trainer as register_trainer, run as run
+    from verl_compat.trainer.loops.old_trainer import FullyAsyncRayPPOTrainer as FullyAsyncRayPPOTrainer
+    from verl_compat.trainer.loops.task_runner import TaskRunner as TaskRunner
+    from verl_compat.workers import Workers as Workers
+    from verl_compat.workers.roles import (
         create_resource_pool_manager as create_resource_pool_manager,
         create_role_worker_mapping as create_role_worker_mapping,
         need_reference_policy as need_reference_policy,
         need_reward_model as need_reward_model,
     )
-    from verl_compat.native.rollout.old_manager import FullyAsyncAgentLoopManager as FullyAsyncAgentLoopManager
-    from verl_compat.native.trainer.old_trainer import FullyAsyncRayPPOTrainer as FullyAsyncRayPPOTrainer
-    from verl_compat.native.trainer.task_runner import TaskRunner as TaskRunner
-    from verl_compat.rollout import Rollout as Rollout, init_agent_loop_manager as init_agent_loop_manager
-    from verl_compat.trainer import Trainer as Trainer, register_trainer as register_trainer, run as run
-    from verl_compat.workers import Workers as Workers
 else:
     # Hidden from type checkers, which would otherwise let a misspelt name pass.
     def __getattr__(name: str) -> object:
@@ -92,12 +92,9 @@ else:
         if name in _table.OWN_NAMES:
             return getattr(import_module(_table.OWN_NAMES[name]), name)
         if name in _table.STABLE_NAMES:
-            from verl_compat.native.lookup import load_stable
+            from verl_compat.installed.lookup import load_stable
 
             return load_stable(name)
-        if name == "probes":
-            # Released programs reach this module as an attribute.
-            return import_module(f"{__name__}.probes")
         if name == "__all__":
             errors = [key for key, value in globals().items() if isinstance(value, type)]
             return ["detect", *errors, *_usable_names()]
@@ -108,6 +105,6 @@ else:
 
     def _usable_names() -> list[str]:
         # A name that would raise is left out, or inspect.getmembers and `import *` would fail.
-        from verl_compat.features import has
+        from verl_compat.installed.lookup import has
 
         return [name for name in (*_table.OWN_NAMES, *_table.STABLE_NAMES) if name in ("has", "require") or has(name)]

@@ -9,12 +9,12 @@ from functools import cache
 
 from verl_compat.aliases.resolve import in_package, is_known, resolves_on
 from verl_compat.catalog import KNOWN_RELEASES, RELEASES, history, span
+from verl_compat.catalog.decisions import ALIASES, SAME_CONTRACT, public_definitions
 from verl_compat.catalog.history import releases_with_any
 from verl_compat.catalog.stable_names import STABLE_NAMES, is_ours
 from verl_compat.catalog.stored import all_modules, api
-from verl_compat.catalog.verdicts import ALIASES, SAME_CONTRACT, public_definitions
 from verl_compat.config.history import history as key_history, known_keys
-from verl_compat.features import FEATURES, paths_of
+from verl_compat.installed.lookup import FEATURES, paths_of
 
 _LONGEST_NAME = 300  # the search for near names is quadratic in this
 

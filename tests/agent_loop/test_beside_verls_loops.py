@@ -22,7 +22,7 @@ TOOL = {
 
 
 def test_a_registered_loop_runs_beside_those_of_the_users_own_list(cpu_cluster, tiny_job, tiny_prompts, tmp_path):
-    """The listed one is verl's tool agent, which the server's scripted reply makes call a tool."""
+    """The listed one is verl's tool agent, which the server's scripted response makes call a tool."""
     import ray
     from transformers import AutoTokenizer
 

@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 
 from verl_compat import AgentLoop, AgentOutput, register_agent_loop
-from verl_compat.agent_loop import chat, shipping, with_agent_loops
+from verl_compat.agent_loop import base, shipping, with_agent_loops
 from verl_compat.agent_loop.output import to_native
 from verl_compat.config import build
 from verl_compat.errors import ConfigError, VerlCompatWarning
@@ -71,16 +71,16 @@ def tokenizer(tiny_job):
 def test_a_later_turn_is_rendered_without_the_preamble(tokenizer):
     tokenizer.chat_template = "System, {{ mood }}." + tokenizer.chat_template
     turn, text = [{"role": "tool", "content": "é"}], "<|im_start|>tool\né<|im_end|>\n<|im_start|>assistant\n"
-    assert chat.render(tokenizer, turn, False, mood="calm") == "System, calm." + text
-    assert chat.render(tokenizer, turn, True, mood="calm") == text
+    assert base.render(tokenizer, turn, False, mood="calm") == "System, calm." + text
+    assert base.render(tokenizer, turn, True, mood="calm") == text
 
     with pytest.raises(ValueError, match="text only"):
-        chat.render(tokenizer, [{"role": "user", "content": [{"type": "image"}]}], False)
+        base.render(tokenizer, [{"role": "user", "content": [{"type": "image"}]}], False)
     with pytest.raises(TypeError, match="list of messages"):
-        chat.render(tokenizer, "Hello", False)
+        base.render(tokenizer, "Hello", False)
     tokenizer.chat_template = "{{ messages | length }}"
     with pytest.raises(ValueError, match="rewrites earlier turns"):
-        chat.render(tokenizer, turn, True)
+        base.render(tokenizer, turn, True)
 
 
 @once

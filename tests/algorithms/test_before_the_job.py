@@ -8,8 +8,8 @@ from omegaconf import OmegaConf
 import verl_compat
 from verl_compat import AlgorithmError, ConfigError, Trainer
 from verl_compat.config import build
+from verl_compat.trainer.algorithm import GroupFilter
 from verl_compat.trainer.data import Data
-from verl_compat.trainer.groups import GroupFilter
 
 pytestmark = pytest.mark.verl
 ROW = {"prompt": [{"role": "user", "content": "Hi"}], "data_source": "mine", "reward_model": {"ground_truth": 1}}
@@ -90,8 +90,8 @@ def test_each_kind_of_dataset_gives_verl_the_same_rows(kind, tiny_job):
     import datasets
     import torch
 
-    from verl_compat.native import choices
-    from verl_compat.native.datasets import _as_verls
+    from verl_compat.installed import choices
+    from verl_compat.trainer.data import _as_verl
 
     rows = [ROW, {**ROW, "prompt": [{"role": "user", "content": "long " * 99}]}, *[ROW] * 3]
     given = {"list": list, "Hugging Face": datasets.Dataset.from_list}.get(
@@ -100,7 +100,7 @@ def test_each_kind_of_dataset_gives_verl_the_same_rows(kind, tiny_job):
     config = tiny_job("data.filter_overlong_prompts=true")
     data = Data(config, "colocated", train_dataset=given(rows), sampler=range(5))
 
-    dataset = _as_verls(data.rows_for(config.data.train_files), config.data, *choices.tokenizer_and_processor(config))
+    dataset = _as_verl(data.rows_for(config.data.train_files), config.data, *choices.tokenizer_and_processor(config))
 
     read = [dataset[place] for place in [*range(len(dataset)), 0]]
     assert [row["extra_info"]["index"] for row in read] == [0, 2, 3, 4, 0]
@@ -110,7 +110,7 @@ def test_each_kind_of_dataset_gives_verl_the_same_rows(kind, tiny_job):
 
 
 def rounds_of(scores):
-    """Each round has a group of two replies for each pair of scores."""
+    """Each round has a group of two responses for each pair of scores."""
     import numpy as np
     import torch
 

@@ -26,7 +26,7 @@ def test_dapo(train):
     metrics = train("dapo.py", "trainer.total_training_steps=2")
 
     assert len((EXAMPLES / "dapo.py").read_text().splitlines()) < 80
-    # Every group that was kept has a right reply and a wrong one, so each has advantages.
+    # Every group that was kept has a right response and a wrong one, so each has advantages.
     assert 0.25 <= metrics["dapo/right"] <= 0.75
     assert metrics["critic/score/min"] < -1 and metrics["actor/grad_norm"] > 0
     assert 0 <= metrics["dapo/clipped"] <= 1

@@ -11,7 +11,7 @@ from verl_compat.config import build
 
 on_verl = pytest.mark.verl
 FAULTS = {
-    "one for each reply": (lambda values: values.sum(-1), r"shape \(2,\).*of shape \(2, 3\)"),
+    "one for each response": (lambda values: values.sum(-1), r"shape \(2,\).*of shape \(2, 3\)"),
     "a mean": (lambda values: values.mean(), r"shape \(\)"),
     "nothing": (lambda values: None, "a NoneType"),
     "nan": (lambda values: values * float("nan"), "NaN or infinity for 2 of 2"),
@@ -96,8 +96,8 @@ def test_a_batch_reward_takes_the_place_of_the_earlier_score(batch):
 @pytest.mark.parametrize(
     ("result", "message"),
     [
-        ([1.0], "1 scores for 2 replies"),
-        (1.0, "one score for each reply"),
+        ([1.0], "1 scores for 2 responses"),
+        (1.0, "one score for each response"),
         ([1.0, None], "None for row 8 .* of sums"),
         ([float("inf"), 1], "inf for row 7"),
         ([{"acc": 1}, 1], "under 'score'"),

@@ -120,7 +120,7 @@ def test_it_takes_the_same_first_step_on_every_release(job, tmp_path):
 
 
 @pytest.mark.sampled("0.9.1")
-def test_verls_own_grpo_gives_those_numbers(job, tmp_path):
+def test_verl_own_grpo_gives_those_numbers(job, tmp_path):
     class OneStep(Mine):
         def on_batch(self, step, batch):
             self.stop()

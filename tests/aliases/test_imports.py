@@ -18,7 +18,7 @@ from verl_compat import UnavailableError, aliases
 from verl_compat.aliases.resolve import is_known, resolves_on
 from verl_compat.catalog import RELEASES
 from verl_compat.catalog.stored import api
-from verl_compat.native import probes
+from verl_compat.installed import lookup
 
 pytestmark = [pytest.mark.verl, pytest.mark.usefixtures("installed")]
 TESTS = Path(__file__).parents[1]
@@ -36,7 +36,7 @@ def test_each_import_of_real_projects_gives_its_stand_in_or_says_where_it_is():
     for line in (TESTS / "data/imports.tsv").read_text().splitlines():
         module, name, releases = line.split("\t")
         path = f"{module}:{name}"
-        if not name or probes.exists(path) or re.search("vllm|sglang|megatron|veomni", module):
+        if not name or lookup.exists(path) or re.search("vllm|sglang|megatron|veomni", module):
             continue  # verl's own, or in a module that needs an engine
         if api(verl_compat.detect().release).find(path):
             continue  # a checkout from just before the release that brought the name
@@ -72,7 +72,7 @@ def test_the_example_resolves_both_spellings(capsys):
     ],
 )
 def test_another_contract_is_refused_with_what_to_use(module, name, last, advice):
-    verl, is_there = verl_compat.detect(), probes.exists(f"{module}:{name}")
+    verl, is_there = verl_compat.detect(), lookup.exists(f"{module}:{name}")
     assert verl.version.is_devrelease or is_there == (RELEASES.index(verl.release) <= RELEASES.index(last))
     if not is_there:
         with pytest.raises(UnavailableError, match=f"It is in .* to {last}.*{advice}"):
@@ -92,7 +92,7 @@ def test_each_path_keeps_its_own_contract():
         assert holder.getsockname()[1] == port
     assert from_import("verl.utils.net_utils", "get_free_port")("127.0.0.1")[1] is None
     assert hasattr(from_import("verl.trainer.main_ppo_v0", "TaskRunner"), "remote")
-    if not probes.exists("verl.trainer.main_ppo:TaskRunner"):
+    if not lookup.exists("verl.trainer.main_ppo:TaskRunner"):
         assert from_import("verl.trainer.main_ppo", "TaskRunner") is verl_compat.TaskRunner
 
 
@@ -111,7 +111,7 @@ def test_a_moved_module_is_the_real_one():
     assert tools[0] is tools[1]
 
 
-def test_a_patch_through_the_old_path_reaches_verls_callers():
+def test_a_patch_through_the_old_path_reaches_verl_callers():
     score = importlib.import_module(NEW_MATH).compute_score
     with mock.patch(f"{OLD_MATH}.is_equiv", return_value=True):
         assert score(r"\boxed{1}", "2") == 1
@@ -139,7 +139,7 @@ def test_reload_runs_the_real_module_again():
 
 
 def test_probes_and_typos_get_pythons_usual_answers():
-    assert (importlib.util.find_spec("verl.interactions") is not None) == probes.exists("verl.interactions")
+    assert (importlib.util.find_spec("verl.interactions") is not None) == lookup.exists("verl.interactions")
     assert not hasattr(importlib.import_module("verl.protocol"), "DataPorto")
     with pytest.raises(ModuleNotFoundError) as caught:
         importlib.import_module("verl.no_such_module")
@@ -205,7 +205,7 @@ def test_recipe_paths_reach_the_package():
 
 
 def test_a_checkouts_recipe_stands_in_for_the_package():
-    if not probes.exists("recipe.fully_async_policy"):
+    if not lookup.exists("recipe.fully_async_policy"):
         pytest.skip("needs VERL_CHECKOUT to name a checkout of 0.6.1 or 0.7.0")
     for module, name in [("ray_trainer", "FullyAsyncRayPPOTrainer"), ("message_queue", "MessageQueueClient")]:
         found = from_import(f"verl.experimental.fully_async_policy.{module}", name)
@@ -217,7 +217,7 @@ def test_our_own_patches_can_ask_whether_verl_has_a_name(installed):
     from verl.trainer.ppo import reward
 
     missing = "compute_reward" if "extract_reward" in vars(reward) else "extract_reward"
-    patch = {"__name__": "verl_compat.native.some_patch", "reward": reward}
+    patch = {"__name__": "verl_compat.workers.some_patch", "reward": reward}
     assert eval(f"getattr(reward, {missing!r}, None)", patch) is None
     with pytest.raises(ImportError):
         getattr(reward, missing, None)

@@ -74,7 +74,7 @@ def test_the_old_helpers_work_for_a_subclass_that_skips_the_constructor(old_trai
     assert len((tmp_path / "7.jsonl").read_text().splitlines()) == 2
 
 
-def test_the_manager_is_verls_own_or_names_its_replacements():
+def test_the_manager_is_verl_own_or_names_its_replacements():
     from verl.experimental.fully_async_policy.agent_loop import FullyAsyncAgentLoopManager
 
     assert FullyAsyncAgentLoopManager is not verl_compat.AgentLoopManager

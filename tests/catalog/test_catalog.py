@@ -3,11 +3,19 @@ from pathlib import Path
 import pytest
 
 from verl_compat import ConfigError
-from verl_compat.catalog import KNOWN_RELEASES, RELEASES, generations, history, parse_release, span, verdicts
+from verl_compat.catalog import (
+    KNOWN_RELEASES,
+    RELEASES,
+    decisions,
+    history,
+    parse_release,
+    releases as catalog_releases,
+    span,
+)
 from verl_compat.catalog.releases import DATA, pins_file, read_ranges, write_ranges
 from verl_compat.catalog.stable_names import STABLE_NAMES
 from verl_compat.catalog.stored import api
-from verl_compat.native import traits
+from verl_compat.installed import traits
 
 # What twelve public projects import from verl, and the releases on which each import resolves.
 IMPORTS = [line.split("\t") for line in (Path(__file__).parents[1] / "data/imports.tsv").read_text().splitlines()]
@@ -21,25 +29,25 @@ def test_the_data_is_what_the_wheels_give():
     assert not stale, "run `nox -s catalog`"
 
 
-def test_the_verdicts_that_are_read_are_the_curated_ones():
-    from generate import verdicts_as_json
+def test_the_decisions_that_are_read_are_the_curated_ones():
+    from generate import decisions_as_json
 
-    assert (DATA / "verdicts.json").read_text("utf-8") == verdicts_as_json(), "run `nox -s catalog`"
+    assert (DATA / "decisions.json").read_text("utf-8") == decisions_as_json(), "run `nox -s catalog`"
 
 
-def test_everything_that_went_away_has_a_verdict():
-    assert len(list(verdicts.departures())) > 500
-    assert verdicts.without_verdict() == []
+def test_everything_that_went_away_has_a_decision():
+    assert len(list(decisions.departures())) > 500
+    assert decisions.without_decision() == []
 
 
 def test_a_departure_with_no_row_is_noticed(monkeypatch):
-    rows = {key: row for key, row in verdicts.rows().items() if row.path != "verl.interactions"}
-    monkeypatch.setattr(verdicts, "rows", lambda: rows)
-    assert ("0.8.0", "verl.interactions.base:BaseInteraction") in verdicts.without_verdict()
+    rows = {key: row for key, row in decisions.rows().items() if row.path != "verl.interactions"}
+    monkeypatch.setattr(decisions, "rows", lambda: rows)
+    assert ("0.8.0", "verl.interactions.base:BaseInteraction") in decisions.without_decision()
 
 
-def test_verdicts_speak_of_things_that_exist():
-    for row in verdicts.rows().values():
+def test_decisions_speak_of_things_that_exist():
+    for row in decisions.rows().values():
         assert api(KNOWN_RELEASES[KNOWN_RELEASES.index(row.release) - 1]).find(row.path), row
         assert row.successor is None or api(row.release).find(row.successor), row
         assert row.kind == "identical" or row.note, row
@@ -95,12 +103,12 @@ def test_ranges(ranges, releases):
 @pytest.mark.parametrize("name", ["LEGACY_WORKERS", "ENGINE_WORKERS", "REWARD_SECTION"])
 def test_a_generation_has_the_releases_that_have_its_probe(name):
     probe = getattr(traits, name).probe
-    assert read_ranges(getattr(generations, name)) == set(history.releases_with(probe))
+    assert read_ranges(getattr(catalog_releases, name)) == set(history.releases_with(probe))
 
 
 def test_aliases_lead_to_stable_names_or_paths():
-    assert set(verdicts.SAME_CONTRACT.values()) <= STABLE_NAMES.keys()
-    assert all(":" in place for places in verdicts.ALIASES.values() for place in places)
+    assert set(decisions.SAME_CONTRACT.values()) <= STABLE_NAMES.keys()
+    assert all(":" in place for places in decisions.ALIASES.values() for place in places)
 
 
 def test_releases_in_words():

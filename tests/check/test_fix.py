@@ -9,18 +9,18 @@ from hypothesis import HealthCheck, given, settings, strategies
 
 MAIN = "from verl.trainer.main_ppo import"
 BROKEN = f"{MAIN} TaskRunner\n"
-MENDED = "from verl_compat import TaskRunner\n"
+FIXED = "from verl_compat import TaskRunner\n"
 
 
 @pytest.mark.parametrize(
     ("old", "new"),
     [
         (f"{MAIN} TaskRunner as T  # noqa", "from verl_compat import TaskRunner as T  # noqa"),
-        (f"{MAIN} TaskRunner, main  # noqa\n", f"{MAIN} main  # noqa\n{MENDED}"),
-        (f"def f():\n\t{MAIN} main, TaskRunner", f"def f():\n\t{MAIN} main\n\t{MENDED.strip()}"),
-        (f"if x: {MAIN} main, TaskRunner; y = 1\n", f"if x: {MAIN} main; {MENDED.strip()}; y = 1\n"),
-        (f"{MAIN} (\n    TaskRunner,\n    main,  # ours\n)\n", f"{MAIN} (\n    main,  # ours\n)\n{MENDED}"),
-        (f"{MAIN} (\n    main,\n    TaskRunner,  # why\n)\n", f"{MAIN} (\n    main,\n    # why\n)\n{MENDED}"),
+        (f"{MAIN} TaskRunner, main  # noqa\n", f"{MAIN} main  # noqa\n{FIXED}"),
+        (f"def f():\n\t{MAIN} main, TaskRunner", f"def f():\n\t{MAIN} main\n\t{FIXED.strip()}"),
+        (f"if x: {MAIN} main, TaskRunner; y = 1\n", f"if x: {MAIN} main; {FIXED.strip()}; y = 1\n"),
+        (f"{MAIN} (\n    TaskRunner,\n    main,  # ours\n)\n", f"{MAIN} (\n    main,  # ours\n)\n{FIXED}"),
+        (f"{MAIN} (\n    main,\n    TaskRunner,  # why\n)\n", f"{MAIN} (\n    main,\n    # why\n)\n{FIXED}"),
         (
             f"{MAIN} (\n    TaskRunner,  # a\n    create_rl_dataset,\n)\n",
             "from verl_compat import (\n    TaskRunner,  # a\n    create_rl_dataset,\n)\n",
@@ -88,7 +88,7 @@ def test_leaves(project, code, options):
 def test_keeps_encoding_and_line_ends(project, start, newline, encoding):
     old, new = (
         f"{start}# café\n{text}x = 1".replace("\n", newline).encode(encoding)
-        for text in (f"{MAIN} main, TaskRunner\n", f"{MAIN} main\n{MENDED}")
+        for text in (f"{MAIN} main, TaskRunner\n", f"{MAIN} main\n{FIXED}")
     )
     assert project.fixed("a.py", old) == new
 
@@ -133,7 +133,7 @@ def test_keeps_the_mode_and_the_link(project):
     (project.root / "link.py").symlink_to(file)
     assert project.run("fix").exit_code == 0
     assert (project.root / "link.py").is_symlink()
-    assert (file.read_text(), file.stat().st_mode & 0o777) == (MENDED, 0o750)
+    assert (file.read_text(), file.stat().st_mode & 0o777) == (FIXED, 0o750)
 
 
 def test_a_write_that_fails_leaves_the_file_whole(project, monkeypatch):
@@ -153,4 +153,4 @@ def test_a_read_only_file_stays_and_the_rest_are_fixed(project):
     locked, other = project.write("a.py", BROKEN), project.write("b.py", BROKEN)
     locked.chmod(0o444)
     assert "Cannot write a.py: it is read-only" in project.run("fix").stdout
-    assert (locked.read_text(), other.read_text()) == (BROKEN, MENDED)
+    assert (locked.read_text(), other.read_text()) == (BROKEN, FIXED)

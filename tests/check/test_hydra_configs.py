@@ -69,7 +69,7 @@ def test_a_search_path_that_needs_a_checkout(project):
     assert project.fixed("job.yaml", text) == EXTENDS
 
 
-def test_a_file_of_verls_that_a_defaults_list_names(project):
+def test_a_file_of_verl_that_a_defaults_list_names(project):
     text = "defaults:\n  - _self_\n  - reward_model@reward_model: megatron_reward_model\n# for verl"
     assert project.check("job.yaml", text) == [(3, "missing-config", "0.7.1 to 0.9.1")]
     assert project.check("job.yaml", "defaults: [ppo_trainer, elsewhere]") == [(1, "unchecked", "")]

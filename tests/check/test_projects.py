@@ -12,7 +12,7 @@ import yaml
 
 from verl_compat.catalog import span
 from verl_compat.check.files import MAX_BYTES
-from verl_compat.check.rules import SEVERITIES
+from verl_compat.check.findings import SEVERITIES
 
 ROOT = Path(__file__).parents[2]
 ALWAYS = "import verl.nowhere\n"

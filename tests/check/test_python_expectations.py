@@ -2,7 +2,7 @@
 
 import pytest
 
-from verl_compat.check.python.transformers_calls import GONE_METHODS, GONE_NAMES
+from verl_compat.catalog.decisions import GONE_METHODS, GONE_NAMES
 
 LOSS = """
 from verl.trainer.ppo import core_algos

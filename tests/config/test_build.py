@@ -7,10 +7,10 @@ import verl_compat
 from verl_compat import ConfigError, VerlCompatWarning
 from verl_compat.catalog import KNOWN_RELEASES, config_keys
 from verl_compat.config import build, refuse_losses, translate_overrides
+from verl_compat.config.decisions import VALUES
 from verl_compat.config.schema import Schema
 from verl_compat.config.tree import flatten, lineage, nest
-from verl_compat.config.verdicts import VALUES
-from verl_compat.native import probes
+from verl_compat.installed import lookup
 
 pytestmark = [pytest.mark.verl, pytest.mark.usefixtures("quiet")]
 
@@ -29,10 +29,10 @@ def hydra_compose(overrides=(), name="ppo_trainer"):
 
 
 def has_engine_workers_only():
-    return not probes.exists("verl.workers.fsdp_workers")
+    return not lookup.exists("verl.workers.fsdp_workers")
 
 
-def test_with_no_settings_it_is_verls_own_config():
+def test_with_no_settings_it_is_verl_own_config():
     result = build()
     assert OmegaConf.to_container(result.config) == OmegaConf.to_container(hydra_compose())
     assert result.changes == [] and OmegaConf.is_struct(result.config)
@@ -58,7 +58,7 @@ def test_it_works_inside_a_program_that_uses_hydra(tmp_path):
 
 
 @pytest.mark.parametrize("section", ["custom_reward_function", "reward.custom_reward_function"])
-def test_verls_loader_returns_the_users_reward_function(tmp_path, section):
+def test_verl_loader_returns_the_users_reward_function(tmp_path, section):
     from verl.trainer.ppo.reward import get_custom_reward_fn
 
     (tmp_path / "reward.py").write_text("def compute_score(bonus):\n    return 40 + bonus\n")
@@ -87,11 +87,11 @@ def test_a_whole_copy_of_another_releases_config_instantiates(source, variant, i
 
 
 @each_generation
-def test_a_stale_copy_gets_the_keys_that_verls_optimizer_builder_reads():
+def test_a_stale_copy_gets_the_keys_that_verl_optimizer_builder_reads():
     stale = nest(config_keys.defaults("0.6.0", "fsdp"))
     assert "optimizer" not in stale["actor_rollout_ref"]["actor"]["optim"]
     optim = build(stale).config.actor_rollout_ref.actor.optim
-    if not probes.exists("verl.workers.config.optimizer:build_optimizer"):
+    if not lookup.exists("verl.workers.config.optimizer:build_optimizer"):
         pytest.skip("this release has no optimizer setting")
     import torch
     from verl.workers.config.optimizer import build_optimizer
@@ -99,14 +99,14 @@ def test_a_stale_copy_gets_the_keys_that_verls_optimizer_builder_reads():
     assert isinstance(build_optimizer(torch.nn.Linear(1, 1).parameters(), optim), torch.optim.AdamW)
 
 
-def test_the_verdicts_on_algorithms_match_verls_registries():
+def test_the_decisions_on_algorithms_match_verl_registries():
     from verl.trainer.ppo import core_algos
 
     registries = {"loss_mode": core_algos.POLICY_LOSS_REGISTRY, "adv_estimator": core_algos.ADV_ESTIMATOR_REGISTRY}
     schema = Schema(verl_compat.detect().release)
-    for verdict in VALUES:
-        if registry := registries.get(verdict.key.rpartition(".")[2]):
-            assert {value in registry for value in verdict.values} == {schema.meets(verdict.works)}, verdict
+    for decision in VALUES:
+        if registry := registries.get(decision.key.rpartition(".")[2]):
+            assert {value in registry for value in decision.values} == {schema.meets(decision.works)}, decision
 
 
 @pytest.mark.parametrize("key", ["grad_clip", "optim.clip_grad"])
@@ -125,7 +125,7 @@ def test_the_clip_reaches_both_generations_of_workers(key, instantiate_sections)
     ],
 )
 def test_verl_rejects_the_same_tokens(settings):
-    if not probes.exists("verl.trainer.ppo.rollout_corr_helper"):
+    if not lookup.exists("verl.trainer.ppo.rollout_corr_helper"):
         with pytest.raises(ConfigError, match="rollout_rs"):
             build({"algorithm": {"rollout_correction": settings}}, strict=True)
         return
@@ -139,7 +139,7 @@ def test_verl_rejects_the_same_tokens(settings):
     assert mask.tolist() == [[0, 1, 1, 0]]
 
 
-def test_a_change_of_meaning_is_reported_exactly_where_verls_loss_differs():
+def test_a_change_of_meaning_is_reported_exactly_where_verl_loss_differs():
     import torch
     from verl.trainer.ppo.core_algos import agg_loss
 
@@ -183,7 +183,7 @@ def test_async_keys_bring_no_others_unless_the_fully_async_config_is_asked_for()
 
 
 @once
-def test_a_key_that_verls_dataclass_would_reject_is_a_loss(instantiate_sections):
+def test_a_key_that_verl_dataclass_would_reject_is_a_loss(instantiate_sections):
     with pytest.warns(VerlCompatWarning, match=f"{ROLLOUT}.temprature is rejected"):
         config = build(overrides=[*NEEDED, f"{ROLLOUT}.temprature=0.5"], strict=False).config
     assert instantiate_sections(config)["rollout"].temperature == 1.0

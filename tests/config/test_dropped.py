@@ -113,7 +113,7 @@ def test_the_side_of_a_tool_response_is_converted(source, target, side):
 
 @pytest.mark.verl
 @pytest.mark.sampled("0.7.1", "0.8.0")
-def test_verls_tool_loop_keeps_the_same_end_of_a_tool_response():
+def test_verl_tool_loop_keeps_the_same_end_of_a_tool_response():
     import asyncio
     from types import SimpleNamespace
 

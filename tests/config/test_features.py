@@ -55,7 +55,7 @@ def test_a_config_whose_tools_no_row_would_call_is_refused(tmp_path):
 
 @pytest.mark.verl
 @pytest.mark.sampled("0.6.0", "0.7.0", "0.9.1")
-def test_verls_dapo_manager_gets_the_overlong_penalty():
+def test_verl_dapo_manager_gets_the_overlong_penalty():
     config = build(
         None, ["reward_model.reward_manager=dapo", PENALTY, "data.max_response_length=9"], strict=True
     ).config

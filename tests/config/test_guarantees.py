@@ -9,15 +9,15 @@ from hypothesis import HealthCheck, assume, given, settings, strategies as st
 from verl_compat import ConfigError
 from verl_compat.catalog import KNOWN_RELEASES, RELEASES, config_keys
 from verl_compat.config import translate, translate_overrides
+from verl_compat.config.decisions import CONVERTED
+from verl_compat.config.dropped import is_switched_off
 from verl_compat.config.interpolation import resolve
 from verl_compat.config.moves import home, spellings
 from verl_compat.config.overrides import _spell, parse_overrides
 from verl_compat.config.schema import Schema
 from verl_compat.config.state import TranslationState
-from verl_compat.config.switches import is_switched_off
 from verl_compat.config.translation import schema_for
 from verl_compat.config.tree import flatten, nest
-from verl_compat.config.verdicts import CONVERTED
 
 pytestmark = pytest.mark.filterwarnings("ignore::verl_compat.VerlCompatWarning")
 seeded = settings(

@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 from verl_compat import ConfigError, detect
 from verl_compat.config import build, refuse_losses
 from verl_compat_adapters.trinity import veRLConfig
-from verl_compat_adapters.trinity.mends import WRITTEN_FOR, for_installed_verl
+from verl_compat_adapters.trinity.patches import WRITTEN_FOR, for_installed_verl
 
 pytestmark = [pytest.mark.verl, pytest.mark.usefixtures("quiet")]
 

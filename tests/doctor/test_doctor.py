@@ -1,4 +1,4 @@
-"""doctor on real verl, with packages taken away. `nox -s plain_install` mends the real broken installs."""
+"""doctor on real verl, with packages taken away. `nox -s plain_install` fixes the real broken installs."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import verl_compat
-from verl_compat.doctor.trial import try_imports
+from verl_compat.doctor.needs import try_imports
 
 UNDECLARED = {"cachetools", "fastapi", "openai", "transfer_queue", "uvicorn"}
 
@@ -33,7 +33,7 @@ def packages_without(folder, names):
     return [folder, Path(verl_compat.__file__).parents[1]]
 
 
-def mended_by(report):
+def fixed_by(report):
     return set(shlex.split(report["fix"])[4:])
 
 
@@ -87,7 +87,7 @@ def test_every_fault_is_named_at_once(tmp_path):
     expected |= {"openai"} if release == "0.6.1" else set()
     expected |= {"fastapi", "uvicorn"} if release >= "0.8" else set()
     result = doctor("--json", path=path)
-    assert (result.returncode, mended_by(json.loads(result.stdout))) == (1, expected)
+    assert (result.returncode, fixed_by(json.loads(result.stdout))) == (1, expected)
 
 
 @pytest.mark.verl

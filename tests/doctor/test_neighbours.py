@@ -1,4 +1,4 @@
-"""doctor's verdicts on verl's neighbours. The packages are small stand-ins, of which only the files are read."""
+"""doctor's decisions on verl's neighbours. The packages are small stand-ins, of which only the files are read."""
 
 import json
 import shlex
@@ -80,7 +80,7 @@ def test_a_move_names_the_packages_that_verl_does_not_declare(site):
 
 
 @pytest.mark.parametrize(
-    ("package", "version", "broken", "mend"),
+    ("package", "version", "broken", "fix"),
     [
         ("trl", "0.29.0", RELEASES[:4], "trl<0.29"),
         ("trl", "1.13.0", RELEASES, "trl<"),
@@ -95,12 +95,12 @@ def test_a_move_names_the_packages_that_verl_does_not_declare(site):
         ("ray", "2.40.0", RELEASES, "ray>=2.41.0"),
     ],
 )
-def test_known_breaks_are_faults_on_their_releases_alone(site, package, version, broken, mend):
+def test_known_breaks_are_faults_on_their_releases_alone(site, package, version, broken, fix):
     site.add(package, version)
     for release in RELEASES[:7]:
         problems, _, install = site.move_to(release)
         assert [problem.split()[0] for problem in problems] == [package] * (release in broken), release
-        assert release not in broken or any(argument.startswith(mend) for argument in install)
+        assert release not in broken or any(argument.startswith(fix) for argument in install)
 
 
 @pytest.mark.parametrize(("package", "version"), [("trl", "0.27.0"), ("vllm", "0.17.0"), ("tensordict", "0.11.0")])

@@ -112,7 +112,7 @@ def test_requests_of_one_conversation_run_side_by_side_and_the_prefix_cache_can_
         return await asyncio.wait_for(asyncio.gather(*requests), 60)
 
     with Rollout.create(job(f"{ROLLOUT}.enable_prefix_caching=false")) as rollout:
-        assert all(reply.token_ids for reply in asyncio.run(ask(rollout.client)))
+        assert all(response.token_ids for response in asyncio.run(ask(rollout.client)))
         server = ray.get_actor("vllm_server_0_0")
         caches = server.__ray_call__.remote(lambda server: server.engine.vllm_config.cache_config.enable_prefix_caching)
         assert ray.get(caches) is False

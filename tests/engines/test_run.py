@@ -65,7 +65,7 @@ def test_lora_merged_and_under_megatrons_keys(train, job):
     config = job(f"{ACTOR}.use_kl_loss=true")
     if verl_compat.detect().release in ("0.6.0", "0.6.1", "0.7.0"):
         pytest.skip("this release has no lora.merge")
-    verl_compat.trainer.settings.put(config, f"{MODEL}.lora", {"rank": 8, "merge": True})
+    verl_compat.job_config.modes.put(config, f"{MODEL}.lora", {"rank": 8, "merge": True})
     # Were all the weights trained, the actor would equal itself without an adapter, or have none to turn off.
     assert train(config)[-1]["actor/kl_loss"] > 1e-3
 
@@ -138,7 +138,7 @@ def test_a_reward_model_on_its_own_pool(train, job, tmp_path, mode):
         keys |= {"strategy": "fsdp2", "micro_batch_size_per_gpu": 4, "model.input_tokenizer": None}
     settings = [f"reward_model.{key}={json.dumps(value)}" for key, value in keys.items()]
     steps = train(job(TWO_STEPS, "custom_reward_function.path=null", *settings), mode)
-    # A model that sleeps has no weights, and gives every reply the same score. Probabilities differ by under 1.
+    # A model that sleeps has no weights, and gives every response the same score. Probabilities differ by under 1.
     for step in steps:
         assert step["critic/score/max"] > step["critic/score/min"] + 1
 

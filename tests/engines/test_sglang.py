@@ -42,7 +42,7 @@ def test_servers_that_never_sleep(train, tiny_job):
 
 
 def test_lora_where_sglang_gets_no_adapter(train, tiny_job):
-    from verl_compat.native import traits
+    from verl_compat.installed import traits
 
     if traits.SGLANG_SERVES_ADAPTERS:
         pytest.skip("this release gives SGLang the adapter, and the stand-in serves none")

@@ -4,7 +4,7 @@ import re
 
 from maths_settings import ACTOR, BASE, NOT_TRIED, TRIALS
 from verl_compat.catalog import RELEASES, config_keys
-from verl_compat.testing.parity.job import OVERRIDES
+from verl_compat.testing.parity.recording import OVERRIDES
 
 
 def test_each_key_of_a_trained_section_is_tried_or_has_a_reason():

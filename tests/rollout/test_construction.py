@@ -76,7 +76,7 @@ def test_a_failed_start_leaves_nothing_behind(cpu_cluster, tiny_job):
 
 
 def reward_model_job(tiny_job, folder, own_pool, *more):
-    """A job whose reward model gives every reply 2.5."""
+    """A job whose reward model gives every response 2.5."""
     import torch
     from transformers import AutoModelForTokenClassification, AutoTokenizer
 

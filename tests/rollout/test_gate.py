@@ -1,7 +1,6 @@
 import threading
 
-from verl_compat.rollout.gate import Gate
-from verl_compat.rollout.threads import in_new_thread
+from verl_compat.rollout.threads import Gate, in_new_thread
 
 
 def test_being_alone_waits_for_batches_in_flight_and_goes_before_new_ones():

@@ -56,9 +56,9 @@ class ToolUser(verl_compat.AgentLoop):
 )
 def job(request, shared_cluster, tmp_path_factory):
     from verl_compat.agent_loop.registry import LOOPS
-    from verl_compat.native import probes
+    from verl_compat.installed import lookup
 
-    both_kinds = probes.exists("verl.workers.fsdp_workers") and probes.exists("verl.workers.engine_workers")
+    both_kinds = lookup.exists("verl.workers.fsdp_workers") and lookup.exists("verl.workers.engine_workers")
     if ENGINE in request.param and not both_kinds:
         pytest.skip("only 0.7 has a choice of workers")
     cluster = shared_cluster.get(gpus=4)
@@ -247,12 +247,12 @@ def test_no_method_depends_on_its_caller(job):
         await asyncio.sleep(0.01)
         # A sync that cut in would find the servers busy, or leave a request to meet a sleeping one.
         assert job.rollout.sync_weights(0) is None
-        reply = await job.rollout.client.generate("one", prompt_ids=[1, 2], sampling_params={"temperature": 0})
-        return [blocked, *await in_flight], reply
+        response = await job.rollout.client.generate("one", prompt_ids=[1, 2], sampling_params={"temperature": 0})
+        return [blocked, *await in_flight], response
 
-    batches, reply = asyncio.run(main())
+    batches, response = asyncio.run(main())
     assert [len(batch) for batch in batches] == [2, 2, 2]
-    assert reply.token_ids
+    assert response.token_ids
     assert "priority" not in prompts.non_tensor_batch
 
 

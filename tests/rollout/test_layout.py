@@ -3,7 +3,7 @@
 import pytest
 
 from verl_compat import ConfigError
-from verl_compat.native.rollout import layout
+from verl_compat.rollout import layout
 
 ROLLOUT = "actor_rollout_ref.rollout"
 TRAINER = {"trainer.nnodes": 3, "trainer.n_gpus_per_node": 4}

@@ -9,11 +9,11 @@ from functools import cache
 import pytest
 from omegaconf import OmegaConf
 
-from verl_compat import detection
 from verl_compat.catalog import config_keys
 from verl_compat.catalog.releases import KNOWN_RELEASES, read_ranges
 from verl_compat.config.tree import nest
-from verl_compat.native.traits import State, Trait
+from verl_compat.installed import detection
+from verl_compat.installed.traits import State, Trait
 
 
 @cache

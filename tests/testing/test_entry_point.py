@@ -18,12 +18,12 @@ import verl_compat
 class Short(verl_compat.AgentLoop):
     async def run(self, sampling_params, **row):
         prompt = await self.apply_chat_template(row["raw_prompt"])
-        reply = await self.generate(prompt, {**sampling_params, "max_tokens": 5})
+        response = await self.generate(prompt, {**sampling_params, "max_tokens": 5})
         return verl_compat.AgentOutput(
             prompt_ids=prompt,
-            response_ids=reply.token_ids,
-            response_mask=[1] * len(reply.token_ids),
-            response_logprobs=reply.log_probs,
+            response_ids=response.token_ids,
+            response_mask=[1] * len(response.token_ids),
+            response_logprobs=response.log_probs,
         )
 """
 GAP = "training/rollout_probs_diff_max"
@@ -53,7 +53,7 @@ def test_plain_workers_load_the_backend_and_the_users_modules(shared_cluster, tm
 
 
 @pytest.mark.full
-def test_a_dropped_sync_shows_in_verls_own_metric(cpu_cluster, tmp_path):
+def test_a_dropped_sync_shows_in_verl_own_metric(cpu_cluster, tmp_path):
     (folder := tmp_path / "a job, é").mkdir()
     metric = train(
         folder,

@@ -23,30 +23,32 @@ def new_server(tiny_job):
     return new
 
 
-def replies(server, prompts, **params):
+def responses(server, prompts, **params):
     async def ask():
         return await asyncio.gather(*(server.generate("id", prompt, {**PARAMS, **params}) for prompt in prompts))
 
-    return [reply.token_ids for reply in asyncio.run(ask())]
+    return [response.token_ids for response in asyncio.run(ask())]
 
 
 def test_samples_differ_and_do_not_depend_on_the_order_of_arrival(new_server):
-    a1, a2, b = replies(new_server(), [[1], [1], [2]])
+    a1, a2, b = responses(new_server(), [[1], [1], [2]])
     assert a1 != a2
-    assert replies(new_server(), [[2], [1], [1]]) == [b, a1, a2]
+    assert responses(new_server(), [[2], [1], [1]]) == [b, a1, a2]
     server = new_server()
     assert (
-        replies(server, [[1]], top_k=1) == replies(server, [[1]], top_p=1e-6) == replies(server, [[1]], temperature=0)
+        responses(server, [[1]], top_k=1)
+        == responses(server, [[1]], top_p=1e-6)
+        == responses(server, [[1]], temperature=0)
     )
 
 
-def test_a_scripted_reply_answers_only_the_last_message(new_server):
+def test_a_scripted_response_answers_only_the_last_message(new_server):
     server = new_server()
     server.configure(replies={"add": "<tool_call>"})
     asked = [{"role": "user", "content": "add"}]
     chats = [asked, [*asked, {"role": "tool", "content": "3"}]]
     texts = [server.tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True) for chat in chats]
-    scripted, free = map(server.tokenizer.decode, replies(server, map(server.tokenizer.encode, texts)))
+    scripted, free = map(server.tokenizer.decode, responses(server, map(server.tokenizer.encode, texts)))
     assert scripted == "<tool_call><|im_end|>" != free
 
 
@@ -89,7 +91,7 @@ def test_sleep_loses_the_weights_and_forgives_no_misuse(new_server):
     with pytest.raises(RuntimeError, match="already awake"):
         asyncio.run(server.wake_up())
     asyncio.run(server.sleep())
-    for misuse in (lambda: asyncio.run(server.sleep()), lambda: replies(server, [[1]])):
+    for misuse in (lambda: asyncio.run(server.sleep()), lambda: responses(server, [[1]])):
         with pytest.raises(RuntimeError, match="asleep"):
             misuse()
     with pytest.raises(RuntimeError, match="asleep"):

@@ -31,7 +31,7 @@ class CutInTheMiddle(verl_compat.Trainer):
 
 
 @pytest.mark.sampled("0.6.1")
-def test_verls_own_defaults_train(cpu_cluster, tiny_job):
+def test_verl_own_defaults_train(cpu_cluster, tiny_job):
     # What is left of the tiny job makes it small, or is needed on a CPU.
     kept = ("batch_size", "_length", "num_workers", "parallel_size", "n_gpus", "logger", "steps", "torch_compile")
     defaults, config = verl_compat.config.build().config, tiny_job(ONE_STEP, "critic.ppo_mini_batch_size=4")
@@ -77,12 +77,12 @@ def test_fully_async_runs_the_rows_own_loop(cpu_cluster, tiny_job, monkeypatch):
     class Own(verl_compat.AgentLoop):
         async def run(self, sampling_params, **row):
             prompt = await self.apply_chat_template(row["raw_prompt"])
-            reply = await self.generate(prompt, sampling_params)
+            response = await self.generate(prompt, sampling_params)
             return verl_compat.AgentOutput(
                 prompt_ids=prompt,
-                response_ids=reply.token_ids,
-                response_mask=[1] * len(reply.token_ids),
-                response_logprobs=reply.log_probs,
+                response_ids=response.token_ids,
+                response_mask=[1] * len(response.token_ids),
+                response_logprobs=response.log_probs,
                 num_turns=7,
             )
 

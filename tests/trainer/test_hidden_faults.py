@@ -9,7 +9,7 @@ pytestmark = [pytest.mark.cluster]
 
 @pytest.mark.sampled("0.6.1", "0.7.1", "0.9.1")
 @pytest.mark.parametrize("mode", ["colocated", pytest.param("separate", marks=pytest.mark.full)])
-def test_the_baseline_of_remax_is_the_greedy_reply(cpu_cluster, tiny_job, mode):
+def test_the_baseline_of_remax_is_the_greedy_response(cpu_cluster, tiny_job, mode):
     def reward(solution_str, **_):
         # Untrained, the model's likeliest next token is always the last one again: the prompt's line break.
         return {"score": float(solution_str == "\n" * 8), "acc": len(set(solution_str))}

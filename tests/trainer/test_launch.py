@@ -12,7 +12,7 @@ import pytest
 
 import verl_compat
 from verl_compat.agent_loop import registry as agent_loops
-from verl_compat.cluster import logs
+from verl_compat.cluster import shutdown
 
 pytestmark = pytest.mark.cluster
 
@@ -42,7 +42,7 @@ def test_losses_equal_those_of_the_stock_entry_point(cpu_cluster, tiny_job, capf
         """From the console logger, since the file logger of 0.6.0 fails on NumPy's integers."""
         train(tiny_job(*REPEATABLE, "+verl_compat.like=installed"))
         if train is main_ppo.main:
-            logs.flush()
+            shutdown.flush()
         cpu_cluster.reset()
         text = capfd.readouterr().out
         return [float(value) for key in LOSSES for value in re.findall(rf" - {key}:(?:np\.\w+\()?([-+.e\d]+)", text)]
@@ -114,12 +114,12 @@ def test_a_named_trainer_and_an_agent_loop_from_the_same_script(cpu_cluster, tin
     class TwoTokens(verl_compat.AgentLoop):
         async def run(self, sampling_params, **row):
             prompt = await self.apply_chat_template(row["raw_prompt"])
-            reply = await self.generate(prompt, {**sampling_params, "ignore_eos": True})
+            response = await self.generate(prompt, {**sampling_params, "ignore_eos": True})
             return verl_compat.AgentOutput(
                 prompt_ids=prompt,
-                response_ids=reply.token_ids[:2],
+                response_ids=response.token_ids[:2],
                 response_mask=[1, 1],
-                response_logprobs=reply.log_probs[:2],
+                response_logprobs=response.log_probs[:2],
             )
 
     @verl_compat.register_trainer("stopping")

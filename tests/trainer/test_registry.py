@@ -4,7 +4,7 @@ from importlib.metadata import EntryPoint
 import pytest
 
 from verl_compat import ConfigError, Trainer, register_trainer
-from verl_compat.trainer import registry
+from verl_compat.trainer import base
 
 
 class Installed(Trainer):
@@ -13,13 +13,13 @@ class Installed(Trainer):
 
 @pytest.fixture(autouse=True)
 def own_registry(monkeypatch):
-    monkeypatch.setattr(registry, "_registered", {})
+    monkeypatch.setattr(base, "_registered", {})
     monkeypatch.setitem(sys.modules, "installed_trainers", sys.modules[__name__])
     points = [
         EntryPoint("installed", "installed_trainers:Installed", "verl_compat.trainers"),
         EntryPoint("wrong", "installed_trainers:pytest", "verl_compat.trainers"),
     ]
-    monkeypatch.setattr(registry, "entry_points", lambda group: [p for p in points if p.group == group])
+    monkeypatch.setattr(base, "entry_points", lambda group: [p for p in points if p.group == group])
 
 
 def define(name):
@@ -34,7 +34,7 @@ def test_a_class_defined_again_replaces_itself():
     define("mine")
     again = define("mine")
 
-    assert registry.find_trainer("mine") is again
+    assert base.find_trainer("mine") is again
 
 
 @pytest.mark.parametrize("name", ["mine", "timeslice"])
@@ -46,20 +46,20 @@ def test_another_class_cannot_take_a_name(name):
 
 
 def test_entry_points_are_found():
-    assert registry.find_trainer("installed") is Installed
+    assert base.find_trainer("installed") is Installed
 
 
 def test_an_unknown_name_lists_the_known_ones():
     define("mine")
 
     with pytest.raises(ConfigError, match=r"'mien'.*fully_async, installed, mine, timeslice"):
-        registry.find_trainer("mien")
+        base.find_trainer("mien")
 
 
 def test_only_trainers_are_taken():
     with pytest.raises(TypeError, match=r"subclass of verl_compat.Trainer"):
         register_trainer("mine")(dict)
     with pytest.raises(TypeError, match=r"subclass of verl_compat.Trainer"):
-        registry.find_trainer("wrong")
+        base.find_trainer("wrong")
     with pytest.raises(TypeError, match="takes a name"):
         register_trainer(Installed)

@@ -86,12 +86,12 @@ def test_only_a_trainer_with_its_own_hook_can_veto_saves(session):
     assert (session.can_veto_saves, Session(Trainer()).can_veto_saves) == (True, False)
 
 
-def test_a_hook_can_run_an_event_loop_of_its_own_inside_verls(session, events):
+def test_a_hook_can_run_an_event_loop_of_its_own_inside_verl(session, events):
     session.trainer.on_train_begin = lambda: events.append(asyncio.run(asyncio.sleep(0, "ran")))
 
-    async def verls_loop():
+    async def verl_loop():
         loop = asyncio.get_running_loop()
         session.begin_training()
         return asyncio.get_running_loop() is loop
 
-    assert asyncio.run(verls_loop()) and events == ["ran"]
+    assert asyncio.run(verl_loop()) and events == ["ran"]

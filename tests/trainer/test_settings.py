@@ -8,8 +8,9 @@ from omegaconf import OmegaConf
 import verl_compat
 from verl_compat import ConfigError, Trainer, UnavailableError
 from verl_compat.config import build
-from verl_compat.native import probes
-from verl_compat.trainer import launch, registry, settings
+from verl_compat.installed import choices, lookup
+from verl_compat.job_config import modes
+from verl_compat.trainer import base, launch
 
 pytestmark = pytest.mark.verl
 
@@ -46,7 +47,7 @@ def test_refusals(mode, override, message):
 
 def test_fsdp_refuses_a_lora_key_that_only_megatron_has():
     config = job()
-    settings.put(config, "actor_rollout_ref.model.lora", {"rank": 8, "dropout": 0.1})
+    choices.put(config, "actor_rollout_ref.model.lora", {"rank": 8, "dropout": 0.1})
     cause = "lora.dropout does not exist" if verl_compat.detect().release < "0.7.0" else "Only Megatron reads"
     with pytest.raises(ConfigError, match=cause):
         verl_compat.run(config)
@@ -54,13 +55,13 @@ def test_fsdp_refuses_a_lora_key_that_only_megatron_has():
 
 def test_megatron_refuses_the_lora_key_of_fsdp():
     config = build(overrides=["actor_rollout_ref.rollout.name=vllm"], config_name="ppo_megatron_trainer").config
-    settings.put(config, "actor_rollout_ref.model.lora_rank", 8)
+    choices.put(config, "actor_rollout_ref.model.lora_rank", 8)
     with pytest.raises(ConfigError, match="would train all the weights"):
         verl_compat.run(config)
 
 
 def test_a_reward_model_is_refused_where_the_wheel_has_no_router():
-    if verl_compat.detect().release not in ("0.7.0", "0.7.1") or probes.exists("verl.experimental.reward_loop.router"):
+    if verl_compat.detect().release not in ("0.7.0", "0.7.1") or lookup.exists("verl.experimental.reward_loop.router"):
         pytest.skip("this verl needs no router, or has it")
     with pytest.raises(UnavailableError, match="router"):
         verl_compat.run(job("reward_model.enable=true"))
@@ -111,7 +112,7 @@ def test_the_named_trainer_is_never_dropped(monkeypatch):
     class Further(Locked):
         pass
 
-    monkeypatch.setitem(registry._registered, "locked", Locked)
+    monkeypatch.setitem(base._registered, "locked", Locked)
     config = job("+async_training.trainer_name=locked")
 
     assert launch._choose(None, config, "colocated") is Locked
@@ -124,21 +125,21 @@ def test_the_named_trainer_is_never_dropped(monkeypatch):
 
 def test_a_fully_async_step_is_the_same_batch_as_elsewhere():
     needs("fully_async")
-    config = settings.for_mode(job("data.train_batch_size=512", "+async_training.staleness_threshold=1"), "fully_async")
+    config = modes.for_mode(job("data.train_batch_size=512", "+async_training.staleness_threshold=1"), "fully_async")
 
     assert config.async_training.require_batches * config.actor_rollout_ref.actor.ppo_mini_batch_size == 512
     assert config.async_training.trigger_parameter_sync_step == 1
     assert config.rollout.total_rollout_steps is None
     with pytest.raises(ConfigError, match="whole mini-batches"):
-        settings.for_mode(job("data.train_batch_size=300"), "fully_async")
+        modes.for_mode(job("data.train_batch_size=300"), "fully_async")
     with pytest.raises(ConfigError, match="100 prompts would end the run"):
-        settings.for_mode(job("+rollout.total_rollout_steps=100", "trainer.total_training_steps=2"), "fully_async")
+        modes.for_mode(job("+rollout.total_rollout_steps=100", "trainer.total_training_steps=2"), "fully_async")
 
 
 def test_switching_to_engine_workers_keeps_the_gradient_clip():
     needs("checkpoint_engine")
     needs("legacy_workers")
-    config = settings.for_mode(job("actor_rollout_ref.actor.grad_clip=0.25"), "separate")
+    config = modes.for_mode(job("actor_rollout_ref.actor.grad_clip=0.25"), "separate")
 
     assert config.trainer.use_legacy_worker_impl == "disable"
     assert config.actor_rollout_ref.actor.optim.clip_grad == 0.25
@@ -155,7 +156,7 @@ def test_an_old_megatron_checkpoint_is_refused_where_it_cannot_load(tmp_path):
 
 
 def test_lora_under_megatron_has_a_reference_model_where_the_adapter_cannot_be_turned_off():
-    from verl_compat.native import choices
+    from verl_compat.installed import choices
 
     release = verl_compat.detect().release
     if release < "0.7.0":

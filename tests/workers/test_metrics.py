@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from verl_compat.native.workers import legacy, metrics
+from verl_compat.workers import batches, legacy
 
 
 def reported(**values):
@@ -18,9 +18,9 @@ def reported(**values):
     ],
 )
 def test_a_loss_is_the_mean_over_optimizer_steps_however_it_was_reported(output):
-    assert metrics.summary(legacy._per_step(output, "actor", "fsdp")) == {"actor/pg_loss": 2, "actor/grad_norm": 1}
+    assert batches.summary(legacy._per_step(output, "actor", "fsdp")) == {"actor/pg_loss": 2, "actor/grad_norm": 1}
 
 
 def test_custom_metrics_are_kept_and_reduced_by_name():
-    samples = metrics.samples(reported(ratio_max=[[1], [3]], ratio_min=[1, 3], ratio=[1, 3], loss=1, kl_loss=0))
-    assert metrics.summary(samples) == {"actor/ratio_max": 3, "actor/ratio_min": 1, "actor/ratio": 2}
+    samples = batches.samples(reported(ratio_max=[[1], [3]], ratio_min=[1, 3], ratio=[1, 3], loss=1, kl_loss=0))
+    assert batches.summary(samples) == {"actor/ratio_max": 3, "actor/ratio_min": 1, "actor/ratio": 2}

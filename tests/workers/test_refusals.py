@@ -5,7 +5,7 @@ import pytest
 import verl_compat
 from verl_compat.config import build
 from verl_compat.errors import ConfigError
-from verl_compat.native import probes
+from verl_compat.installed import lookup
 
 pytestmark = pytest.mark.verl
 
@@ -101,9 +101,9 @@ def test_a_reward_manager_that_agent_loops_cannot_find(job, monkeypatch, name):
 
 
 def test_the_engine_of_0_7_is_not_left_to_compute_wrong_log_probs(job):
-    from verl_compat.native.workers.engine import refuse_wrong_log_probs
+    from verl_compat.workers.engine import refuse_wrong_log_probs
 
-    if not probes.exists("verl.workers.engine_workers"):
+    if not lookup.exists("verl.workers.engine_workers"):
         pytest.skip("no engine workers")
     if verl_compat.detect().version.is_devrelease:
         pytest.skip("a checkout may lie on either side of verl's fix")

@@ -1,10 +1,7 @@
 """Agent loops that are written once and run in the workers of every release."""
 
-from verl_compat._moved import keep_released_paths
-from verl_compat.agent_loop.base import AgentLoop, Reply
+from verl_compat.agent_loop.base import AgentLoop, Response
 from verl_compat.agent_loop.output import AgentOutput
 from verl_compat.agent_loop.registry import register_agent_loop, with_agent_loops
 
-__all__ = ["AgentLoop", "AgentOutput", "Reply", "register_agent_loop", "with_agent_loops"]
-
-keep_released_paths(__path__)
+__all__ = ["AgentLoop", "AgentOutput", "Response", "register_agent_loop", "with_agent_loops"]

@@ -10,16 +10,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from verl_compat.agent_loop import chat
+from verl_compat.agent_loop import in_verl, prompts
 from verl_compat.agent_loop.output import AgentOutput
-from verl_compat.native import agent_loops, prompts
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
 
 
 @dataclass(frozen=True)
-class Reply:
+class Response:
     token_ids: list[int]
     # None unless `sampling_params` asks for them, as it does with `rollout.calculate_log_probs=true`.
     log_probs: list[float] | None
@@ -31,7 +30,7 @@ class Trajectory:
     """One row's link to the servers, and what verl wants to know about its requests."""
 
     def __init__(self, client: Any) -> None:
-        self.client = agent_loops.separate_requests(client)
+        self.client = in_verl.separate_requests(client)
         # verl sends the requests of one id to one server, which has the earlier turns in its cache.
         self.request_id = uuid.uuid4().hex
         self.metrics: dict[str, float] = {"generate_sequences": 0.0}
@@ -41,7 +40,7 @@ class Trajectory:
         start = time.perf_counter()
         output = await self.client.generate(request_id=self.request_id, **arguments)
         self.metrics["generate_sequences"] += time.perf_counter() - start
-        preempted, extra_fields = agent_loops.reply_details(output)
+        preempted, extra_fields = in_verl.response_details(output)
         if preempted is not None:
             self.metrics["num_preempted"] = self.metrics.get("num_preempted", 0) + preempted
         # As verl's own loops do: the asynchronous trainers judge a sample's staleness by these fields.
@@ -80,7 +79,7 @@ class AgentLoop(ABC):
         *,
         remove_system_prompt: bool = False,
     ) -> list[int]:
-        """The tokens of `messages`, up to where the model replies.
+        """The tokens of `messages`, up to where the model responses.
 
         With `remove_system_prompt` they continue a conversation, as a tool's result does. The first call without
         it gives the prompt, which is cut as `data.truncation` says.
@@ -89,7 +88,7 @@ class AgentLoop(ABC):
         template = self.tokenizer if self.processor is None else self.processor
 
         def encode() -> list[int]:
-            text = chat.render(template, messages, remove_system_prompt, **options)
+            text = render(template, messages, remove_system_prompt, **options)
             return self.tokenizer.encode(text, add_special_tokens=False)
 
         tokens, truncation = await asyncio.to_thread(encode), self.config.data.get("truncation", "error")
@@ -98,8 +97,8 @@ class AgentLoop(ABC):
             return tokens
         return prompts.fit(tokens, self.config.actor_rollout_ref.rollout.prompt_length, truncation)
 
-    async def generate(self, prompt_ids: Sequence[int], sampling_params: Mapping[str, Any], **media: Any) -> Reply:
-        """Sample a reply of at most `max_tokens`, or of the room that is left. `media` goes to verl's client."""
+    async def generate(self, prompt_ids: Sequence[int], sampling_params: Mapping[str, Any], **media: Any) -> Response:
+        """Sample a response of at most `max_tokens`, or of the room that is left. `media` goes to verl's client."""
         rollout = self.config.actor_rollout_ref.rollout
         params = dict(sampling_params)
         asked = [params.pop(key, None) for key in ("max_tokens", "max_new_tokens")]
@@ -107,9 +106,37 @@ class AgentLoop(ABC):
         limit = min(bound for bound in (*asked, room, rollout.response_length) if bound is not None)
         wants_log_probs = params.get("logprobs")
         if limit < 1:
-            return Reply([], [] if wants_log_probs else None, None)
-        params.update(agent_loops.token_limit(limit))
+            return Response([], [] if wants_log_probs else None, None)
+        params.update(in_verl.token_limit(limit))
         output = await self._trajectory.request(prompt_ids=list(prompt_ids), sampling_params=params, **media)
         # verl's clients mix up None and the empty list.
         log_probs = (output.log_probs or [])[:limit] if wants_log_probs else None
-        return Reply(output.token_ids[:limit], log_probs, output)
+        return Response(output.token_ids[:limit], log_probs, output)
+
+
+# Stands for the conversation so far. Some templates refuse one that has no user's turn.
+EARLIER_TURNS = [{"role": "user", "content": ""}]
+
+
+def render(template: Any, messages: Iterable[Mapping[str, Any]], continuation: bool, **options: Any) -> str:
+    """The text of `messages` and the opening of the response; for a `continuation`, without the template's preamble."""
+    if isinstance(messages, str | Mapping):
+        raise TypeError(f"Expected a list of messages, got one {type(messages).__name__}.")
+    turns = list(messages)
+    for turn in turns:
+        parts = turn.get("content")
+        if parts is not None and not isinstance(parts, str) and any(part["type"] != "text" for part in parts):
+            raise ValueError(
+                "apply_chat_template handles text only, since other content needs more tokens than the template "
+                "gives it. Encode these messages with self.processor."
+            )
+    if not continuation:
+        return template.apply_chat_template(turns, tokenize=False, add_generation_prompt=True, **options)
+    before = template.apply_chat_template(EARLIER_TURNS, tokenize=False, add_generation_prompt=False, **options)
+    whole = render(template, EARLIER_TURNS + turns, False, **options)
+    if not whole.startswith(before):
+        raise ValueError(
+            "This chat template rewrites earlier turns when a new one is added, so a turn cannot be rendered "
+            "alone. Encode the turn with self.tokenizer."
+        )
+    return whole[len(before) :]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from verl_compat.native import agent_loops, prompts
+from verl_compat.agent_loop import in_verl, prompts
 
 
 @dataclass(kw_only=True)
@@ -48,4 +48,4 @@ def to_native(output: AgentOutput, prompt_length: int, response_length: int, pad
         values[name] = list(values[name][:response_length]) or [pad_token if name == "response_ids" else 0]
     if output.routed_experts is not None:
         values["routed_experts"] = output.routed_experts[: len(output.prompt_ids) + response_length]
-    return agent_loops.build_output({**values, "multi_modal_data": dict(output.multi_modal_data or {})})
+    return in_verl.build_output({**values, "multi_modal_data": dict(output.multi_modal_data or {})})

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from verl_compat.agent_loop import in_verl
 from verl_compat.agent_loop.base import AgentLoop
-from verl_compat.cluster import shipping
+from verl_compat.cluster import pools, shipping
 from verl_compat.errors import ConfigError
-from verl_compat.native import agent_loops, pools
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -37,7 +37,7 @@ def register_agent_loop(name: str) -> Callable[[Loop], Loop]:
             raise TypeError(f"{loop.__name__} is built without arguments. Do the work in setup(self).") from None
         LOOPS[name] = loop
         # So a module named in VERL_USE_EXTERNAL_MODULES serves verl's own entry points as well.
-        agent_loops.register_if_loaded(name, {"_target_": BRIDGE, "name": name})
+        in_verl.register_if_loaded(name, {"_target_": BRIDGE, "name": name})
         return loop
 
     return register

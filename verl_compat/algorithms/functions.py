@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from verl_compat._background import finish
 from verl_compat.cluster import shipping
 from verl_compat.errors import AlgorithmError
-from verl_compat.native.reward import contract
+from verl_compat.installed import traits
+from verl_compat.reward import contract
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -50,7 +51,7 @@ class UserFunction:
             )
         values = values.masked_fill(mask == 0, 0)
         if not (finite := values.isfinite().all(-1)).all():
-            self._fail(f"returned NaN or infinity for {int((~finite).sum())} of {len(finite)} replies")
+            self._fail(f"returned NaN or infinity for {int((~finite).sum())} of {len(finite)} responses")
         try:
             return values, {str(name): float(torch.as_tensor(value).detach()) for name, value in metrics.items()}
         except (TypeError, ValueError, RuntimeError):
@@ -98,9 +99,9 @@ class BatchReward(UserFunction):
         """Puts its scores in place of the batch's, and a dict's other entries in columns of their own."""
         results = self._call(batch)
         if not hasattr(results, "__len__") or isinstance(results, Mapping) or getattr(results, "ndim", 1) != 1:
-            self._fail(f"must return one score for each reply, as a list or a flat array, not {results!r:.80}")
+            self._fail(f"must return one score for each response, as a list or a flat array, not {results!r:.80}")
         if len(results) != len(batch):
-            self._fail(f"returned {len(results)} scores for {len(batch)} replies")
+            self._fail(f"returned {len(results)} scores for {len(batch)} responses")
         rows = [contract.checked(result, self.label, contract.row_name(batch, i)) for i, result in enumerate(results)]
         contract.put_scores(batch, rows)
 
@@ -110,3 +111,34 @@ def _section_and_job(config: DictConfig, section: DictConfig) -> DictConfig:
 
     job, own = (OmegaConf.to_container(part, resolve=True) for part in (config, section))
     return OmegaConf.create({**job, **own}, flags={"readonly": True, "struct": True})  # type: ignore[dict-item]
+
+
+#: 0.6.0 logs these for every loss, and gets zeros for them.
+PLACEHOLDERS = ("actor/pg_clipfrac", "actor/pg_clipfrac_lower")
+_metrics: list[tuple[str, float]] = []
+
+
+def install_policy_loss(name: str, per_token: PolicyLoss, worker: Any) -> None:
+    from verl.trainer.ppo import core_algos
+    from verl.utils.torch_functional import masked_mean
+
+    returns_metrics = bool(traits.LOSSES_RETURN_METRICS)
+
+    def policy_loss(*, loss_agg_mode: str, config: Any, rollout_is_weights: Any = None, **tensors: Any) -> Any:
+        mask, old, new = (tensors[key] for key in ("response_mask", "old_log_prob", "log_prob"))
+        losses, metrics = per_token(old, new, tensors["advantages"], mask)
+        _metrics.extend(metrics.items())
+        if rollout_is_weights is not None:
+            losses = losses * rollout_is_weights
+        # Engine workers leave the size of the whole mini-batch there.
+        loss = core_algos.agg_loss(losses, mask, loss_agg_mode, **getattr(config, "global_batch_info", {}))
+        kl = masked_mean(old - new, mask).detach()
+        return (loss, {"actor/ppo_kl": kl.item()}) if returns_metrics else (loss, kl * 0, kl, kl * 0)
+
+    core_algos.POLICY_LOSS_REGISTRY[name] = policy_loss
+
+
+def take_metrics(process: Any) -> list[tuple[str, float]]:
+    taken = list(_metrics)
+    _metrics.clear()
+    return taken

@@ -7,18 +7,18 @@ import sys
 
 from verl_compat.aliases import propagation
 from verl_compat.aliases.finder import AliasFinder
-from verl_compat.aliases.source import ALLOW_LOSS, CARRIED, ENTRY_POINTS, RUN, SOURCE, Source
 from verl_compat.catalog.releases import parse_release, read_ranges, span
-from verl_compat.detection import detect
 from verl_compat.errors import ConfigError
+from verl_compat.installed.detection import detect
+from verl_compat.installed.source import ADAPTED, ALLOW_LOSS, ENTRY_POINTS, RUN, SOURCE, Source
 
 __all__ = ["install", "uninstall"]
 
-_HOOKS = "verl_compat.running.hooks"
+_HOOKS = "verl_compat.launch.hooks"
 _FOR_JOBS = {"ray._private.worker": f"{_HOOKS}:in_ray"}
 _UNDER_RUN = {
     **_FOR_JOBS,
-    **dict.fromkeys(ENTRY_POINTS, "verl_compat.running.entry_points:in_entry_point"),
+    **dict.fromkeys(ENTRY_POINTS, "verl_compat.launch.entry_points:in_entry_point"),
     "verl.single_controller.ray.base": f"{_HOOKS}:in_worker_groups",
 }
 
@@ -54,12 +54,12 @@ def _release_to_carry(source: str) -> str | None:
         raise ConfigError(f"This program already has the contracts of verl {earlier}. It cannot have {release}'s too.")
     if release == detect().release:
         return None
-    if not Source(release).can_be_carried:
+    if not Source(release).can_be_adapted:
         if os.environ.get(ALLOW_LOSS):
             return None
         raise ConfigError(
             f"The program cannot get the contracts of verl {release} on {detect().version}. "
-            f"Contracts are carried only from {span(read_ranges(CARRIED))} to 0.8.0 and later. Fix what "
+            f"Contracts are carried only from {span(read_ranges(ADAPTED))} to 0.8.0 and later. Fix what "
             f"`verl-compat check --from {release}` lists, and call install() with no source for the import paths."
         )
     if not earlier and propagation.ray_is_running():

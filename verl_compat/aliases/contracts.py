@@ -10,11 +10,11 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import NamedTuple
 
-from verl_compat.aliases.source import CARRIED, REWARD_IN_TRAINER, TOKENIZED_ROWS
 from verl_compat.catalog.releases import read_ranges
 from verl_compat.catalog.stored import api
+from verl_compat.installed.source import ADAPTED, REWARD_IN_TRAINER, TOKENIZED_ROWS
 
-ADAPTERS = "verl_compat.running.older"
+ADAPTERS = "verl_compat.legacy_api"
 #: Wraps `Hydra.compose_config` and `ConfigRepository.initialize_sources`.
 HYDRA = f"{ADAPTERS}.config_files:in_hydra"
 
@@ -53,14 +53,14 @@ CONTRACTS = (
         LEGACY_WORKERS,
         "ActorRolloutRefWorker AsyncActorRolloutRefWorker CriticWorker",
         "workers",
-        CARRIED,
+        ADAPTED,
         "The legacy workers are gone. These are the engine workers.",
     ),
     *_each(
         "single_controller.ray.base",
         "RayWorkerGroup create_colocated_worker_cls",
         "groups",
-        CARRIED,
+        ADAPTED,
         "The workers need the translated config, and their groups must take and return a padded DataProto.",
     ),
     # Rollout.
@@ -68,7 +68,7 @@ CONTRACTS = (
         "experimental.agent_loop.agent_loop",
         "AgentLoopManager",
         "rollout",
-        CARRIED,
+        ADAPTED,
         "It started the servers, and up to 0.7.0 it synced the weights before each batch.",
     ),
     *_each(
@@ -83,7 +83,7 @@ CONTRACTS = (
         "experimental.agent_loop.agent_loop",
         "AsyncLLMServerManager",
         "agent_loop",
-        CARRIED,
+        ADAPTED,
         "The client took the older config, and up to 0.7.0 the servers' handles.",
     ),
     # Reward.
@@ -96,12 +96,12 @@ CONTRACTS = (
     ),
     # Data.
     *_each("utils.dataset.rl_dataset", "RLHFDataset", "data", TOKENIZED_ROWS, "Its rows had token ids."),
-    *_each("trainer.main_ppo", "create_rl_dataset create_rl_sampler", "data", CARRIED, "They build those classes."),
+    *_each("trainer.main_ppo", "create_rl_dataset create_rl_sampler", "data", ADAPTED, "They build those classes."),
     *_each(
         "experimental.dataset.sampler",
         "AbstractCurriculumSampler AbstractSampler",
         "data",
-        CARRIED,
+        ADAPTED,
         "These base classes are gone, and a trainer's own loop is what calls them.",
     ),
     # Trainer.
@@ -109,10 +109,10 @@ CONTRACTS = (
         "trainer.ppo.ray_trainer",
         "RayPPOTrainer",
         "trainer",
-        CARRIED,
+        ADAPTED,
         "It had the older config and workers, and up to 0.7.0 it took reward functions.",
     ),
-    *_each("trainer.main_ppo", "run_ppo", "entry", CARRIED, "It starts that trainer."),
+    *_each("trainer.main_ppo", "run_ppo", "entry", ADAPTED, "It starts that trainer."),
     *_each("trainer.main_ppo", "TaskRunner", "entry", "0.6.1-0.7.1", "It builds that trainer."),
     *_each("trainer.main_ppo", "TaskRunner", "runner_actor", "0.6.0-0.6.0", "The same, as an actor class."),
     *_each(
@@ -123,8 +123,8 @@ CONTRACTS = (
         "They took the role mapping.",
     ),
     # Config.
-    *_each("utils.config", "omega_conf_to_dataclass validate_config", "translated", CARRIED, _OLD_CONFIG),
-    *_each("trainer.ppo.reward", "get_custom_reward_fn", "translated", CARRIED, _OLD_CONFIG),
+    *_each("utils.config", "omega_conf_to_dataclass validate_config", "translated", ADAPTED, _OLD_CONFIG),
+    *_each("trainer.ppo.reward", "get_custom_reward_fn", "translated", ADAPTED, _OLD_CONFIG),
     *_each("experimental.reward_loop.reward_loop", "RewardLoopManager", "translated", "0.7.1-0.7.1", _OLD_CONFIG),
     *_each(
         "trainer.ppo.rollout_corr_helper",
@@ -137,7 +137,7 @@ CONTRACTS = (
     *_each(LEGACY_WORKERS, "RewardModelWorker", "absent", REWARD_IN_TRAINER, _OPTIONAL),
     *_each("workers.roles.critic", "CriticWorker", "absent", TOKENIZED_ROWS, _OPTIONAL),
     *_each("workers.roles.reward_model", "RewardModelWorker", "absent", "0.6.0-0.6.0", _OPTIONAL),
-    *_each("utils.rollout_skip", "RolloutSkip", "absent", CARRIED, _OPTIONAL),
+    *_each("utils.rollout_skip", "RolloutSkip", "absent", ADAPTED, _OPTIONAL),
     *_each("trainer.ppo.mismatch_helper", "compute_rollout_importance_weights", "absent", "0.6.0-0.6.0", _OPTIONAL),
     *_each("trainer.ppo.rollout_corr_helper", "apply_rollout_correction", "absent", "0.6.1-0.6.1", _OPTIONAL),
 )

@@ -14,17 +14,18 @@ from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
 
+from verl_compat.adapter_paths import PROJECT_FIXS
 from verl_compat.aliases import contracts, view
-from verl_compat.aliases.refusal import refusal
-from verl_compat.aliases.resolve import Resolver, is_known
+from verl_compat.aliases.resolve import Resolver, is_known, refusal
 from verl_compat.catalog.stable_names import RECIPE
 from verl_compat.catalog.stored import all_modules
-from verl_compat.cluster import uv_run
-from verl_compat.detection import detect
-from verl_compat.native import lookup
-from verl_compat.shipped import PROJECT_MENDS
+from verl_compat.cluster import environment
+from verl_compat.installed import lookup
+from verl_compat.installed.detection import detect
 
-_MENDS = {**PROJECT_MENDS, uv_run.MODULE: "verl_compat.aliases.propagation:in_uv_hook"}
+_FIXS = {**PROJECT_FIXS, environment.MODULE: "verl_compat.aliases.propagation:in_uv_hook"}
+#: These load what a program asked for.
+_WANT_ALIASES = (lookup.__name__, __package__, contracts.ADAPTERS)
 
 
 class AliasFinder(MetaPathFinder):
@@ -43,8 +44,8 @@ class AliasFinder(MetaPathFinder):
     def attach(self) -> None:
         sys.meta_path.insert(0, self)
         self._extend_loaded()
-        for name in _MENDS.keys() & sys.modules.keys():
-            self._mend(sys.modules[name])
+        for name in _FIXS.keys() & sys.modules.keys():
+            self._fix(sys.modules[name])
 
     def keep_contracts_of(self, source: str) -> None:
         self.source = source
@@ -64,8 +65,8 @@ class AliasFinder(MetaPathFinder):
     def _after_import(self, module: ModuleType) -> None:
         if module.__name__ in self._hooks:
             self._hook(module)
-        if module.__name__ in _MENDS:
-            self._mend(module)
+        if module.__name__ in _FIXS:
+            self._fix(module)
         elif _is_watched(module.__name__):
             self._extend(module)
 
@@ -88,7 +89,7 @@ class AliasFinder(MetaPathFinder):
                 vars(module)["__getattr__"].remove(module)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if not _is_watched(name) and name not in _MENDS and name not in self._hooks:
+        if not _is_watched(name) and name not in _FIXS and name not in self._hooks:
             return None
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         if spec := next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None):
@@ -104,8 +105,8 @@ class AliasFinder(MetaPathFinder):
             raise refusal(name)
         return None
 
-    def _mend(self, module: ModuleType) -> None:
-        for name, value in resolve_name(_MENDS[module.__name__])(module).items():
+    def _fix(self, module: ModuleType) -> None:
+        for name, value in resolve_name(_FIXS[module.__name__])(module).items():
             self._undo.callback(setattr, module, name, getattr(module, name))
             setattr(module, name, value)
 
@@ -200,7 +201,7 @@ class _StandInLoader(Loader):
 def _asks_what_verl_has(namespace: dict[str, Any]) -> bool:
     """Our patches probe with `getattr(module, name, None)`, and must get neither a stand-in nor a refusal."""
     name = namespace.get("__name__", "")
-    return name.startswith("verl_compat.native.") and name != lookup.__name__
+    return name.startswith("verl_compat.") and not name.startswith(_WANT_ALIASES)
 
 
 def _is_watched(module: str) -> bool:

@@ -9,12 +9,12 @@ from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
 
-from verl_compat.aliases.source import ALLOW_LOSS, DRIVER_FOLDER, OWN_KEYS, RUN, SOURCE
 from verl_compat.catalog.maths import SOURCE_VARIABLE
-from verl_compat.cluster import uv_run
+from verl_compat.cluster import environment as cluster_environment
 from verl_compat.cluster.environment import EXTERNAL_MODULES, join_modules, split_modules
 from verl_compat.errors import ConfigError
-from verl_compat.native.like.settings import VARIABLE as LIKE
+from verl_compat.installed.source import ALLOW_LOSS, DRIVER_FOLDER, OWN_KEYS, RUN, SOURCE
+from verl_compat.maths.choice import VARIABLE as LIKE
 
 _AUTOLOAD = "verl_compat.aliases.autoload"
 # The workers of a running cluster do not inherit our environment. ray.init passes its runtime_env through this hook.
@@ -53,7 +53,7 @@ def add_to_runtime_env(runtime_env: Mapping[str, Any] | None) -> dict[str, Any]:
 
 def in_uv_hook(module: ModuleType) -> dict[str, Any]:
     """Under `uv run`, Ray calls that hook in place of ours."""
-    rays = uv_run.without_nulls(module.hook)
+    rays = cluster_environment.without_nulls(module.hook)
     return {"hook": lambda runtime_env: _with_aliases(rays(runtime_env))}
 
 

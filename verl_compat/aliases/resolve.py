@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from verl_compat.aliases.table import STAND_INS
-from verl_compat.catalog import history
+from verl_compat.catalog import history, span
 from verl_compat.catalog.api import Api
+from verl_compat.catalog.decisions import STAND_INS, public_definitions, rows
 from verl_compat.catalog.releases import KNOWN_RELEASES
 from verl_compat.catalog.stable_names import FULLY_ASYNC, RECIPE, is_ours, is_present
 from verl_compat.catalog.stored import all_modules, api
-from verl_compat.catalog.verdicts import public_definitions
+from verl_compat.errors import UnavailableError
+from verl_compat.installed.detection import detect
 
 
 class Resolver:
@@ -96,3 +97,32 @@ def _defined(module: str) -> Iterator[str]:
     yield from (path for path in STAND_INS if path.startswith(f"{module}:"))
     for release in history.releases_with(module):
         yield from public_definitions(module, release)
+
+
+class UnavailableModuleError(UnavailableError, ModuleNotFoundError):
+    """Also a ModuleNotFoundError, so that a program's own guards still catch it."""
+
+
+def refusal(path: str) -> UnavailableError:
+    catalogued = in_package(path)
+    releases = history.releases_with(catalogued)
+    dotted = path.replace(":", ".")
+    where = f"It is in {span(releases)}." if releases else "It was only ever in verl's source repository."
+    advice = _advice(catalogued) or f"Install such a release, or test verl_compat.has({dotted!r}) first."
+    error = UnavailableError if ":" in path else UnavailableModuleError
+    # No name= here: with it, `from package import module` would swap this text for Python's own.
+    return error(f"verl {detect().version} has no {dotted}, and nothing that means the same. {where} {advice}")
+
+
+def _advice(path: str) -> str:
+    release = detect().release
+    now = KNOWN_RELEASES.index(release)
+    changes = [decision for decision in history.fate(path) if decision.kind != "identical"]
+    if past := [decision for decision in changes if KNOWN_RELEASES.index(decision.release) <= now]:
+        return " ".join(map(str, past))
+    forerunners = [
+        row
+        for row in rows().values()
+        if row.kind == "changed" and row.successor == path and ":" in path and api(release).find(row.path)
+    ]
+    return " ".join(f"Here, see {row.path.replace(':', '.')}: {row}" for row in forerunners[:1])

@@ -2,6 +2,6 @@
 
 import ray
 
-from verl_compat.native.trainer.task_runner import TaskRunner
+from verl_compat.trainer.loops.task_runner import TaskRunner
 
 TaskRunnerActor = ray.remote(TaskRunner)

@@ -12,7 +12,7 @@ from typing import Any
 
 from verl_compat.aliases import contracts
 from verl_compat.errors import UnavailableError
-from verl_compat.native import lookup
+from verl_compat.installed import lookup
 
 # The picklers look an object up by its name, to see that they get the same one back.
 _LIBRARIES = sys.stdlib_module_names | {"verl", "verl_compat", "ray", "cloudpickle", "dill", "multiprocess"}

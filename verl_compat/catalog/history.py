@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
+from verl_compat.catalog.decisions import Decision, decision, public_definitions, rows
 from verl_compat.catalog.releases import KNOWN_RELEASES, RELEASES
 from verl_compat.catalog.source import SourceTree
 from verl_compat.catalog.stable_names import is_present
 from verl_compat.catalog.stored import StoredRelease, all_modules, api
-from verl_compat.catalog.verdicts import Verdict, public_definitions, rows, verdict
 
 
 def to_path(dotted: str) -> str:
@@ -58,11 +58,11 @@ def lineage(definition: str) -> list[str]:
     return found
 
 
-def fate(path: str) -> list[Verdict]:
-    """The verdicts on what ``path`` gives, wherever it was defined, oldest first."""
+def fate(path: str) -> list[Decision]:
+    """The decisions on what ``path`` gives, wherever it was defined, oldest first."""
     homes = dict.fromkeys(symbol.path for release in KNOWN_RELEASES if (symbol := api(release).find(path)))
     paths = dict.fromkeys(twin for home in homes or [path] for twin in lineage(home))
-    return [found for release in KNOWN_RELEASES for twin in paths if (found := verdict(twin, release))]
+    return [found for release in KNOWN_RELEASES for twin in paths if (found := decision(twin, release))]
 
 
 def equivalent(path: str, release: str) -> str | None:
@@ -84,7 +84,7 @@ def equivalents(path: str, release: str) -> list[str]:
         found
         for step in KNOWN_RELEASES[first + 1 : last + 1]
         for twin in twins
-        if (found := verdict(twin, step)) is not None
+        if (found := decision(twin, step)) is not None
     ]
     if any(found.kind != "identical" for found in between):
         return []
@@ -115,7 +115,7 @@ def _twins() -> dict[str, list[str]]:
             continue
         before = KNOWN_RELEASES[KNOWN_RELEASES.index(row.release) - 1]
         for path in [row.path] if ":" in row.path else public_definitions(row.path, before):
-            found = verdict(path, row.release)
+            found = decision(path, row.release)
             if found and found.kind == "identical" and found.successor:
                 twins[path].append(found.successor)
                 twins[found.successor].append(path)

@@ -27,14 +27,14 @@ class Rule(Enum):
     WHOLE_BATCH_VALUE_LOSS = "0.9.0-", "the critic's gradient"
     SUMMED_VALUE_LOSS = "0.8.0-0.8.0", "the critic's gradient"
     DYNAMIC_CRITIC = "0.8.0-", "the critic's micro-batches"
-    NORM_IS_MEAN_OF_REPLIES = "0.7.1-", "the scale of seq-mean-token-sum-norm"
-    COUNTS_MASKED_REPLIES = "0.6.0-0.6.0", "the weight of a fully masked reply"
+    NORM_IS_MEAN_OF_RESPONSES = "0.7.1-", "the scale of seq-mean-token-sum-norm"
+    COUNTS_MASKED_RESPONSES = "0.6.0-0.6.0", "the weight of a fully masked response"
     REUSES_LOG_PROBS = "0.6.0-0.7.1", "whether a single mini-batch reads old_log_probs"
     GSPO_READS_AGG_MODE = "0.9.1-", "whether gspo reads loss_agg_mode"
     RETURNS_CROSS_TOOL_TOKENS = "0.9.0-", "the returns of reinforce_plus_plus around tool tokens"
-    BALANCES_WORKLOADS = "0.6.1-", "which replies share a rank"
-    BALANCES_BY_WORLD_SIZE = "0.6.0-0.6.1", "which replies share a data-parallel group"
-    LONG_REPLIES_IN_THE_MIDDLE = "0.6.1-0.8.0", "which replies share a mini-batch"
+    BALANCES_WORKLOADS = "0.6.1-", "which responses share a rank"
+    BALANCES_BY_WORLD_SIZE = "0.6.0-0.6.1", "which responses share a data-parallel group"
+    LONG_RESPONSES_IN_THE_MIDDLE = "0.6.1-0.8.0", "which responses share a mini-batch"
     ALWAYS_BALANCES = "0.9.0-", "whether trainer.balance_batch is read"
     SHUFFLES_MINI_BATCHES = "0.8.0-", "whether FSDP reads actor.shuffle"
     STATEFUL_SAMPLER = "0.7.0-", "the order of shuffled data"
@@ -46,7 +46,7 @@ class Rule(Enum):
     LONGEST_IS_THE_LIMIT = "0.9.0-", "the logged clip ratios"
     VETOES_BY_DEFAULT = "0.6.0-0.6.0", "the default veto of rollout_is"
     # No release follows these. Without them, a step depends on the micro-batch size or on the number of ranks.
-    FIXED_MINI_BATCHES = None, "which replies share a mini-batch"
+    FIXED_MINI_BATCHES = None, "which responses share a mini-batch"
     WEIGHS_OWN_MEANS = None, "the scale of a loss that takes its own mean"
     PICKS_BY_MINI_BATCH = None, "the tokens that kl_cov and clip_cov pick"
     GSPO_READS_OTHER_MODES = None, "whether gspo reads loss_agg_mode"
@@ -65,7 +65,7 @@ _STABLE_RULES = frozenset(
     {
         Rule.WHOLE_BATCH_POLICY_LOSS,
         Rule.WHOLE_BATCH_VALUE_LOSS,
-        Rule.NORM_IS_MEAN_OF_REPLIES,
+        Rule.NORM_IS_MEAN_OF_RESPONSES,
         Rule.RETURNS_CROSS_TOOL_TOKENS,
         Rule.BALANCES_WORKLOADS,
         Rule.STATEFUL_SAMPLER,

@@ -1,14 +1,18 @@
-"""The packages that verl stands on: what each release imports from them, and the versions known to break it."""
+"""The packages that verl stands on: the limits that each release declares, what it imports, and known breaks."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
-from typing import NamedTuple
+from functools import cache
+from typing import TYPE_CHECKING, NamedTuple
 
 from packaging.requirements import Requirement
 
-from verl_compat.catalog import bounds
 from verl_compat.catalog.releases import DATA, engine_pins_file, read_ranges, write_ranges
+
+if TYPE_CHECKING:
+    from packaging.requirements import Requirement
+
 
 #: The module of each, by the name that pip knows.
 NEIGHBOURS = {
@@ -80,7 +84,7 @@ def advised(release: str, package: str) -> str | None:
     """The version to install of an engine or related package: one that has trained, or else the declared one."""
     lines = (line.partition("#")[0].strip() for line in engine_pins_file(release).read_text("utf-8").splitlines())
     pins = (Requirement(line) for line in lines if line.startswith(f"{package}=="))
-    rows = (*_rows(_ADVISED, release), *pins, *bounds.of_extras(release).values())
+    rows = (*_rows(_ADVISED, release), *pins, *of_extras(release).values())
     return next((f"{row.name}{row.specifier}" for row in rows if row.name == package), None)
 
 
@@ -101,3 +105,30 @@ def dump(needs_by_release: Mapping[str, Iterable[Need]]) -> str:
 
 def _rows(table: Iterable[tuple[str, str]], release: str) -> list[Requirement]:
     return [Requirement(text) for releases, text in table if release in read_ranges(releases)]
+
+
+def required(release: str) -> dict[str, Requirement]:
+    """Those that pip enforces. Empty for a version that is no catalogued release."""
+    return _read("bounds.txt", release)
+
+
+def of_extras(release: str) -> dict[str, Requirement]:
+    """Those of the extras, such as `verl[vllm]`, which pip enforces only if the extra was asked for."""
+    return _read("extra_bounds.txt", release)
+
+
+def python(release: str) -> Requirement | None:
+    return _read("python.txt", release).get("python")
+
+
+def allows(release: str, package: str, version: str) -> bool:
+    bound = required(release).get(package)
+    return bound is None or bound.specifier.contains(version)
+
+
+@cache
+def _read(name: str, release: str) -> dict[str, Requirement]:
+    from packaging.requirements import Requirement
+
+    rows = (line.split() for line in (DATA / name).read_text("utf-8").splitlines())
+    return {bound.name: bound for first, *bounds in rows if first == release for bound in map(Requirement, bounds)}

@@ -66,3 +66,10 @@ def engine_pins_file(release: str) -> Path:
     pins_file(release)
     earlier = KNOWN_RELEASES[KNOWN_RELEASES.index(parse_release(release)) :: -1]
     return next(file for name in earlier if (file := DATA / "pins" / "engines" / f"{name}.txt").exists())
+
+
+#: Both kinds of worker are in 0.7.0 and 0.7.1, where `trainer.use_legacy_worker_impl` chooses.
+LEGACY_WORKERS = "-0.7.1"
+ENGINE_WORKERS = "0.7.0-"
+#: The reward's keys are under `reward`. The old ones remain as nulls that nothing reads.
+REWARD_SECTION = "0.7.1-"

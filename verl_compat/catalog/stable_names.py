@@ -24,7 +24,7 @@ STABLE_NAMES: dict[str, tuple[str, ...]] = {
         f"{FULLY_ASYNC}.fully_async_rollouter:FullyAsyncAgentLoopManager",
         f"{FULLY_ASYNC}.agent_loop.agent_loop:FullyAsyncAgentLoopManager",
         f"{RECIPE}.agent_loop.agent_loop:FullyAsyncAgentLoopManager",
-        "verl_compat.native.rollout.old_manager:FullyAsyncAgentLoopManager",
+        "verl_compat.rollout.old_manager:FullyAsyncAgentLoopManager",
     ),
     "FullyAsyncLLMServerClient": (
         "verl.workers.rollout.llm_server:FullyAsyncLLMServerClient",
@@ -33,7 +33,7 @@ STABLE_NAMES: dict[str, tuple[str, ...]] = {
     "FullyAsyncRayPPOTrainer": (
         f"{FULLY_ASYNC}.ray_trainer:FullyAsyncRayPPOTrainer",
         f"{RECIPE}.ray_trainer:FullyAsyncRayPPOTrainer",
-        "verl_compat.native.trainer.old_trainer:FullyAsyncRayPPOTrainer",
+        "verl_compat.trainer.loops.old_trainer:FullyAsyncRayPPOTrainer",
     ),
     "RayPPOTrainer": ("verl.trainer.ppo.ray_trainer:RayPPOTrainer",),
     "ResourcePoolManager": (
@@ -43,9 +43,9 @@ STABLE_NAMES: dict[str, tuple[str, ...]] = {
     "Role": ("verl.trainer.ppo.utils:Role",),
     "SeparateRayPPOTrainer": (
         "verl.experimental.separation.ray_trainer:SeparateRayPPOTrainer",
-        "verl_compat.native.trainer.backport.ray_trainer:SeparateRayPPOTrainer",
+        "verl_compat.trainer.loops.backport.ray_trainer:SeparateRayPPOTrainer",
     ),
-    "TaskRunner": ("verl_compat.native.trainer.task_runner:TaskRunner",),
+    "TaskRunner": ("verl_compat.trainer.loops.task_runner:TaskRunner",),
     "apply_chat_template": (
         "verl.utils.tokenizer.chat_template:apply_chat_template",
         "verl.utils.chat_template:apply_chat_template",
@@ -54,7 +54,7 @@ STABLE_NAMES: dict[str, tuple[str, ...]] = {
         "verl.workers.fsdp_workers:create_device_mesh",
         "verl.workers.engine.fsdp.utils:create_device_mesh",
     ),
-    "create_resource_pool_manager": ("verl_compat.names.roles:create_resource_pool_manager",),
+    "create_resource_pool_manager": ("verl_compat.workers.roles:create_resource_pool_manager",),
     "create_rl_dataset": (
         "verl.trainer.ppo.utils:create_rl_dataset",
         "verl.trainer.main_ppo:create_rl_dataset",
@@ -63,9 +63,9 @@ STABLE_NAMES: dict[str, tuple[str, ...]] = {
         "verl.trainer.ppo.utils:create_rl_sampler",
         "verl.trainer.main_ppo:create_rl_sampler",
     ),
-    "create_role_worker_mapping": ("verl_compat.names.roles:create_role_worker_mapping",),
-    "get_free_port": ("verl_compat.names.ports:get_free_port",),
-    "get_held_port": ("verl_compat.names.ports:get_held_port",),
+    "create_role_worker_mapping": ("verl_compat.workers.roles:create_role_worker_mapping",),
+    "get_free_port": ("verl_compat.cluster.ports:get_free_port",),
+    "get_held_port": ("verl_compat.cluster.ports:get_held_port",),
     "get_reward_manager_cls": (
         "verl.experimental.reward_loop.reward_manager.registry:get_reward_manager_cls",
         "verl.experimental.reward.reward_loop.registry:get_reward_loop_manager_cls",
@@ -93,8 +93,8 @@ STABLE_NAMES: dict[str, tuple[str, ...]] = {
         "verl.workers.roles.utils.padding:left_right_2_no_padding",
     ),
     "migrate_legacy_reward_impl": ("verl.experimental.reward_loop.reward_loop:migrate_legacy_reward_impl",),
-    "need_reference_policy": ("verl_compat.names.roles:need_reference_policy",),
-    "need_reward_model": ("verl_compat.names.roles:need_reward_model",),
+    "need_reference_policy": ("verl_compat.workers.roles:need_reference_policy",),
+    "need_reward_model": ("verl_compat.workers.roles:need_reward_model",),
     "no_padding_2_padding": (
         "verl.workers.utils.padding:no_padding_2_padding",
         "verl.workers.roles.utils.padding:no_padding_2_padding",
@@ -125,13 +125,13 @@ OWN_NAMES: dict[str, str] = {
     "Rollout": "verl_compat.rollout",
     "Trainer": "verl_compat.trainer",
     "Workers": "verl_compat.workers",
-    "has": "verl_compat.features",
+    "has": "verl_compat.installed.lookup",
     "init_agent_loop_manager": "verl_compat.rollout",
     "register_advantage": "verl_compat.algorithms",
     "register_agent_loop": "verl_compat.agent_loop",
     "register_policy_loss": "verl_compat.algorithms",
     "register_trainer": "verl_compat.trainer",
-    "require": "verl_compat.features",
+    "require": "verl_compat.installed.lookup",
     "run": "verl_compat.trainer",
 }
 

@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping
 from functools import cache
 
 from verl_compat.catalog.api import Api
-from verl_compat.catalog.releases import DATA, parse_release, read_ranges as read_ranges, write_ranges as write_ranges
+from verl_compat.catalog.releases import DATA, parse_release, read_ranges, write_ranges
 from verl_compat.catalog.source import SourceTree
 
 

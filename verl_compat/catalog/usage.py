@@ -9,8 +9,7 @@ from __future__ import annotations
 from functools import cache
 from typing import NamedTuple
 
-from verl_compat.catalog.releases import DATA
-from verl_compat.catalog.stored import read_ranges
+from verl_compat.catalog.releases import DATA, read_ranges
 
 
 class Call(NamedTuple):

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from functools import cache
 
-from verl_compat.catalog import KNOWN_RELEASES, RELEASES, history, span, verdicts
+from verl_compat.catalog import KNOWN_RELEASES, RELEASES, decisions, history, span
+from verl_compat.catalog.decisions import SAME_CONTRACT
 from verl_compat.catalog.history import releases_with_any
 from verl_compat.catalog.stable_names import STABLE_NAMES, is_ours
 from verl_compat.catalog.stored import all_modules, api
-from verl_compat.catalog.verdicts import SAME_CONTRACT
 from verl_compat.check.findings import Releases, Source
 from verl_compat.check.project import FileTask
 
@@ -53,7 +53,7 @@ def advice(path: str) -> str:
     elif symbol and not symbol.path.startswith(path.partition(":")[0]) and not history.fate(path):
         words.append(f"verl only imported it there, from {symbol.path.partition(':')[0]}.")
     else:
-        words += (str(verdict) for verdict in history.fate(path) if verdict.successor != verdict.path)
+        words += (str(decision) for decision in history.fate(path) if decision.successor != decision.path)
     if name := stable_name(path):
         words.append(f"verl_compat.{name} works on {span(releases_with_any(STABLE_NAMES[name]))}.")
     return " ".join(word.strip() for word in words)
@@ -92,7 +92,7 @@ def own_spelling(path: str, release: str) -> str | None:
 def moved_module(module: str, release: str) -> str | None:
     """Where ``module`` has gone by ``release``, if it moved whole."""
     for step in KNOWN_RELEASES[: KNOWN_RELEASES.index(release) + 1] if module in all_modules() else ():
-        row = verdicts.rows().get((step, module))
+        row = decisions.rows().get((step, module))
         if row and row.kind == "identical" and row.successor:
             module = row.successor
     return module if api(release).find(module) else None

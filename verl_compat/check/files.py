@@ -122,9 +122,9 @@ def _is_verl(folder: Path) -> bool:
 
 def _is_ignored(path: Path, suffix: str, ignores: Ignores) -> bool:
     for folder, spec in reversed(ignores):
-        verdict = spec.check_file(path.relative_to(folder).as_posix() + suffix).include
-        if verdict is not None:
-            return verdict
+        decision = spec.check_file(path.relative_to(folder).as_posix() + suffix).include
+        if decision is not None:
+            return decision
     return False
 
 

@@ -8,10 +8,12 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from verl_compat.catalog import KNOWN_RELEASES, RELEASES, span
-from verl_compat.check.findings import Finding
-from verl_compat.check.rules import UNCHECKED
+from verl_compat.catalog import KNOWN_RELEASES, RELEASES, history, span
+from verl_compat.check.findings import UNCHECKED, Finding
 from verl_compat.check.survey import Survey
+from verl_compat.config.moves import spellings
+from verl_compat.config.removals import gone_decision
+from verl_compat.config.tree import lineage
 
 #: What `verl-compat run --from` does about a finding.
 OfRun = Callable[[Finding], str | None]
@@ -41,7 +43,7 @@ def as_text(findings: Iterable[Finding]) -> Iterator[str]:
             yield printable(f"  help: {finding.advice}")
 
 
-def as_json(findings: Iterable[Finding], outlook: OfRun | None = None) -> Iterator[str]:
+def as_json(findings: Iterable[Finding], forecast: OfRun | None = None) -> Iterator[str]:
     rows = [
         {
             "path": shown(finding.path),
@@ -53,7 +55,7 @@ def as_json(findings: Iterable[Finding], outlook: OfRun | None = None) -> Iterat
             "fails_on": [release for release in KNOWN_RELEASES if release in finding.fails_on],
             "message": finding.message,
             "fixable": bool(finding.edits),
-            **({"run": outlook(finding)} if outlook else {}),
+            **({"run": forecast(finding)} if forecast else {}),
         }
         for finding in findings
     ]
@@ -94,10 +96,10 @@ def summary(survey: Survey) -> Iterator[str]:
         yield f"Left out {counted(survey.old_count, 'problem')} that verl {survey.since} has too."
     if survey.declared:
         yield f"Declares verl {span(survey.declared)}."
-    yield _verdict(survey, supported)
+    yield _decision(survey, supported)
 
 
-def _verdict(survey: Survey, clean: list[str]) -> str:
+def _decision(survey: Survey, clean: list[str]) -> str:
     """It says "Supports" only of a project that was understood and judged in full."""
     gaps = {"file": len(survey.unreadable), "place": sum(finding.rule == UNCHECKED for finding in survey.findings)}
     unknown = " and ".join(counted(count, noun) for noun, count in gaps.items() if count)
@@ -116,3 +118,39 @@ def counted(count: int, noun: str) -> str:
 
 def exit_status(survey: Survey) -> int:
     return 2 if survey.unreadable else 1 if survey.sources else 0
+
+
+def as_text_by_cause(findings: Iterable[Finding], forecast: OfRun = lambda _: None) -> Iterator[str]:
+    """The causes, errors and the commonest first, and then each one's advice and places."""
+    groups: dict[tuple[str, str], list[Finding]] = {}
+    for finding in findings:
+        groups.setdefault((finding.rule, _cause(finding)), []).append(finding)
+    ordered = sorted(groups.items(), key=lambda group: (group[1][0].severity, -len(group[1]), group[0]))
+    headings = []
+    for number, ((rule, cause), found) in enumerate(ordered, 1):
+        releases = span(set().union(*(finding.fails_on for finding in found)))
+        where = f"{counted(len(found), 'place')}{f', on {releases}' if releases else ''}"
+        headings.append(printable(f"{number}. {found[0].severity}[{rule}] {cause}: {where}"))
+    yield from headings
+    for heading, (_, found) in zip(headings, ordered, strict=True):
+        yield from ("", heading)
+        by_message: dict[str, list[Finding]] = {}
+        for finding in found:
+            by_message.setdefault(finding.message, []).append(finding)
+        for message, same in by_message.items():
+            yield printable(f"  {message}")
+            for one in same:
+                tags = " [*]" * bool(one.edits) + (f" (run {answer})" if (answer := forecast(one)) else "")
+                yield printable(f"    {shown(one.path)}:{one.line}:{one.column}{tags}")
+
+
+def _cause(finding: Finding) -> str:
+    """The module, or the section of the config, that went as a whole. Otherwise the subject."""
+    if finding.rule == UNCHECKED:
+        return "not understood"
+    if finding.rule == "missing-module":
+        return history.to_path(finding.subject).partition(":")[0]
+    if finding.rule.endswith("-key") or finding.rule == "config-read":
+        outermost_first = reversed(list(lineage(finding.subject)))
+        return next((name for name in outermost_first if spellings(name) or gone_decision(name)), finding.subject)
+    return finding.subject

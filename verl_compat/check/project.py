@@ -142,6 +142,3 @@ class FileTask:
             return False
         silenced = source.silenced.get(finding.line, set()) | source.silenced.get(finding.statement_line, set())
         return not silenced & {finding.rule, "*"}
-
-
-Job = FileTask  # its released name

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from verl_compat.catalog import KNOWN_RELEASES, RELEASES, parse_release, span
 from verl_compat.check.files import patterns, read_bytes
-from verl_compat.check.findings import Releases, UnreadableError
-from verl_compat.check.rules import parse_rules
+from verl_compat.check.findings import Releases, UnreadableError, parse_rules
 from verl_compat.errors import ConfigError
 
 if TYPE_CHECKING:

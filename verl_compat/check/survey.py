@@ -15,11 +15,10 @@ from pathlib import Path
 
 from verl_compat.catalog import KNOWN_RELEASES, RELEASES
 from verl_compat.check import files
-from verl_compat.check.findings import Finding, Releases, Source, UnreadableError
+from verl_compat.check.findings import SEVERITIES, UNREADABLE, Finding, Releases, Source, UnreadableError
 from verl_compat.check.project import File, FileTask, Project
 from verl_compat.check.python import config_reads, transformers_calls
 from verl_compat.check.python.modules import modules_of
-from verl_compat.check.rules import SEVERITIES, UNREADABLE
 from verl_compat.check.settings import Settings, SettingsFinder
 
 _READERS = {
@@ -173,7 +172,7 @@ def _is_placed(path: Path, kind: str, project: Project) -> bool:
     """Whether Hydra puts the file into a config of verl's."""
     if kind != "yaml" or not project.has_hydra_configs:
         return False
-    from verl_compat.check.launch.placements import placements_of  # here, since it loads the translator
+    from verl_compat.check.launch.configs import placements_of  # here, since it loads the translator
 
     placements = placements_of(project).of.get(path, ())
     return any(found.composition.verl_files or found.composition.has_trainer for found in placements)

@@ -9,7 +9,7 @@ import click
 
 from verl_compat.catalog import RELEASES, parse_release
 from verl_compat.check import output
-from verl_compat.check.rules import parse_rules
+from verl_compat.check.findings import parse_rules
 from verl_compat.check.settings import parse_range
 from verl_compat.check.survey import Request, survey
 
@@ -52,16 +52,15 @@ def command(
     if since == RELEASES[-1] and releases is None:
         raise click.UsageError(f"No release after {since} is known. Name the ones to check with --verl.")
     result = survey(paths or [Path()], Request(releases, parse_rules(select), parse_rules(ignore), since=since))
-    write, verdict = output.FORMATS[form], []
+    write, decision = output.FORMATS[form], []
     if since and form != "github":
-        from verl_compat.check import causes
-        from verl_compat.running.outlook import Outlook
+        from verl_compat.launch.forecast import Forecast
 
-        outlook = Outlook(result.findings, since, result.releases - {since})
-        write = partial(causes.as_text if form == "text" else output.as_json, outlook=outlook.of)
-        verdict = list(map(output.printable, outlook.lines()))
+        forecast = Forecast(result.findings, since, result.releases - {since})
+        write = partial(output.as_text_by_cause if form == "text" else output.as_json, forecast=forecast.of)
+        decision = list(map(output.printable, forecast.lines()))
     if lines := list(write(result.findings)):
         click.echo("\n".join(lines) + "\n" * (form == "text"))
     if form != "json":
-        click.echo("\n".join([*output.summary(result), *verdict]), err=form != "text")
+        click.echo("\n".join([*output.summary(result), *decision]), err=form != "text")
     raise SystemExit(output.exit_status(result))

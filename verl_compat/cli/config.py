@@ -14,13 +14,11 @@ import click
 
 from verl_compat.catalog import config_keys
 from verl_compat.config import Change, translate_overrides
-from verl_compat.config.comments import package_of, with_comments
 from verl_compat.config.dropped import changes_for_settings
 from verl_compat.config.overrides import apply_overrides
-from verl_compat.config.state import Opaque
 from verl_compat.config.translation import read_settings, run_translation, schema_for
-from verl_compat.config.tree import nest
-from verl_compat.config.yaml_file import MAX_BYTES, dump_yaml, parse_yaml
+from verl_compat.config.tree import Opaque, nest
+from verl_compat.config.yaml_file import MAX_BYTES, dump_yaml, package_of, parse_yaml, with_comments
 from verl_compat.errors import ConfigError, VerlCompatWarning
 
 

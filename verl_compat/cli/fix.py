@@ -8,7 +8,7 @@ import click
 
 from verl_compat.catalog import RELEASES, parse_release
 from verl_compat.check import output, rewriting
-from verl_compat.check.rules import parse_rules
+from verl_compat.check.findings import parse_rules
 from verl_compat.check.survey import Request, Survey, survey
 from verl_compat.cli.check import ignore_option, paths_argument, select_option
 

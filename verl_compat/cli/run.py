@@ -11,19 +11,19 @@ from typing import NoReturn
 
 import click
 
-from verl_compat.aliases.source import ALLOW_LOSS, OWN_KEYS, RUN, SOURCE
 from verl_compat.catalog import parse_release
 from verl_compat.catalog.maths import SOURCE_VARIABLE
 from verl_compat.check import absence
 from verl_compat.check.launch.configs import Program
 from verl_compat.check.output import printable
-from verl_compat.detection import detect
 from verl_compat.errors import UnavailableError
-from verl_compat.native import lookup
-from verl_compat.native.like.settings import VARIABLE as LIKE
-from verl_compat.running import same_numbers, start
-from verl_compat.running.plan import plan, written_for
-from verl_compat.running.shell import interception, script
+from verl_compat.installed import lookup
+from verl_compat.installed.detection import detect
+from verl_compat.installed.source import ALLOW_LOSS, OWN_KEYS, RUN, SOURCE
+from verl_compat.launch import command_line, start
+from verl_compat.launch.plan import plan, written_for
+from verl_compat.launch.shell import interception, script
+from verl_compat.maths.choice import VARIABLE as LIKE
 
 
 @click.command(
@@ -52,7 +52,7 @@ def command(source: str | None, like: str | None, allow_loss: bool, is_module: b
         raise click.UsageError(f"No such option: {printable(words[0])}" if words else "Give a SCRIPT or -m MODULE.")
     program, *arguments = words
     source = source and parse_release(source)
-    like = None if like is None else same_numbers.check_like(like, arguments)
+    like = None if like is None else command_line.check_like(like, arguments)
     if not is_module and not os.path.isfile(program) and entry_points(group="console_scripts", name=program):
         program = shutil.which(program, path=sysconfig.get_path("scripts")) or shutil.which(program) or program
     if not is_module and not os.path.isfile(program):

@@ -9,7 +9,7 @@ from typing import Any
 import ray
 from ray._private import state
 
-from verl_compat.cluster import autoscaling, placement
+from verl_compat.cluster import placement
 from verl_compat.errors import ConfigError, VerlCompatError
 
 # Ray's reasons for an end that nobody has to be told about, or that follows from another.
@@ -61,7 +61,7 @@ class Health:
     def starvation(self) -> ConfigError | None:
         """The error for actors that have long waited for a CPU, which Ray would let them do for ever."""
         waiting = [] if ray.available_resources().get("CPU", 0) >= 1 else self._waiting()
-        if not waiting or autoscaling.nodes_are_coming():
+        if not waiting or placement.nodes_are_coming():
             self._starved_since = None
             return None
         self._starved_since = self._starved_since or time.monotonic()
@@ -114,3 +114,26 @@ def _name(actor: dict[str, Any]) -> str:
 
 def _address(address: dict[str, Any]) -> tuple[str, int]:
     return address["IPAddress"], address["Port"]
+
+
+_QUEUE = "TransferQueueController|SimpleStorageUnit"
+_WORKERS = "WorkerDict|ActorRolloutRefWorker|CheckpointEngineWorker|AgentLoopWorker|Reward(Loop|Manager)Worker"
+_SERVERS = "(vLLM|SGLang|TRTLLM)HttpServer|CpuServer|GlobalRequestLoadBalancer"
+
+VITAL = re.compile(f"{_WORKERS}|{_SERVERS}|{_QUEUE}|Rollouter|^MessageQueue$")
+#: TransferQueue ends its actors with `ray.kill` when the job is over.
+CLOSED_BY_KILL = re.compile(_QUEUE)
+
+
+def health() -> Health:
+    """Of the actors that this actor has started. A trainer in the driver answers for all that die from now on."""
+    import ray
+
+    class DriversHealth(Health):
+        def _ours(self, actors: list[dict[str, Any]]) -> list[dict[str, Any]]:
+            return [actor for actor in actors if actor["ActorID"] not in dead]
+
+    if ray.get_runtime_context().worker.mode == ray.WORKER_MODE:
+        return Health(VITAL, CLOSED_BY_KILL)
+    dead = ray._private.state.actors(actor_state_name="DEAD")
+    return DriversHealth(VITAL, CLOSED_BY_KILL)

@@ -7,10 +7,10 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from verl_compat.adapter_paths import pinning_required_by
 from verl_compat.cluster import placement
-from verl_compat.cluster.placement import Pool as Pool, gpus_in
+from verl_compat.cluster.placement import Pool, gpus_in
 from verl_compat.errors import ConfigError
-from verl_compat.shipped import pinning_required_by
 
 KEY = "ray_pg_extra_resources"
 PLACEMENT_SECONDS = placement.PATIENCE_SECONDS

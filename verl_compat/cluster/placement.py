@@ -1,19 +1,21 @@
-"""Takes GPUs and actors from Ray, and gives them back."""
+"""Finds room in the cluster for a job's pools and actors, waits for an autoscaler, and gives the room back."""
 
 from __future__ import annotations
 
+import json
 import logging
 import multiprocessing
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from verl_compat.cluster import autoscaling
 from verl_compat.errors import ConfigError
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
+
 
 # The training workers, a reward model and one more group of the user's can share a GPU.
 GROUPS_PER_GPU = 3
@@ -74,7 +76,7 @@ def require_pools(
     try:
         return check()
     except ConfigError:
-        if not autoscaling.is_on():
+        if not is_on():
             raise
     # An autoscaler acts only on requests, and verl makes none before it has counted enough GPUs.
     groups = []
@@ -137,11 +139,11 @@ def await_groups(groups: Sequence[Any], need: str, seconds: float | None = None)
     deadline, reminder = time.monotonic() + patience, 0.0
     while not all(group.wait(1) for group in groups):
         now = time.monotonic()
-        if autoscaling.nodes_are_coming():
+        if nodes_are_coming():
             deadline = now + patience
         if now > deadline:
             return False
-        if now >= reminder and autoscaling.is_on():
+        if now >= reminder and is_on():
             logger.warning("Waiting for Ray's autoscaler to add nodes: %s. See `ray status`.", need)
             reminder = now + REMINDER_SECONDS
     return True
@@ -190,7 +192,7 @@ def remove_groups(groups: list[Any]) -> None:
 
 
 @contextmanager
-def owning_strays(cleanup: ExitStack) -> Iterator[None]:
+def owning_leftovers(cleanup: ExitStack) -> Iterator[None]:
     """Have `cleanup` end what verl starts in this block and returns no handle for, even if the block fails.
 
     Those are the pools of standalone replicas, and the reward model's router, which is a child process.
@@ -258,3 +260,42 @@ def _free_gpus() -> float:
 
 def gpus_in(resources: Mapping[str, float]) -> float:
     return resources.get("GPU", 0) + resources.get("NPU", 0)
+
+
+# A cluster of fixed size has an autoscaler too, which only watches. These are its names for the nodes.
+_WATCHED_NODE = re.compile(r"node_[0-9a-f]+|local\.cluster\.node|ray\.head\.default|")
+
+
+def is_on() -> bool:
+    coming, kinds = _report()
+    return coming or not all(map(_WATCHED_NODE.fullmatch, kinds))
+
+
+def nodes_are_coming() -> bool:
+    return _report()[0]
+
+
+def _report() -> tuple[bool, list[str]]:
+    """Whether nodes are starting, and the types of those that run."""
+    import ray
+    from ray.autoscaler.v2.sdk import get_cluster_status
+    from ray.autoscaler.v2.utils import is_autoscaler_v2
+    from ray.experimental import internal_kv
+
+    if text := internal_kv._internal_kv_get("__autoscaling_status"):
+        report: dict[str, Any] = json.loads(text).get("autoscaler_report") or {}
+        coming = report.get("pending_nodes") or any((report.get("pending_launches") or {}).values())
+        return bool(coming), list(report.get("active_nodes") or ())
+    if not is_autoscaler_v2():
+        return False, []
+    status = get_cluster_status(ray.get_runtime_context().gcs_address)
+    kinds = [node.ray_node_type_name for node in (*status.active_nodes, *status.idle_nodes)]
+    return bool(status.pending_nodes or status.pending_launches), kinds
+
+
+def own_replicas(replicas: list[Any], cleanup: ExitStack) -> None:
+    """Have `cleanup` end the servers, and the workers that the replicas made for themselves."""
+    for replica in replicas:
+        if replica.rollout_mode.value != "hybrid":
+            cleanup.callback(kill, replica.workers)
+    cleanup.callback(kill, [server for replica in replicas for server in replica.servers])

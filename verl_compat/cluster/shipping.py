@@ -1,12 +1,15 @@
-"""Carries the user's code to Ray's workers: as bytes in Ray's cluster-wide store, or as files on every node."""
+"""Sends code to Ray's workers: to run in an actor, as bytes in Ray's store, or as files on every node."""
 
 from __future__ import annotations
 
 import sys
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from verl_compat.errors import ConfigError
 
@@ -103,3 +106,35 @@ def write_on_every_node(folder: str, files: Mapping[str, bytes]) -> None:
     task = ray.remote(num_cpus=0)(write)
     nodes = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in ray.nodes() if node["Alive"]]
     ray.get([task.options(scheduling_strategy=node).remote() for node in nodes])
+
+
+def in_each(actors: Iterable[Any], change: Callable[[Any], Any]) -> list[Any]:
+    import ray
+
+    return ray.get([actor.__ray_call__.remote(change) for actor in actors])
+
+
+def in_actor_workers(group: Any, change: Callable[[Any], None]) -> None:
+    """Several roles share each process of a worker group. `change` gets the actor's."""
+    in_each(group.workers, on_role("actor", change))
+
+
+def on_role(role: str, change: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """For a process of a worker group. `change` gets its worker for `role`, which is `actor` or `critic`."""
+    return partial(_on_role, role, change)
+
+
+def installer(module: str, **options: Any) -> Callable[[Any], None]:
+    """Calls `install(worker, **options)` of a module whose imports only a worker can satisfy."""
+    return partial(_install, module, options)
+
+
+def _on_role(role: str, change: Callable[[Any], Any], process: Any) -> Any:
+    workers = getattr(process, "worker_dict", None) or getattr(process, "fused_worker_dict", None) or {"": process}
+    if role == "critic":
+        return change(workers.get("critic") or next(iter(workers.values())))
+    return next((change(worker) for worker in workers.values() if getattr(worker, "_is_actor", False)), None)
+
+
+def _install(module: str, options: dict[str, Any], worker: Any) -> None:
+    import_module(f"verl_compat.{module}").install(worker, **options)

@@ -1,6 +1,5 @@
 """Config that means the same on every release."""
 
-from verl_compat._moved import keep_released_paths
 from verl_compat.config.building import build, refuse_losses
 from verl_compat.config.gpus import split_gpus
 from verl_compat.config.overrides import translate_overrides
@@ -19,5 +18,3 @@ __all__ = [
     "translate",
     "translate_overrides",
 ]
-
-keep_released_paths(__path__)

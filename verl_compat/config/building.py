@@ -10,26 +10,25 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from verl_compat.adapter_paths import CHECKPOINT_ENGINES, engine_module
 from verl_compat.catalog import config_keys
 from verl_compat.catalog.maths import INSTALLED, SOURCE_KEY, SOURCE_VARIABLE
 from verl_compat.cluster import environment
 from verl_compat.config.conversions import EXTERNAL_MODULES
-from verl_compat.config.data_files import rows_name_their_loop
+from verl_compat.config.decisions import ASYNC_SECTIONS, MULTI_TURN, REF
 from verl_compat.config.dropped import changes_for_job
 from verl_compat.config.interpolation import has_reference, referent, resolve
-from verl_compat.config.model_files import misread_models
+from verl_compat.config.job_files import misread_models, rows_name_their_loop
 from verl_compat.config.moves import home, homes, spellings
 from verl_compat.config.overrides import apply_overrides, parse_overrides
 from verl_compat.config.report import Change, Translation, announce_dropped
-from verl_compat.config.schema import ASYNC_SECTIONS, Schema
-from verl_compat.config.state import Opaque, TranslationState
+from verl_compat.config.schema import Schema
+from verl_compat.config.state import TranslationState
 from verl_compat.config.translation import CONFIG_NAMES, read_settings, run_translation, schema_for, to_omegaconf
-from verl_compat.config.tree import Flat, is_index, leaves, lineage, nest
+from verl_compat.config.tree import Flat, Opaque, is_index, leaves, lineage, nest
 from verl_compat.config.typos import report_typos
-from verl_compat.config.verdicts import MULTI_TURN, REF
-from verl_compat.detection import detect
 from verl_compat.errors import ConfigError
-from verl_compat.shipped import CHECKPOINT_ENGINES, engine_module
+from verl_compat.installed.detection import detect
 
 
 def build(

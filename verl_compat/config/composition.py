@@ -19,9 +19,8 @@ from typing import Any, NamedTuple
 
 from verl_compat.catalog import config_files
 from verl_compat.catalog.source import parse
-from verl_compat.config.comments import package_of
 from verl_compat.config.tree import Flat, is_index, leaves, lineage, nest
-from verl_compat.config.yaml_file import read_yaml
+from verl_compat.config.yaml_file import package_of, read_yaml
 from verl_compat.errors import ConfigError
 
 _MOST_LOADS = 2000  # defaults lists that name each other twice over double at each level

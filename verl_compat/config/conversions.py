@@ -1,17 +1,17 @@
-"""Settings whose values change along with their names. `verdicts.CONVERTED` lists them."""
+"""Settings whose values change along with their names. `decisions.CONVERTED` lists them."""
 
 from __future__ import annotations
 
 import math
 from typing import Any
 
-from verl_compat.catalog.generations import REWARD_SECTION
+from verl_compat.adapter_paths import engine_module
+from verl_compat.catalog.releases import REWARD_SECTION
 from verl_compat.cluster import environment
+from verl_compat.config.decisions import ACTOR, CORRECTION, REJECTION_LEVELS, ROLLOUT
 from verl_compat.config.report import SettingError
 from verl_compat.config.schema import Schema
 from verl_compat.config.state import TranslationState
-from verl_compat.config.verdicts import ACTOR, CORRECTION, REJECTION_LEVELS, ROLLOUT
-from verl_compat.shipped import engine_module
 
 IS, IS_THRESHOLD = f"{CORRECTION}.rollout_is", f"{CORRECTION}.rollout_is_threshold"
 RS, RS_UPPER, RS_LOWER = (f"{CORRECTION}.rollout_rs{end}" for end in ("", "_threshold", "_threshold_lower"))

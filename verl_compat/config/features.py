@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from verl_compat.catalog import config_keys
-from verl_compat.catalog.generations import REWARD_SECTION
-from verl_compat.config.moves import home, spellings
-from verl_compat.config.state import TranslationState
-from verl_compat.config.switches import is_unused_model
-from verl_compat.config.verdicts import (
+from verl_compat.catalog.releases import REWARD_SECTION
+from verl_compat.config.decisions import (
     AGENT_LOOP,
     CHUNKED_PREFILL,
     MODEL,
@@ -20,7 +19,14 @@ from verl_compat.config.verdicts import (
     TRUNCATION,
     WITHOUT_OVERLONG,
 )
+from verl_compat.config.dropped import is_unused_model
+from verl_compat.config.moves import home, spellings
+from verl_compat.config.state import TranslationState
 from verl_compat.errors import ConfigError
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+
 
 _PENALTY = f"{REWARD_KWARGS}.overlong_buffer_cfg"
 _MODE, _ENGINE = f"{ROLLOUT}.mode", f"{ROLLOUT}.name"
@@ -120,8 +126,6 @@ def _keep_lora(state: TranslationState, model: str) -> None:
         return
     from omegaconf import OmegaConf
 
-    from verl_compat.native.lora import to_fsdp_keys
-
     nested = {key.removeprefix(section): state.value(key) for key in state.values if key.startswith(section)}
     node = OmegaConf.create({**flat, "lora": nested})
     try:
@@ -163,3 +167,32 @@ def _check_chunked_prefill(state: TranslationState) -> None:
         text += f"verl_compat.run and Rollout do. For verl's own entry point, add +{flag}=True, "
         text += "and set max_num_batched_tokens to at least the model's length."
         state.report(CHUNKED_PREFILL, "inert", text)
+
+
+# Megatron's fused layers, as Hugging Face's models name their parts.
+_LAYERS = {
+    "linear_qkv": ["q_proj", "k_proj", "v_proj"],
+    "linear_proj": ["o_proj"],
+    "linear_fc1": ["gate_proj", "up_proj"],
+    "linear_fc2": ["down_proj"],
+}
+# Keys under `lora` that FSDP has nothing for, with the values at which they change nothing.
+_MEGATRON_ONLY = {"type": "lora", "dropout": 0, "adapter_path": None, "exclude_modules": []}
+_DEFAULT_ALPHA = {"lora_alpha": 16, "alpha": 32}
+
+
+def to_fsdp_keys(model: DictConfig, name: str) -> None:
+    nested = model.lora
+    if model.lora_rank:
+        raise ConfigError(f"{name}.lora.rank is {nested.rank} and {name}.lora_rank is {model.lora_rank}. Set only one.")
+    for key, harmless in _MEGATRON_ONLY.items():
+        if nested.get(key, harmless) != harmless:
+            raise ConfigError(
+                f"Only Megatron reads {name}.lora.{key}. Unset it. FSDP's keys are lora_rank, lora_alpha, "
+                f"target_modules, exclude_modules and lora_adapter_path, under {name}."
+            )
+    model.lora_rank = nested.rank
+    if model.lora_alpha == _DEFAULT_ALPHA["lora_alpha"]:
+        model.lora_alpha = nested.get("alpha", _DEFAULT_ALPHA["alpha"])
+    if set(layers := nested.get("target_modules", _LAYERS)) != set(_LAYERS):
+        model.target_modules = [part for layer in layers for part in _LAYERS.get(layer, [layer])]

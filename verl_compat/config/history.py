@@ -6,26 +6,26 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from verl_compat.catalog import KNOWN_RELEASES, config_files, config_keys, span
-from verl_compat.config import verdicts
+from verl_compat.config import decisions
 from verl_compat.config.composition import VerlFolder, compose
 from verl_compat.config.moves import home, spellings
-from verl_compat.config.removals import gone_verdict
+from verl_compat.config.removals import gone_decision
 from verl_compat.config.schema import Schema
 from verl_compat.config.tree import lineage
 
-_CURATED = {name.key for row in verdicts.SPELLINGS for name in row} | {*verdicts.CONVERTED, *verdicts.NOTES}
+_CURATED = {name.key for row in decisions.SPELLINGS for name in row} | {*decisions.CONVERTED, *decisions.NOTES}
 
 
 def known_keys() -> list[str]:
-    """Every key that a release has, or that a verdict names."""
+    """Every key that a release has, or that a decision names."""
     return sorted(config_keys.all_keys().keys() | (_CURATED - config_keys.sections()))
 
 
 def history(key: str) -> list[str]:
-    """The releases, defaults and verdicts of a key or a section. Empty if it is unknown."""
+    """The releases, defaults and decisions of a key or a section. Empty if it is unknown."""
     if not (key in config_keys.sections() or key in config_keys.all_keys() or key in _CURATED):
         return other_configs_with(key)
-    return [*_presence(key), *_verdicts(key), *other_configs_with(key)]
+    return [*_presence(key), *_decisions(key), *other_configs_with(key)]
 
 
 def other_configs_with(key: str) -> list[str]:
@@ -38,22 +38,22 @@ def other_configs_with(key: str) -> list[str]:
     return [f"{name}.yaml has it in {span(releases)}." for name, releases in having.items()]
 
 
-def keys_without_verdict() -> list[str]:
-    """The keys that a release dropped, and whose fate `verdicts.py` does not tell."""
+def keys_without_decision() -> list[str]:
+    """The keys that a release dropped, and whose fate `decisions.py` does not tell."""
     missing = set()
     for old, new in pairwise(KNOWN_RELEASES):
         for variant in config_keys.VARIANTS:
             after = Schema(new, "megatron" if "megatron" in variant else "fsdp", "async" in variant)
             for key in config_keys.defaults(old, variant):
                 is_kept = after.declares(key) or after.is_free_form(key) or home(key, after) != key
-                if not (is_kept or _has_verdict(key)):
+                if not (is_kept or _has_decision(key)):
                     missing.add(key)
     return sorted(missing)
 
 
-def _has_verdict(key: str) -> bool:
-    is_kept = key.endswith("._target_") or any(name in verdicts.ALWAYS_READ for name in lineage(key))
-    return is_kept or key in verdicts.CONVERTED or gone_verdict(key) is not None
+def _has_decision(key: str) -> bool:
+    is_kept = key.endswith("._target_") or any(name in decisions.ALWAYS_READ for name in lineage(key))
+    return is_kept or key in decisions.CONVERTED or gone_decision(key) is not None
 
 
 def _presence(key: str) -> Iterator[str]:
@@ -75,26 +75,26 @@ def _presence(key: str) -> Iterator[str]:
             yield f"Default {default} in {span(set().union(*by_variant.values()))} (fully async config)."
 
 
-def _verdicts(key: str) -> Iterator[str]:
+def _decisions(key: str) -> Iterator[str]:
     for name in spellings(key):
         where = _where(name.live)
         yield f"verl reads it as {name.key} {where}." if where else f"{name.key} is read by no release."
-    if key in verdicts.CONVERTED:
-        yield verdicts.CONVERTED[key]
-    if key in verdicts.NOTES:
-        yield verdicts.NOTES[key]
-    if gone := gone_verdict(key):
+    if key in decisions.CONVERTED:
+        yield decisions.CONVERTED[key]
+    if key in decisions.NOTES:
+        yield decisions.NOTES[key]
+    if gone := gone_decision(key):
         yield f"Where it is missing: {gone.advice}"
-    if any(name in verdicts.ALWAYS_READ for name in lineage(key)):
+    if any(name in decisions.ALWAYS_READ for name in lineage(key)):
         yield "Where the YAML lacks it, it can be added with a plus."
-    for unread in verdicts.UNREAD:
+    for unread in decisions.UNREAD:
         if unread.key == key:
             yield f"It has no effect {_where(unread.where)}. {unread.advice}"
-    for value in verdicts.VALUES:
+    for value in decisions.VALUES:
         if value.key == key:
             where = _where(value.works) or "before 0.4.1"
             yield f"{', '.join(value.values)}: only {where}. {value.advice}"
-    for meaning in verdicts.MEANINGS:
+    for meaning in decisions.MEANINGS:
         if meaning.key == key:
             yield f"{', '.join(map(str, meaning.values)) or 'Any value'}: from {meaning.since}, {meaning.how}."
 
@@ -102,7 +102,7 @@ def _verdicts(key: str) -> Iterator[str]:
 def _where(condition: str) -> str:
     """A condition in words. Empty if it never holds."""
     places = []
-    for alternative in condition.split("|") if condition != verdicts.NEVER else ():
+    for alternative in condition.split("|") if condition != decisions.NEVER else ():
         terms = alternative.split()
         bounds = " ".join(term for term in terms if not term.isalpha())
         words = [f"in {span(r for r in KNOWN_RELEASES if Schema(r).meets(bounds))}"] if bounds else []

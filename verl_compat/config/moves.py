@@ -6,12 +6,12 @@ from functools import lru_cache
 from typing import Any
 
 from verl_compat.catalog import config_keys
+from verl_compat.config.decisions import ACTOR, REF, SPELLINGS, Spelling
 from verl_compat.config.interpolation import has_reference, referent, repoint
 from verl_compat.config.report import SettingError
 from verl_compat.config.schema import Schema
 from verl_compat.config.state import TranslationState
 from verl_compat.config.tree import lineage
-from verl_compat.config.verdicts import ACTOR, REF, SPELLINGS, Spelling
 
 Names = tuple[Spelling, ...]
 

@@ -9,13 +9,13 @@ from itertools import pairwise
 from typing import Any
 
 from verl_compat.catalog import config_keys
+from verl_compat.config.decisions import ASYNC_SECTIONS
 from verl_compat.config.dropped import changes_for_settings
 from verl_compat.config.moves import spellings
 from verl_compat.config.report import TranslatedOverrides, announce_dropped
-from verl_compat.config.schema import ASYNC_SECTIONS
-from verl_compat.config.state import Opaque, TranslationState
+from verl_compat.config.state import TranslationState
 from verl_compat.config.translation import run_translation, schema_for
-from verl_compat.config.tree import MAX_DEPTH, Flat, is_index, leaves, lineage, nest
+from verl_compat.config.tree import MAX_DEPTH, Flat, Opaque, is_index, leaves, lineage, nest
 from verl_compat.errors import ConfigError
 
 # Hydra reads these as text too, apart from the constants.
@@ -193,8 +193,8 @@ def _prefix(state: TranslationState, key: str, override: Override, deleted: set[
     if key not in override.values:
         return "+"
     # A key that needed no plus although verl lacked it comes from the project's own primary config.
-    was_verls = state.source.declares(key) if state.source else key in config_keys.all_keys()
-    return "+" if was_verls or (key in config_keys.all_keys() and state.target.is_free_form(key)) else override.prefix
+    was_verl = state.source.declares(key) if state.source else key in config_keys.all_keys()
+    return "+" if was_verl or (key in config_keys.all_keys() and state.target.is_free_form(key)) else override.prefix
 
 
 def spelled(value: Any) -> str:

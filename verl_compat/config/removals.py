@@ -6,19 +6,19 @@ from typing import Any
 
 from verl_compat.catalog import config_keys, span
 from verl_compat.catalog.config_keys import releases_with
+from verl_compat.config.decisions import ACTOR, ALWAYS_READ, ASYNC_SECTIONS, CONVERTED, GONE, Gone
 from verl_compat.config.moves import home
-from verl_compat.config.schema import ASYNC_SECTIONS, Schema, backend_of
+from verl_compat.config.schema import Schema, backend_of
 from verl_compat.config.state import TranslationState
 from verl_compat.config.tree import lineage
 from verl_compat.config.typos import suggestion
-from verl_compat.config.verdicts import ACTOR, ALWAYS_READ, CONVERTED, GONE, Gone
-from verl_compat.detection import detect
-from verl_compat.native import lookup
+from verl_compat.installed import lookup
+from verl_compat.installed.detection import detect
 
-_GONE = {verdict.key: verdict for verdict in GONE}
+_GONE = {decision.key: decision for decision in GONE}
 
 
-def gone_verdict(key: str) -> Gone | None:
+def gone_decision(key: str) -> Gone | None:
     return next((_GONE[name] for name in lineage(key) if name in _GONE), None)
 
 
@@ -62,12 +62,12 @@ def _has_place(state: TranslationState, key: str) -> bool:
         return False  # Code that reads an optional key would take the null for its value.
     if key.startswith("checkpoint_engine.") or any(name in ALWAYS_READ for name in lineage(key)):
         return True
-    if key.startswith(ASYNC_SECTIONS) and not gone_verdict(key):
+    if key.startswith(ASYNC_SECTIONS) and not gone_decision(key):
         # Our own separate mode reads these sections on releases that have no fully async config.
         nearest = target.release if target.meets("0.7.1-") else "0.7.1"
         return not releases_with(key) or key in config_keys.defaults(nearest)
-    if verdict := gone_verdict(key) or gone_verdict(state.origin(key)):
-        return target.meets(verdict.still_read)
+    if decision := gone_decision(key) or gone_decision(state.origin(key)):
+        return target.meets(decision.still_read)
     if field := target.field(key):
         return _dataclass_takes(state, *field)
     if key in config_keys.defaults(target.release):
@@ -102,20 +102,20 @@ def _installed_dataclass_takes(target: Schema, section: str, name: str) -> bool:
 
 def _remove(state: TranslationState, key: str) -> None:
     target, value = state.target, state.value(key)
-    verdict = gone_verdict(key) or gone_verdict(state.origin(key))
+    decision = gone_decision(key) or gone_decision(state.origin(key))
     # A null says nothing, unless it switches off what is on by default.
     is_empty = value in (None, {}, []) and not releases_with(state.origin(key))
-    harmless = is_empty or state.is_default(key) or bool(verdict and _is_harmless(verdict, value))
+    harmless = is_empty or state.is_default(key) or bool(decision and _is_harmless(decision, value))
     if key == "model_engine":
         harmless = value == "dp" or f"{ACTOR}._target_" in state.given  # A whole config needs no group.
     field = target.field(key)
     if key != "model_engine" and is_other_backends(key, target):
         harmless = harmless or backend_of(key) is not None
         text = f"is not in the {target.backend} config of verl {target.release}."
-    elif verdict or releases_with(key) or (field and target.releases_taking(*field)):
+    elif decision or releases_with(key) or (field and target.releases_taking(*field)):
         having = releases_with(key, target.backend)
         elsewhere = span(having or releases_with(key) or (target.releases_taking(*field) if field else ()))
-        advice = verdict.advice if verdict else CONVERTED.get(key, f"It is in {elsewhere}.")
+        advice = decision.advice if decision else CONVERTED.get(key, f"It is in {elsewhere}.")
         if (successor := home(key, target)) != key and target.declares(successor):
             advice = f"Set {successor}, whose values have other names."
         text = f"does not exist in verl {target.release}. {advice}"
@@ -129,8 +129,8 @@ def _remove(state: TranslationState, key: str) -> None:
     state.drop(key)
 
 
-def _is_harmless(verdict: Gone, value: Any) -> bool:
-    return ... in verdict.harmless or value in verdict.harmless
+def _is_harmless(decision: Gone, value: Any) -> bool:
+    return ... in decision.harmless or value in decision.harmless
 
 
 def is_other_backends(key: str, target: Schema) -> bool:

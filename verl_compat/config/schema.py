@@ -8,11 +8,10 @@ from functools import cache, cached_property
 from typing import Any
 
 from verl_compat.catalog import config_keys
-from verl_compat.catalog.generations import ENGINE_WORKERS, LEGACY_WORKERS, REWARD_SECTION
-from verl_compat.catalog.releases import read_ranges
+from verl_compat.catalog.releases import ENGINE_WORKERS, LEGACY_WORKERS, REWARD_SECTION, read_ranges
+from verl_compat.config.decisions import INSTANTIATED, OLD_REWARD, WORKERS
 from verl_compat.config.interpolation import referent, resolve
 from verl_compat.config.tree import lineage
-from verl_compat.config.verdicts import ASYNC_SECTIONS as ASYNC_SECTIONS, INSTANTIATED, OLD_REWARD, WORKERS
 
 
 @cache
@@ -67,7 +66,7 @@ class Schema:
         return self.meets(ENGINE_WORKERS) and (impl == "disable" or not self.meets(LEGACY_WORKERS))
 
     def meets(self, condition: str) -> bool:
-        """Evaluates a condition of `verdicts.py`."""
+        """Evaluates a condition of `decisions.py`."""
         if condition not in self._met:
             self._met[condition] = any(all(map(self._meets_term, terms.split())) for terms in condition.split("|"))
         return self._met[condition]

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from verl_compat.catalog import config_keys
+from verl_compat.config.decisions import Meaning
 from verl_compat.config.interpolation import has_reference, resolve
 from verl_compat.config.report import Change, Kind
 from verl_compat.config.schema import Schema
-from verl_compat.config.tree import Flat, Opaque as Opaque
-from verl_compat.config.verdicts import Meaning
+from verl_compat.config.tree import Flat, Opaque
 
 # With fewer keys than this, the settings were written one by one, and each is meant.
 _WHOLE_CONFIG = 100
@@ -30,7 +30,7 @@ class TranslationState:
     origins: dict[str, str] = field(default_factory=dict)
     #: The values of the keys that were taken out and have no successor.
     dropped: Flat = field(default_factory=dict)
-    #: The verdict behind each change that says that a value means something else.
+    #: The decision behind each change that says that a value means something else.
     meanings: dict[Change, Meaning] = field(default_factory=dict)
     retracted: set[tuple[str, str]] = field(default_factory=set)
 
@@ -99,6 +99,3 @@ class TranslationState:
             yield table[key]
             # A default that refers to another key, as it is in a config that has been resolved.
             yield resolve(key, ChainMap({key: table[key]}, self.given, table))  # type: ignore[arg-type]
-
-
-Job = TranslationState  # its released name

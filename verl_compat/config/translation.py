@@ -2,29 +2,39 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from difflib import get_close_matches
 from typing import Any
 
 from verl_compat.catalog import config_keys, parse_release
-from verl_compat.config.conversions import convert_settings, load_checkpoint_engine
-from verl_compat.config.defaults import compare_defaults
-from verl_compat.config.dropped import changes_for_settings
+from verl_compat.catalog.maths import INSTALLED, SETTLED, SOURCE_KEY, parse_like
+from verl_compat.config.conversions import IS, OLD_VETO, convert_settings, load_checkpoint_engine
+from verl_compat.config.decisions import (
+    ACTOR,
+    CONVERTED,
+    LIKE,
+    OWN_SECTION,
+    RISKY_DEFAULTS,
+    ROLLOUT,
+    SAME_DEFAULTS,
+    VALUES,
+    WORKERS,
+    A,
+)
+from verl_compat.config.dropped import changes_for_settings, is_unused_model
 from verl_compat.config.features import keep_features
-from verl_compat.config.interpolation import resolve
-from verl_compat.config.moves import follow_references, move_settings
-from verl_compat.config.own_keys import check_own_section, parse_source
+from verl_compat.config.interpolation import has_reference, referent, resolve
+from verl_compat.config.moves import follow_references, home, move_settings, spellings
 from verl_compat.config.removals import remove_settings, restore_class_names, take_class_names
-from verl_compat.config.report import Translation, announce_dropped
+from verl_compat.config.report import SettingError, Translation, announce_dropped
 from verl_compat.config.schema import Schema
-from verl_compat.config.sharing import close_sections, open_sections, sweep_once
 from verl_compat.config.state import TranslationState
-from verl_compat.config.switches import is_unused_model
-from verl_compat.config.tree import Flat, flatten, is_omegaconf, nest, without_empty_sections
+from verl_compat.config.tree import Flat, Opaque, flatten, is_omegaconf, lineage, nest, without_empty_sections
 from verl_compat.config.values import check_types, check_values, drop_nulls
-from verl_compat.config.verdicts import ACTOR, ROLLOUT, WORKERS, A
-from verl_compat.detection import detect
 from verl_compat.errors import ConfigError
+from verl_compat.installed.detection import detect
 
 #: verl's primary configs, with the backend that each fixes and whether it is fully async.
 CONFIG_NAMES = {
@@ -151,4 +161,106 @@ def run_translation(
     return state
 
 
-run_job = run_translation  # its released name
+def parse_source(text: object) -> str:
+    """Like `parse_release`, and 0.4.1 stands in for 0.4.0, whose few own keys have decisions."""
+    return "0.4.1" if str(text).removeprefix("v") in ("0.4", "0.4.0") else parse_release(text)
+
+
+def _parse_written_for(value: object) -> str:
+    try:
+        return INSTALLED if value == INSTALLED else parse_source(value)
+    except ConfigError as error:
+        raise ConfigError(f"{SOURCE_KEY}: {error}") from None
+
+
+_PARSERS = {LIKE: parse_like, SOURCE_KEY: _parse_written_for}
+
+
+def check_own_section(state: TranslationState) -> None:
+    for key in [key for key in state.values if key.partition(".")[0] == OWN_SECTION and SETTLED not in lineage(key)]:
+        value = state.value(key)
+        if key == OWN_SECTION:
+            if value and state.is_readable(key):
+                raise SettingError(key, f"{key} is a section of settings, so it cannot be {value!r}. Set {LIKE}.")
+        elif key not in _PARSERS:
+            near = get_close_matches(key.partition(".")[2], [name.partition(".")[2] for name in _PARSERS], 1, 0.5)
+            advice = f"Did you mean {OWN_SECTION}.{near[0]}?" if near else f"They are {' and '.join(_PARSERS)}."
+            state.report(key, "invalid", f"is not one of verl_compat's keys. {advice}", lost=True)
+        elif value is not None and state.is_readable(key):
+            try:
+                release = _PARSERS[key](value)
+            except ConfigError as error:
+                raise SettingError(key, str(error)) from None
+            if value == state.values[key]:  # A reference stays one.
+                state.values[key] = release
+
+
+def open_sections(values: Flat) -> dict[str, Flat]:
+    """Turns ``optim: ${mine}`` into a reference for each key of ``mine``, so that keys can move in and out."""
+    opened: dict[str, Flat] = {}
+    for section in [key for key in values if key in config_keys.sections()]:
+        shared = referent(values[section], section)
+        if not shared or shared.partition(".")[0] in config_keys.sections():
+            continue
+        inside = {section + key[len(shared) :]: f"${{{key}}}" for key in values if key.startswith(f"{shared}.")}
+        if inside:
+            opened[section] = {section: values.pop(section)} | inside
+            values.update({key: value for key, value in inside.items() if key not in values})
+    return opened
+
+
+def close_sections(state: TranslationState, opened: dict[str, Flat]) -> None:
+    """Puts back each reference whose section came through unchanged, and keeps the others from being overwritten."""
+    for section, before in opened.items():
+        now = {key: value for key, value in state.values.items() if key.startswith(f"{section}.")}
+        if now | {section: before[section]} == before:
+            for key in now:
+                del state.values[key]
+            state.values[section] = before[section]
+    references = {k for k, v in state.values.items() if k in config_keys.sections() and referent(v, k)}
+    for key in list(state.origins) if references else ():
+        section = next((name for name in lineage(key) if name != key and name in references), "")
+        if section and key in state.values and state.values[section] != state.target.defaults.get(section):
+            text = f"cannot go to {key}, since {section} is {state.values[section]}. Set it there."
+            state.report(key, "invalid", text, lost=True)
+            state.retract_move(key)
+            del state.values[key]
+
+
+def sweep_once(state: TranslationState) -> None:
+    """Hydra runs the product of all sweeps, so the copies of one refer to the first."""
+    first: dict[str, str] = {}
+    for key, value in state.values.items():
+        is_sweep = isinstance(value, Opaque) and not value.deletes
+        if is_sweep and first.setdefault(state.origin(key), key) != key:
+            state.values[key] = f"${{{first[state.origin(key)]}}}"
+
+
+def compare_defaults(state: TranslationState, source: Schema | None, pin: bool | None) -> None:
+    """With None for ``pin``, it pins all but the `RISKY_DEFAULTS`."""
+    target = state.target
+    if source is None or source.release == target.release:
+        return
+    before = ChainMap(state.given, source.defaults)  # type: ignore[arg-type]
+    for key, default in source.defaults.items():
+        new = home(key, target)
+        if new not in target.defaults or target.defaults[new] == default or home(key, source) != key:
+            continue
+        if key in SAME_DEFAULTS or key in CONVERTED or key.endswith("._target_") or default == "???":
+            continue
+        if key == OLD_VETO and not state.value(IS):
+            continue  # 0.6.0 vetoes only with importance sampling.
+        names = spellings(key)
+        if any(name in state.values for name in lineage(new)) or any(name.words for name in names):
+            continue
+        old_value, new_value = resolve(key, before), state.value(new)
+        if old_value == new_value or has_reference(old_value) or has_reference(new_value):
+            continue
+        text = f"defaults to {old_value!r} in verl {source.release} and to {new_value!r} in {target.release}."
+        allowed = all(target.meets(v.works) for v in VALUES if v.key == new and old_value in v.values)
+        is_safe = all(target.meets(where) for end, where in RISKY_DEFAULTS.items() if key.endswith(end))
+        if allowed and (is_safe if pin is None else pin):
+            state.write(new, old_value, key)
+            state.report(key, "default", f"{text} It is pinned to {old_value!r}.", to=(new,))
+        else:
+            state.report(key, "default", f"{text} The old value is not allowed there." if pin else text)

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 from verl_compat.catalog import config_keys
-from verl_compat.config.schema import ASYNC_SECTIONS, Schema
+from verl_compat.config.decisions import ALWAYS_READ, ASYNC_SECTIONS, LIKE, OWN_SECTION
+from verl_compat.config.schema import Schema
 from verl_compat.config.state import TranslationState
 from verl_compat.config.tree import lineage
-from verl_compat.config.verdicts import ALWAYS_READ, LIKE, OWN_SECTION
 
 _LIKENESS = 0.75  # save_frequency is 0.78 like save_freq
 _LONGEST_KEY = 200  # the search is quadratic in this

@@ -6,11 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from verl_compat.catalog import config_keys
-from verl_compat.config.report import SettingError
-from verl_compat.config.schema import version
-from verl_compat.config.state import Opaque, TranslationState
-from verl_compat.config.tree import Flat
-from verl_compat.config.verdicts import (
+from verl_compat.config.decisions import (
     ACTOR,
     LOOSELY_TYPED,
     MAX_MODEL_LEN,
@@ -21,6 +17,10 @@ from verl_compat.config.verdicts import (
     UNREAD,
     VALUES,
 )
+from verl_compat.config.report import SettingError
+from verl_compat.config.schema import version
+from verl_compat.config.state import TranslationState
+from verl_compat.config.tree import Flat, Opaque
 
 
 def check_types(values: Flat) -> None:
@@ -80,11 +80,11 @@ def check_values(state: TranslationState) -> None:
 
 def _check_allowed(state: TranslationState) -> None:
     target = state.target
-    for verdict in VALUES:
-        value = state.value_among(verdict.key, verdict.values)
-        if value is None or target.meets(verdict.works):
+    for decision in VALUES:
+        value = state.value_among(decision.key, decision.values)
+        if value is None or target.meets(decision.works):
             continue
-        if verdict.can_register and state.source and not state.source.meets(verdict.works):
+        if decision.can_register and state.source and not state.source.meets(decision.works):
             continue  # The source lacks it too, so the project registers it.
         if (
             target.meets("0.7.0")
@@ -92,42 +92,42 @@ def _check_allowed(state: TranslationState) -> None:
             and value in ("batch", "prime")
         ):
             continue  # Without the reward loop, 0.7.0 still looks in the old registry.
-        text = f"cannot be {value} in verl {target.release}. {verdict.advice}"
-        can_replace = verdict.instead is not None and state.is_readable(verdict.key)
-        state.report(verdict.key, "invalid", text, lost=verdict.lost or not can_replace)
+        text = f"cannot be {value} in verl {target.release}. {decision.advice}"
+        can_replace = decision.instead is not None and state.is_readable(decision.key)
+        state.report(decision.key, "invalid", text, lost=decision.lost or not can_replace)
         if can_replace:
-            state.values[verdict.key] = verdict.instead
+            state.values[decision.key] = decision.instead
 
 
 def _check_meanings(state: TranslationState) -> None:
-    for verdict in MEANINGS:
-        value = state.value_among(verdict.key, verdict.values or (state.value(verdict.key),))
+    for decision in MEANINGS:
+        value = state.value_among(decision.key, decision.values or (state.value(decision.key),))
         if value is None:
             continue
-        if verdict.key == MAX_MODEL_LEN and state.value(f"{ROLLOUT}.name") not in ("vllm", "???"):
+        if decision.key == MAX_MODEL_LEN and state.value(f"{ROLLOUT}.name") not in ("vllm", "???"):
             continue
-        since = version(verdict.since)
+        since = version(decision.since)
         if state.source and (version(state.source.release) < since) == (version(state.target.release) < since):
             continue
-        if verdict.swaps and state.source and state.is_readable(verdict.key):
-            state.values[verdict.key] = other = next(word for word in verdict.values if word != value)
-            state.report(verdict.key, "meaning", f"is {value}, which verl {state.target.release} calls {other}.")
+        if decision.swaps and state.source and state.is_readable(decision.key):
+            state.values[decision.key] = other = next(word for word in decision.values if word != value)
+            state.report(decision.key, "meaning", f"is {value}, which verl {state.target.release} calls {other}.")
             continue
         advice = "Check the value." if state.source else "Give the release that it was written for as the source."
-        text = f"is {value}, whose meaning changed: from verl {verdict.since}, {verdict.how}. {advice}"
-        state.meanings[state.report(verdict.key, "meaning", text, lost=True)] = verdict
+        text = f"is {value}, whose meaning changed: from verl {decision.since}, {decision.how}. {advice}"
+        state.meanings[state.report(decision.key, "meaning", text, lost=True)] = decision
 
 
 def _check_unread(state: TranslationState) -> None:
     target = state.target
-    for verdict in UNREAD:
-        key = verdict.key
+    for decision in UNREAD:
+        key = decision.key
         unset = (None,) if target.defaults.get(key) is True else (None, False)
         is_set = key in state.values and state.value(key) not in unset and not state.is_default(key)
-        if is_set and target.meets(verdict.where):
-            text = f"has no effect in verl {target.release}. {verdict.advice}"
+        if is_set and target.meets(decision.where):
+            text = f"has no effect in verl {target.release}. {decision.advice}"
             is_moot = key.endswith("micro_batch_size") and state.value(f"{ACTOR}.use_dynamic_bsz") is True
-            state.report(key, "inert", text, lost=verdict.lost and not is_moot)
+            state.report(key, "inert", text, lost=decision.lost and not is_moot)
 
 
 def _check_pairs(state: TranslationState) -> None:

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
-from verl_compat.catalog import bounds, neighbours
+from verl_compat.catalog import neighbours
 from verl_compat.catalog.neighbours import CORE, NEIGHBOURS, Break, Need
 from verl_compat.doctor.installed import is_outside, lacks, requirements_of, version_of
 
@@ -53,7 +53,7 @@ class Fit:
         return [Fault(fault.problem, fault.install + caps) for fault in found]
 
     def notes(self) -> Iterator[str]:
-        for name, bound in (self._required | bounds.of_extras(self.version)).items():
+        for name, bound in (self._required | neighbours.of_extras(self.version)).items():
             if is_outside(bound) and name not in self._by_package:
                 yield f"{name} is {version_of(name)}, and verl {self.version} declares {bound}. No break is known."
         for known in self._breaks:
@@ -64,7 +64,7 @@ class Fit:
     @cached_property
     def _required(self) -> dict[str, Requirement]:
         """The limits of this very release. Those of a nearby one say nothing sure about a checkout or a fork."""
-        return bounds.required(self.version)
+        return neighbours.required(self.version)
 
     @cached_property
     def _breaks(self) -> list[Break]:
@@ -100,7 +100,7 @@ class Fit:
         for known in filter(self._is_certain, self._breaks):
             if is_outside(bound := Requirement(known.requirement)):
                 problem = f"{bound.name} {version_of(bound.name)} breaks verl {self.version}: {known.cause}."
-                yield bound.name, Fault(problem, [self._mend(bound.name)])
+                yield bound.name, Fault(problem, [self._fix(bound.name)])
 
     def _outside_limits(self) -> Iterator[tuple[str, Fault]]:
         for name, bound in self._required.items():
@@ -121,9 +121,9 @@ class Fit:
             if need := next((need for need in wanted if all(map(lacks, need.name.split("|")))), None):
                 problem = f"{package} {version_of(package)} has no {need.name.replace('|', ' or ')}"
                 problem += f", which {need.module} imports."
-                if declared := bounds.of_extras(self.version).get(package):
+                if declared := neighbours.of_extras(self.version).get(package):
                     problem += f" verl {self.version} declares {declared}."
-                yield package, Fault(problem, [self._mend(package)])
+                yield package, Fault(problem, [self._fix(package)])
 
     def _holding_back(self) -> Iterator[tuple[str, Fault]]:
         """The neighbours that cannot stay beside a package that must move."""
@@ -132,9 +132,9 @@ class Fit:
             for asked in requirements_of(package):
                 if (bound := moving.get(asked.name)) and not _overlap(asked.specifier, bound.specifier):
                     problem = f"{package} {version_of(package)} requires {asked.name}{asked.specifier}"
-                    yield package, Fault(f"{problem}, and verl {self.version} needs {bound}.", [self._mend(package)])
+                    yield package, Fault(f"{problem}, and verl {self.version} needs {bound}.", [self._fix(package)])
 
-    def _mend(self, package: str) -> str:
+    def _fix(self, package: str) -> str:
         advised = neighbours.advised(self.release, package) if package in _ENGINES else None
         known = (b.requirement for b in self._breaks if Requirement(b.requirement).name == package)
         return advised or next(known, None) or str(self._required.get(package, package))

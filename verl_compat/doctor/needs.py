@@ -1,15 +1,18 @@
-"""What verl's modules need from other packages, read from their source.
-
-An import stops at its first fault. Reading finds all of them at once, the ones that verl never declared too.
-"""
+"""What verl's modules need from other packages: read from their source, and tried in a process of its own."""
 
 from __future__ import annotations
 
 import ast
+import json
+import os
+import subprocess
 import sys
 from collections.abc import Iterable, Iterator
+from importlib import import_module
 from importlib.util import resolve_name
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 from verl_compat.catalog import neighbours
 from verl_compat.catalog.neighbours import CORE, NEIGHBOURS, Need
@@ -96,3 +99,50 @@ def _imported(node: ast.stmt, module: str, file: Path) -> Iterator[tuple[str, st
         source = resolve_name("." * node.level + (node.module or ""), package)
         yield "", source
         yield from ((a.asname or a.name, f"{source}.{a.name}") for a in node.names if a.name != "*")
+
+
+_SECONDS = 600  # a cold import over a network file system takes minutes
+
+
+class Trial(NamedTuple):
+    #: For each module, None if it imported, or else why not.
+    errors: dict[str, str | None]
+    #: None if torch did not import.
+    gpus: int | None
+
+
+def try_imports(modules: list[str]) -> Trial:
+    with TemporaryDirectory() as scratch:
+        results = Path(scratch, "results")
+        results.touch()
+        # Our own search path, and not the current folder, so that the child finds the verl that we found.
+        search_path = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
+        start = "import sys; del sys.path[0]; from verl_compat.doctor.trial import _child; _child(*sys.argv[1:])"
+        try:
+            child = subprocess.run(
+                [sys.executable, "-c", start, results, *modules],
+                env={**os.environ, "PYTHONPATH": search_path},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=_SECONDS,
+            )
+            ending = f"Python died with status {child.returncode}"
+        except subprocess.TimeoutExpired:
+            ending = f"no end after {_SECONDS} s"
+        found = dict(map(json.loads, results.read_text("utf-8").splitlines()))
+    culprit = next((module for module in modules if module not in found), None)
+    errors = {module: found.get(module, f"{ending} while importing {culprit}") for module in modules}
+    return Trial(errors, found.get("gpus"))
+
+
+def _child(results: str, *modules: str) -> None:
+    with open(results, "w", buffering=1, encoding="utf-8") as file:
+        for module in modules:
+            try:
+                import_module(module)
+                outcome = None
+            except Exception as error:
+                outcome = " ".join(f"{type(error).__name__}: {error}".split())
+            print(json.dumps([module, outcome]), file=file)
+        if torch := sys.modules.get("torch"):
+            print(json.dumps(["gpus", torch.cuda.device_count()]), file=file)

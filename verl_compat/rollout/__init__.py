@@ -1,8 +1,5 @@
 """verl's inference servers and agent loops, built and driven in one way on every release."""
 
-from verl_compat._moved import keep_released_paths
 from verl_compat.rollout.rollout import Rollout, init_agent_loop_manager
 
 __all__ = ["Rollout", "init_agent_loop_manager"]
-
-keep_released_paths(__path__)

@@ -7,18 +7,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
-from verl_compat import stages
 from verl_compat.agent_loop import with_agent_loops
-from verl_compat.cluster import placement
+from verl_compat.cluster import placement, pools, shutdown
+from verl_compat.cluster.placement import own_replicas
 from verl_compat.errors import VerlCompatError, WeightSyncError
-from verl_compat.native import settings as mends
-from verl_compat.native.reward import scoring as reward
-from verl_compat.native.rollout import layout, resident
-from verl_compat.native.rollout.parts import Parts, own_replicas
-from verl_compat.native.workers import batches, mends as worker_mends
-from verl_compat.rollout.gate import Gate
-from verl_compat.rollout.threads import blocking, in_new_thread
-from verl_compat.workers import Workers, settings
+from verl_compat.job_config import engines, settling
+from verl_compat.reward import checks
+from verl_compat.rollout import layout, parts as rollout_parts, scoring as rollout_scoring, servers as rollout_servers
+from verl_compat.rollout.parts import Parts
+from verl_compat.rollout.threads import Gate, blocking, in_new_thread
+from verl_compat.workers import Workers, batches, groups
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -28,12 +26,12 @@ if TYPE_CHECKING:
 def init_agent_loop_manager(config: DictConfig) -> Rollout:
     """Start the workers and a rollout on their GPUs, and sync the weights. Closing the rollout closes both."""
     # The rollout's own checks would otherwise come after the models have loaded.
-    checked = settings.checked_copy(config)
+    checked = settling.checked_copy(config)
     gpus = sum(placement.pool_shape(checked.trainer, "trainer"))
     layout.check_hybrid(checked, gpus)
-    gpus += reward.check(checked, has_pool=True)
-    settings.prepare_training(checked)
-    stages.check_cluster(checked, gpus=gpus)
+    gpus += checks.check(checked, has_pool=True)
+    settling.prepare_training(checked)
+    pools.check_cluster(checked, gpus=gpus)
 
     with ExitStack() as cleanup:
         workers = cleanup.enter_context(Workers.create(config))
@@ -53,7 +51,12 @@ class Rollout:
     """
 
     def __init__(
-        self, config: DictConfig, workers: Workers | None, parts: Parts, scoring: reward.Reward, cleanup: ExitStack
+        self,
+        config: DictConfig,
+        workers: Workers | None,
+        parts: Parts,
+        scoring: rollout_scoring.Reward,
+        cleanup: ExitStack,
     ) -> None:
         self.config = config
         self.workers = workers
@@ -77,32 +80,32 @@ class Rollout:
         """
         if workers is not None and not isinstance(workers, Workers):
             workers = Workers(config, actor=workers, pool=getattr(workers, "resource_pool", None))
-        config = settings.checked_copy(config)
+        config = settling.checked_copy(config)
         group, pool = (None, None) if workers is None else (workers._group("actor"), workers.pool)
-        gpus = reward.check(config, has_pool=pool is not None)
-        earlier = None if group is None else resident.earlier_servers(group)
+        gpus = checks.check(config, has_pool=pool is not None)
+        earlier = None if group is None else rollout_parts.earlier_servers(group)
         if group is None:
             gpus += layout.place_standalone(config)
-            mends.load_from_disk(config)
+            engines.load_from_disk(config)
         else:
             layout.check_hybrid(config, group.world_size)
         if earlier:
-            resident.check_takeover(earlier, config)
-        stages.check_cluster(config, gpus=gpus, new_servers=not (earlier and earlier.replicas))
+            rollout_parts.check_takeover(earlier, config)
+        pools.check_cluster(config, gpus=gpus, new_servers=not (earlier and earlier.replicas))
         if group is None:
             placement.require_pools(layout.standalone_pools(config))
         config = with_agent_loops(config)
 
         if earlier and not earlier.replicas:
-            worker_mends.forget_servers(group)
-        with stages.clean_up() as cleanup:
-            with placement.owning_strays(cleanup):
-                scoring = reward.start(config, pool, cleanup)
-                parts = stages.start_servers(config, group, pool, scoring, cleanup)
+            groups.forget_servers(group)
+        with shutdown.clean_up() as cleanup:
+            with placement.owning_leftovers(cleanup):
+                scoring = rollout_scoring.start(config, pool, cleanup)
+                parts = rollout_servers.start_servers(config, group, pool, scoring, cleanup)
             if workers is not None:
-                stays = resident.stays_in_workers(config)
-                servers = resident.Servers(config.actor_rollout_ref.rollout, parts.replicas if stays else None)
-                resident.remember(group, servers)
+                stays = rollout_parts.stays_in_workers(config)
+                servers = rollout_parts.Servers(config.actor_rollout_ref.rollout, parts.replicas if stays else None)
+                rollout_parts.remember(group, servers)
                 cleanup.callback(servers.release)
                 if stays and not earlier:
                     own_replicas(parts.replicas, workers._cleanup)

@@ -1,15 +1,13 @@
-"""verl's methods start event loops, or return a coroutine or a result by who calls them.
-
-On a thread with no running loop they simply block, on every release.
-"""
+"""Lets threads and coroutines share one rollout."""
 
 from __future__ import annotations
 
 import asyncio
 import contextvars
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from functools import partial, wraps
 from typing import ParamSpec, TypeVar
 
@@ -60,3 +58,35 @@ def _loop_is_running() -> bool:
     except RuntimeError:
         return False
     return True
+
+
+class Gate:
+    def __init__(self) -> None:
+        self.in_flight = 0
+        # Whoever waits to be alone holds this, so that a stream of new batches cannot starve it.
+        self._entry = threading.Lock()
+        self._left = threading.Condition()
+
+    @contextmanager
+    def shared(self, on_entry: Callable[[], None]) -> Iterator[None]:
+        """`on_entry` runs while nobody else can enter."""
+        with self._entry:
+            on_entry()
+            with self._left:
+                self.in_flight += 1
+        try:
+            yield
+        finally:
+            with self._left:
+                self.in_flight -= 1
+                self._left.notify_all()
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        with self._entry:
+            with self._left:
+                self._left.wait_for(lambda: self.in_flight == 0)
+            yield
+
+    def __reduce__(self) -> tuple[type[Gate], tuple[()]]:
+        return Gate, ()

@@ -2,10 +2,8 @@
 
 from verl_compat.testing.cluster import ClusterError, CpuCluster, cpu_cluster
 from verl_compat.testing.job import model_folder, tiny_job, tiny_overrides, tiny_prompts
-from verl_compat.testing.parity.comparison import Comparison, compare_runs
-from verl_compat.testing.parity.job import untamed_job
-from verl_compat.testing.parity.plotting import plot_runs
-from verl_compat.testing.parity.recording import record_run
+from verl_compat.testing.parity.comparison import Comparison, compare_runs, plot_runs
+from verl_compat.testing.parity.recording import record_run, untamed_job
 
 __all__ = [
     "ClusterError",

@@ -15,8 +15,8 @@ from typing import Any
 from unittest import mock
 
 from verl_compat.cluster.environment import EXTERNAL_MODULES, join_modules
-from verl_compat.detection import detect
 from verl_compat.errors import ConfigError, VerlCompatError
+from verl_compat.installed.detection import detect
 from verl_compat.testing.backend import vllm_plugin
 
 PLUGIN = "verl_compat.testing.backend.plugin"

@@ -6,8 +6,8 @@ import shlex
 from importlib.util import find_spec
 
 from verl_compat.catalog.releases import engine_pins_file
-from verl_compat.detection import detect
 from verl_compat.errors import UnavailableError
+from verl_compat.installed.detection import detect
 
 #: The modules that each choice of `tiny_job` needs.
 MODULES = {"vllm": ("vllm",), "megatron": ("megatron", "mbridge")}

@@ -20,7 +20,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 from verl_compat.cluster.environment import EXTERNAL_MODULES, split_modules
-from verl_compat.native import probes
+from verl_compat.installed import lookup
 from verl_compat.testing import engines
 from verl_compat.testing.launcher import SOCKET_NAME
 
@@ -65,7 +65,7 @@ def _preload() -> None:
 
     patches.install(training=True)
     for name in PRELOADED:
-        if not name.startswith("verl.") or probes.exists(name):
+        if not name.startswith("verl.") or lookup.exists(name):
             # A worker that needs a module with a missing dependency reports that itself.
             with suppress(ImportError):
                 importlib.import_module(name)

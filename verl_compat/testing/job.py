@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from verl_compat.config import build
 from verl_compat.config.tree import leaves
 from verl_compat.errors import ConfigError
-from verl_compat.native import probes
+from verl_compat.installed import lookup
 from verl_compat.testing import engines
 
 if TYPE_CHECKING:
@@ -158,7 +158,7 @@ def _settings(
             settings[f"{section}.override_config.attn_implementation"] = "sdpa"
             # The spelling that 0.6.0 reads.
             settings[f"{section}.override_config._attn_implementation"] = "sdpa"
-    if probes.exists("verl.plugin.platform"):
+    if lookup.exists("verl.plugin.platform"):
         settings["trainer.device"] = "cpu"
     return settings
 

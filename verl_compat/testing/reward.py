@@ -4,5 +4,5 @@ from typing import Any
 
 
 def compute_score(solution_str: str, **_: Any) -> float:
-    """The share of the reply that is ASCII letters: about 0.3 at first, and quick to learn."""
+    """The share of the response that is ASCII letters: about 0.3 at first, and quick to learn."""
     return sum(symbol.isascii() and symbol.isalpha() for symbol in solution_str) / max(len(solution_str), 1)

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import defaultdict
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from omegaconf import DictConfig, OmegaConf
+
+from verl_compat.adapter_paths import TRAINERS, job_variables
 from verl_compat.algorithms.functions import BatchReward
 from verl_compat.algorithms.registry import chosen_advantage, chosen_policy_loss
 from verl_compat.cluster import shipping
-from verl_compat.errors import ConfigError
-from verl_compat.native import choices, settings
-from verl_compat.native.reward import function, scoring
-from verl_compat.native.trainer import loops
-from verl_compat.shipped import TRAINERS, job_variables
-from verl_compat.trainer import groups
-from verl_compat.trainer.base import Mode, Trainer, overrides
+from verl_compat.errors import AlgorithmError, ConfigError
+from verl_compat.installed import choices
+from verl_compat.installed.choices import Mode
+from verl_compat.job_config import engines, loops
+from verl_compat.reward import checks, function
+from verl_compat.trainer.base import Trainer, find_trainer, overrides
 from verl_compat.trainer.data import Data
-from verl_compat.trainer.registry import find_trainer
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
-
-    from verl_compat.trainer.session import Session
 
 
 class Algorithm:
@@ -41,16 +42,16 @@ class Algorithm:
             if given is not None and not callable(given):
                 raise TypeError(f"{name} must be callable, not {given!r}.")
         require_lock(trainer)
-        scoring.check_function_beside_model(config, mode, reward)
-        if only_batch_reward := batch_reward is not None and reward is None and not scoring.has_source(config):
-            # verl would look for a scorer of its own for each reply's data source.
+        checks.check_function_beside_model(config, mode, reward)
+        if only_batch_reward := batch_reward is not None and reward is None and not checks.has_source(config):
+            # verl would look for a scorer of its own for each response's data source.
             reward = _unscored
         self._reward = None if reward is None else shipping.pickled(reward)
         self.batch_reward = None if batch_reward is None else BatchReward(batch_reward)
-        filters = groups.is_on(config) or overrides(trainer, "keep_group")
+        filters = is_on(config) or overrides(trainer, "keep_group")
         if filters or batch_reward is not None:
             _require_early_scores(config, mode, filters)
-        self.group_filter = groups.GroupFilter(config) if filters else None
+        self.group_filter = GroupFilter(config) if filters else None
         self.data = Data(config, mode, needs_answers=not only_batch_reward, **data)
         self.advantage, self.policy_loss = chosen_advantage(config), chosen_policy_loss(config)
         if self.advantage is None:
@@ -59,8 +60,7 @@ class Algorithm:
         #: Whether a function of the user's gets the batch, which must then have the dataset's columns.
         self.reads_batch = overrides(trainer, "on_batch") or any(reader is not None for reader in readers)
 
-    def start(self, config: DictConfig, session: Session, reward_key: str) -> None:
-        session.algorithm = self
+    def start(self, config: DictConfig, reward_key: str) -> None:
         if self._reward is not None:
             shipping.write(reward_key, self._reward)
             function.point_config_at(config, reward_key)
@@ -79,7 +79,7 @@ def require_lock(trainer: type | Trainer = Trainer) -> None:
 
 
 def _require_early_scores(config: DictConfig, mode: Mode, filters: bool) -> None:
-    what = f"Filtering groups (keep_group or {groups.KEY})" if filters else "batch_reward"
+    what = f"Filtering groups (keep_group or {KEY})" if filters else "batch_reward"
     if filters and mode == "fully_async":
         raise ConfigError(
             f"{what} does not work in fully_async mode, whose rollout stops when it has sampled enough for the next "
@@ -87,12 +87,87 @@ def _require_early_scores(config: DictConfig, mode: Mode, filters: bool) -> None
         )
     if config.algorithm.adv_estimator == "remax":
         raise ConfigError(f"{what} cannot be used with ReMax, whose baseline is sampled and scored apart.")
-    if advice := scoring.why_scores_come_late(config):
-        raise ConfigError(f"{what} needs each reply's score as soon as it is sampled. {advice}")
+    if advice := checks.why_scores_come_late(config):
+        raise ConfigError(f"{what} needs each response's score as soon as it is sampled. {advice}")
     if not choices.uses_servers(config):
-        settings.use_servers(config)
-        settings.mend(config, verls_loop=True)
+        engines.use_servers(config)
+        engines.fix(config, verl_loop=True)
 
 
 def _unscored(**_: Any) -> float:
     return 0.0
+
+
+KEY = "algorithm.filter_groups"
+#: The names that verl and its DAPO recipe have for a response's score.
+_SCORE_NAMES = ("reward", "seq_reward", "seq_final_reward")
+# With no cap, so many rounds, and a whole pass over the data, may go by with no group kept.
+_PATIENCE = 10
+
+
+class GroupFilter:
+    """Reads the job's settings, and sets `data.gen_batch_size` so that verl's loader gives one training batch."""
+
+    def __init__(self, config: DictConfig) -> None:
+        self.size = config.data.train_batch_size
+        self.cap = OmegaConf.select(config, f"{KEY}.max_num_gen_batches") or 0
+        self.metric = OmegaConf.select(config, f"{KEY}.metric") if is_on(config) else None
+        if is_on(config) and not self.metric:
+            raise ConfigError(f"Set {KEY}.metric to seq_reward, or to an entry of the reward's dict, such as acc.")
+        if self.metric == "seq_final_reward" and config.algorithm.use_kl_in_reward:
+            raise ConfigError(f"Groups are filtered before the KL penalty is known. Set {KEY}.metric=seq_reward.")
+        prompts = config.data.get("gen_batch_size") or self.size
+        #: The loader's batches in one round of sampling.
+        self.batches_per_round, rest = divmod(prompts, self.size)
+        if rest:
+            raise ConfigError(
+                f"data.gen_batch_size ({prompts}) must be a multiple of data.train_batch_size ({self.size})."
+            )
+        if "gen_batch_size" in config.data:
+            config.data.gen_batch_size = self.size
+
+    def fill(
+        self, sample: Callable[[], Any], keep_group: Callable[[Any], bool], batches_per_epoch: int
+    ) -> tuple[set[Any], dict[str, float]]:
+        """Calls `sample` for scored responses until the step is full. Returns the uids to train on, and metrics."""
+        kept: list[Any] = []
+        seen = last_find = 0
+        for rounds in itertools.count(1):
+            batch, groups = sample(), defaultdict(list)
+            for row, uid in enumerate(batch.non_tensor_batch["uid"]):
+                groups[uid].append(row)
+            seen += len(groups)
+            for uid, rows in groups.items():
+                if self._varies(group := batch.select_idxs(rows)) and keep_group(group):
+                    kept.append(uid)
+                    last_find = rounds
+            if len(kept) >= self.size:
+                break
+            is_stuck = rounds - last_find >= max(_PATIENCE, batches_per_epoch / self.batches_per_round)
+            if rounds >= self.cap if self.cap > 0 else is_stuck:
+                raise AlgorithmError(
+                    f"After {rounds} rounds of sampling, keep_group and {KEY} have kept {len(kept)} of {seen} "
+                    f"groups, and a step needs {self.size}. The prompts may be too easy or too hard. To try longer, "
+                    f"set {KEY}.max_num_gen_batches above {rounds}."
+                )
+        return set(kept[: self.size]), {"train/num_gen_batches": rounds, "train/kept_groups_ratio": len(kept) / seen}
+
+    def _varies(self, group: Any) -> bool:
+        """A group whose responses all do equally well teaches nothing."""
+        if self.metric is None or len(group) == 1:
+            return True
+        columns = group.non_tensor_batch
+        # A reward that is a plain number is its own `acc` and `score`.
+        is_number = set(group.meta_info.get("reward_extra_keys", ())) <= {"acc"}
+        if self.metric in columns and self.metric not in _SCORE_NAMES:
+            return len(set(columns[self.metric].tolist())) > 1
+        if self.metric in _SCORE_NAMES or (is_number and self.metric in ("acc", "score")):
+            return len(group.batch["rm_scores"].sum(-1).unique()) > 1
+        entries = ", ".join(group.meta_info.get("reward_extra_keys", ())) or "none"
+        raise ConfigError(
+            f"{KEY}.metric is {self.metric!r}, and the reward's dict has no such entry. It has {entries}."
+        )
+
+
+def is_on(config: DictConfig) -> bool:
+    return bool(OmegaConf.select(config, f"{KEY}.enable"))

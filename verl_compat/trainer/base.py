@@ -1,13 +1,25 @@
-"""The class that users subclass to hook into training."""
+"""The `Trainer` class with its hooks, and trainers by name."""
 
-from collections.abc import Awaitable, Mapping
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from importlib.metadata import entry_points
 from numbers import Real
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from omegaconf import DictConfig
 
-Mode = Literal["colocated", "separate", "fully_async"]
+from verl_compat.adapter_paths import TRAINERS
+from verl_compat.errors import ConfigError
+from verl_compat.installed.choices import Mode
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+
+    from verl_compat.installed.choices import Mode
+
 Metrics = dict[str, Any]
 Done = Awaitable[None] | None
 
@@ -45,7 +57,7 @@ class Trainer:
         return None
 
     def keep_group(self, group: Any) -> Awaitable[bool] | bool:
-        """Gets one prompt's scored replies as a DataProto. `False` drops them, and more prompts are sampled."""
+        """Gets one prompt's scored responses as a DataProto. `False` drops them, and more prompts are sampled."""
         return True
 
     def on_sample_end(self) -> Done:
@@ -116,3 +128,60 @@ def overrides(trainer: type | Trainer, hook: str) -> bool:
     method = getattr(trainer, hook, None)
     is_ours = issubclass(trainer, Trainer) if isinstance(trainer, type) else True
     return is_ours and getattr(method, "__func__", method) is not getattr(Trainer, hook)
+
+
+T = TypeVar("T", bound=type[Trainer])
+
+_SHIPPED = {
+    **TRAINERS,
+    # The default of trainer_name in the llm-d fork of verl, where it means no hooks.
+    "fully_async": "verl_compat.trainer.base:Trainer",
+}
+_registered: dict[str, type[Trainer]] = {}
+
+
+def register_trainer(name: str) -> Callable[[T], T]:
+    """Class decorator that lets `async_training.trainer_name=<name>` select a `Trainer` subclass."""
+    if not isinstance(name, str):
+        raise TypeError('register_trainer takes a name: write @register_trainer("mine").')
+
+    def register(cls: T) -> T:
+        _require_trainer(name, cls)
+        taken = _dotted(_registered[name]) if name in _registered else _SHIPPED.get(name)
+        # Running a notebook cell or reloading a module defines the same class again.
+        if taken is not None and taken != _dotted(cls) and (name in _registered or not _ours(cls)):
+            raise ConfigError(f"The trainer name {name!r} already belongs to {taken}. Choose another name.")
+        _registered[name] = cls
+        return cls
+
+    return register
+
+
+def find_trainer(name: str) -> type[Trainer]:
+    if name in _registered:
+        return _registered[name]
+    paths = {point.name: point.value for point in entry_points(group="verl_compat.trainers")} | _SHIPPED
+    if name not in paths:
+        raise ConfigError(
+            f"No trainer is named {name!r}. Known trainers: {', '.join(sorted({*paths, *_registered}))}. "
+            "Import the module that calls register_trainer before calling run."
+        )
+    return _require_trainer(name, pkgutil.resolve_name(paths[name]))
+
+
+def _require_trainer(name: str, cls: object) -> type[Trainer]:
+    if not (isinstance(cls, type) and issubclass(cls, Trainer)):
+        raise TypeError(f"The trainer {name!r} must be a subclass of verl_compat.Trainer, not {cls!r}.")
+    return cls
+
+
+def _dotted(cls: type) -> str:
+    return f"{cls.__module__}:{cls.__qualname__}"
+
+
+def _ours(cls: type) -> bool:
+    return cls.__module__.startswith("verl_compat_adapters.")
+
+
+class Finished(Exception):
+    """Leaves verl's loop where it would go past the last step."""

@@ -1,18 +1,24 @@
-"""The datasets and the sampler that `run` was given."""
+"""The datasets and the sampler that `run` was given, and how verl's trainers come to read them."""
 
 from __future__ import annotations
 
 import pickle
 from collections.abc import Iterable, Mapping, Sized
+from copy import deepcopy
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from verl_compat.agent_loop import prompts
 from verl_compat.cluster import shipping
 from verl_compat.errors import ConfigError
-from verl_compat.native import datasets, prompts
-from verl_compat.trainer.base import Mode
+from verl_compat.installed import lookup, replacing
+from verl_compat.installed.choices import Mode
+from verl_compat.maths import choice, order
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
 
 
 class Rows:
@@ -117,7 +123,7 @@ class Data:
     @property
     def curriculum(self) -> Any:
         """The sampler, if it wants each step's batch from us."""
-        wants_batch = hasattr(self._sampler, "update") and not datasets.verl_updates(self._sampler)
+        wants_batch = hasattr(self._sampler, "update") and not verl_updates(self._sampler)
         return self._sampler if wants_batch else None
 
 
@@ -148,3 +154,68 @@ def _check_sampler(sampler: Any, config: DictConfig, mode: Mode) -> None:
             "In fully_async mode the rollout reads prompts ahead of training, so a sampler's update() cannot "
             "steer it. Use colocated or separate mode."
         )
+
+
+def provide(data: Data, config: DictConfig) -> None:
+    """For the process that is about to make the data loaders. Each trainer does that in a place of its own."""
+    read_files, make_sampler = map(lookup.load_stable, ("create_rl_dataset", "create_rl_sampler"))
+    maths = choice.chosen(config)
+
+    def create_rl_dataset(files: Any, data_config: DictConfig, tokenizer: Any, processor: Any, **options: Any) -> Any:
+        if (rows := data.rows_for(files)) is None:
+            dataset = read_files(files, data_config, tokenizer, processor, **options)
+        else:
+            dataset = _as_verl(rows, data_config, tokenizer, processor)
+        prompts.check_dataset(dataset, config)
+        return dataset
+
+    def create_rl_sampler(data_config: DictConfig, dataset: Any) -> Any:
+        if (sampler := data.sampler_for(dataset)) is not None:
+            return sampler
+        if maths and data_config.shuffle and not (data_config.get("sampler") or {}).get("class_path"):
+            return order.sampler(data_config, dataset, maths)
+        return make_sampler(data_config, dataset)
+
+    replacing.everywhere(read_files, create_rl_dataset)
+    replacing.everywhere(make_sampler, create_rl_sampler)
+
+
+def verl_updates(sampler: Any) -> bool:
+    """Up to 0.7.1 verl's trainer calls `update` itself, for a subclass of its own curriculum sampler."""
+    return any(base.__name__ == "AbstractCurriculumSampler" for base in type(sampler).__mro__)
+
+
+def _as_verl(rows: Any, config: DictConfig, tokenizer: Any, processor: Any) -> Any:
+    """verl's dataset class, which adds the fields that its release's trainer wants."""
+    from verl.utils.dataset.rl_dataset import RLHFDataset
+
+    class OwnRows(RLHFDataset):
+        def _download(self, *_: Any, **__: Any) -> None:
+            """There is no file."""
+
+        def _read_files_and_tokenize(self) -> None:
+            self.dataframe = self.maybe_filter_out_long_prompts(_Frame(rows, range(len(rows))))
+
+    dataset = OwnRows([f"<{rows.name}>"], tokenizer, config, processor)
+    if len(dataset) == 0:
+        raise ConfigError("Every prompt of the dataset is longer than data.max_prompt_length. Raise that limit.")
+    return dataset
+
+
+class _Frame:
+    """As much of a Hugging Face dataset as verl's class uses."""
+
+    def __init__(self, rows: Any, kept: range | list[int]) -> None:
+        self._rows, self._kept = rows, kept
+        #: The user's dataset, whole.
+        self.given = rows.dataset
+
+    def __len__(self) -> int:
+        return len(self._kept)
+
+    def __getitem__(self, place: int) -> dict[str, Any]:
+        # verl changes the row that it gets.
+        return deepcopy(self._rows[self._kept[place]])
+
+    def filter(self, keeps: Any, **_: Any) -> _Frame:
+        return _Frame(self._rows, [row for place, row in enumerate(self._kept) if keeps(self[place])])

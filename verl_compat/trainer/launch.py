@@ -7,21 +7,22 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from verl_compat import stages
+from verl_compat.adapter_paths import job_variables
 from verl_compat.agent_loop import with_agent_loops
-from verl_compat.cluster import pinning, placement, shipping, signals
+from verl_compat.checkpoints import resuming
+from verl_compat.cluster import pinning, placement, pools, shipping, shutdown
 from verl_compat.cluster.shipping import pickled
-from verl_compat.detection import detect
+from verl_compat.cluster.watch import SAVE_SECONDS
 from verl_compat.errors import ConfigError, VerlCompatError
-from verl_compat.native import checkpoint_engines, lookup, pools
-from verl_compat.native.trainer import launcher
-from verl_compat.native.watch import SAVE_SECONDS
-from verl_compat.shipped import job_variables
-from verl_compat.trainer import settings
+from verl_compat.installed import lookup
+from verl_compat.installed.choices import Mode
+from verl_compat.installed.detection import detect
+from verl_compat.job_config import modes
+from verl_compat.trainer import launcher
 from verl_compat.trainer.algorithm import Algorithm
-from verl_compat.trainer.base import Metrics, Mode, Trainer
-from verl_compat.trainer.registry import find_trainer
+from verl_compat.trainer.base import Metrics, Trainer, find_trainer
 from verl_compat.trainer.runner import Orders, Runner
+from verl_compat.weight_sync import engines
 
 GRACE_SECONDS = SAVE_SECONDS + 15
 
@@ -44,21 +45,21 @@ def run(
     `trainer` is a `Trainer` subclass, instance or registered name, by default `async_training.trainer_name`.
     In separate mode it may also be a subclass of `SeparateRayPPOTrainer`.
     `reward` takes the place of the config's custom reward function, and has the same signature.
-    `batch_reward` takes a step's whole batch, and returns a score for each reply.
+    `batch_reward` takes a step's whole batch, and returns a score for each response.
     `train_dataset` and `val_dataset` take the place of the config's files: each is a list of dicts, a Hugging Face
     `Dataset` or a torch one. `sampler` gives the order of the training rows. See docs/algorithms.md.
     """
     detect()
-    config = settings.for_mode(config, mode)
+    config = modes.for_mode(config, mode)
     chosen = _choose(trainer, config, mode)
     data = {"train_dataset": train_dataset, "val_dataset": val_dataset, "sampler": sampler}
     algorithm = Algorithm(config, mode, chosen, reward=reward, batch_reward=batch_reward, **data)
     pinning.check_names(pinning.read_pins(config), pools.job_pools(config, mode))
-    stages.check_checkpoint(config)
+    resuming.check(config)
 
     from ray.exceptions import RayTaskError
 
-    with stages.clean_up() as stack:
+    with shutdown.clean_up() as stack:
         orders = Orders(
             mode=mode,
             trainer=pickled(chosen),
@@ -117,23 +118,23 @@ class _Launch:
         import ray
 
         if self._orders.mode != "colocated":
-            checkpoint_engines.check_backend(config)
+            engines.check_backend(config)
         launcher.launch(config, self._start)
         return ray.get(self._result)
 
     def _start(self, config: DictConfig, runtime_env: dict[str, Any]) -> Any:
         import ray
 
-        self._cleanup.enter_context(signals.exiting_on_sigterm())
+        self._cleanup.enter_context(shutdown.exiting_on_sigterm())
         pinning.require_pools(pinning.read_pins(config), pools.job_pools(config, self._orders.mode))
-        stages.check_cluster(config)
+        pools.check_cluster(config)
         config = with_agent_loops(config)
         # The job's actors end with the runner, but its pools would last as long as this process.
         self._cleanup.callback(placement.wait_for_names, set(ray.util.list_named_actors()))
         earlier = placement.group_names()
         self._cleanup.callback(lambda: placement.remove_groups(placement.new_groups(earlier)))
         # The job's workers inherit the runner's variables.
-        if self._orders.mode != "colocated" and (variables := checkpoint_engines.loading_variables(config)):
+        if self._orders.mode != "colocated" and (variables := engines.loading_variables(config)):
             runtime_env = {**runtime_env, "env_vars": variables}
         actor = ray.remote(Runner).options(num_cpus=1, runtime_env=runtime_env or None).remote()
         self._cleanup.callback(placement.kill, [actor])

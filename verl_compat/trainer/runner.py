@@ -1,22 +1,34 @@
 """The Ray actor that holds verl's trainer and the user's hooks, in every mode."""
 
+from __future__ import annotations
+
 import math
 import os
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from omegaconf import DictConfig
 
-from verl_compat import stages
-from verl_compat.aliases.source import RUN
-from verl_compat.native import pools
-from verl_compat.native.trainer import loops
-from verl_compat.native.watch import Watch
+from verl_compat.checkpoints import saving
+from verl_compat.cluster import pools, watch as cluster_watch
+from verl_compat.cluster.watch import Watch
+from verl_compat.installed import choices
+from verl_compat.installed.choices import Mode
+from verl_compat.installed.source import RUN
+from verl_compat.trainer import data, session as trainer_session
 from verl_compat.trainer.algorithm import Algorithm
-from verl_compat.trainer.base import Metrics, Mode, Trainer
+from verl_compat.trainer.base import Metrics, Trainer
 from verl_compat.trainer.session import Session
+from verl_compat.workers import groups
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+
+    from verl_compat.installed.choices import Mode
+    from verl_compat.trainer.session import Session
 
 
 @dataclass(frozen=True)
@@ -38,14 +50,15 @@ class Runner:
         os.environ.pop(RUN, None)
         chosen = pickle.loads(orders.trainer)
         native_subclass = isinstance(chosen, type) and not issubclass(chosen, Trainer)
-        watch = stages.watch(orders.stop_key)
+        watch = cluster_watch.watch(orders.stop_key)
         session = _GuardedSession(_with_config(Trainer if native_subclass else chosen, config, orders.mode))
         session.watch = watch
-        with stages.save(config, watch) as session.guard_saves, session.running(), watch.watching():
+        with saving.save(config, watch) as session.guard_saves, session.running(), watch.watching():
             pools.pin(config)
             if orders.algorithm and orders.reward_key:
-                orders.algorithm.start(config, session, orders.reward_key)
-            loops.train(config, session, *([chosen] if native_subclass else []))
+                session.algorithm = orders.algorithm
+                orders.algorithm.start(config, orders.reward_key)
+            _train(config, session, *([chosen] if native_subclass else []))
         return session.last_metrics
 
 
@@ -57,7 +70,7 @@ class _GuardedSession(Session):
 
     def begin_init(self, native: Any) -> None:
         """Every loop hands over verl's trainer here, before it starts a worker."""
-        stages.start_workers(native, native.config)
+        groups.start_workers(native, native.config)
         self.guard_saves(native)
         super().begin_init(native)
 
@@ -73,3 +86,12 @@ def _with_config(chosen: type[Trainer] | Trainer, config: DictConfig, mode: Mode
     if isinstance(chosen, type):
         chosen.__init__(trainer)
     return trainer
+
+
+def _train(config: DictConfig, session: Session, *subclass: type) -> None:
+    mode = session.trainer.mode
+    name = "v1" if mode == "colocated" and choices.uses_v1(config) else mode
+    loop = import_module(f"{__package__}.loops.{name}")
+    data.provide(session.algorithm.data, config)
+    trainer_session.log_plain_values.apply()
+    loop.train(config, session, *subclass)

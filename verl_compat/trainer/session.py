@@ -10,10 +10,9 @@ from typing import Any
 
 from verl_compat._background import BackgroundLoop
 from verl_compat.errors import AlgorithmError
-from verl_compat.native.trainer.logged_values import plain
-from verl_compat.native.trainer.loops import Finished as Finished
+from verl_compat.installed.patching import patch
 from verl_compat.trainer.algorithm import Algorithm
-from verl_compat.trainer.base import Metrics, Trainer, overrides
+from verl_compat.trainer.base import Finished, Metrics, Trainer, overrides
 
 logger = logging.getLogger(__name__)
 
@@ -103,7 +102,7 @@ class Session:
             self._call("on_sample_end")
 
     def fill(self, sample: Callable[[], Any], batches_per_epoch: int) -> set[Any]:
-        """Calls `sample` for scored replies until enough groups are kept. Returns their uids."""
+        """Calls `sample` for scored responses until enough groups are kept. Returns their uids."""
         assert self.algorithm.group_filter is not None
         kept, metrics = self.algorithm.group_filter.fill(sample, self._keeps, batches_per_epoch)
         Trainer.log(self.trainer, metrics)
@@ -213,3 +212,14 @@ def _only_logged(action: str) -> Iterator[None]:
         yield
     except Exception:
         logger.exception("%s failed while the run was already failing.", action)
+
+
+def plain(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Releases differ in which values are NumPy or torch scalars."""
+    return {key: value.item() if getattr(value, "ndim", None) == 0 else value for key, value in metrics.items()}
+
+
+@patch("verl.utils.tracking:Tracking.log")
+def log_plain_values(log: Any, data: Mapping[str, Any], *args: Any, **options: Any) -> None:
+    """The file logger fails on the NumPy integers of a validation, and the console leaves tensors out."""
+    log(plain(data), *args, **options)

@@ -1,8 +1,5 @@
 """The actor, the reference policy and the critic, with one interface over both kinds of verl worker."""
 
-from verl_compat._moved import keep_released_paths
 from verl_compat.workers.workers import Workers
 
 __all__ = ["Workers"]
-
-keep_released_paths(__path__)

@@ -11,16 +11,18 @@ from typing import TYPE_CHECKING, Any
 
 from verl_compat.algorithms.registry import chosen_policy_loss
 from verl_compat.catalog.maths import Rule
-from verl_compat.cluster import placement
+from verl_compat.checkpoints import of_groups
+from verl_compat.cluster import placement, pools
 from verl_compat.errors import ConfigError, VerlCompatError
-from verl_compat.native import pools
-from verl_compat.native.like import order, settings as like
-from verl_compat.native.workers import batches, checkpoints, generation, metrics
-from verl_compat.native.workers.losses import Losses
-from verl_compat.workers import settings
+from verl_compat.installed import choices
+from verl_compat.job_config import like, settling
+from verl_compat.maths import choice, order
+from verl_compat.workers import batches, engine, legacy
+from verl_compat.workers.losses import Losses
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
+
 
 HOW_TO_GET = {
     "ref": "Set actor_rollout_ref.actor.use_kl_loss or algorithm.use_kl_in_reward",
@@ -39,7 +41,7 @@ class Workers:
         self, config: DictConfig, *, actor: Any, ref: Any = None, critic: Any = None, pool: Any = None
     ) -> None:
         self.actor, self.ref, self.critic, self.pool = actor, ref, critic, pool
-        self._use(settings.checked_copy(config, rollout=False))
+        self._use(settling.checked_copy(config, rollout=False))
         self._asked_for = copy.deepcopy(config)
         self._cleanup = ExitStack()
         self._closed = self._is_as_configured = False
@@ -47,14 +49,14 @@ class Workers:
     @classmethod
     def create(cls, config: DictConfig) -> Workers:
         """Start the roles that `config` needs, on `trainer.nnodes` x `trainer.n_gpus_per_node` GPUs."""
-        checked = settings.checked_copy(config, rollout=False)
+        checked = settling.checked_copy(config, rollout=False)
         if checked.actor_rollout_ref.hybrid_engine:
-            settings.check_servers(checked)
-        settings.prepare_training(checked)
+            settling.check_servers(checked)
+        settling.prepare_training(checked)
         pools.connect(checked)
         with ExitStack() as cleanup:
             pool = pools.create_pool("global_pool", placement.pool_shape(checked.trainer, "trainer"), cleanup)
-            workers = cls(config, pool=pool, **generation.start(checked, pool, cleanup))
+            workers = cls(config, pool=pool, **_start_groups(checked, pool, cleanup))
             workers._cleanup, workers._is_as_configured = cleanup.pop_all(), True
         return workers
 
@@ -98,15 +100,15 @@ class Workers:
 
     def save(self, path: str | os.PathLike[str], step: int = 0) -> None:
         """Write `path/actor` and `path/critic`, as verl's trainer does under `global_step_N`."""
-        checkpoints.save(self.config, self._trained_groups(), _absolute(path), step)
+        of_groups.save(self.config, self._trained_groups(), _absolute(path), step)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Restore what `save` or verl's trainer wrote. A rollout keeps its weights until the next sync."""
         groups = self._trained_groups()
-        folder = checkpoints.check(self.config, groups, _absolute(path), as_configured=self._is_as_configured)
+        folder = of_groups.check(self.config, groups, _absolute(path), as_configured=self._is_as_configured)
         if (name := like.of_checkpoint(self.config, folder)) is not None:
             self._use(like.switched(self.config, self._settled_with(name), folder))
-        checkpoints.load(groups, folder)
+        of_groups.load(groups, folder)
 
     def close(self) -> None:
         """Free the actors and GPUs that `create` took. Groups that the caller brought are left running."""
@@ -136,19 +138,19 @@ class Workers:
 
     def _use(self, config: DictConfig) -> None:
         self.config = config
-        self._calls = generation.calls(config, self.actor, self.ref, self.critic)
+        self._calls = _calls_for(config, self.actor, self.ref, self.critic)
         self._losses = Losses(config, chosen_policy_loss(config), actor=self.actor, critic=self.critic)
 
     def _settled_with(self, maths: str) -> DictConfig:
-        return settings.checked_copy(like.with_implied(self._asked_for, maths), rollout=False)
+        return settling.checked_copy(like.with_implied(self._asked_for, maths), rollout=False)
 
     def _update(self, role: str, update: Callable[[Any], dict[str, list[float]]], batch: Any) -> dict[str, float]:
-        if (maths := like.chosen(self.config)) and Rule.FIXED_MINI_BATCHES in maths.rules:
+        if (maths := choice.chosen(self.config)) and Rule.FIXED_MINI_BATCHES in maths.rules:
             lengths, groups = batch.batch["attention_mask"].sum(-1).tolist(), {role: self._group(role)}
             rows, _ = order.deal(lengths, groups, self.config, maths, balanced=self.config.trainer.balance_batch)
             batch = batch if rows == sorted(rows) else batch.select_idxs(rows)
         self._losses.begin(role)
-        logged = metrics.summary(update(batch))
+        logged = batches.summary(update(batch))
         self._losses.complete(logged, role)
         return logged
 
@@ -181,3 +183,13 @@ class Workers:
 def _absolute(path: str | os.PathLike[str]) -> Path:
     """The workers have another working directory."""
     return Path(path).expanduser().absolute()
+
+
+def _start_groups(config: DictConfig, pool: Any, cleanup: ExitStack) -> dict[str, Any]:
+    """The groups `actor`, `ref` and `critic`, with their models built."""
+    return (engine if choices.uses_engine(config) else legacy).start(config, pool, cleanup)
+
+
+def _calls_for(config: DictConfig, actor: Any, ref: Any, critic: Any) -> engine.Calls | legacy.Calls:
+    """The group decides, not the config: projects bring workers of their own."""
+    return (engine if hasattr(actor, "set_loss_fn") else legacy).Calls(config, actor, ref, critic)

@@ -9,15 +9,9 @@ from contextlib import contextmanager, suppress
 import grpc
 
 from verl_compat_adapters.timeslice import deputy, journal, leaving
-from verl_compat_adapters.timeslice.client import (
-    SCHEMA as SCHEMA,
-    SERVICE as SERVICE,
-    Client,
-    OrchestratorError as OrchestratorError,
-    Patience,
-)
+from verl_compat_adapters.timeslice.client import Client, OrchestratorError, Patience
 from verl_compat_adapters.timeslice.settings import Settings
-from verl_compat_adapters.timeslice.status import RELEASE_COMMAND as RELEASE_COMMAND, delete_pods_command
+from verl_compat_adapters.timeslice.status import delete_pods_command
 from verl_compat_adapters.timeslice.waiting import Wait
 
 

@@ -9,8 +9,10 @@ from rllm.workflows.simple_workflow import SimpleWorkflow
 
 
 def share_of_letters(task, action):
-    reply = action.action or ""
-    return RewardOutput(reward=sum(symbol.isascii() and symbol.isalpha() for symbol in reply) / max(len(reply), 1))
+    response = action.action or ""
+    return RewardOutput(
+        reward=sum(symbol.isascii() and symbol.isalpha() for symbol in response) / max(len(response), 1)
+    )
 
 
 class Spelling(SimpleWorkflow):

@@ -52,7 +52,7 @@ def test_precedence(overrides, expected):
     assert values(synced(*overrides), N, OUR_N) == (expected, expected)
 
 
-def test_rllms_override_beats_verls_and_says_so():
+def test_rllms_override_beats_verl_and_says_so():
     overrides = [f"{OUR_N}=4", f"{N}=2"]
     with pytest.warns(VerlCompatWarning, match=N):
         assert values(sync_config(composed(*overrides), overrides, strict=False).config, N, OUR_N) == (4, 4)
@@ -60,7 +60,7 @@ def test_rllms_override_beats_verls_and_says_so():
         sync_config(composed(*overrides), overrides)
 
 
-def test_a_null_of_rllms_leaves_verls_default():
+def test_a_null_of_rllms_leaves_verl_default():
     assert values(synced(), f"{ACTOR}.loss_agg_mode", "trainer.total_training_steps") == ("token-mean", None)
 
 

@@ -16,7 +16,7 @@ from grpc import RpcError, StatusCode
 
 from verl_compat import ConfigError
 from verl_compat_adapters.timeslice import deputy, journal
-from verl_compat_adapters.timeslice.lock import OrchestratorError
+from verl_compat_adapters.timeslice.client import OrchestratorError
 from verl_compat_adapters.timeslice.status import State
 
 

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from verl_compat.config import build, translate_overrides
-from verl_compat.native import probes
-from verl_compat.running.command_line import translate_arguments
+from verl_compat.installed import lookup
+from verl_compat.launch.command_line import translate_arguments
 from verl_compat_adapters.wpi import WPICheckpointEngine
 
 MODULE = "verl_compat_adapters.wpi"
@@ -27,7 +27,7 @@ def python(program, **variables):
 
 
 def needs_registry():
-    if not probes.exists("verl.checkpoint_engine.base:CheckpointEngineRegistry"):
+    if not lookup.exists("verl.checkpoint_engine.base:CheckpointEngineRegistry"):
         pytest.skip("this verl has no registry; separate mode finds the engine by its name")
 
 
@@ -73,7 +73,7 @@ def test_a_plain_import_of_verl_loads_nothing_of_ours():
 def test_translation_names_the_module_that_verl_imports():
     section = "actor_rollout_ref.rollout.checkpoint_engine"
     given, setting = [f"{section}.backend=wpi"], f"{section}.custom_backend_module"
-    if not probes.exists("verl.workers.config.rollout:CheckpointEngineConfig.custom_backend_module"):
+    if not lookup.exists("verl.workers.config.rollout:CheckpointEngineConfig.custom_backend_module"):
         pytest.skip("this verl has no such setting")
     assert build(None, given).config.actor_rollout_ref.rollout.checkpoint_engine.custom_backend_module == MODULE
     assert translate_overrides(given).overrides == [*given, f"{setting}={MODULE}"]

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import posixpath
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from verl_compat.catalog import config_files
+from verl_compat.catalog import RELEASES, config_files
+from verl_compat.catalog.config_files import PACKAGE
 from verl_compat.check.files import read_bytes
 from verl_compat.check.findings import UnreadableError
 from verl_compat.check.launch.shell_text import PASSED, UNSEEN, is_known
@@ -40,7 +41,7 @@ class Program(NamedTuple):
     is_module: bool
 
     @property
-    def is_verls(self) -> bool:
+    def is_verl(self) -> bool:
         return self.is_module and self.name.startswith("verl.")
 
 
@@ -104,10 +105,10 @@ class Configs:
     ) -> tuple[tuple[Folder, ...], tuple[str, ...], bool]:
         """``folders`` and those that the search path adds, that path, and whether verl's own needs a checkout."""
         primary = find(folders, name)
-        is_verls = listed is None and primary is not None and isinstance(primary.place, str)
+        is_verl = listed is None and primary is not None and isinstance(primary.place, str)
         paths = tuple(listed or (primary.search_path if primary else ()))
         added = (self._folder(re.sub(r"\$\{.*\}", UNSEEN, path), None, near, release) for path in paths)
-        return (*folders, *filter(None, added)), paths, is_verls and any(map(CHECKOUT_PATH.fullmatch, paths))
+        return (*folders, *filter(None, added)), paths, is_verl and any(map(CHECKOUT_PATH.fullmatch, paths))
 
     def primary_of(self, file: Path, release: str) -> Path | None:
         """The config that a program of the project names by itself."""
@@ -117,7 +118,7 @@ class Configs:
 
     def _entry(self, program: Program, near: Path, release: str) -> tuple[Path | str, str, str]:
         """The folder of the program, on disk or below `verl/`, and the path and name of its config."""
-        if program.is_verls:
+        if program.is_verl:
             entry = config_files.entry_points(release).get(program.name)
             if entry is None:
                 raise ConfigError(f"{program.name} is not one of verl's Hydra programs")
@@ -179,3 +180,67 @@ def _text_of(file: Path) -> str:
 
 def _shown(text: str) -> str:
     return re.sub(f"[{UNSEEN}{PASSED}]+", "$...", text)
+
+
+_HAS_DEFAULTS = re.compile(rb"^(?:\xef\xbb\xbf)?defaults:(?:[^\n]*\[|(?:\s|#[^\n]*\n)*-)", re.MULTILINE)
+
+
+class Placement(NamedTuple):
+    #: None if the file's own header decides.
+    package: str | None
+    composition: Composition
+
+
+@once_per_project
+def placements_of(project: Project) -> Placements:
+    programs = (path for path, data in project.files("python").items() if b"hydra.main" in data)
+    return Placements(configs_of(project), project.files("yaml"), programs)
+
+
+class Placements:
+    def __init__(self, configs: Configs, files: Mapping[Path, bytes], programs: Iterable[Path]) -> None:
+        self._configs = configs
+        self._files = files
+        self.of: dict[Path, list[Placement]] = {}
+        #: The primary configs that take in each file, or would if they composed.
+        self.primaries: dict[Path, list[Path]] = {}
+        named = {configs.primary_of(program, RELEASES[-1]) for program in programs}
+        listing = (path for path, data in files.items() if path in named or _HAS_DEFAULTS.search(data))
+        self._groups: set[Path] = set()
+        self._by_folder: dict[Path, list[Path]] = {}
+        for path in files:
+            self._by_folder.setdefault(path.parent, []).append(path)
+        for path in sorted(listing, key=lambda path: (path not in named, len(path.parts))):
+            if path in named or path.parent not in self._groups:
+                self._place(path)
+
+    def compose(self, primary: Path, release: str) -> Composition:
+        folders, _, _ = self._configs.search_path(
+            (self._configs.folder(primary.parent),), primary.name, primary.parent, release
+        )
+        # With --config-dir, verl's entry point supplies its own folder.
+        search = tuple(dict.fromkeys([*folders, VerlFolder(release)]))
+        return self._configs.composition(search, primary.name.removesuffix(".yaml"), ())
+
+    def _place(self, primary: Path) -> None:
+        self.primaries.setdefault(primary, []).append(primary)
+        for release in reversed(RELEASES):
+            try:
+                composition = self.compose(primary, release)
+            except ConfigError:
+                continue
+            own = {part.file.place: part for part in composition.parts}
+            for file, package, is_option in composition.parts:
+                if isinstance(file.place, Path):
+                    self.of.setdefault(file.place, []).append(Placement(package, composition))
+                    self.primaries.setdefault(file.place, []).append(primary)
+                    self._groups |= {file.place.parent} if is_option else set()
+                    others = self._by_folder.get(file.place.parent, ()) if is_option else ()
+                    # A file that names another class belongs with another backend.
+                    kind = f"_target_: {file.values.get('_target_')}".encode()
+                    for other in (other for other in others if other not in own):
+                        if re.search(rb"(?m)^_target_:", self._files[other]) and kind not in self._files[other]:
+                            continue
+                        is_alike = file.values[PACKAGE] is None and b"@package" not in self._files[other]
+                        self.of.setdefault(other, []).append(Placement(package if is_alike else None, composition))
+            break

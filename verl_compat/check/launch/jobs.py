@@ -18,9 +18,9 @@ from verl_compat.check.launch.keys import UNKNOWN, Launch, Rewrite, Setting
 from verl_compat.check.launch.shell_text import Text, Word, is_known
 from verl_compat.check.project import FileTask
 from verl_compat.config.composition import Composition, MissingConfigError
+from verl_compat.config.decisions import FILTER_GROUPS, OUR_KEYS, OWN_SECTION, V1_TRAINER, WORKERS
 from verl_compat.config.overrides import parse_overrides
-from verl_compat.config.state import Opaque
-from verl_compat.config.verdicts import FILTER_GROUPS, OUR_KEYS as OUR_KEYS, OWN_SECTION, V1_TRAINER, WORKERS
+from verl_compat.config.tree import Opaque
 from verl_compat.errors import ConfigError
 
 OVERRIDE = re.compile(r"(\+\+|\+|(~)|)([A-Za-z_]\w*(?:\.[\w-]+)*)(?(2)(?:=|$)|=)")
@@ -32,7 +32,7 @@ _RUNNERS = re.compile(r"torch\.distributed\.\w+|debugpy|pdb|cProfile|accelerate\
 _FEEDERS = re.compile(r"(.*/)?(xargs|parallel)")
 #: Text that is not known, or braces, where a key should be.
 _UNSEEN_KEY = re.compile(r"[^=]*\0|[^=]*\{[^=]*,")
-_ONLY_VERLS = ("actor_rollout_ref.", "async_training.", "custom_reward_function.", "ray_kwargs.")
+_ONLY_VERL = ("actor_rollout_ref.", "async_training.", "custom_reward_function.", "ray_kwargs.")
 
 
 class Start(NamedTuple):
@@ -44,9 +44,9 @@ class Start(NamedTuple):
     is_fed: bool = False
 
 
-def is_only_verls(key: str) -> bool:
+def is_only_verl(key: str) -> bool:
     """Other tools have a ``trainer`` and a ``data`` section too."""
-    return key.startswith(_ONLY_VERLS) or (key.count(".") >= 2 and key in config_keys.all_keys())
+    return key.startswith(_ONLY_VERL) or (key.count(".") >= 2 and key in config_keys.all_keys())
 
 
 def only_run_reads(values: Mapping[str, Any], module: str, release: str) -> list[str]:
@@ -76,18 +76,18 @@ def _start(words: list[Word]) -> Start | None:
                 return Start(Program(name, is_module=True), words[at], words[at + 1 :])
         elif word.text.endswith(".py") and "=" not in word.text and (in_python or not place):
             of_verl = re.fullmatch(r"(?:.*/)?(verl(?:/\w+)+)\.py", word.text)
-            is_verls = of_verl and history.releases_with(of_verl[1].replace("/", "."))
-            program = Program(of_verl[1].replace("/", "."), True) if of_verl and is_verls else Program(word.text, False)
+            is_verl = of_verl and history.releases_with(of_verl[1].replace("/", "."))
+            program = Program(of_verl[1].replace("/", "."), True) if of_verl and is_verl else Program(word.text, False)
             return Start(program, word, words[place + 1 :])
         in_python |= bool(_INTERPRETER.fullmatch(word.text))
-    return Start(Program("", is_module=False), words[0], words[1:]) if _has_verls_keys(words[1:]) else None
+    return Start(Program("", is_module=False), words[0], words[1:]) if _has_verl_keys(words[1:]) else None
 
 
 def judge(source: Source, task: FileTask, start: Start, is_translated: bool) -> dict[Word, tuple[Setting, Rewrite]]:
     """Adds the findings to ``source``, and gives the rewrites that are certain. `run` fixes a translated job."""
     program, word, arguments, is_fed = start
     releases = task.releases
-    if program.is_verls and is_known(program.name):
+    if program.is_verl and is_known(program.name):
         releases = frozenset(history.releases_with(program.name)) & releases
         if word.start >= 0:
             absence.report(source, task, word.start, program.name, "missing-entry-point", _line(source, word))
@@ -95,9 +95,9 @@ def judge(source: Source, task: FileTask, start: Start, is_translated: bool) -> 
         return {}
     compositions, doubt = _compose(source, task, start, releases)
     uses_verl = any(composition.verl_files or composition.has_trainer for composition in compositions.values())
-    if not (uses_verl or _has_verls_keys(arguments)):
+    if not (uses_verl or _has_verl_keys(arguments)):
         takes_config = any(program.name in config_files.entry_points(release) for release in releases)
-        if doubt and program.is_verls and (takes_config or not is_known(program.name)):
+        if doubt and program.is_verl and (takes_config or not is_known(program.name)):
             _unchecked(source, start, word, doubt)
         return {}
     if not program.name and _override(word):
@@ -107,13 +107,13 @@ def judge(source: Source, task: FileTask, start: Start, is_translated: bool) -> 
     if doubt or unseen:
         _unchecked(source, start, word if doubt else unseen or word, doubt or "an argument is known only when it runs")
     settings = {setting: argument for argument in arguments for setting in _settings(source, task, argument)}
-    if program.is_verls:
+    if program.is_verl:
         _report_our_keys(source, list(settings), program.name, releases)
     if compositions and uses_verl and not any(composition.has_trainer for composition in compositions.values()):
         other_configs.judge(source, list(settings), compositions)
         return {}
     _note_workers(task, list(settings), compositions.values())
-    file = None if program.is_verls else configs_of(task.project).file_of(program, source.path.parent)
+    file = None if program.is_verl else configs_of(task.project).file_of(program, source.path.parent)
     launch = Launch(
         [
             setting
@@ -140,7 +140,7 @@ def _compose(source: Source, task: FileTask, start: Start, releases: Releases) -
         try:
             compositions[release], _, needs_checkout, _ = configs.compose(start.program, texts, near, release)
         except MissingConfigError as error:
-            if not other_configs.was_verls(error.name):
+            if not other_configs.was_verl(error.name):
                 doubt = f"Hydra would not find {error.name} in the project"
             elif error.holder is None:
                 stem = error.name.rpartition("/")[2].removesuffix(".yaml")
@@ -174,7 +174,7 @@ def _note_workers(task: FileTask, settings: list[Setting], compositions: Iterabl
 
 
 def _migrates(task: FileTask, program: Program) -> bool:
-    if program.is_verls:
+    if program.is_verl:
         return any(history.releases_with(f"{program.name}:migrate_legacy_reward_impl"))
     return task.project.mentions("migrate_legacy_reward_impl")
 
@@ -196,8 +196,8 @@ def _report_our_keys(source: Source, settings: list[Setting], module: str, relea
                 source.add(*place, where, f"`{key}` is accepted and not read", advice, setting.statement_line)
 
 
-def _has_verls_keys(words: list[Word]) -> bool:
-    return any((match := _override(word)) and is_only_verls(match[3]) for word in words)
+def _has_verl_keys(words: list[Word]) -> bool:
+    return any((match := _override(word)) and is_only_verl(match[3]) for word in words)
 
 
 def _override(word: Word) -> re.Match[str] | None:

@@ -16,14 +16,23 @@ from verl_compat.check.findings import Finding, Releases, Source
 from verl_compat.check.launch.reads import project_reads
 from verl_compat.check.project import REFERENCE, FileTask
 from verl_compat.config.composition import Composition
+from verl_compat.config.decisions import (
+    ACTOR,
+    ALWAYS_READ,
+    ASYNC_SECTIONS,
+    CHUNKED_PREFILL,
+    LIKE,
+    MULTI_TURN,
+    OVERLONG,
+    Meaning,
+)
 from verl_compat.config.interpolation import resolve
 from verl_compat.config.removals import is_other_backends
 from verl_compat.config.report import Change, SettingError
-from verl_compat.config.schema import ASYNC_SECTIONS, Schema
+from verl_compat.config.schema import Schema
 from verl_compat.config.translation import CONFIG_NAMES, run_translation, schema_for
 from verl_compat.config.tree import Flat, lineage
 from verl_compat.config.typos import suggestion
-from verl_compat.config.verdicts import ACTOR, ALWAYS_READ, CHUNKED_PREFILL, LIKE, MULTI_TURN, OVERLONG, Meaning
 from verl_compat.errors import ConfigError
 
 #: Translation leaves a reference to the environment alone, so it stands for any value that is not written out.
@@ -195,8 +204,8 @@ def schema_of(composition: Composition, given: Flat, release: str) -> Schema:
     name = next((name for name in reversed(composition.verl_files) if name in CONFIG_NAMES), None)
     schema = schema_for({**composition.own_values, **given}, release, name)
     strategy = composition.values.get(f"{ACTOR}.strategy")
-    is_verls = composition.verl_files and isinstance(strategy, str) and strategy.isidentifier()
-    return replace(schema, backend=str(strategy).removesuffix("2")) if is_verls else schema
+    is_verl = composition.verl_files and isinstance(strategy, str) and strategy.isidentifier()
+    return replace(schema, backend=str(strategy).removesuffix("2")) if is_verl else schema
 
 
 def _translate(launch: Launch, release: str) -> _Outcome:
@@ -246,7 +255,7 @@ def _faults(task: FileTask, launch: Launch, setting: Setting, outcome: _Outcome)
     if key in result and setting.prefix is not None and not _takes_prefix(task, launch, setting, outcome.schema):
         if setting.prefix == "+":
             yield _Fault("override-prefix", "is already in the config, so Hydra refuses the `+`", BOTH, needs_plus=True)
-        elif _is_verls(key, outcome.schema):
+        elif _is_verl(key, outcome.schema):
             yield _Fault("override-prefix", "is not in the YAML, so Hydra needs a `+`", BOTH, needs_plus=True)
         else:
             advice = f"No release has it. {suggestion(key, outcome.schema)} Add a key of your own with `+`."
@@ -329,10 +338,10 @@ def _takes_prefix(task: FileTask, launch: Launch, setting: Setting, schema: Sche
         return is_unset or isinstance(setting.value, list | dict) or launch.config_name is None
     if setting.prefix == "++" or setting.is_added or schema.declares(key):
         return True
-    return not (is_known or _is_verls(key, schema)) or task.project.has_key(key)
+    return not (is_known or _is_verl(key, schema)) or task.project.has_key(key)
 
 
-def _is_verls(key: str, schema: Schema) -> bool:
+def _is_verl(key: str, schema: Schema) -> bool:
     field = schema.field(key)
     is_field = field is not None and schema.release in schema.releases_taking(*field)
     is_read = key in (LIKE, SOURCE_KEY) or any(name in ALWAYS_READ for name in lineage(key))

@@ -1,4 +1,4 @@
-"""verl's configs beside the trainer's, such as SFT. They have no verdicts, so only Hydra's own refusals are found."""
+"""verl's configs beside the trainer's, such as SFT. They have no decisions, so only Hydra's own refusals are found."""
 
 from __future__ import annotations
 
@@ -32,14 +32,14 @@ def judge(source: Source, settings: list[Setting], compositions: Mapping[str, Co
         source.add(setting.offset, rule, key, refusing, f"`{key}` {problem}", advice, setting.statement_line)
 
 
-def was_verls(name: str) -> list[str]:
+def was_verl(name: str) -> list[str]:
     """The releases that have a config of this name, in a group or as a primary config."""
     end = f"/config/{name.removesuffix('.yaml')}"
     return [release for release in KNOWN_RELEASES if any(file.endswith(end) for file in config_files.files(release))]
 
 
 def report_missing(source: Source, offset: int, name: str, release: str) -> None:
-    advice = f"It is in {span(was_verls(name))}."
-    if release in was_verls(name):
+    advice = f"It is in {span(was_verl(name))}."
+    if release in was_verl(name):
         advice = "Add the folder of verl's that has it to hydra.searchpath, as in pkg://verl.trainer.config."
     source.add(offset, "missing-config", name, [release], f"Hydra cannot find the config `{name}`", advice)

@@ -45,7 +45,7 @@ def check_text(source: Source, task: FileTask, start: int, end: int, is_folded: 
     except RecursionError:
         raise UnreadableError("it is nested too deeply") from None
     followed = sorted(reading.remarks | check_commands(source, task, reading.commands))
-    meant = [m for m in _MEANT_FOR_VERL.finditer(source.text, start, end) if m[2] or jobs.is_only_verls(m[1])]
+    meant = [m for m in _MEANT_FOR_VERL.finditer(source.text, start, end) if m[2] or jobs.is_only_verl(m[1])]
     lost = next((match for match in meant if not _is_within(match.start(match.lastindex or 0), followed)), None)
     if meant and reading.doubts:
         source.add_unchecked(min(reading.doubts), source.path.name, "The script could not be followed here")

@@ -10,9 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
-from verl_compat.check.launch.shell_branches import Branches
 from verl_compat.check.launch.shell_expansion import MOST_WORDS, Expander, Variables
-from verl_compat.check.launch.shell_text import PASSED, Piece, Text, Word, joined
+from verl_compat.check.launch.shell_text import PASSED, Branches, Piece, Text, Word, joined
 
 if TYPE_CHECKING:
     from tree_sitter import Node
@@ -58,15 +57,15 @@ def option(words: Sequence[str], *names: str) -> str | None:
 
 class _Shell:
     def __init__(self, open_script: Callable[[str], str | None], steps: int) -> None:
-        from verl_compat.check.launch import shell_syntax
+        from verl_compat.check.launch import shell_text
 
         self.commands: dict[tuple[Word, ...], None] = {}
         self.remarks: set[tuple[int, int]] = set()
         self.doubts: set[int] = set()
         self.branches = Branches()
         self._open_script = open_script
-        self._parse = cache(shell_syntax.parse)
-        self._faults = shell_syntax.faults
+        self._parse = cache(shell_text.parse)
+        self._faults = shell_text.faults
         self._steps = steps
         self._depth = 0
         self._variables: Variables = {}

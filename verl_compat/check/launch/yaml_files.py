@@ -11,16 +11,15 @@ from verl_compat.catalog import config_keys
 from verl_compat.check import absence
 from verl_compat.check.findings import Edit, Source, UnreadableError
 from verl_compat.check.launch import jobs, keys, other_configs, shell_scripts, yaml_edits
-from verl_compat.check.launch.configs import CHECKOUT_PATH, configs_of
+from verl_compat.check.launch.configs import CHECKOUT_PATH, Placement, configs_of, placements_of
 from verl_compat.check.launch.keys import UNKNOWN, Launch, Setting
-from verl_compat.check.launch.placements import Placement, placements_of
 from verl_compat.check.launch.shell_text import Piece, Word
 from verl_compat.check.project import REFERENCE, FileTask
 from verl_compat.check.yaml_tree import Entry, entries
-from verl_compat.config.comments import package_of
 from verl_compat.config.composition import MissingConfigError
+from verl_compat.config.decisions import OWN_SECTION, WORKERS
 from verl_compat.config.translation import CONFIG_NAMES
-from verl_compat.config.verdicts import OWN_SECTION, WORKERS
+from verl_compat.config.yaml_file import package_of
 from verl_compat.errors import ConfigError
 
 _OWN_SECTIONS = ("actor_rollout_ref", "custom_reward_function")
@@ -45,7 +44,7 @@ def check(source: Source, task: FileTask) -> None:
         elif entry.parent is None:
             _check_document(source, task, entry)
         elif _is_config(entry) and entry.name != "reward":
-            _check_config(source, task, entry, "", _base_config(entry), _is_verls_tree(source, task))
+            _check_config(source, task, entry, "", _base_config(entry), _is_verl_tree(source, task))
     source.merge_findings()
 
 
@@ -74,7 +73,7 @@ def _check_list(source: Source, task: FileTask, entry: Entry) -> None:
     lists = [e for e in siblings if e is entry or (e.name in ("command", "args") and not e.is_mapping and e.children)]
     items = [item for found in sorted(lists, key=lambda e: e.name == "args") for item in found.children if item.scalar]
     texts = [item.scalar.value for item in items if item.scalar]
-    is_meant = any(text.startswith("verl.") or jobs.is_only_verls(text.lstrip("+~")) for text in texts)
+    is_meant = any(text.startswith("verl.") or jobs.is_only_verl(text.lstrip("+~")) for text in texts)
     if entry is lists[0] and is_meant and (entry.name in ("command", "args") or "-m" in texts):
         shell_scripts.check_commands(source, task, [[_word(source, *pair) for pair in zip(items, texts, strict=True)]])
 
@@ -110,7 +109,7 @@ def _check_document(source: Source, task: FileTask, root: Entry) -> None:
         bases[-1] if len({frozenset(c.verl_files) for c in compositions}) == 1 and bases else ""
     )
     for package in sorted(packages) if is_config else ():
-        may_rewrite = len(packages) == 1 and _is_verls_tree(source, task)
+        may_rewrite = len(packages) == 1 and _is_verl_tree(source, task)
         _check_config(source, task, root, f"{package}." if package else "", base, may_rewrite)
 
 
@@ -118,7 +117,7 @@ def _placed(source: Source, task: FileTask) -> list[Placement]:
     return placements_of(task.project).of.get(source.path, []) if task.project.has_hydra_configs else []
 
 
-def _is_verls_tree(source: Source, task: FileTask) -> bool:
+def _is_verl_tree(source: Source, task: FileTask) -> bool:
     """False if the file is a part of a config that the project composes from its own files alone."""
     placed = _placed(source, task)
     return all(found.composition.verl_files for found in placed)
@@ -143,7 +142,7 @@ def _check_defaults(source: Source, task: FileTask, root: Entry) -> None:
                 holder = missing.holder if missing and missing.holder in placements.primaries else primary
                 if listed is None or holder != source.path:
                     continue
-                if missing and other_configs.was_verls(missing.name):
+                if missing and other_configs.was_verl(missing.name):
                     other_configs.report_missing(source, _item(source, listed, missing.name), missing.name, release)
                 elif _is_config(root) or "verl" in source.text:
                     problem = f"The files that this config takes in were not checked: {str(error).rstrip('.')}"

@@ -29,7 +29,7 @@ from verl_compat.check.python.values import (
     OwnClass,
     OwnFunction,
     Remote,
-    Reply,
+    Response,
     Values,
     last_name,
     named,
@@ -174,7 +174,7 @@ class Calls:
             elif isinstance(callee, Ours):
                 values[release] = self._call_ours(callee.name, text, release)
             if origin := contracts.origin_of(callee):
-                values[release] = Reply(origin, node)
+                values[release] = Response(origin, node)
         if of_verl:
             contracts.check_use(context, node, of_verl)
             signatures.check_call(context, node, of_verl)

@@ -146,13 +146,13 @@ def _advice(key: str, missing: Releases) -> str:
 @cache
 def _new_names(key: str, missing: Releases) -> str:
     from verl_compat.config.moves import home
-    from verl_compat.config.removals import gone_verdict
+    from verl_compat.config.removals import gone_decision
     from verl_compat.config.schema import Schema
 
     homes: dict[str, list[str]] = {}
     for release in sorted(missing):
         homes.setdefault(home(key, Schema(release)), []).append(release)
     words = [f"On {span(releases)} read {name}." for name, releases in homes.items() if name != key]
-    if key in homes and (verdict := gone_verdict(key)):
-        words.append(verdict.advice)
+    if key in homes and (decision := gone_decision(key)):
+        words.append(decision.advice)
     return " ".join(words)

@@ -7,13 +7,12 @@ import re
 from collections.abc import Iterable
 from functools import cache
 
-from verl_compat.catalog import KNOWN_RELEASES, span, usage, verdicts
-from verl_compat.catalog.generations import LEGACY_WORKERS
-from verl_compat.catalog.releases import read_ranges
+from verl_compat.catalog import KNOWN_RELEASES, decisions, span, usage
+from verl_compat.catalog.releases import LEGACY_WORKERS, read_ranges
 from verl_compat.check.absence import dotted
 from verl_compat.check.python import guards
 from verl_compat.check.python.context import Context
-from verl_compat.check.python.values import Instance, Named, Ours, Reply, Values, last_name, named
+from verl_compat.check.python.values import Instance, Named, Ours, Response, Values, last_name, named
 
 _SEPARATION = "verl.experimental.separation.utils"
 _FREE_PORT = ("verl.utils.net_utils:get_free_port", "get_free_port")
@@ -29,25 +28,25 @@ _SYNC = "A checkpoint engine sends the weights. verl_compat.Rollout.sync_weights
 
 
 def note_on_member(class_path: str, name: str) -> str:
-    return verdicts.ADVICE.get(f"{class_path.partition(':')[2]}.{name}", "")
+    return decisions.ADVICE.get(f"{class_path.partition(':')[2]}.{name}", "")
 
 
 def check_use(context: Context, node: ast.expr, things: Values) -> None:
     """Warns if the code runs both before and after a release that changed what it calls or inherits from."""
     used = {release: thing for release, thing in things.items() if isinstance(thing, Named)}
     for path in {thing.symbol.path for thing in used.values()}:
-        for verdict in _changes().get(path, ()):
+        for decision in _changes().get(path, ()):
             if (
                 path in _TAKE_CONFIG
                 and isinstance(node, ast.Call)
-                and _check_config_or_roles(context, node, used, verdict)
+                and _check_config_or_roles(context, node, used, decision)
             ):
                 continue
-            later = _from(verdict.release, context.live.intersection(used))
-            if later and later != context.live.intersection(used) and not _is_keywords_only(node, verdict):
+            later = _from(decision.release, context.live.intersection(used))
+            if later and later != context.live.intersection(used) and not _is_keywords_only(node, decision):
                 subject = dotted(path)
                 context.report(
-                    "changed-contract", node, subject, later, f"`{subject}` behaves differently", str(verdict)
+                    "changed-contract", node, subject, later, f"`{subject}` behaves differently", str(decision)
                 )
 
 
@@ -71,25 +70,25 @@ def origin_of(thing: object) -> str | None:
     return origin if origin in _FOLLOWED else None
 
 
-def unpack(context: Context, targets: list[ast.expr], replies: Values) -> Values:
-    """Looks at ``first, second = reply``, and gives what ``first`` is."""
+def unpack(context: Context, targets: list[ast.expr], responses: Values) -> Values:
+    """Looks at ``first, second = response``, and gives what ``first`` is."""
     first = {}
     is_kept = len(targets) == 2 and not (isinstance(targets[1], ast.Name) and targets[1].id.startswith("_"))
-    for release, reply in replies.items():
-        if not isinstance(reply, Reply) or len(targets) != 2:
+    for release, response in responses.items():
+        if not isinstance(response, Response) or len(targets) != 2:
             continue
-        if reply.origin in _ROLE_MAPPING:
-            first[release] = reply
-        elif reply.origin in _FREE_PORT and len(reply.call.args + reply.call.keywords) == 1 and is_kept:
+        if response.origin in _ROLE_MAPPING:
+            first[release] = response
+        elif response.origin in _FREE_PORT and len(response.call.args + response.call.keywords) == 1 and is_kept:
             problem = "`get_free_port` returns None in place of the socket"
             advice = "Pass with_alive_sock=True to keep the port held, as it was up to 0.7.0."
-            context.report("changed-contract", reply.call, dotted(_FREE_PORT[0]), [release], problem, advice)
+            context.report("changed-contract", response.call, dotted(_FREE_PORT[0]), [release], problem, advice)
     return first
 
 
 def check_subscript(context: Context, node: ast.Subscript, owners: Values) -> None:
     if isinstance(node.ctx, ast.Load) and _is_rollout_role(node.slice):
-        releases = [r for r, thing in owners.items() if isinstance(thing, Reply) and thing.origin in _ROLE_MAPPING]
+        releases = [r for r, thing in owners.items() if isinstance(thing, Response) and thing.origin in _ROLE_MAPPING]
         problem = "`create_role_worker_mapping` gives no worker for Role.Rollout"
         advice = "Rollout runs as servers, which verl_compat.Rollout.create starts."
         context.report("changed-contract", node, dotted(_ROLE_MAPPING[0]), releases, problem, advice)
@@ -98,14 +97,14 @@ def check_subscript(context: Context, node: ast.Subscript, owners: Values) -> No
 def having_rpc(name: str, live: frozenset[str]) -> Values:
     """What ``hasattr(worker_group, name)`` says. Which workers the group holds is unknown, so only a no is certain."""
     true = frozenset(release for release in live if name in usage.rpcs(release))
-    is_verls = name in verdicts.RECIPE_RPCS or any(name in usage.rpcs(release) for release in KNOWN_RELEASES)
-    return guards.answer(true, live, live) if is_verls else {}
+    is_verl = name in decisions.RECIPE_RPCS or any(name in usage.rpcs(release) for release in KNOWN_RELEASES)
+    return guards.answer(true, live, live) if is_verl else {}
 
 
 def check_rpc(context: Context, call: ast.Call, name: str, arguments: list[Values]) -> Values:
     """A call on something that is named like a worker group, whose methods are those of its workers."""
     present = [release for release in KNOWN_RELEASES if name in usage.rpcs(release)]
-    missing = context.live.difference(present) if present or name in verdicts.RECIPE_RPCS else ()
+    missing = context.live.difference(present) if present or name in decisions.RECIPE_RPCS else ()
     if missing and not any(named(f"verl.single_controller.ray.base:RayWorkerGroup.{name}", r) for r in missing):
         context.report(
             "missing-member",
@@ -119,20 +118,24 @@ def check_rpc(context: Context, call: ast.Call, name: str, arguments: list[Value
         )
     if name not in _BATCH_RPCS:
         return {}
-    reply = dict.fromkeys(present, Reply(name, call))
+    response = dict.fromkeys(present, Response(name, call))
     if any(_is_dataproto(thing) for values in arguments[:1] for thing in values.values()):
-        check_reply(context, reply, "batch")
-    return reply
+        check_response(context, response, "batch")
+    return response
 
 
-def check_reply(context: Context, replies: Values, attribute: str) -> None:
-    """A worker's reply that is used as a DataProto."""
-    for release, reply in replies.items() if attribute in _DATAPROTO_PARTS else ():
-        if isinstance(reply, Reply) and reply.origin in _BATCH_RPCS and release not in read_ranges(LEGACY_WORKERS):
-            name = reply.origin
+def check_response(context: Context, responses: Values, attribute: str) -> None:
+    """A worker's response that is used as a DataProto."""
+    for release, response in responses.items() if attribute in _DATAPROTO_PARTS else ():
+        if (
+            isinstance(response, Response)
+            and response.origin in _BATCH_RPCS
+            and release not in read_ranges(LEGACY_WORKERS)
+        ):
+            name = response.origin
             context.report(
                 "changed-contract",
-                reply.call,
+                response.call,
                 name,
                 [release],
                 f"`{name}` of verl's workers takes and returns an unpadded TensorDict, not a DataProto,",
@@ -142,9 +145,9 @@ def check_reply(context: Context, replies: Values, attribute: str) -> None:
 
 
 @cache
-def _changes() -> dict[str, list[verdicts.Verdict]]:
-    changes: dict[str, list[verdicts.Verdict]] = {}
-    for row in verdicts.rows().values():
+def _changes() -> dict[str, list[decisions.Decision]]:
+    changes: dict[str, list[decisions.Decision]] = {}
+    for row in decisions.rows().values():
         if row.kind == "changed" and row.successor is None:
             changes.setdefault(row.path, []).append(row)
     return changes
@@ -154,23 +157,23 @@ def _from(first: str, releases: Iterable[str]) -> frozenset[str]:
     return read_ranges(f"{first}-").intersection(releases)
 
 
-def _check_config_or_roles(context: Context, call: ast.Call, used: Values, verdict: verdicts.Verdict) -> bool:
+def _check_config_or_roles(context: Context, call: ast.Call, used: Values, decision: decisions.Decision) -> bool:
     """Names the releases that want the other argument. False if the argument's name does not tell which it is."""
     name = last_name(call.args[0]).lower() if call.args else ""
-    later = _from(verdict.release, used)
+    later = _from(decision.release, used)
     if "config" in name or "cfg" in name:
         failing, wanted = set(used) - later, "the role mapping, not the config,"
     elif "mapping" in name or "role" in name:
         failing, wanted = set(later), "the config, not the role mapping,"
     else:
         return False
-    subject = dotted(verdict.path)
-    context.report("changed-contract", call, subject, failing, f"`{subject}` takes {wanted}", str(verdict))
+    subject = dotted(decision.path)
+    context.report("changed-contract", call, subject, failing, f"`{subject}` takes {wanted}", str(decision))
     return True
 
 
-def _is_keywords_only(node: ast.expr, verdict: verdicts.Verdict) -> bool:
-    return verdict.same_by_keyword and isinstance(node, ast.Call) and len(node.args) <= 1
+def _is_keywords_only(node: ast.expr, decision: decisions.Decision) -> bool:
+    return decision.same_by_keyword and isinstance(node, ast.Call) and len(node.args) <= 1
 
 
 def _is_rollout_role(node: ast.AST) -> bool:

@@ -158,7 +158,7 @@ class Expressions:
                     return own.attributes.get(name, NOTHING)
         elif self.function and self.function.method_of and name == self.function.node.name:
             self.function.method_of.super_calls.add(name)
-        contracts.check_reply(context, owners, name)
+        contracts.check_response(context, owners, name)
         return lookups.attribute(context, node, owners, name, is_called)
 
     def store(self, node: ast.expr, owners: Values, name: str, values: Values) -> None:

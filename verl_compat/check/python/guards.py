@@ -14,7 +14,7 @@ from verl_compat.catalog.history import releases_with_any
 from verl_compat.check.findings import Releases
 from verl_compat.check.python.values import NOTHING, OPAQUE, Known, Named, Ours, Values, last_name, text_of
 from verl_compat.errors import ConfigError
-from verl_compat.features import paths_of
+from verl_compat.installed.lookup import paths_of
 
 _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Eq: operator.eq,

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import ast
+import re
 
 from verl_compat.catalog.source import parse
-from verl_compat.check.findings import Releases, Source, UnreadableError
+from verl_compat.check.findings import UNCHECKED, Releases, Source, UnreadableError
 from verl_compat.check.project import FileTask
-from verl_compat.check.python import launches
 from verl_compat.check.python.context import Context
 from verl_compat.check.python.import_edits import add_edits
 from verl_compat.check.python.modules import modules_of
 from verl_compat.check.python.statements import Statements
-from verl_compat.check.rules import UNCHECKED
+from verl_compat.check.python.values import text_of
 
 
 def check(source: Source, task: FileTask) -> None:
@@ -20,7 +20,7 @@ def check(source: Source, task: FileTask) -> None:
     statements = Statements(context)
     try:
         module = _parse(source)
-        launches.check(context, module)
+        _check_launches(context, module)
         statements.read_module(module)
     except (RecursionError, MemoryError):
         raise UnreadableError("it is nested too deeply") from None
@@ -65,3 +65,28 @@ def _reach(context: Context) -> dict[str, Releases]:
             reach[name] = now
             stale |= callees.get(name, set())
     return reach
+
+
+_MENTION = re.compile(r"""-m["',\s]+verl\.""")
+_COMMAND = re.compile(r"-m\s+(verl\.[\w.]+)")
+
+
+def _check_launches(context: Context, module: ast.Module) -> None:
+    if not _MENTION.search(context.source.text):
+        return
+    said: set[ast.AST] = set()
+    for node in ast.walk(module):
+        name = ""
+        if isinstance(node, ast.Expr | ast.Raise | ast.Assert) and not _starts_something(node):
+            said.update(ast.walk(node))  # a docstring or a message
+        elif isinstance(node, ast.Constant) and (command := _COMMAND.search(text_of(node))):
+            name = command[1]
+        elif isinstance(node, ast.List | ast.Tuple) and "-m" in (texts := list(map(text_of, node.elts)))[:-2]:
+            name = texts[texts.index("-m") + 1]
+        if name.startswith("verl.") and node not in said and isinstance(node, ast.expr):
+            context.unchecked(node, name, f"The arguments of {name} were not checked: Python code puts them together")
+
+
+def _starts_something(node: ast.stmt) -> bool:
+    call = node.value if isinstance(node, ast.Expr) else None
+    return isinstance(call, ast.Call) and not re.search(r"print|log|warn", ast.unparse(call.func))

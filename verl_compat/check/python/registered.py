@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from verl_compat.catalog import KNOWN_RELEASES, config_keys, span, usage, verdicts
+from verl_compat.catalog import KNOWN_RELEASES, config_keys, decisions, span, usage
 from verl_compat.catalog.source import function_spec
 from verl_compat.check.absence import dotted
 from verl_compat.check.python.context import Context
@@ -32,7 +32,7 @@ def _check_function(context: Context, node: Function, registry: Named, release: 
     sizes = {_size(statement.value) for statement in returns}
     if sizes and None not in sizes and wanted not in sizes:
         problem = f"`{node.name}` returns {min(filter(None, sizes))} values, and verl unpacks {wanted}"
-        context.report("broken-contract", returns[0], subject, [release], problem, verdicts.ADVICE.get(name, ""))
+        context.report("broken-contract", returns[0], subject, [release], problem, decisions.ADVICE.get(name, ""))
     calls = usage.passed_to(name, release) if len(node.decorator_list) == 1 else []
     for call in calls:
         # Where the backends differ, an argument that one of them leaves out may be needed by the one in use.

@@ -63,7 +63,7 @@ class Known(NamedTuple):
 OPAQUE = Known(..., telling=True)
 
 
-class Reply(NamedTuple):
+class Response(NamedTuple):
     """What a call into verl returned: to the function at this path, or to the worker method of this name."""
 
     origin: str

@@ -6,11 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, TopKLogitsWarper, TopPLogitsWarper
 
 from verl_compat.testing.backend.memory import EVERYTHING, WEIGHTS, DeviceMemory
-from verl_compat.testing.backend.prefix_cache import PrefixCache
-from verl_compat.testing.backend.sampling import decode
 
 
 class StrictEngine:
@@ -45,3 +43,69 @@ class StrictEngine:
         for pair in decode(self.model, prompt, params, seed, forced, cache):
             self.memory.require("generate")
             yield pair
+
+
+BLOCK_SIZE = 16
+MAX_BLOCKS = 1024
+
+
+class PrefixCache:
+    def __init__(self) -> None:
+        # The keys and values of the block that ends each prefix, for each layer.
+        self._blocks: dict[tuple[int, ...], list[torch.Tensor]] = {}
+
+    def clear(self) -> None:
+        self._blocks.clear()
+
+    def tensors(self) -> Iterator[torch.Tensor]:
+        return (layer for block in self._blocks.values() for layer in block)
+
+    @torch.no_grad()
+    def read(self, model: Any, prompt: Sequence[int]) -> Any:
+        """The model's cache for the prompt's whole blocks, short of its last token."""
+        cache = DynamicCache()
+        for end in range(BLOCK_SIZE, len(prompt), BLOCK_SIZE):
+            prefix = tuple(prompt[:end])
+            if prefix in self._blocks:
+                for index, (keys, values) in enumerate(self._blocks[prefix]):
+                    cache.update(keys, values, index)
+                continue
+            # Block by block, so that the numbers do not depend on what was cached.
+            model(torch.tensor([prefix[-BLOCK_SIZE:]]), past_key_values=cache, use_cache=True)
+            if len(self._blocks) < MAX_BLOCKS:
+                self._blocks[prefix] = [torch.stack([part[:, :, -BLOCK_SIZE:] for part in pair[:2]]) for pair in cache]
+        return cache
+
+
+def decode(
+    model: Any,
+    prompt: Sequence[int],
+    params: Mapping[str, Any],
+    seed: int,
+    forced: Sequence[int] = (),
+    cache: Any = None,
+) -> Iterator[tuple[int, float]]:
+    """Yield tokens with their log-probs, without end. The first are `forced`, at their true log-probs."""
+    generator = torch.Generator().manual_seed(seed)
+    temperature = params.get("temperature", 1.0)
+    filters = []
+    if params.get("top_k", -1) > 0:
+        filters.append(TopKLogitsWarper(params["top_k"]))
+    if params.get("top_p", 1.0) < 1:
+        filters.append(TopPLogitsWarper(params["top_p"]))
+
+    script, fresh = iter(forced), list(prompt[0 if cache is None else cache.get_seq_length() :])
+    while True:
+        with torch.no_grad():
+            output = model(torch.tensor([fresh]), past_key_values=cache, use_cache=True)
+        log_probs = torch.log_softmax(output.logits[:, -1] / (temperature or 1.0), dim=-1)
+        token = next(script, None)
+        if token is None and temperature == 0:
+            token = int(log_probs.argmax())
+        elif token is None:
+            allowed = log_probs
+            for narrow in filters:
+                allowed = narrow(None, allowed)
+            token = int(torch.multinomial(allowed.softmax(-1), 1, generator=generator))
+        yield token, float(log_probs[0, token])
+        fresh, cache = [token], output.past_key_values

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
-from verl_compat.native import probes
-from verl_compat.native.choices import reward_model_section
+from verl_compat.installed import lookup
+from verl_compat.installed.choices import reward_model_section
 from verl_compat.testing import engines
 from verl_compat.testing.backend import megatron_plugin
 
@@ -36,7 +36,7 @@ def _torch_cpu() -> Change:
 
 def _device() -> Change:
     answers: dict[str, Any] = {"is_cuda_available": False, "get_nccl_backend": lambda: "gloo"}
-    if probes.exists("verl.utils.device:get_resource_name"):
+    if lookup.exists("verl.utils.device:get_resource_name"):
         answers["get_resource_name"] = lambda: "GPU"
     return mock.patch.multiple("verl.utils.device", **answers)
 
@@ -88,7 +88,7 @@ def _gloo() -> Change:
 
 
 def _padding() -> Change:
-    name = next(filter(probes.exists, ("verl.utils.npu_flash_attn_utils", "verl.utils.npu_utils")))
+    name = next(filter(lookup.exists, ("verl.utils.npu_flash_attn_utils", "verl.utils.npu_utils")))
     plain = importlib.import_module(name)
     functions = (plain.index_first_axis, plain.pad_input, plain.rearrange, plain.unpad_input)
     return mock.patch("verl.utils.attention_utils._get_attention_functions", lambda: functions)
@@ -172,7 +172,7 @@ def applied(*, training: bool) -> Iterator[None]:
     importlib.import_module("verl")
     with ExitStack() as stack:
         for patch in PATCHES:
-            if patch not in _active and (training or not patch.training) and probes.exists(patch.where):
+            if patch not in _active and (training or not patch.training) and lookup.exists(patch.where):
                 stack.enter_context(patch.make())
                 _active.add(patch)
                 stack.callback(_active.discard, patch)

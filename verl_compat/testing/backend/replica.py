@@ -13,8 +13,8 @@ from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.replica import RolloutReplica
 
-from verl_compat.native import traits
-from verl_compat.native.choices import replica_size
+from verl_compat.installed import traits
+from verl_compat.installed.choices import replica_size
 from verl_compat.testing.backend.server import NAME_PREFIX, CpuServer
 
 Weight = tuple[str, torch.Tensor]

@@ -15,14 +15,14 @@ import torch
 from transformers import AutoTokenizer
 from verl.workers.rollout.replica import TokenOutput
 
-from verl_compat.native import probes
+from verl_compat.installed import lookup
 from verl_compat.testing.backend import classifier
 from verl_compat.testing.backend.engine import StrictEngine
 from verl_compat.testing.backend.memory import EVERYTHING, KV_CACHE
 
 NAME_PREFIX = "verl_compat_cpu_server_"
 # As verl's vLLM server, which reads `rollout.ignore_eos` from 0.9.0.
-READS_IGNORE_EOS = probes.exists("verl.trainer.ppo.v1")
+READS_IGNORE_EOS = lookup.exists("verl.trainer.ppo.v1")
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Controls:
     token_delay: float = 0.0
     # Accept weight updates, report their version, and keep the old weights.
     drop_updates: bool = False
-    # If the prompt's last message holds a key, the reply is its value.
+    # If the prompt's last message holds a key, the response is its value.
     replies: Mapping[str, str] = field(default_factory=dict)
 
 
@@ -107,7 +107,7 @@ class CpuServer:
         self.counts["requests"] += 1
         while not self.admitting.is_set():
             if self.rejecting:
-                return self._reply([], sampling_params, aborted=True)
+                return self._response([], sampling_params, aborted=True)
             await self.admitting.wait()
 
         aborts, sampled = self.aborts, []
@@ -119,8 +119,8 @@ class CpuServer:
                 break
             await asyncio.sleep(self.controls.token_delay)
             if self.aborts != aborts:
-                return self._reply(sampled, sampling_params, aborted=True)
-        return self._reply(sampled, sampling_params, aborted=False)
+                return self._response(sampled, sampling_params, aborted=True)
+        return self._response(sampled, sampling_params, aborted=False)
 
     async def wake_up(self, tags: Sequence[str] | None = None) -> None:
         if self.waking_workers:
@@ -174,12 +174,12 @@ class CpuServer:
         if not self.controls.replies:
             return []
         *messages, _generation_prompt = self.tokenizer.decode(prompt).split(self.tokenizer.eos_token)
-        for marker, reply in self.controls.replies.items():
+        for marker, response in self.controls.replies.items():
             if messages and marker in messages[-1]:
-                return [*self.tokenizer.encode(reply, add_special_tokens=False), self.tokenizer.eos_token_id]
+                return [*self.tokenizer.encode(response, add_special_tokens=False), self.tokenizer.eos_token_id]
         return []
 
-    def _reply(self, sampled: list[tuple[int, float]], params: Mapping[str, Any], aborted: bool) -> TokenOutput:
+    def _response(self, sampled: list[tuple[int, float]], params: Mapping[str, Any], aborted: bool) -> TokenOutput:
         self.counts["aborted"] += aborted
         # Older releases' TokenOutput ignores the fields that it lacks.
         return TokenOutput(

@@ -5,11 +5,12 @@ from __future__ import annotations
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from verl_compat.errors import ConfigError, UnavailableError
 from verl_compat.testing.parity.recording import ABOUT, FILES, read_metrics
 
 #: These measure the machine.
@@ -17,7 +18,7 @@ NOT_COMPARED = ("timing_s/", "timing_per_token_ms/", "perf/", "actor/perf/", "cr
 # verl's workers compute in bfloat16. By the end of its key, so much of a value near zero is rounding.
 _NOISE = {"/lr": 0, "/ppo_kl": 2e-3, "/vpred_mean": 2e-3, "/values/mean": 2e-3, "_clipfrac": 0.01, "": 2e-4}
 _TEXT = (".json", ".jsonl", ".txt", ".jinja")
-# Of a dumped reply. Releases add other fields, and random ids.
+# Of a dumped response. Releases add other fields, and random ids.
 _DUMPED = ("input", "output", "gts", "score", "step")
 
 
@@ -126,7 +127,7 @@ def _content(file: Path) -> Any:
     if file.suffix != ".jsonl":
         return json.loads(text) if file.suffix == ".json" else text
     rows = [json.loads(line) for line in text.split("\n") if line]
-    # Replies are dumped in the order of the ranks.
+    # Responses are dumped in the order of the ranks.
     return sorted(json.dumps([row.get(key) for key in _DUMPED] if "output" in row else row) for row in rows)
 
 
@@ -146,3 +147,39 @@ def _weight_distance(folders: list[Path]) -> float | None:
 
     moved = max(distance(first, start), distance(second, start))
     return distance(first, second) / moved if moved else 0.0
+
+
+KEYS = (
+    "actor/grad_norm",
+    "actor/pg_loss",
+    "actor/kl_loss",
+    "actor/entropy",
+    "actor/lr",
+    "critic/grad_norm",
+    "critic/vf_loss",
+    "critic/score/mean",
+    "response_length/clip_ratio",
+)
+
+
+def plot_runs(
+    folders: Iterable[str | os.PathLike[str]], file: str | os.PathLike[str], keys: Iterable[str] = KEYS
+) -> None:
+    """Write a picture with a panel for each of `keys`, and in it a curve for each folder of `record_run`."""
+    try:
+        from matplotlib.figure import Figure
+    except ModuleNotFoundError as error:
+        raise UnavailableError("plot_runs needs matplotlib. Install verl-compat's `testing` extra.") from error
+
+    runs = [(read_metrics(folder), name_of(folder)) for folder in (Path(each).expanduser() for each in folders)]
+    if not (shown := [key for key in keys if any(key in step for steps, _ in runs for step in steps)]):
+        raise ConfigError("None of these runs has any of the keys to plot.")
+    rows = math.ceil(len(shown) / 3)
+    figure = Figure(figsize=(12, 3 * rows + 1), layout="constrained")
+    for place, key in enumerate(shown, start=1):
+        axes = figure.add_subplot(rows, 3, place, title=key, xlabel="step")
+        for number, (steps, name) in enumerate(runs):
+            values = [step.get(key, math.nan) for step in steps]
+            axes.plot(range(1, len(steps) + 1), values, marker="o+xs"[number % 4], fillstyle="none", label=name)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3)
+    figure.savefig(file)

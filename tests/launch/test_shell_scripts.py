@@ -1,0 +1,126 @@
+"""`verl-compat run train.sh`, with a real shell."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import verl_compat
+
+RUN = [sys.executable, "-m", "verl_compat", "run"]
+JOB = "import json, sys\nprint(json.dumps([sys.argv[1:], sys.stdout.write_through]))\nif False:\n    import verl"
+OLD, NEW = "critic.model.fsdp_config.param_offload=True", "critic.fsdp.param_offload=True"
+
+
+@pytest.fixture(autouse=True)
+def tools_on_the_path(project, monkeypatch):
+    # It prints what the real command would send to the cluster.
+    ray = project.write("bin/ray", f"#!{sys.executable}\nimport json, sys\nprint(json.dumps(sys.argv[1:]))")
+    ray.chmod(0o755)
+    monkeypatch.setenv("PATH", os.pathsep.join([str(ray.parent), str(Path(sys.executable).parent), os.defpath]))
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+
+
+def run(project, text, *arguments, options=("--from", "0.6.1")):
+    project.write("train.sh", text)
+    return subprocess.run([*RUN, *options, "train.sh", *arguments], capture_output=True, text=True, timeout=120)
+
+
+@pytest.mark.verl
+@pytest.mark.sampled("0.9.1")
+@pytest.mark.parametrize(
+    "start",
+    [
+        "python3 -u job.py",
+        '"$PYTHON" -um job',
+        'export PYTHONPATH="$OURS"; exec env A=1 python -u -m job',
+    ],
+)
+def test_each_python_job_is_translated(project, monkeypatch, start):
+    project.write("job.py", JOB)
+    monkeypatch.setenv("PYTHON", sys.executable)
+    monkeypatch.setenv("OURS", str(Path(verl_compat.__file__).parents[1]))
+    is_new = not verl_compat.has("legacy_workers")
+    result = run(project, f'{start} {OLD if is_new else NEW} "$@"', "a b;$(c)", options=())
+    assert json.loads(result.stdout) == [[NEW if is_new else OLD, "a b;$(c)"], True]
+    assert "No verl job" not in result.stderr
+
+
+@pytest.mark.verl
+@pytest.mark.sampled("0.9.1")
+def test_the_command_of_a_project_that_we_fix_is_a_job(project):
+    text = "import os\nprint(os.environ['VERL_USE_EXTERNAL_MODULES'])\nif False:\n    from trinity.cli import launcher"
+    project.write("bin/trinity", f"#!{sys.executable}\n{text}").chmod(0o755)
+    assert "verl_compat.aliases.autoload" in run(project, "trinity run --config job.yaml", options=()).stdout
+
+
+@pytest.mark.verl
+@pytest.mark.sampled("0.9.1")
+def test_an_installed_command_is_found_by_its_name(project):
+    assert subprocess.check_output([*RUN, "pytest", "--version"], text=True).startswith("pytest ")
+
+
+def test_other_programs_run_as_they_are_and_the_user_is_told(project, monkeypatch):
+    project.write("mine/sitecustomize.py", "print('mine')")
+    project.write("helper.py", "import sys; print(sys.orig_argv[1:])")
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(["mine", str(Path(verl_compat.__file__).parents[1])]))
+    result = run(project, "python helper.py a\npython -c 'print(2)'\nexit 7")
+    assert result.returncode == 7
+    assert "mine\n['helper.py', 'a']\nmine\n2\n" in result.stdout
+    assert "No verl job was seen in train.sh" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("entry", "before", "after"),
+    [
+        ("-- python3 -m mine.main a=1", ["--", "python3"], ["-m", "mine.main", "a=1"]),
+        ("-- A=1 /opt/python -u main.py", ["--", "A=1", "/opt/python", "-u"], ["main.py"]),
+        ("bash inner.sh 'a b'", ["python3"], ["inner.sh", "a b"]),
+    ],
+)
+def test_a_submitted_job_starts_through_run_on_the_cluster(project, entry, before, after):
+    result = run(project, f"ray job submit --no-wait {entry}", options=["--from", "0.6.1", "--like", "0.7"])
+    ours = ["-m", "verl_compat", "run", "--from=0.6.1", "--like=0.7.0"]
+    assert json.loads(result.stdout) == ["job", "submit", "--no-wait", *before, *ours, *after]
+
+
+@pytest.mark.parametrize(("options", "status"), [((), 1), (("--allow-loss",), 0)])
+def test_a_script_in_which_no_job_was_seen_has_failed(project, options, status):
+    assert run(project, "true", options=options).returncode == status
+
+
+@pytest.mark.parametrize("text", ["python3 -m verl_compat run --help", "python3 -m verl.nowhere 2>/dev/null &"])
+def test_a_job_with_its_own_run_or_in_the_background_is_seen(project, text):
+    assert run(project, text).returncode == 0
+
+
+def test_a_submitted_job_that_cannot_be_read_is_not_sent(project):
+    result = run(project, "ray job submit -- ./launch")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "is neither `python ...` nor `bash SCRIPT.sh`" in result.stderr
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "source env/bin/activate\nexport PYTHONPATH=.",
+        "true\npython3 -I -m mine.main",
+        "exit\ndocker run image \\\n python3 -m verl.trainer.main_ppo",
+    ],
+)
+def test_a_script_whose_job_would_start_unseen_is_refused(project, text):
+    result = run(project, f"echo started\n{text}")
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "lost: train.sh:3: " in result.stderr
+
+
+def test_the_script_gets_the_signals(project):
+    project.write("train.sh", "trap 'exit 5' TERM\necho\nwhile true; do sleep 0.05; done")
+    with subprocess.Popen([*RUN, "train.sh"], stdout=subprocess.PIPE) as job:
+        job.stdout.readline()
+        job.send_signal(signal.SIGTERM)
+        assert job.wait(60) == 5

@@ -1,0 +1,142 @@
+"""Each protection holds, however a job starts. The tests read the job's console, as its user would."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from trained import logged
+
+import verl_compat
+from older_jobs import in_older_spelling
+from verl_compat.checkpoints import output_folder
+from verl_compat.installed.source import Source
+
+PROGRAMS = Path(__file__).with_name("ways")
+RUN = ["-m", "verl_compat", "run"]
+WAYS = {
+    "run": ["with_run.py"],
+    "workers": ["with_workers.py"],
+    "main_ppo": [*RUN, "-m", "verl.trainer.main_ppo"],
+    "run_ppo": [*RUN, "with_run_ppo.py"],
+    "own_runner": [*RUN, "with_own_runner.py"],
+    "older": [*RUN, "--from", "0.6.1", "with_own_runner.py"],
+}
+
+pytestmark = pytest.mark.cluster
+
+
+def ways(**sampled):
+    marks = {way: pytest.mark.sampled(sampled[way]) if way in sampled else pytest.mark.full for way in WAYS}
+    return pytest.mark.parametrize("way", [pytest.param(way, marks=mark) for way, mark in marks.items()])
+
+
+class Job:
+    def __init__(self, way, folder):
+        from verl_compat.testing import tiny_overrides
+
+        words = [word.replace("compute_score", "score") for word in tiny_overrides(folder)]
+        reward = next(word for word in words if "custom_reward_function.path" in word).partition(".path=")[0]
+        words += [f"{reward}.path={PROGRAMS}/faults.py", "actor_rollout_ref.model.external_lib=faults"]
+        if way == "older":
+            words, reward = in_older_spelling(words, "0.6.1"), "custom_reward_function"
+        words += [f"+{reward}.reward_kwargs.folder={folder}"]
+        words += ["trainer.total_training_steps=2", "trainer.save_freq=1", "trainer.max_actor_ckpt_to_keep=1"]
+        words += ["trainer.test_freq=2", *[f"hydra.run.dir={folder}"] * (way not in ("run", "workers"))]
+        self.command, self.folder, self.saves = [sys.executable, *WAYS[way], *words], folder, folder / "checkpoints"
+
+    def start(self, *more):
+        with (self.folder / "console").open("w") as console:
+            return subprocess.Popen([*self.command, *more], cwd=PROGRAMS, stdout=console, stderr=subprocess.STDOUT)
+
+    def end(self, process, *, fails=False):
+        try:
+            process.wait(280)
+        finally:
+            process.kill()
+        text = (self.folder / "console").read_text()
+        assert bool(process.returncode) == fails, text[-6000:]
+        return text
+
+    def run(self, *more, fails=False):
+        return self.end(self.start(*more), fails=fails)
+
+
+@pytest.fixture
+def job(way, cpu_cluster, tmp_path):
+    if way == "older" and not Source("0.6.1").can_be_adapted:
+        pytest.skip("this verl still has the legacy workers")
+    if way == "own_runner" and verl_compat.detect().release == "0.6.0":
+        pytest.skip("this verl's TaskRunner is an actor class, which has no subclasses")
+    # Ray's workers import `faults` by its name, and this folder is on their path.
+    link = Path(os.environ["VERL_COMPAT_CLUSTER"], "plugins", "faults.py")
+    link.symlink_to(PROGRAMS / "faults.py")
+    yield Job(way, tmp_path)
+    link.unlink()
+
+
+@ways(older="0.9.1")
+def test_a_job_holds_its_folder_saves_for_transformers_4_and_shows_its_last_lines(way, job):
+    (wait := job.folder / "wait").touch()
+    process = job.start()
+    try:
+        while process.poll() is None and not (job.folder / "scoring").exists():
+            time.sleep(0.1)
+        # `Workers` saves where its caller says, and has no output folder.
+        if process.poll() is None and way != "workers":
+            with pytest.raises(verl_compat.ConfigError, match="Another job"), output_folder.locked(job.saves, 0):
+                pass
+    finally:
+        wait.unlink()
+        console = job.end(process)
+
+    (saved,) = job.saves.glob("global_step_*/actor/huggingface/config.json")
+    assert "rope_theta" in json.loads(saved.read_text())
+    if way == "workers":
+        assert "SCORED train 7" in console
+    else:
+        assert logged(console, "training/global_step") == [1, 2]
+        assert "Final validation metrics" in console
+
+
+@ways()
+def test_a_finished_job_takes_no_further_step(way, job):
+    if way == "workers":
+        pytest.skip("the caller's loop counts the steps")
+    job.run("trainer.total_training_steps=1")
+    assert logged(job.run("trainer.total_training_steps=1"), "training/global_step") == []
+
+
+@ways(run_ppo="0.9.1")
+def test_a_nan_reward_is_refused_with_its_row(job):
+    (job.folder / "nan").touch()
+    assert "returned nan for row 2 (extra_info.index) of letters" in job.run(fails=True)
+
+
+@ways(main_ppo="0.8.0")
+def test_a_worker_that_dies_in_a_save_ends_the_job_and_leaves_the_last_checkpoint(way, job):
+    (job.folder / "die").touch()
+    console = job.run(fails=True)
+    assert ("ActorDiedError" if way == "workers" else "The job cannot go on, since its WorkerDict") in console
+    assert list(job.saves.glob("global_step_1/actor/model_*.pt"))
+    if way == "workers":
+        return
+    tracker = job.saves / "latest_checkpointed_iteration.txt"
+    assert tracker.read_text() == "1"
+
+    tracker.write_text("7")
+    assert str(job.saves / "global_step_1") in job.run(fails=True)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("way", ["main_ppo"])
+def test_a_trainer_that_run_does_not_have_still_trains(job):
+    if "use_v1" not in verl_compat.config.build().config.trainer:
+        pytest.skip("this verl has no v1 trainer")
+    console = job.run("trainer.v1.trainer_mode=colocate_async")
+    assert logged(console, "training/global_step") == [1, 2]
+    (saved,) = job.saves.glob("global_step_*/actor/huggingface/config.json")
+    assert "rope_theta" in json.loads(saved.read_text())

@@ -1,0 +1,200 @@
+"""A prompt means the same on each release, in a dataset and in an agent loop."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from copy import copy
+from functools import partial
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from verl_compat.cluster import shipping
+from verl_compat.errors import ConfigError
+from verl_compat.installed import traits
+from verl_compat.installed.patching import patch
+from verl_compat.reward import built_in
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+
+_LOOPS = "verl.experimental.agent_loop.agent_loop"
+#: These encode the row's messages as they are. Another loop may make its prompt in any way.
+_VERL_LOOPS = ("single_turn_agent", "tool_agent")
+Row = Mapping[str, Any]
+
+
+class OverlongPromptError(ConfigError):
+    """A prompt has more tokens than `data.max_prompt_length`, and may not be cut."""
+
+
+def fit(tokens: list[int], limit: int, truncation: str, name: str = "The prompt") -> list[int]:
+    """`truncation` is the value of `data.truncation`, which names the part that is cut away."""
+    if len(tokens) <= limit:
+        return tokens
+    start = {"left": 0, "middle": limit // 2, "right": limit}.get(truncation)
+    if start is None:
+        raise OverlongPromptError(
+            f"{name} has {len(tokens)} tokens, and data.max_prompt_length is {limit}. Raise it, or set "
+            "data.filter_overlong_prompts=true. data.truncation=left, right or middle cuts a prompt that is only text."
+        )
+    return tokens[:start] + tokens[len(tokens) - (limit - start) :]
+
+
+def is_first_encoding(loop: object) -> bool:
+    """Each row has its own loop. Its first encoding is the prompt, and later ones may hold responses."""
+    is_first = not vars(loop).get("_has_prompt")
+    vars(loop)["_has_prompt"] = True
+    return is_first
+
+
+def check_row(prompt: Any, extra_info: Any, where: str) -> None:
+    if isinstance(prompt, str) or not isinstance(prompt, Iterable) or not all(isinstance(m, Mapping) for m in prompt):
+        raise ConfigError(f'{where} needs a list of messages as its prompt: [{{"role": "user", "content": ...}}].')
+    for message in prompt:
+        role, content = message.get("role"), message.get("content")
+        only_calls = content is None and isinstance(calls := message.get("tool_calls"), Sized) and len(calls) > 0
+        if not (isinstance(role, str) and role and (isinstance(content, Sized) or only_calls)):
+            raise ConfigError(
+                f"{where} has the message {message!r:.200}. Each message needs a 'role', and a text or a list of "
+                "parts as its 'content'. Correct the row, or remove it."
+            )
+    if not (extra_info is None or isinstance(extra_info, Mapping)):
+        advice = "Parse it with json.loads." if isinstance(extra_info, str) else "Use None for an empty cell."
+        raise ConfigError(f"{where} has {extra_info!r:.80} as its extra_info, which must be a dict. {advice}")
+
+
+def stored_rows(table: Any, config: DictConfig) -> Iterator[tuple[int, Row]]:
+    """The rows of a list or a Hugging Face dataset, with their numbers. Any other may make its rows slowly."""
+    if isinstance(table, list | tuple):
+        yield from enumerate(table)
+    elif hasattr(table, "select_columns") and table.format["type"] is None:
+        # Without the other columns, no picture is decoded.
+        names = [name for name in (config.data.prompt_key, "extra_info", "agent_name") if name in table.column_names]
+        batches = table.select_columns(names).iter(1024)
+        rows = (dict(zip(batch, row, strict=True)) for batch in batches for row in zip(*batch.values(), strict=True))
+        yield from enumerate(rows)
+
+
+def check_dataset(dataset: Any, config: DictConfig) -> None:
+    """Refuse a row that cannot be trained on. `dataset` is verl's, and `config` is the whole job's.
+
+    What cannot be seen here, such as the tokens of tools and pictures, is left to `hold_agent_loops`.
+    """
+    from verl.utils.dataset.rl_dataset import RLHFDataset
+
+    own = (getattr(type(dataset), name, None) for name in ("__getitem__", "_build_messages"))
+    if tuple(own) != (RLHFDataset.__getitem__, RLHFDataset._build_messages) or not hasattr(dataset, "dataframe"):
+        return
+    files, data = list(getattr(dataset, "original_data_files", ["the dataset"])), config.data
+    validates = config.trainer.val_before_train or config.trainer.test_freq > 0
+    if not validates and files == _listed(data.val_files) != _listed(data.train_files):
+        return
+    name, default_loop = ", ".join(files).strip("<>"), config.actor_rollout_ref.rollout.agent.default_agent_loop
+    check_length = _length_check(dataset, config)
+    # A subset of the files knows which of their rows it has.
+    prompt_key, kept = data.prompt_key, getattr(dataset.dataframe, "_indices", None)
+    numbers = None if kept is None else kept.column(0).to_pylist()
+    for place, row in stored_rows(getattr(dataset.dataframe, "given", dataset.dataframe), config):
+        prompt, is_verl = row.get(prompt_key), (row.get("agent_name") or default_loop) in _VERL_LOOPS
+        where = f"Row {numbers[place] if numbers else place} of {name}"
+        check_row(prompt if is_verl or isinstance(prompt, list) else [], row.get("extra_info"), where)
+        if is_verl and check_length:
+            check_length(prompt, where)
+
+
+def hold_agent_loops(agent_loop_workers: Iterable[Any], config: DictConfig) -> None:
+    """Make these Ray actors check each row, obey `data.truncation`, and score alike. Call it before their first row."""
+    workers, limit = list(agent_loop_workers), config.actor_rollout_ref.rollout.prompt_length
+    shipping.in_each(workers, partial(_hold_worker, limit, config.data.truncation))
+    built_in.match_in_scorers(workers, config)
+
+
+def _listed(files: Any) -> list[str]:
+    return [files] if isinstance(files, str) else list(files or ())
+
+
+def _length_check(dataset: Any, config: DictConfig) -> Callable[[Any, str], None] | None:
+    limit = config.data.max_prompt_length
+    if config.data.truncation != "error" or config.data.filter_overlong_prompts:
+        return None
+    options = {
+        "chat_template": config.actor_rollout_ref.model.get("custom_chat_template"),
+        **config.data.get("apply_chat_template_kwargs", {}),
+        "add_generation_prompt": True,
+        "tokenize": False,
+    }
+
+    def encode(messages: Any) -> list[int]:
+        try:
+            text = (dataset.processor or dataset.tokenizer).apply_chat_template(list(messages), **options)
+        except Exception:
+            # verl's agent loops have their own ways with some templates, and report the rest.
+            return []
+        return dataset.tokenizer.encode(text, add_special_tokens=False)
+
+    room = limit - len(encode([{"role": "user", "content": ""}]))
+
+    def check(messages: Any, where: str) -> None:
+        # A token has at least one byte, so most prompts need no encoding.
+        if len(str(messages).encode()) > room:
+            fit(encode(messages), limit, "error", where)
+
+    return check
+
+
+def _hold_worker(limit: int, truncation: str, worker: Any) -> None:
+    _name_bad_row.on(worker)
+    _fit_encoded_prompt.apply(limit, truncation)
+    _cap_prompt.apply(truncation)
+    _fit_tokenized_prompt.apply(limit, truncation)
+
+
+class _Opening(dict[str, Any]):
+    """The first message of a row's prompt."""
+
+
+@patch(f"{_LOOPS}:AgentLoopWorker._run_agent_loop")
+async def _name_bad_row(run: Any, /, *args: Any, **row: Any) -> Any:
+    """A chat template makes an empty prompt, or "nan", of a broken message. And verl's errors name no row."""
+    info = row.get("extra_info")
+    index = info.get("index") if isinstance(info, Mapping) else row.get("index")
+    where = "A row" if index is None else f"Row {index} (extra_info.index) of {row.get('data_source', 'the data')}"
+    if row["agent_name"] in _VERL_LOOPS and (prompt := row.get("raw_prompt")) is not None:
+        check_row(prompt, info, where)
+        if _fit_tokenized_prompt.when:
+            row["raw_prompt"] = [*map(_Opening, prompt[:1]), *prompt[1:]]
+    try:
+        return await run(*args, **row)
+    except OverlongPromptError as error:
+        raise OverlongPromptError(f"{where} is too long. {error}") from None
+
+
+@patch(f"{_LOOPS}:AgentLoopBase.apply_chat_template", when=traits.LOOPS_APPLY_TEMPLATE)
+async def _fit_encoded_prompt(limit: int, truncation: str, encode: Any, *args: Any, **options: Any) -> list[int]:
+    """verl ignores data.truncation. It fails to batch a long prompt, or cuts it and a tool's result on the left."""
+    given = inspect.signature(encode).bind(*args, **options).arguments
+    unlimited = copy(encode.__self__)
+    unlimited.rollout_config = SimpleNamespace(prompt_length=math.inf)
+    tokens = await encode.__func__(unlimited, *args, **options)
+    if given.get("remove_system_prompt") or not is_first_encoding(encode.__self__):
+        return tokens
+    has_media = any(given.get(name) for name in ("images", "videos", "audios"))
+    return fit(tokens, limit, "error" if has_media else truncation)
+
+
+@patch(f"{_LOOPS}:AgentLoopBase._cap_text_prompt_length", when=traits.LOOPS_CAP_PROMPTS)
+def _cap_prompt(truncation: str, cap: Any, prompt_ids: list[int]) -> list[int]:
+    """verl cuts a long prompt on the left, whatever data.truncation says."""
+    return fit(prompt_ids, cap.__self__.rollout_config.prompt_length, truncation)
+
+
+@patch("transformers.tokenization_utils_base:PreTrainedTokenizerBase.apply_chat_template", when=~traits.IMAGES_KEY)
+def _fit_tokenized_prompt(
+    limit: int, truncation: str, encode: Any, conversation: Any, *args: Any, **options: Any
+) -> Any:
+    """The agent loops of 0.6 call the tokenizer themselves, and then fail to batch a long prompt."""
+    tokens = encode(conversation, *args, **options)
+    is_prompt = isinstance(tokens, list) and isinstance(conversation[0], _Opening)
+    return fit(tokens, limit, truncation) if is_prompt else tokens

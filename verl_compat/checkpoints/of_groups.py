@@ -1,0 +1,70 @@
+"""Saves and loads the worker groups of a loop that is not verl's."""
+
+from __future__ import annotations
+
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from verl_compat.checkpoints import output_folder, overwriting, record, resuming, saved_models
+from verl_compat.errors import VerlCompatError
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+
+
+def save(config: DictConfig, groups: dict[str, Any], folder: Path, step: int) -> None:
+    """`groups` are by role, and `folder` is absolute."""
+    draft = folder / overwriting.DRAFT
+    with _locked(folder), output_folder.naming_full_disk(folder):
+        disks = overwriting.Disks(groups.values())
+        overwriting.recover(folder, disks)
+        try:
+            disks.each(overwriting.begin_draft, folder)
+            record.write(draft, config)
+            for role, group in groups.items():
+                group.save_checkpoint(str(draft / role), None, step)
+            disks.await_background_saves()
+            disks.each(saved_models.make_portable, draft)
+        except BaseException:
+            # The workers may be dead or stuck. The next save clears their disks.
+            shutil.rmtree(draft, ignore_errors=True)
+            raise
+        overwriting.keep_new(folder, disks)
+
+
+def check(config: DictConfig, groups: dict[str, Any], folder: Path, *, as_configured: bool) -> Path:
+    """End a save that was cut off, and refuse what cannot be loaded, before any role is. Returns the folder to load."""
+    disks = overwriting.Disks(groups.values())
+    if any(disks.each(overwriting.has_leftovers, folder)):
+        with _locked(folder):
+            overwriting.recover(folder, disks)
+    if missing := [str(folder / role) for role in groups if not any(disks.each(Path.is_dir, folder / role))]:
+        raise FileNotFoundError(f"No checkpoint at {' or '.join(missing)}. Pass the folder given to save().")
+    # Groups that the caller brought may not be as the config says, and their files may be on other nodes.
+    if as_configured and overwriting.has_roles(folder):
+        resuming.check_roles(config, folder, tuple(groups))
+    return folder
+
+
+def load(groups: dict[str, Any], folder: Path) -> None:
+    saved_at = _saved_at(folder)
+    for role, group in groups.items():
+        group.load_checkpoint(str(folder / role), del_local_after_load=False)
+    if _saved_at(folder) != saved_at:
+        raise VerlCompatError(f"Another process saved into {folder} while it was being loaded. Load it again.")
+
+
+def _locked(folder: Path) -> ExitStack:
+    """Against another `Workers`, and against a trainer whose output folder or checkpoint this is."""
+    with ExitStack() as locks:
+        if folder.name.startswith("global_step_") and folder.with_name(output_folder.LOCK_FILE).exists():
+            locks.enter_context(output_folder.locked(folder.parent))
+        locks.enter_context(output_folder.locked(folder))
+        return locks.pop_all()
+
+
+def _saved_at(folder: Path) -> int | None:
+    file = folder / record.FILE
+    return file.stat().st_mtime_ns if file.exists() else None

@@ -1,0 +1,62 @@
+"""The release that a program was written for, and how its trainer's parts differ from today's."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+
+from verl_compat.catalog.releases import read_ranges
+from verl_compat.errors import UnavailableError
+from verl_compat.installed import choices
+
+#: It holds the release while its contracts are on, and carries them to other processes.
+SOURCE = "VERL_COMPAT_FROM"
+#: `verl-compat run --allow-loss`, for the losses that show only once the program has made its config.
+ALLOW_LOSS = "VERL_COMPAT_ALLOW_LOSS"
+#: Set by `verl-compat run`: verl's entry points and the program's own trainers go through our stages.
+RUN = "VERL_COMPAT_RUN"
+#: The settings that verl would drop and the program's own code reads, with spaces between them.
+OWN_KEYS = "VERL_COMPAT_OWN_KEYS"
+#: For Ray's workers: the driver's working directory as it joined Ray.
+DRIVER_FOLDER = "VERL_COMPAT_DRIVER_FOLDER"
+#: The modules whose task runner `verl_compat.run` can stand in for.
+ENTRY_POINTS = (
+    "verl.trainer.main_ppo",
+    "verl.trainer.main_ppo_v0",
+    "verl.trainer.main_ppo_sync",
+    "verl.experimental.fully_async_policy.fully_async_main",
+)
+
+#: The releases whose contracts we can give, and the part of them that has each way of working.
+ADAPTED = "0.6.0-0.7.1"
+TOKENIZED_ROWS = "0.6.0-0.6.1"
+REWARD_IN_TRAINER = "0.6.0-0.7.0"
+
+
+@dataclass(frozen=True)
+class Source:
+    release: str
+
+    @property
+    def can_be_adapted(self) -> bool:
+        """The adapters stand where the legacy workers stood, so the installed verl must have none."""
+        return self.release in read_ranges(ADAPTED) and choices.has_only_engine_workers()
+
+    @property
+    def tokenizes_rows(self) -> bool:
+        """The dataset gives token ids, and with `rollout.mode=sync` the worker group continues them."""
+        return self.release in read_ranges(TOKENIZED_ROWS)
+
+    @property
+    def scores_in_trainer(self) -> bool:
+        """The trainer calls a `reward_fn`. In the same releases, generating is what syncs the weights."""
+        return self.release in read_ranges(REWARD_IN_TRAINER)
+
+
+def current() -> Source:
+    if not (release := os.environ.get(SOURCE)):
+        raise UnavailableError(
+            "This process does not know which verl the program was written for. "
+            "Call verl_compat.aliases.install(source=...) before ray.init()."
+        )
+    return Source(release)

@@ -1,0 +1,1 @@
+"""Settles a job's config before anything starts."""

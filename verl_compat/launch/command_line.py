@@ -1,0 +1,245 @@
+"""Translates the arguments of a job for the installed verl, and carries the keys of its own YAML over."""
+
+from __future__ import annotations
+
+import re
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from verl_compat.catalog import config_files, config_keys
+from verl_compat.catalog.maths import KEY, parse_like
+from verl_compat.check.launch import jobs
+from verl_compat.check.launch.configs import CHECKOUT_PATH, Composed, Configs, Program
+from verl_compat.check.launch.keys import Setting, hydra_takes, schema_of
+from verl_compat.check.launch.reads import is_read, keys_read_under
+from verl_compat.check.launch.shell_scripts import ENTRY_POINTS
+from verl_compat.check.launch.shell_words import option
+from verl_compat.check.output import shown
+from verl_compat.check.survey import Request, survey
+from verl_compat.config import Change, translate_overrides
+from verl_compat.config.composition import Composition
+from verl_compat.config.decisions import OWN_SECTION
+from verl_compat.config.moves import spellings
+from verl_compat.config.overrides import parse_overrides, spelled
+from verl_compat.config.schema import Schema
+from verl_compat.config.translation import CONFIG_NAMES, run_translation, schema_for
+from verl_compat.config.tree import without_empty_sections
+from verl_compat.errors import ConfigError, VerlCompatWarning
+from verl_compat.installed.detection import detect
+
+_OVERRIDE = re.compile(r"(?:\+\+?|(~))?(\w+)[\w.]*(?(1)(?:=|$)|=)")
+
+
+class Translated(NamedTuple):
+    arguments: list[str]
+    changes: list[str]
+    losses: list[str]
+    #: The module to start in place of verl's.
+    module: str | None = None
+    #: The settings that the losses are of, as far as the arguments and the composed config tell.
+    lost_keys: frozenset[str] = frozenset()
+    #: The settings that verl would drop, and the program's own code reads.
+    own_keys: frozenset[str] = frozenset()
+
+
+def translate_arguments(
+    module: str | None, arguments: Sequence[str], source: str | None, script: str = "", like: str | None = None
+) -> Translated:
+    """Only overrides of verl's keys change. ``module`` is None for a script."""
+    program, configs, release = Program(module or script, bool(module)), Configs(map(Path, sys.path)), detect().release
+    try:
+        composed: Composed | None = configs.compose(program, arguments, Path.cwd(), release)
+    except ConfigError:
+        composed = None
+    tree = composed.composition if composed else None
+    if program.is_verl and not (tree.has_trainer if tree else module in ENTRY_POINTS or _is_trainer(module)):
+        if like:
+            raise ConfigError(f"{module} does not take the trainer's config, so it would ignore --like. Leave it out.")
+        return Translated(list(arguments), [f"{module} does not take the trainer's config. Its arguments stay."], [])
+    if tree and not tree.has_trainer and not any(jobs.is_only_verl(word.lstrip("+~")) for word in arguments):
+        return Translated(list(arguments), [], [])
+    file = None if program.is_verl else configs.file_of(program, Path.cwd())
+    keys_read = cache(lambda: keys_read_under(file.parent) if file else set())
+    name = (option(arguments, "--config-name", "-cn") or ENTRY_POINTS.get(module or "", "")).removesuffix(".yaml")
+    choices = set(composed.choices if composed else ()) - {word for word in arguments if "model_engine" in word}
+    places = {place for place, argument in enumerate(arguments) if _is_verl(argument) and argument not in choices}
+    given = [arguments[place] for place in sorted(places)]
+    job = _Translation(given, source, name, tree, lambda key: is_read(key, keys_read()))
+    overrides = [*job.carried(), *job.translated()]
+    overrides += _search_path(composed, arguments) if composed else []
+    changes = [change.message for change in job.changes if not change.lost]
+    losses = [change.message for change in job.changes if change.lost]
+    new = list(arguments)
+    if overrides != given:
+        new = [argument for place, argument in enumerate(arguments) if place not in places]
+        # Hydra wants all overrides side by side.
+        first = min(places or [place for place, word in enumerate(new) if _OVERRIDE.match(word)], default=len(new))
+        new[first:first] = overrides
+        changes += _differences(given, overrides)
+    if like and (tree or program.is_verl):
+        new = with_override(new, like, after=overrides)
+    losses += [] if tree else _faults_of_own_config(arguments, name)
+    lost_keys = frozenset(change.key for change in job.changes if change.lost)
+    return Translated(new, changes, losses, lost_keys=lost_keys, own_keys=frozenset(job.own_keys))
+
+
+class _Translation:
+    def __init__(
+        self, given: list[str], source: str | None, name: str, tree: Composition | None, reads: Callable[[str], bool]
+    ) -> None:
+        self.given, self.source, self.tree, self.reads = parse_overrides(given), source, tree, reads
+        self.values = {key: value for override in self.given for key, value in override.values.items()}
+        self.is_own_tree = tree is not None and not tree.verl_files
+        # An override would beat a value of the program's own, so a default is pinned only in a config that we see.
+        # None pins those that `build(source=...)` does.
+        self.pins: Any = None if source and tree and not self.is_own_tree else False
+        self.schema: Schema = (
+            schema_of(tree, self.values, detect().release)
+            if tree
+            else schema_for(self.values, None, name if name in CONFIG_NAMES else None)
+        )
+        self.changes: list[Change] = []
+        self.own_keys: set[str] = set()
+
+    def translated(self) -> list[str]:
+        """The overrides. One that the project reads, or whose tree is its own, stays beside its new name."""
+        name = "ppo_megatron_trainer" if self.schema.backend == "megatron" else "ppo_trainer"
+        name = f"fully_async_{name}" if self.schema.fully_async else name
+        texts = [override.text for override in self.given]
+        is_named = self.tree or self.schema.fully_async or self.schema.backend == "megatron"
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", VerlCompatWarning)
+            config_name = name if is_named else None
+            result = translate_overrides(
+                texts, source=self.source, strict=False, pin_defaults=self.pins, config_name=config_name
+            )
+        pinned = {key for change in result.changes if change.kind == "default" for key in change.to}
+        unwanted = {key for key in pinned if not self._has_verl_default(key)}
+        written = [override for override in parse_overrides(result.overrides) if override.key not in unwanted]
+        now = {key for override in written for key in override.values}
+        staying = [
+            override
+            for override in self.given
+            if not now.issuperset(override.values) and self._must_stay(override.prefix, override.key)
+        ]
+        changes = [c for c in result.changes if not (c.kind == "default" and unwanted.intersection(c.to))]
+        self._note(changes, {key for override in staying for key in override.values})
+        return [override.text for override in staying] + [
+            o.text if o.text in texts or self._takes(o.prefix, o.key) else "++" + o.text.lstrip("+") for o in written
+        ]
+
+    def carried(self) -> list[str]:
+        """Overrides that do to the project's own YAML what translation would."""
+        own = without_empty_sections(self.tree.own_values) if self.tree else {}
+        if not own:
+            return []
+        job = run_translation(dict(own), None, self.schema)
+        hidden = {*self.values, *(name.key for key in self.values for name in spellings(key))}
+        gone = [key for key in own if key not in job.values]
+        staying = {key for key in gone if self._must_stay("", key)}
+        self._note([c for c in job.changes if c.key not in hidden and (c.lost or c.to)], staying)
+        lines = [
+            f"++{key}={spelled(value)}"
+            for key, value in job.values.items()
+            if job.origin(key) not in hidden and (key not in own or (own[key] != value and not self.is_own_tree))
+        ]
+        # verl's dataclasses refuse what is left behind. Hydra deletes no null, so that gets a value first.
+        refused = dict.fromkeys(".".join(f) for key in gone if key not in staying and (f := self.schema.field(key)))
+        return lines + [line for key in refused for line in (f"++{key}=0",) * (own.get(key, 0) is None) + (f"~{key}",)]
+
+    def _note(self, changes: list[Change], staying: set[str]) -> None:
+        """What the project's own code reads is not lost."""
+        self.own_keys |= {c.key for c in changes if c.lost and c.key in staying and self.reads(c.key)}
+        self.changes += [c for c in changes if not (c.lost and c.key in self.own_keys)]
+
+    def _has_verl_default(self, key: str) -> bool:
+        names = {key, *(name.key for name in spellings(key))}
+        return self.tree is not None and key in self.tree.values and names.isdisjoint(self.tree.own_values)
+
+    def _must_stay(self, prefix: str, key: str) -> bool:
+        if self.is_own_tree:
+            return self._takes(prefix, key)
+        is_taken = self._takes(prefix, key) if self.tree else "+" in prefix or self.schema.declares(key)
+        return is_taken and not self.schema.field(key) and self.reads(key)
+
+    def _takes(self, prefix: str, key: str) -> bool:
+        is_added = any("+" in override.prefix and override.key == key for override in self.given)
+        return not self.tree or prefix == "~" or hydra_takes(Setting(key, 0, 0, prefix, is_added=is_added), self.tree)
+
+
+def _search_path(composed: Composed, arguments: Sequence[str]) -> list[str]:
+    """An override for a config that looks for verl's files in a checkout, where there is none."""
+    if composed.needs_checkout:
+        return [jobs.SEARCH_PATH]
+    paths = [
+        f"pkg://{match[1].replace('/', '.')}"
+        if (match := CHECKOUT_PATH.fullmatch(path)) and not Path(path.removeprefix("file://")).is_dir()
+        else path
+        for path in composed.search_path
+    ]
+    is_overridden = any(word.lstrip("+").startswith("hydra.searchpath=") for word in arguments)
+    return [] if is_overridden or paths == list(composed.search_path) else [f"hydra.searchpath={spelled(paths)}"]
+
+
+def settings_in(arguments: Sequence[str]) -> dict[str, Any]:
+    """The values that the overrides give to verl's keys."""
+    given = parse_overrides([word for word in arguments if _is_verl(word) and not word.startswith("~")])
+    return {key: value for override in given for key, value in override.values.items()}
+
+
+def _is_trainer(module: str | None) -> bool:
+    entry = config_files.entry_points(detect().release).get(module or "")
+    return entry is not None and entry.config_name.endswith("ppo_trainer")
+
+
+def _is_verl(argument: str) -> bool:
+    match = _OVERRIDE.match(argument)
+    return bool(
+        match and (match[2] == OWN_SECTION or match[2] in config_keys.sections() or match[2] in config_keys.all_keys())
+    )
+
+
+def _differences(old: list[str], new: list[str]) -> list[str]:
+    before, after = set(old), set(new)
+    return [*(f"- {word}" for word in old if word not in after), *(f"+ {word}" for word in new if word not in before)]
+
+
+def _faults_of_own_config(arguments: Sequence[str], name: str) -> list[str]:
+    """For a config that could not be composed. What would need translating there is lost."""
+    folders = option(arguments, "--config-path", "-cp"), option(arguments, "--config-dir", "-cd")
+    files = (Path(folder, f"{name}.yaml") for folder in folders if folder)
+    file = next((file for file in files if file.is_file()), None)
+    if file is None or file.resolve().is_relative_to(detect().path.resolve()):
+        return []
+    release = detect().release
+    return [
+        f"{shown(finding.path)}:{finding.line}: {finding.message}"
+        + f" `verl-compat fix --to {release}` may fix it." * bool(finding.fails_on)
+        for finding in survey([file], Request(frozenset([release]))).findings
+        if finding.severity == "error"
+    ]
+
+
+def check_like(text: str, arguments: Sequence[str]) -> str:
+    """The maths that `--like` names."""
+    like = parse_like(text)
+    for word in filter(_sets_key, arguments):
+        if parse_like(word.partition("=")[2].strip("'\"")) != like:
+            raise ConfigError(f"--like {like} and {word} disagree. Keep one of them.")
+    return like
+
+
+def with_override(arguments: list[str], release: str, *, after: Sequence[str]) -> list[str]:
+    """Hydra wants all overrides side by side, so ours follows the others."""
+    if any(map(_sets_key, arguments)):
+        return arguments
+    place = max((place + 1 for place, word in enumerate(arguments) if word in after), default=len(arguments))
+    return [*arguments[:place], f"++{KEY}={release}", *arguments[place:]]
+
+
+def _sets_key(word: str) -> bool:
+    return word.lstrip("+").startswith(f"{KEY}=")

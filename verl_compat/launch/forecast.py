@@ -1,0 +1,60 @@
+"""For `verl-compat check --from`: what `verl-compat run --from` would do with each finding, and with the project."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from verl_compat.adapter_paths import PROJECT_FIXS
+from verl_compat.aliases.contracts import LEGACY_MODULES
+from verl_compat.catalog import KNOWN_RELEASES, span
+from verl_compat.catalog.releases import read_ranges
+from verl_compat.catalog.stored import api
+from verl_compat.check.findings import Finding
+from verl_compat.config.moves import spellings
+from verl_compat.installed.source import ADAPTED
+from verl_compat.launch import obstacles, program_files
+
+ABSORBS, LEAVES, DECIDES = "absorbs it", "leaves it", "decides at the start"
+_ALWAYS_TRANSLATED = ("moved-key", "override-prefix", "search-path")
+_FIXED_FILES = tuple(f"/{module.replace('.', '/')}.py" for module in PROJECT_FIXS)
+
+
+class Forecast:
+    """For the newest of `releases`. It looks at each Python file that has a finding, and at what those import."""
+
+    def __init__(self, findings: Iterable[Finding], source: str, releases: Iterable[str]) -> None:
+        self._source, self._target = source, max(releases, key=KNOWN_RELEASES.index, default=source)
+        self._files = program_files.reachable({Path(one.path) for one in findings if one.path.suffix == ".py"})
+        self._decision = obstacles.judge(self._files, source, self._target, has_own_config=False, like=True)
+        self._is_carried = source in read_ranges(ADAPTED) and not api(self._target).find(LEGACY_MODULES[0])
+
+    def of(self, finding: Finding) -> str | None:
+        """None for a finding that is not about that release."""
+        if self._target not in finding.fails_on:
+            return None
+        if obstacles.aliases_absorb(finding, self._target) or finding.path.as_posix().endswith(_FIXED_FILES):
+            return ABSORBS
+        if finding.path.suffix == ".py":
+            is_kept = finding.rule in obstacles.CONFIG_RULES or obstacles.contracts_absorb(finding, self._source)
+            return ABSORBS if is_kept and self._is_carried and self._decision.needs_contracts else LEAVES
+        if finding.rule in _ALWAYS_TRANSLATED or (finding.rule == "inert-key" and spellings(finding.subject)):
+            return ABSORBS
+        # Whether such a setting is lost depends on its value, and on the job's other settings.
+        return DECIDES if finding.rule in obstacles.CONFIG_RULES else LEAVES
+
+    def lines(self) -> Iterator[str]:
+        """The decision for the project."""
+        if self._target == self._source or not self._files.trees:
+            return
+        start = f"On {self._target}, `verl-compat run --from {self._source}`"
+        if not self._is_carried:
+            yield f"{start} gives import paths and overrides, and fixes rllm and Trinity."
+            yield f"It carries other trainers from {span(read_ranges(ADAPTED))} to 0.8.0 and later."
+        elif not self._decision.needs_contracts:
+            yield f"{start} gives this project import paths and overrides, and no older trainer."
+        elif self._decision.obstacles:
+            yield f"{start} absorbs the findings in Python, except these. Fix them first:"
+            yield from (f"  {obstacle}" for obstacle in self._decision.obstacles)
+        else:
+            yield f"{start} absorbs every finding in Python. It checks the config as the job starts."

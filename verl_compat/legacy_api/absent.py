@@ -1,0 +1,44 @@
+"""Names that trainers import for features which are not carried. They import, and raise when they are used."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, NoReturn
+
+from verl_compat.errors import UnavailableError
+from verl_compat.installed.detection import detect
+
+
+class Absent:
+    advice = "Turn the setting off that leads here, or port the trainer to verl_compat.run."
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        self.refuse(depth=2)
+
+    @classmethod
+    def refuse(cls, depth: int) -> NoReturn:
+        caller = sys._getframe(depth)
+        raise UnavailableError(
+            f"{caller.f_code.co_filename}:{caller.f_lineno}: {cls.__name__} cannot be carried to verl "
+            f"{detect().version}. {cls.advice}"
+        )
+
+
+class RewardModelWorker(Absent):
+    advice = "A reward model is a server now. Score with custom_reward_function, or use verl_compat.run."
+
+
+class CriticWorker(Absent):
+    advice = "It is the experimental critic of 0.6. Set trainer.use_legacy_worker_impl=auto."
+
+
+class RolloutSkip(Absent):
+    pass
+
+
+class compute_rollout_importance_weights(Absent):
+    pass
+
+
+class apply_rollout_correction(Absent):
+    pass

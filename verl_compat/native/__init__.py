@@ -1,1 +1,0 @@
-"""What differs in the installed verl, and the mends that `run`, `Workers` and `Rollout` share."""

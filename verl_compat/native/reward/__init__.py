@@ -1,1 +1,0 @@
-"""How a reply gets its score: one module for each generation of verl's reward code."""

@@ -1,1 +1,0 @@
-"""The training workers: one module for each generation, and the mends that both need."""

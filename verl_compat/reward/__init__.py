@@ -1,0 +1,1 @@
+"""How a response gets its score: one module for each generation of verl's reward code."""

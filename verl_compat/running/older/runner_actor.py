@@ -1,7 +1,0 @@
-"""`main_ppo.TaskRunner` of 0.6.0, which is an actor class."""
-
-import ray
-
-from verl_compat.running.older import entry
-
-TaskRunner = ray.remote(num_cpus=1)(entry.TaskRunner)

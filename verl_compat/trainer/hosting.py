@@ -1,0 +1,194 @@
+"""Takes a trainer that `verl_compat.run` did not build through the stages: a program's own, or an older one."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from verl_compat.adapter_paths import PROJECT_FIXS
+from verl_compat.agent_loop import prompts
+from verl_compat.catalog.maths import INSTALLED, KEY, SOURCE_VARIABLE, Rule, maths_of
+from verl_compat.checkpoints import resuming, saving
+from verl_compat.cluster import watch as cluster_watch
+from verl_compat.errors import ConfigError
+from verl_compat.installed.detection import detect
+from verl_compat.installed.patching import patch
+from verl_compat.installed.source import ALLOW_LOSS, DRIVER_FOLDER, SOURCE
+from verl_compat.job_config import like, settling
+from verl_compat.maths import choice
+from verl_compat.reward import contract
+from verl_compat.trainer.base import Finished
+from verl_compat.workers import groups
+
+#: These start workers for `run`, `Workers` and `Rollout`, which go through the stages by themselves.
+_OURS = ("verl_compat.workers.workers", "verl_compat.rollout.rollout", "verl_compat.trainer.runner")
+_HAVE_ADAPTERS = {module.partition(".")[0] for module in PROJECT_FIXS}
+_FOLDERS = ("default_local_dir", "resume_from_path", "rollout_data_dir", "validation_data_dir")
+_TRAINER_NAME, _PINS = "async_training.trainer_name", "ray_pg_extra_resources"
+
+#: What the latest trainer of this process holds, until its `fit` ends or another trainer starts.
+_held = ExitStack()
+
+
+def host_caller(settle: Callable[[DictConfig], DictConfig]) -> bool:
+    """For the trainer that is starting its workers now, if there is one. `settle` takes the trainer's config.
+
+    Only the call stack leads to it: a copy of verl's trainer shares no class with verl's.
+    """
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__", "").startswith(_OURS):
+            break
+        if frame.f_code.co_varnames[:1] == ("self",) and _is_trainer(trainer := frame.f_locals.get("self")):
+            if not vars(trainer).get("_verl_compat_hosts"):
+                _host(trainer, settle)
+            return True
+    return False
+
+
+def settle_in_place(config: DictConfig) -> DictConfig:
+    """For a trainer on the installed verl's workers. It has the installed maths, unless the job asks for others."""
+    with _written_for_installed_by_default():
+        settling.settle(config, verl_loop="async_training" not in config, resumes=True)
+    refuse(*unreached(config))
+    return config
+
+
+def unreached(config: DictConfig) -> list[str]:
+    """What the job asks for, and only `verl_compat.run` could do."""
+    problems = unread_keys(config)
+    with _written_for_installed_by_default():
+        like.prepare(trial := copy.deepcopy(config), resumes=True)
+    installed, maths = maths_of(detect().release), choice.chosen(trial)
+    differing = set(maths.rules ^ installed.rules) if maths else set()
+    if OmegaConf.select(config, "actor_rollout_ref.actor.policy_loss.loss_mode") != "gspo":
+        differing.discard(Rule.GSPO_READS_AGG_MODE)
+    if differing:
+        names = dict.fromkeys(rule.value[1] for rule in Rule if rule in differing)
+        problems.append(
+            f"The job is to have the maths of {OmegaConf.select(trial, KEY)}, and this trainer keeps those of verl "
+            f"{detect().release}. These differ: {'; '.join(names)}. Pass --like {INSTALLED} to "
+            "accept that, or train with verl_compat.run."
+        )
+    return problems
+
+
+def unread_keys(config: DictConfig) -> list[str]:
+    # The second name is the default in llm-d's fork of verl, where it means no hooks.
+    keys = [key for key in (_TRAINER_NAME, _PINS) if OmegaConf.select(config, key) not in (None, "fully_async", {})]
+    return [f"This trainer would ignore {key}. Unset it, or train with verl_compat.run." for key in keys]
+
+
+def refuse(*problems: str) -> None:
+    if problems and not os.environ.get(ALLOW_LOSS):
+        raise ConfigError("\n".join(problems))
+
+
+@contextmanager
+def _written_for_installed_by_default() -> Iterator[None]:
+    with ExitStack() as undo:
+        if SOURCE_VARIABLE not in os.environ:
+            os.environ[SOURCE_VARIABLE] = INSTALLED
+            undo.callback(os.environ.pop, SOURCE_VARIABLE)
+        yield
+
+
+def _is_trainer(candidate: Any) -> bool:
+    classes = type(candidate).__mro__
+    has_adapter = not os.environ.get(SOURCE) and any(c.__module__.partition(".")[0] in _HAVE_ADAPTERS for c in classes)
+    # The fully async rollouter extends the trainer's class, and saves into the trainer's folder.
+    if has_adapter or not hasattr(type(candidate), "fit") or any("Rollouter" in c.__name__ for c in classes):
+        return False
+    config: Any = getattr(candidate, "config", None)
+    return OmegaConf.is_dict(config) and "actor_rollout_ref" in config and "trainer" in config
+
+
+def _host(trainer: Any, settle: Callable[[DictConfig], DictConfig]) -> None:
+    _held.close()
+    _in_drivers_folder(trainer.config)
+    config = settle(trainer.config)
+    resuming.check(config)
+    for name in ("train_dataset", "val_dataset"):
+        if (dataset := getattr(trainer, name, None)) is not None:
+            prompts.check_dataset(dataset, config)
+    watch = cluster_watch.watch()
+    guard = _held.enter_context(saving.save(config, watch))
+    if hasattr(trainer, "_save_checkpoint"):
+        guard(trainer)
+    _held.enter_context(groups.start_workers(trainer if _has_verl_loader(trainer) else None, config))
+    if not inspect.iscoroutinefunction(trainer.fit):
+        if _resumes_in_fit(trainer):
+            _resume.on(trainer, trainer, False)
+        _fit_in_stages.on(trainer, trainer, config, watch.watching)
+    trainer._verl_compat_hosts = True
+
+
+def _in_drivers_folder(config: DictConfig) -> None:
+    for key in _FOLDERS:
+        if (path := config.trainer.get(key)) and "://" not in path and DRIVER_FOLDER in os.environ:
+            # verl takes ~ for a folder's name, and may have saved there.
+            places = [os.path.join(os.environ[DRIVER_FOLDER], each) for each in (path, os.path.expanduser(path))]
+            config.trainer[key] = next(filter(os.path.exists, places), places[1])
+
+
+def _resumes_in_fit(trainer: Any) -> bool:
+    """The v1 trainer does not, and has no `init_workers`."""
+    return hasattr(trainer, "_load_checkpoint") and hasattr(trainer, "init_workers")
+
+
+def _has_verl_loader(trainer: Any) -> bool:
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    loader = getattr(trainer, "train_dataloader", None)
+    return isinstance(loader, StatefulDataLoader) and loader.batch_size is not None
+
+
+@patch("verl.trainer.ppo.ray_trainer:RayPPOTrainer.fit")
+def _fit_in_stages(
+    trainer: Any, config: DictConfig, watching: Callable[[], Any], fit: Callable[..., Any], *args: Any, **options: Any
+) -> Any:
+    """verl's loops train on NaN scores, and some wait for a dead actor for ever."""
+    with _held, watching() if threading.current_thread() is threading.main_thread() else nullcontext():
+        if _resumes_in_fit(trainer):
+            _resume.on(trainer, trainer, True)
+        if not os.environ.get(SOURCE):
+            _held.enter_context(contract.check_before_advantages.apply())
+            if workers := getattr(getattr(trainer, "async_rollout_manager", None), "agent_loop_workers", None):
+                contract.score(workers, config)
+                prompts.hold_agent_loops(workers, config)
+        try:
+            # The v1 trainer has loaded its checkpoint by now.
+            _end_if_finished(trainer)
+            return fit(*args, **options)
+        except Finished:
+            print(f"verl-compat: The job has taken all its {trainer.total_training_steps} steps.", file=sys.stderr)
+            return None
+
+
+@patch("verl.trainer.ppo.ray_trainer:RayPPOTrainer._load_checkpoint")
+def _resume(trainer: Any, may_end: bool, load: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """verl can lose the place in the data, and takes one more step when it resumes a finished job."""
+    from verl_compat.checkpoints import place_in_data
+
+    results = []
+    if _has_verl_loader(trainer):
+        place_in_data.resume(trainer, lambda: results.append(load(*args, **options)), counts_epochs=True)
+    else:
+        results.append(load(*args, **options))
+    if may_end:
+        _end_if_finished(trainer)
+    return results[0]
+
+
+def _end_if_finished(trainer: Any) -> None:
+    last = getattr(trainer, "total_training_steps", None)
+    if last and getattr(trainer, "global_steps", 0) >= last and not trainer.config.trainer.get("val_only"):
+        raise Finished

@@ -1,0 +1,112 @@
+"""What verl's trainers are built from, made as the installed release's own entry point makes it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from omegaconf import DictConfig
+from verl.trainer.ppo.utils import need_critic
+from verl.utils.config import validate_config
+
+from verl_compat.agent_loop import in_verl, prompts as agent_loop_prompts
+from verl_compat.installed import choices, lookup, traits
+from verl_compat.reward import built_in, contract, legacy, reward_loop
+
+
+def validate(config: DictConfig) -> None:
+    validate_config(
+        config=config,
+        use_reference_policy=choices.needs_reference_policy(config),
+        use_critic=need_critic(config),
+    )
+
+
+def data_and_rewards(config: DictConfig) -> dict[str, Any]:
+    """The arguments of RayPPOTrainer other than its roles and pools."""
+    tokenizer, processor = choices.tokenizer_and_processor(config)
+    arguments = {"config": config, "tokenizer": tokenizer, "processor": processor}
+    for split in ("train", "val"):
+        limit = f"{split}_max_samples"
+        arguments[f"{split}_dataset"] = lookup.load_stable("create_rl_dataset")(
+            config.data[f"{split}_files"],
+            config.data,
+            tokenizer,
+            processor,
+            is_train=split == "train",
+            **({"max_samples": config.data[limit]} if limit in config.data else {}),
+        )
+    if traits.TRAINER_TAKES_REWARD:
+        built_in.match_here(config)
+        arguments["reward_fn"] = legacy.manager(config, tokenizer)
+        arguments["val_reward_fn"] = legacy.manager(config, tokenizer, validation=True)
+    return arguments
+
+
+def fix_reward_model(native: Any) -> None:
+    """`native` is the trainer or the rollouter. Up to 0.7.0 the agent loop manager wakes the model by itself."""
+    config = native.config
+    if choices.has_reward_section(config):
+        reward_loop.fix(native.reward_loop_manager, config)
+    if choices.uses_servers(config):
+        manager = getattr(native, "agent_loop_manager", None) or native.async_rollout_manager
+        contract.hold_workers(manager.agent_loop_workers, choices.reward_manager_name(config))
+        agent_loop_prompts.hold_agent_loops(manager.agent_loop_workers, config)
+
+
+def score_responses(batch_reward: Any, columns: dict[str, Any], responses: Any) -> None:
+    """The function sees the prompts' `columns` too. verl joins those with the responses later."""
+    borrowed = columns.keys() - responses.non_tensor_batch.keys()
+    responses.non_tensor_batch.update({name: columns[name] for name in borrowed})
+    batch_reward(responses)
+    for name in borrowed - set(responses.meta_info["reward_extra_keys"]):
+        del responses.non_tensor_batch[name]
+
+
+@contextmanager
+def closing_tracker(native: Any) -> Iterator[None]:
+    """The actor is killed after the run, which would leave trackers such as wandb unfinished."""
+    exit_code = 1
+    try:
+        yield
+        exit_code = 0
+    finally:
+        tracker = getattr(native, "logger", None)
+        if hasattr(tracker, "finish"):
+            native.logger.finish(exit_code=exit_code)
+        elif tracker is not None:
+            # Older trackers finish only when they are dropped, which an exception's frames can put off.
+            tracker.__del__()
+            tracker.logger = {}
+
+
+def fix_baseline(trainer: Any) -> None:
+    manager = trainer.async_rollout_manager
+    in_verl.allow_greedy_rows(manager.agent_loop_workers)
+    generate = manager.generate_sequences
+    baseline_is_next, sampled_rows = False, 0
+
+    def generate_sequences(prompts: Any) -> Any:
+        nonlocal baseline_is_next, sampled_rows
+        if prompts.meta_info.get("validate"):
+            return generate(prompts)
+        baseline_is_next = prompts.meta_info.get("do_sample", True)
+        if baseline_is_next:
+            sampled_rows = len(prompts)
+            return generate(prompts)
+        if len(prompts) == sampled_rows:
+            # 0.6.0 repeats the baseline's prompts too, and then fails to join them with the batch.
+            prompts = prompts[:: trainer.config.actor_rollout_ref.rollout.n]
+        columns = set(prompts.non_tensor_batch)
+        prompts.non_tensor_batch[in_verl.SAMPLE_COLUMN] = np.zeros(len(prompts), dtype=bool)
+        baseline = generate(prompts)
+        # verl joins the baseline with the batch, where these would clash with the sampled responses' own.
+        baseline.non_tensor_batch = {key: rows for key, rows in baseline.non_tensor_batch.items() if key in columns}
+        baseline.meta_info = {}
+        return baseline
+
+    manager.generate_sequences = generate_sequences
+    if not trainer.rollout_on_own_gpus and (syncer := getattr(trainer, "checkpoint_manager", None)) is not None:
+        # 0.7.1 puts the servers to sleep before the baseline, as well as after it.
+        sleep = syncer.sleep_replicas
+        syncer.sleep_replicas = lambda: None if baseline_is_next else sleep()

@@ -1,0 +1,87 @@
+"""Dynamic sampling in RayPPOTrainer and its separate form, whose `fit` samples once in each step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+from uuid import uuid4
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from verl import DataProto
+
+from verl_compat.workers.batches import shallow_copy
+
+if TYPE_CHECKING:
+    from verl_compat.trainer.session import Session
+
+
+class EndlessLoader:
+    """Stands for the data loader. An epoch of `fit` keeps its number of steps, however many prompts each takes."""
+
+    def __init__(self, loader: Any, batches_per_round: int) -> None:
+        self._loader, self._batches_per_round = loader, batches_per_round
+        self._batches = self._for_ever()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (self.next_round() for _ in range(len(self)))
+
+    def next_round(self) -> dict[str, Any]:
+        batches = [next(self._batches) for _ in range(self._batches_per_round)]
+        join = {True: torch.cat, False: np.concatenate}
+        return {
+            key: join[torch.is_tensor(first)]([batch[key] for batch in batches]) for key, first in batches[0].items()
+        }
+
+    def _for_ever(self) -> Iterator[dict[str, Any]]:
+        while True:
+            yield from self._loader
+
+
+def sample_full_batch(trainer: Any, session: Session, step: Any, requests: Any, generate: Callable[[Any], Any]) -> Any:
+    """The kept groups' responses. `step` holds the prompts that `fit` will join them with, and is changed to match."""
+    samples = trainer.config.actor_rollout_ref.rollout.n
+    rounds: list[tuple[Any, Any]] = []
+
+    def sample() -> Any:
+        prompts, repeated = shallow_copy(step), requests
+        if rounds:
+            prompts = DataProto.from_single_dict(trainer.train_dataloader.next_round())
+            prompts.non_tensor_batch["uid"] = np.array([str(uuid4()) for _ in range(len(prompts))], dtype=object)
+            repeated = trainer._get_gen_batch(prompts).repeat(samples, interleave=True)
+            repeated.meta_info = dict(requests.meta_info)
+        responses = generate(repeated)
+        rounds.append((prompts, responses))
+        scored = shallow_copy(responses)
+        scored.non_tensor_batch.update(prompts.repeat(samples, interleave=True).non_tensor_batch)
+        return scored
+
+    kept = session.fill(sample, len(trainer.train_dataloader))
+    masks = [np.array([uid in kept for uid in prompts.non_tensor_batch["uid"]]) for prompts, _ in rounds]
+    chosen = _join([prompts for prompts, _ in rounds], masks)
+    step.batch, step.non_tensor_batch = chosen.batch, chosen.non_tensor_batch
+    return _join([responses for _, responses in rounds], [mask.repeat(samples) for mask in masks])
+
+
+def _join(batches: list[Any], masks: list[Any]) -> Any:
+    """DataProto.concat wants the same columns and `meta_info` in each, and agent loops add what they like."""
+    parts = [
+        batch.select_idxs(mask.nonzero()[0].tolist()) for batch, mask in zip(batches, masks, strict=True) if mask.any()
+    ]
+    names = dict.fromkeys(name for part in parts for name in part.non_tensor_batch)
+    columns = {
+        name: np.concatenate([part.non_tensor_batch.get(name, np.full(len(part), None)) for part in parts])
+        for name in names
+    }
+    if (tensors := parts[0].batch) is not None:
+        # By key, since up to 0.6.1 the prompts have no tensor left, and torch cannot join such batches.
+        joined = {key: torch.cat([part.batch[key] for part in parts]) for key in tensors.sorted_keys}
+        tensors = TensorDict(joined, batch_size=[sum(map(len, parts))])
+    return DataProto(tensors, columns, batches[-1].meta_info)
