@@ -9,8 +9,9 @@ from functools import partial
 import pytest
 
 from verl_compat import AgentLoop, AgentOutput, register_agent_loop
-from verl_compat.agent_loop import base, shipping, with_agent_loops
+from verl_compat.agent_loop import base, with_agent_loops
 from verl_compat.agent_loop.output import to_native
+from verl_compat.cluster import shipping
 from verl_compat.config import build
 from verl_compat.errors import ConfigError, VerlCompatWarning
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from verl_compat.cluster import health, shipping, shutdown
+from verl_compat.cluster import shipping, shutdown
 
 if TYPE_CHECKING:
     pass
@@ -34,6 +34,7 @@ class Watch:
     """For the process of a trainer. `watching` needs its main thread."""
 
     def __init__(self, stop_key: str | None) -> None:
+
         self._stop_key = stop_key
         self._over = threading.Event()
         self._fault: Exception | None = None
