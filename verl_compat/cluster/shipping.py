@@ -9,9 +9,16 @@ from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
 
 from verl_compat.errors import ConfigError
+
+if TYPE_CHECKING:
+    from ray import ObjectRef
+    from ray.actor import ActorHandle
+
+    from verl_compat.installed.protocols import WorkerGroup
 
 _NAMESPACE = "verl_compat"
 
@@ -106,6 +113,57 @@ def write_on_every_node(folder: str, files: Mapping[str, bytes]) -> None:
     task = ray.remote(num_cpus=0)(write)
     nodes = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in ray.nodes() if node["Alive"]]
     ray.get([task.options(scheduling_strategy=node).remote() for node in nodes])
+
+
+def run_in(
+    actors: WorkerGroup | Iterable[ActorHandle],
+    function: Callable[..., object] | str,
+    /,
+    *args: object,
+    role: str | None = None,
+    **options: object,
+) -> list[Any]:
+    """Calls `function(actor, *args, **options)` in each actor's process, and returns the results in order.
+
+    Give `function` as "module:function" if only the actor can import the module. Several roles share each process of
+    a worker group: with `role`, which is `actor` or `critic`, the function gets that role's worker.
+    """
+    import ray
+
+    return ray.get(start_in(actors, function, *args, role=role, **options))
+
+
+def start_in(
+    actors: WorkerGroup | Iterable[ActorHandle],
+    function: Callable[..., object] | str,
+    /,
+    *args: object,
+    role: str | None = None,
+    **options: object,
+) -> list[ObjectRef]:
+    """`run_in`, without waiting for the results."""
+    call = partial(_call, function, args, options, role)
+    return [actor.__ray_call__.remote(call) for actor in (actors if isinstance(actors, Iterable) else actors.workers)]
+
+
+def _call(
+    function: Callable[..., object] | str,
+    args: tuple[object, ...],
+    options: dict[str, object],
+    role: str | None,
+    process: object,
+) -> object:
+    worker = _worker_for(role, process) if role else process
+    if worker is None:
+        return None
+    return (resolve_name(function) if isinstance(function, str) else function)(worker, *args, **options)
+
+
+def _worker_for(role: str, process: object) -> object:
+    workers = getattr(process, "worker_dict", None) or getattr(process, "fused_worker_dict", None) or {"": process}
+    if role == "critic":
+        return workers.get("critic") or next(iter(workers.values()))
+    return next((worker for worker in workers.values() if getattr(worker, "_is_actor", False)), None)
 
 
 def in_each(actors: Iterable[Any], change: Callable[[Any], Any]) -> list[Any]:
