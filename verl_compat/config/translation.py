@@ -32,6 +32,7 @@ from verl_compat.config.report import SettingError, Translation, announce_droppe
 from verl_compat.config.schema import Schema
 from verl_compat.config.state import TranslationState
 from verl_compat.config.tree import Flat, Opaque, flatten, is_omegaconf, lineage, nest, without_empty_sections
+from verl_compat.config.typos import report_typo
 from verl_compat.config.values import check_types, check_values, drop_nulls
 from verl_compat.errors import ConfigError
 from verl_compat.installed.detection import detect
@@ -184,8 +185,11 @@ def check_own_section(state: TranslationState) -> None:
                 raise SettingError(key, f"{key} is a section of settings, so it cannot be {value!r}. Set {LIKE}.")
         elif key not in _PARSERS:
             near = get_close_matches(key.partition(".")[2], [name.partition(".")[2] for name in _PARSERS], 1, 0.5)
-            advice = f"Did you mean {OWN_SECTION}.{near[0]}?" if near else f"They are {' and '.join(_PARSERS)}."
-            state.report(key, "invalid", f"is not one of verl_compat's keys. {advice}", lost=True)
+            text = "is not one of verl_compat's keys."
+            if near:
+                report_typo(state, key, f"{text} Did you mean {OWN_SECTION}.{near[0]}?")
+            else:
+                state.report(key, "invalid", f"{text} They are {' and '.join(_PARSERS)}.", lost=True)
         elif value is not None and state.is_readable(key):
             try:
                 release = _PARSERS[key](value)

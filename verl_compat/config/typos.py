@@ -7,6 +7,7 @@ from difflib import get_close_matches
 
 from verl_compat.catalog import config_keys
 from verl_compat.config.decisions import ALWAYS_READ, ASYNC_SECTIONS, LIKE, OWN_SECTION
+from verl_compat.config.report import Change
 from verl_compat.config.schema import Schema
 from verl_compat.config.state import TranslationState
 from verl_compat.config.tree import lineage
@@ -14,6 +15,14 @@ from verl_compat.config.tree import lineage
 _LIKENESS = 0.75  # save_frequency is 0.78 like save_freq
 _LONGEST_KEY = 200  # the search is quadratic in this
 _MOST_SEARCHES = 1000
+
+
+class Typo(Change):
+    """A key that is like a known one, so that it is probably misspelt. It may also be the project's own."""
+
+
+def is_typo(change: Change) -> bool:
+    return isinstance(change, Typo)
 
 
 def near_key(key: str, known: Iterable[str]) -> str | None:
@@ -36,6 +45,11 @@ def suggestion(key: str, target: Schema) -> str:
     return f"Did you mean {near}?" if near else "Check the spelling."
 
 
+def report_typo(state: TranslationState, key: str, text: str) -> None:
+    origin = state.origin(key)
+    state.changes.append(Typo(origin, "invalid", f"{origin} {text}", lost=True))
+
+
 def report_typos(state: TranslationState, added: set[str]) -> None:
     """`build` needs no plus, so Hydra's own refusal of a misspelt key never comes. ``added`` had a plus."""
     target = state.target
@@ -53,4 +67,4 @@ def report_typos(state: TranslationState, added: set[str]) -> None:
         # Beside the key that it is like, it is most likely the project's own.
         if near and (near not in state.given or key in state.explicit):
             text = f"is not a key of verl {target.release}. Did you mean {near}? Add a key of your own with +{key}=..."
-            state.report(key, "invalid", text, lost=True)
+            report_typo(state, key, text)

@@ -117,7 +117,7 @@ def try_imports(modules: list[str]) -> Trial:
         results.touch()
         # Our own search path, and not the current folder, so that the child finds the verl that we found.
         search_path = os.pathsep.join(os.path.abspath(folder) for folder in sys.path)
-        start = "import sys; del sys.path[0]; from verl_compat.doctor.trial import _child; _child(*sys.argv[1:])"
+        start = "import sys; del sys.path[0]; from verl_compat.doctor.needs import _child; _child(*sys.argv[1:])"
         try:
             child = subprocess.run(
                 [sys.executable, "-c", start, results, *modules],
