@@ -8,13 +8,8 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from verl_compat.cluster import shipping, shutdown
-
-if TYPE_CHECKING:
-    pass
-
 
 POLL_SECONDS = 0.5
 #: Ray is asked about the actors on every so many polls.
@@ -34,7 +29,6 @@ class Watch:
     """For the process of a trainer. `watching` needs its main thread."""
 
     def __init__(self, stop_key: str | None) -> None:
-
         self._stop_key = stop_key
         self._over = threading.Event()
         self._fault: Exception | None = None
@@ -45,6 +39,8 @@ class Watch:
     def watching(self) -> Iterator[None]:
         """A stop leaves the block as KeyboardInterrupt, and a fault as the error that names it."""
         from ray.exceptions import RayActorError
+
+        from verl_compat.cluster import health
 
         self._health = health.health()
         signal.signal(_SIGNAL, self._interrupt)
