@@ -53,6 +53,17 @@ def test_a_function_is_replaced_where_it_was_imported_and_comes_back(library):
     assert kept(2) == 4
 
 
+def test_a_function_can_be_replaced_in_one_module_only(library):
+    with patch("importer:double", only_there=True)(negate.function).apply():
+        assert (library.double(2), sys.modules["importer"].double(2)) == (4, -4)
+
+
+def test_a_patched_function_that_can_be_pickled():
+    cloudpickle = pytest.importorskip("ray.cloudpickle")
+
+    assert cloudpickle.loads(cloudpickle.dumps(add.around(abs, 10)))(-2) == 12
+
+
 def test_applying_again_does_not_wrap_twice(library):
     add.apply(1), negate.apply(), add.apply(10)
 

@@ -11,7 +11,7 @@
 
 The function gets what `apply` was given, then verl's own function, then the arguments of the call. A method comes
 bound, so its object is `log.__self__`. Both return the undo, which is also a context manager. wrapt's wrappers
-cannot be pickled, so apply a patch in the process that needs it.
+cannot be pickled, so apply a patch in the process that needs it, or use `around`.
 """
 
 from __future__ import annotations
@@ -37,6 +37,8 @@ class Patch:
     target: str
     #: A trait, or `~trait`. The patch does nothing on a verl for which it is false.
     when: object
+    #: Leave a function as it is in the other modules that have it.
+    only_there: bool = False
 
     def apply(self, *given: Any) -> ExitStack:
         """A function is also replaced in each module that has imported it by name."""
@@ -62,10 +64,15 @@ class Patch:
         call = _Call(self, given)
         wrapper = wrapt.FunctionWrapper(original, call, enabled=lambda: call.is_on)
         undo.callback(setattr, call, "is_on", False)
-        for place in _importers(name, original) if isinstance(owner, ModuleType) else [owner]:
+        everywhere = isinstance(owner, ModuleType) and not self.only_there
+        for place in _importers(name, original) if everywhere else [owner]:
             setattr(place, name, wrapper)
             undo.callback(_restore, place, name, wrapper, own)
         return undo
+
+    def around(self, original: Callable[..., Any], *given: object) -> Callable[..., Any]:
+        """The patched function, with no undo, for an attribute of an object that Ray may pickle."""
+        return partial(self.function, *given, original) if self.when else original
 
     def _find(self, function: Any) -> _Call | None:
         while isinstance(function, wrapt.FunctionWrapper):
@@ -76,8 +83,8 @@ class Patch:
         return None
 
 
-def patch(target: str, *, when: object = True) -> Callable[[Callable[..., Any]], Patch]:
-    return partial(Patch, target=target, when=when)
+def patch(target: str, *, when: object = True, only_there: bool = False) -> Callable[[Callable[..., Any]], Patch]:
+    return partial(Patch, target=target, when=when, only_there=only_there)
 
 
 @dataclass
