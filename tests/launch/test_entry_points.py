@@ -74,8 +74,8 @@ def test_what_cannot_reach_a_runner_of_the_programs_own_is_refused(
 def test_a_dropped_setting_is_refused_unless_the_program_reads_it(started, tiny_job, monkeypatch):
     from omegaconf import OmegaConf
 
-    key, value = ("data.sampler.class_path", "a.py") if verl_compat.has("llm_server") else ("trainer.use_v1", True)
-    OmegaConf.update(config := tiny_job(), key, value, force_add=True)
+    key = "data.sampler.class_path" if verl_compat.has("llm_server") else "verl_compat.lkie"
+    OmegaConf.update(config := tiny_job(), key, "a.py", force_add=True)
     with pytest.raises(ConfigError, match=key):
         run_ppo(config, OwnRunner)
     monkeypatch.setenv(OWN_KEYS, key)

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -57,9 +58,22 @@ class Job:
             process.wait(280)
         finally:
             process.kill()
-        text = (self.folder / "console").read_text()
-        assert bool(process.returncode) == fails, text[-6000:]
-        return text
+        self.console = (self.folder / "console").read_text()
+        assert bool(process.returncode) == fails, self.console[-6000:]
+        return self.console
+
+    @contextmanager
+    def while_scoring(self, *more):
+        """The job waits in its reward until the block ends, and then runs to its end."""
+        (wait := self.folder / "wait").touch()
+        process = self.start(*more)
+        try:
+            while process.poll() is None and not (self.folder / "scoring").exists():
+                time.sleep(0.1)
+            yield
+        finally:
+            wait.unlink()
+            self.end(process)
 
     def run(self, *more, fails=False):
         return self.end(self.start(*more), fails=fails)
@@ -80,19 +94,13 @@ def job(way, cpu_cluster, tmp_path):
 
 @ways(older="0.9.1")
 def test_a_job_holds_its_folder_saves_for_transformers_4_and_shows_its_last_lines(way, job):
-    (wait := job.folder / "wait").touch()
-    process = job.start()
-    try:
-        while process.poll() is None and not (job.folder / "scoring").exists():
-            time.sleep(0.1)
+    with job.while_scoring():
         # `Workers` saves where its caller says, and has no output folder.
-        if process.poll() is None and way != "workers":
+        if way != "workers":
             with pytest.raises(verl_compat.ConfigError, match="Another job"), output_folder.locked(job.saves, 0):
                 pass
-    finally:
-        wait.unlink()
-        console = job.end(process)
 
+    console = job.console
     (saved,) = job.saves.glob("global_step_*/actor/huggingface/config.json")
     assert "rope_theta" in json.loads(saved.read_text())
     if way == "workers":
@@ -133,10 +141,15 @@ def test_a_worker_that_dies_in_a_save_ends_the_job_and_leaves_the_last_checkpoin
 
 @pytest.mark.full
 @pytest.mark.parametrize("way", ["main_ppo"])
-def test_a_trainer_that_run_does_not_have_still_trains(job):
+def test_a_trainer_that_run_does_not_have_trains_on_a_queue_of_its_own(job):
     if "use_v1" not in verl_compat.config.build().config.trainer:
         pytest.skip("this verl has no v1 trainer")
-    console = job.run("trainer.v1.trainer_mode=colocate_async")
-    assert logged(console, "training/global_step") == [1, 2]
+    import ray
+
+    with job.while_scoring("trainer.v1.trainer_mode=colocate_async"):
+        actors = ray.util.list_named_actors(all_namespaces=True)
+    (namespace,) = (actor["namespace"] for actor in actors if actor["name"] == "TransferQueueController")
+    assert namespace != "transfer_queue"
+    assert logged(job.console, "training/global_step") == [1, 2]
     (saved,) = job.saves.glob("global_step_*/actor/huggingface/config.json")
     assert "rope_theta" in json.loads(saved.read_text())

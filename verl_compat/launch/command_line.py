@@ -96,7 +96,7 @@ class _Translation:
         self.is_own_tree = tree is not None and not tree.verl_files
         # An override would beat a value of the program's own, so a default is pinned only in a config that we see.
         # None pins those that `build(source=...)` does.
-        self.pins: Any = None if source and tree and not self.is_own_tree else False
+        self.pins = None if source and tree and not self.is_own_tree else False
         self.schema: Schema = (
             schema_of(tree, self.values, detect().release)
             if tree

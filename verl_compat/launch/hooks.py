@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
+from uuid import uuid4
 
 from verl_compat.cluster import shutdown
 from verl_compat.installed.patching import patch
@@ -32,6 +33,22 @@ def host_trainer(start: Callable[..., None], *args: Any, **options: Any) -> None
 
         hosting.host_caller(hosting.settle_in_place)
     start(*args, **options)
+
+
+@patch("transfer_queue:init")
+def start_own_queue(init: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """verl's v1 task runner would share its queue, and so its samples, with each other job on the cluster."""
+    # Only the call that starts a queue has a config.
+    if os.environ.get(RUN) and any(value is not None for value in (*args, *options.values())):
+        from verl_compat.trainer.loops import v1
+
+        if v1._NAMESPACE_VARIABLE not in os.environ:
+            v1._using(f"{v1._SHARED_NAMESPACE}_{uuid4().hex}")
+    return init(*args, **options)
+
+
+def in_transfer_queue(module: ModuleType) -> ExitStack:
+    return start_own_queue.on(module)
 
 
 def in_ray(module: ModuleType) -> ExitStack:

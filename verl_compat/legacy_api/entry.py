@@ -9,6 +9,7 @@ import ray
 from omegaconf import OmegaConf
 from verl.trainer.ppo.utils import Role
 
+from verl_compat.checkpoints import output_folder
 from verl_compat.cluster import pools, shutdown
 from verl_compat.installed import choices, lookup, source
 from verl_compat.legacy_api import older_config
@@ -26,6 +27,7 @@ def need_reward_model(role_worker_mapping: Mapping[Any, Any]) -> bool:
 
 
 def run_ppo(config: Any, task_runner_class: Any = None) -> None:
+    output_folder.settle(config)
     pools.connect(older_config.translated(config))
     runner = (task_runner_class or ray.remote(num_cpus=1)(TaskRunner)).remote()
     with shutdown.clean_up():

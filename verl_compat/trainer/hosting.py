@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from verl_compat.adapter_paths import PROJECT_FIXS
 from verl_compat.agent_loop import prompts
-from verl_compat.catalog.maths import INSTALLED, KEY, SOURCE_VARIABLE, Rule, maths_of
+from verl_compat.catalog.maths import INSTALLED, KEY, SOURCE_VARIABLE, Rule, describe, maths_of_source
 from verl_compat.checkpoints import resuming, saving
 from verl_compat.cluster import watch as cluster_watch
 from verl_compat.errors import ConfigError
@@ -67,15 +67,14 @@ def unreached(config: DictConfig) -> list[str]:
     problems = unread_keys(config)
     with _written_for_installed_by_default():
         like.prepare(trial := copy.deepcopy(config), resumes=True)
-    installed, maths = maths_of(detect().release), choice.chosen(trial)
+    installed, maths = maths_of_source(detect().release), choice.chosen(trial)
     differing = set(maths.rules ^ installed.rules) if maths else set()
     if OmegaConf.select(config, "actor_rollout_ref.actor.policy_loss.loss_mode") != "gspo":
         differing.discard(Rule.GSPO_READS_AGG_MODE)
     if differing:
-        names = dict.fromkeys(rule.value[1] for rule in Rule if rule in differing)
         problems.append(
             f"The job is to have the maths of {OmegaConf.select(trial, KEY)}, and this trainer keeps those of verl "
-            f"{detect().release}. These differ: {'; '.join(names)}. Pass --like {INSTALLED} to "
+            f"{detect().release}. These differ: {describe(differing)}. Pass --like {INSTALLED} to "
             "accept that, or train with verl_compat.run."
         )
     return problems

@@ -11,5 +11,9 @@ if hasattr(_native, "__ray_actor_class__"):
     class TaskRunner(_native.__ray_actor_class__):  # type: ignore[name-defined]
         """Wires the roles and runs RayPPOTrainer. Start a subclass with ``ray.remote``."""
 
+        def __init__(self) -> None:
+            # Ray would pickle verl's own method whole, and its super() would then name a copy of the class.
+            super().__init__()
+
 else:
     TaskRunner = _native  # type: ignore[misc]
