@@ -10,6 +10,7 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 from verl_compat.catalog import RELEASES
+from verl_compat.catalog.releases import read_ranges
 from wheels import MATRIX
 
 RUNS = MATRIX / "runs.json"
@@ -23,10 +24,10 @@ class Feature(NamedTuple):
     tests: str
     device: str = "CPU"
     #: The wheels that lack what it needs. A test that passes there has shown only the refusal.
-    refused_on: tuple[str, ...] = ()
+    refused_on: frozenset[str] = frozenset()
 
 
-_NO_ASYNC = ("0.6.0", "0.6.1", "0.7.0", "0.7.1")
+_NO_ASYNC = read_ranges("0.6.0-0.7.1")
 FEATURES = (
     Feature("Stable names", "installed.test_stable_names"),
     Feature("Aliases", "aliases.test_imports"),
@@ -40,7 +41,9 @@ FEATURES = (
     Feature("`Rollout`, `Workers`, `AgentLoop`", "rollout.test_hybrid"),
     Feature("Standalone replicas", "rollout.test_construction.test_standalone"),
     Feature(
-        "Reward model in a `Rollout`", "rollout.test_construction.test_a_reward_model_scores", refused_on=("0.7.1",)
+        "Reward model in a `Rollout`",
+        "rollout.test_construction.test_a_reward_model_scores",
+        refused_on=read_ranges("0.7.1"),
     ),
     Feature("`colocated`", "trainer.test_modes.test_colocated"),
     Feature("`separate`", "trainer.test_modes.test_separate"),
@@ -63,7 +66,9 @@ FEATURES = (
     Feature("vLLM: tensor parallel 2", "engines.test_run.test_tensor_parallel"),
     Feature("vLLM: LoRA under FSDP", "engines.test_run.*_lora"),
     Feature("vLLM: a critic", "engines.test_run.test_a_critic"),
-    Feature("vLLM: a reward model on its own pool", "engines.test_run.test_a_reward_model", refused_on=("0.7.1",)),
+    Feature(
+        "vLLM: a reward model on its own pool", "engines.test_run.test_a_reward_model", refused_on=read_ranges("0.7.1")
+    ),
     Feature("vLLM: WPI", "engines.test_run.test_wpi"),
     Feature("vLLM: save and resume", "engines.test_run.test_save_and_resume"),
     Feature("verl's SGLang servers, over a stand-in engine", "engines.test_sglang"),

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
 
-from verl_compat.catalog.releases import DATA, KNOWN_RELEASES, read_ranges
+from verl_compat.catalog.releases import DATA, in_order, read_ranges
 
 VARIANTS = ("fsdp", "megatron", "fully_async", "fully_async_megatron")
 
@@ -59,7 +59,7 @@ def releases_with_field(dataclass: str, field: str) -> set[str]:
 
 @cache
 def _in_order(ranges: str) -> tuple[str, ...]:
-    return tuple(filter(read_ranges(ranges).__contains__, KNOWN_RELEASES))
+    return tuple(in_order(read_ranges(ranges)))
 
 
 @cache

@@ -11,7 +11,7 @@ from functools import cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from verl_compat.catalog.releases import DATA, KNOWN_RELEASES
+from verl_compat.catalog.releases import DATA, KNOWN_RELEASES, previous
 from verl_compat.catalog.stable_names import STABLE_NAMES
 from verl_compat.catalog.stored import StoredRelease, api
 
@@ -82,7 +82,7 @@ def decision(path: str, release: str) -> Decision | None:
     module, _, name = path.partition(":")
     if "." in name or release == KNOWN_RELEASES[0] or api(release).find(path):
         return None
-    if not api(KNOWN_RELEASES[KNOWN_RELEASES.index(release) - 1]).find(path):
+    if not api(previous(release)).find(path):
         return None
     while module:
         if wide := rows().get((release, module)):

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from verl_compat.catalog.decisions import Decision, decision, public_definitions, rows
-from verl_compat.catalog.releases import KNOWN_RELEASES, RELEASES
+from verl_compat.catalog.releases import KNOWN_RELEASES, RELEASES, in_order, previous, read_ranges
 from verl_compat.catalog.source import SourceTree
 from verl_compat.catalog.stable_names import is_present
 from verl_compat.catalog.stored import StoredRelease, all_modules, api
@@ -78,14 +78,10 @@ def equivalents(path: str, release: str) -> list[str]:
     symbol = api(reference).find(path) if reference else None
     if reference is None or symbol is None or symbol.kind == "foreign":
         return []
-    first, last = sorted(KNOWN_RELEASES.index(end) for end in (reference, release))
+    ends = in_order([reference, release])
+    steps = read_ranges(f"{ends[0]}-{ends[-1]}") - {ends[0]}
     twins = lineage(symbol.path)
-    between = [
-        found
-        for step in KNOWN_RELEASES[first + 1 : last + 1]
-        for twin in twins
-        if (found := decision(twin, step)) is not None
-    ]
+    between = [found for step in steps for twin in twins if (found := decision(twin, step))]
     if any(found.kind != "identical" for found in between):
         return []
     if any(found.successor == found.path for found in between):  # vouched for despite its signature
@@ -113,8 +109,7 @@ def _twins() -> dict[str, list[str]]:
     for row in rows().values():
         if row.kind != "identical":
             continue
-        before = KNOWN_RELEASES[KNOWN_RELEASES.index(row.release) - 1]
-        for path in [row.path] if ":" in row.path else public_definitions(row.path, before):
+        for path in [row.path] if ":" in row.path else public_definitions(row.path, previous(row.release)):
             found = decision(path, row.release)
             if found and found.kind == "identical" and found.successor:
                 twins[path].append(found.successor)

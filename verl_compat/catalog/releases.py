@@ -1,4 +1,4 @@
-"""The releases that the catalog knows, and their known-good pins."""
+"""The releases that the catalog knows, the one way to write a range of them, and their known-good pins."""
 
 from __future__ import annotations
 
@@ -17,6 +17,11 @@ _STACKS = dict(line.partition(" ")[::2] for line in (DATA / "releases.txt").read
 KNOWN_RELEASES = tuple(_STACKS)
 #: The releases that programs run on.
 RELEASES = tuple(release for release, stack in _STACKS.items() if stack)
+#: Both kinds of worker are in 0.7.0 and 0.7.1, where `trainer.use_legacy_worker_impl` chooses.
+LEGACY_WORKERS = "-0.7.1"
+ENGINE_WORKERS = "0.7.0-"
+#: The reward's keys are under `reward`. The old ones remain as nulls that nothing reads.
+REWARD_SECTION = "0.7.1-"
 
 
 def parse_release(text: object) -> str:
@@ -26,6 +31,16 @@ def parse_release(text: object) -> str:
         if release in _STACKS:
             return release
     raise ConfigError(f"{str(text)!r} is not a known verl release. Choose from {', '.join(KNOWN_RELEASES)}.")
+
+
+def in_order(releases: Iterable[str]) -> list[str]:
+    """Oldest first."""
+    return sorted(set(releases), key=KNOWN_RELEASES.index)
+
+
+def previous(release: str) -> str:
+    """The release just before ``release``, which must not be the oldest."""
+    return KNOWN_RELEASES[KNOWN_RELEASES.index(release) - 1]
 
 
 def runs(releases: Iterable[str], order: Iterable[str] = KNOWN_RELEASES) -> list[list[str]]:
@@ -64,12 +79,5 @@ def pins_file(release: str) -> Path:
 def engine_pins_file(release: str) -> Path:
     """What vLLM and Megatron add to those pins. A file serves from the release that it is named after."""
     pins_file(release)
-    earlier = KNOWN_RELEASES[KNOWN_RELEASES.index(parse_release(release)) :: -1]
+    earlier = reversed(in_order(read_ranges(f"-{parse_release(release)}")))
     return next(file for name in earlier if (file := DATA / "pins" / "engines" / f"{name}.txt").exists())
-
-
-#: Both kinds of worker are in 0.7.0 and 0.7.1, where `trainer.use_legacy_worker_impl` chooses.
-LEGACY_WORKERS = "-0.7.1"
-ENGINE_WORKERS = "0.7.0-"
-#: The reward's keys are under `reward`. The old ones remain as nulls that nothing reads.
-REWARD_SECTION = "0.7.1-"

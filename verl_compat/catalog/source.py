@@ -122,6 +122,11 @@ class SourceTree:
         return spec[2:] if spec.startswith("= ") else f"{module}:{name}"
 
 
+def decode(data: bytes, encoding: str = "utf-8-sig") -> str:
+    """The text of a user's file. A byte that does not fit becomes a surrogate, so that it can be written back."""
+    return data.decode(encoding, "surrogateescape")
+
+
 def parse(source: str | bytes, file: str = "<unknown>") -> ast.Module:
     """``ast.parse`` without its warnings about other people's code, such as invalid escapes."""
     with warnings.catch_warnings():

@@ -8,6 +8,7 @@ from functools import cache
 from verl_compat.catalog import KNOWN_RELEASES, RELEASES, decisions, history, span
 from verl_compat.catalog.decisions import SAME_CONTRACT
 from verl_compat.catalog.history import releases_with_any
+from verl_compat.catalog.releases import in_order, read_ranges
 from verl_compat.catalog.stable_names import STABLE_NAMES, is_ours
 from verl_compat.catalog.stored import all_modules, api
 from verl_compat.check.findings import Releases, Source
@@ -91,7 +92,7 @@ def own_spelling(path: str, release: str) -> str | None:
 
 def moved_module(module: str, release: str) -> str | None:
     """Where ``module`` has gone by ``release``, if it moved whole."""
-    for step in KNOWN_RELEASES[: KNOWN_RELEASES.index(release) + 1] if module in all_modules() else ():
+    for step in in_order(read_ranges(f"-{release}")) if module in all_modules() else ():
         row = decisions.rows().get((step, module))
         if row and row.kind == "identical" and row.successor:
             module = row.successor

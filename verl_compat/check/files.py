@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from verl_compat.catalog.source import decode
 from verl_compat.check.findings import UnreadableError
 
 if TYPE_CHECKING:
@@ -43,6 +44,10 @@ def read_bytes(file: Path) -> bytes:
     if b"\0" in data:
         raise UnreadableError("it holds NUL bytes, as UTF-16 and binary files do. Save it as UTF-8")
     return data
+
+
+def read_text(file: Path) -> str:
+    return decode(read_bytes(file))
 
 
 def kind_of(file: Path, data: bytes) -> str:
@@ -130,7 +135,7 @@ def _is_ignored(path: Path, suffix: str, ignores: Ignores) -> bool:
 
 def _ignores_in(folder: Path) -> Ignores:
     try:
-        return [(folder, patterns(read_bytes(folder / ".gitignore").decode("utf-8-sig", "replace").splitlines()))]
+        return [(folder, patterns(read_text(folder / ".gitignore").splitlines()))]
     except UnreadableError:
         return []
 

@@ -8,7 +8,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from verl_compat.catalog import KNOWN_RELEASES, RELEASES, history, span
+from verl_compat.catalog import RELEASES, history, span
+from verl_compat.catalog.releases import in_order
 from verl_compat.check.findings import UNCHECKED, Finding
 from verl_compat.check.survey import Survey
 from verl_compat.config.moves import spellings
@@ -52,7 +53,7 @@ def as_json(findings: Iterable[Finding], forecast: OfRun | None = None) -> Itera
             "rule": finding.rule,
             "severity": finding.severity,
             "subject": finding.subject,
-            "fails_on": [release for release in KNOWN_RELEASES if release in finding.fails_on],
+            "fails_on": in_order(finding.fails_on),
             "message": finding.message,
             "fixable": bool(finding.edits),
             **({"run": forecast(finding)} if forecast else {}),
@@ -84,7 +85,7 @@ def summary(survey: Survey) -> Iterator[str]:
         yield "Found no Python, shell or YAML files to check."
         return
     supported = []
-    for release in (release for release in KNOWN_RELEASES if release in survey.releases):
+    for release in in_order(survey.releases):
         severities = [finding.severity for finding in findings if release in finding.fails_on]
         counts = [counted(severities.count(kind), kind) for kind in ("error", "warning") if kind in severities]
         supported += [release] if "error" not in severities else []

@@ -10,6 +10,7 @@ from functools import cache, cached_property, wraps
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from verl_compat.catalog.source import decode
 from verl_compat.check.findings import Finding, Releases, Source, UnreadableError
 
 T = TypeVar("T")
@@ -119,7 +120,7 @@ def _keys_in(data: bytes) -> set[str]:
     from verl_compat.check.yaml_tree import entries
 
     with suppress(UnreadableError):
-        return {entry.key for entry in entries(data.decode("utf-8", "replace"))}
+        return {entry.key for entry in entries(decode(data))}
     return set()
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from verl_compat.catalog import KNOWN_RELEASES, RELEASES, parse_release, span
-from verl_compat.check.files import patterns, read_bytes
+from verl_compat.check.files import patterns, read_text
 from verl_compat.check.findings import Releases, UnreadableError, parse_rules
 from verl_compat.errors import ConfigError
 
@@ -88,7 +88,7 @@ def _read(folder: Path) -> Settings | None:
     declared: set[str] = set()
     for file in (folder / name for name in _declaring_files(folder)):
         try:
-            text = read_bytes(file).decode("utf-8-sig", "replace")
+            text = read_text(file)
             if file.suffix == ".toml" and "verl" in text.lower():
                 document = _load_toml(text)
                 table = _validated(document.get("tool", {}).get("verl-compat", {}))

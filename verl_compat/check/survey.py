@@ -13,7 +13,9 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 
-from verl_compat.catalog import KNOWN_RELEASES, RELEASES
+from verl_compat.catalog import RELEASES
+from verl_compat.catalog.releases import read_ranges
+from verl_compat.catalog.source import decode
 from verl_compat.check import files
 from verl_compat.check.findings import SEVERITIES, UNREADABLE, Finding, Releases, Source, UnreadableError
 from verl_compat.check.project import File, FileTask, Project
@@ -120,7 +122,7 @@ def _drop_old(source: Source, since: str) -> int:
 
 
 def _check(file: File, task: FileTask) -> Source:
-    source = _decode(file.path, file.kind, file.data)
+    source = _source(file)
     import_module(f"verl_compat.check.{_READERS[file.kind]}").check(source, task)
     source.findings = [finding for finding in source.findings if task.wants(source, finding)]
     if source.findings and _is_generated(file.path, file.data):
@@ -145,7 +147,7 @@ def _own_files(named: Iterable[Path], finder: SettingsFinder, result: Survey) ->
 def _task(path: Path, settings: Settings, project: Project, request: Request, result: Survey) -> FileTask:
     releases = request.releases or settings.declared.intersection(RELEASES) or frozenset(RELEASES)
     if request.since and not request.releases:
-        releases = frozenset(KNOWN_RELEASES[KNOWN_RELEASES.index(request.since) + 1 :]).intersection(RELEASES)
+        releases = frozenset(RELEASES) - read_ranges(f"-{request.since}")
     result.releases |= releases
     releases |= {request.since} if request.since else set()
     result.declared |= settings.declared
@@ -183,12 +185,11 @@ def _is_generated(path: Path, data: bytes) -> bool:
     return path.name.startswith("_generated") or bool(top and _GENERATED.search(top[0]))
 
 
-def _decode(path: Path, kind: str, data: bytes) -> Source:
-    if kind != "python":
-        return Source(path, data.decode("utf-8", "surrogateescape"))
+def _source(file: File) -> Source:
     try:
-        encoding = tokenize.detect_encoding(io.BytesIO(data).readline)[0]
-        return Source(path, data.decode(encoding), encoding)
+        # A Python file may declare its encoding. The others are UTF-8, and a BOM stays in their text.
+        encoding = tokenize.detect_encoding(io.BytesIO(file.data).readline)[0] if file.kind == "python" else "utf-8"
+        return Source(file.path, decode(file.data, encoding), encoding)
     except (SyntaxError, ValueError, LookupError) as error:
         raise UnreadableError(f"Python cannot decode it ({error}). Save it as UTF-8") from None
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import shlex
@@ -18,7 +17,7 @@ from verl_compat.config.dropped import changes_for_settings
 from verl_compat.config.overrides import apply_overrides
 from verl_compat.config.translation import read_settings, run_translation, schema_for
 from verl_compat.config.tree import Opaque, nest
-from verl_compat.config.yaml_file import MAX_BYTES, dump_yaml, package_of, parse_yaml, with_comments
+from verl_compat.config.yaml_file import MAX_BYTES, dump_yaml, package_of, parse_yaml, text_of, with_comments
 from verl_compat.errors import ConfigError, VerlCompatWarning
 
 
@@ -62,7 +61,7 @@ def _translate_file(
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
     settings = parse_yaml(data, "stdin" if path == "-" else path)
-    text = data.decode(json.detect_encoding(data))
+    text = text_of(data)
     package = package_of(text) or ""
     prefix = f"{package}." if package in config_keys.sections() else ""
     try:

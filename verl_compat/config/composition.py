@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from verl_compat.catalog import config_files
-from verl_compat.catalog.source import parse
+from verl_compat.catalog.source import decode, parse
 from verl_compat.config.tree import Flat, is_index, leaves, lineage, nest
 from verl_compat.config.yaml_file import package_of, read_yaml
 from verl_compat.errors import ConfigError
@@ -68,7 +68,7 @@ class OwnFolder:
             return None
         try:
             values = dict(leaves(read_yaml(place)))
-            return ConfigFile(place, values | {config_files.PACKAGE: package_of(place.read_text("utf-8", "replace"))})
+            return ConfigFile(place, values | {config_files.PACKAGE: package_of(decode(place.read_bytes()))})
         except OSError as error:
             raise ConfigError(f"{place}: {error.strerror}") from error
 

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from verl_compat.catalog import maths
+from verl_compat.catalog.releases import previous
 
 A = "actor_rollout_ref"
 ACTOR, REF, ROLLOUT, MODEL = f"{A}.actor", f"{A}.ref", f"{A}.rollout", f"{A}.model"
@@ -19,7 +20,7 @@ CORRECTION = "algorithm.rollout_correction"
 NEVER = "never"
 #: Up to 0.7.1 it chooses the workers, and so which name of a setting is read.
 WORKERS = "trainer.use_legacy_worker_impl"
-#: The sections that held the reward's keys before `generations.REWARD_SECTION`.
+#: The sections that held the reward's keys before `releases.REWARD_SECTION`.
 OLD_REWARD = ("custom_reward_function", "reward_model", "sandbox_fusion")
 #: The sections that only the fully async configs have.
 ASYNC_SECTIONS = ("async_training.", "rollout.")
@@ -87,8 +88,8 @@ class Meaning(NamedTuple):
     swaps: bool = False
 
 
-def _moved(old: str, new: str, last: str, first: str) -> tuple[Spelling, ...]:
-    return Spelling(old, f"-{last}"), Spelling(new, f"{first}-")
+def _moved(old: str, new: str, since: str) -> tuple[Spelling, ...]:
+    return Spelling(old, f"-{previous(since)}"), Spelling(new, f"{since}-")
 
 
 def _reward_spellings() -> Iterator[tuple[Spelling, ...]]:
@@ -100,9 +101,9 @@ def _reward_spellings() -> Iterator[tuple[Spelling, ...]]:
         "reward_model.reward_kwargs": "reward.reward_kwargs",
         **{f"reward_model.{name}": f"reward.reward_model.{name}" for name in names},
     }.items():
-        yield _moved(old, new, "0.7.0", "0.7.1")
+        yield _moved(old, new, "0.7.1")
     yield (
-        *_moved("reward_model.sandbox_fusion", "reward.sandbox_fusion", "0.7.0", "0.7.1"),
+        *_moved("reward_model.sandbox_fusion", "reward.sandbox_fusion", "0.7.1"),
         Spelling("sandbox_fusion", NEVER),
     )
     # 0.7.0 builds one manager in the driver from `reward_manager`, and one in the reward loop from the rest.
@@ -113,10 +114,10 @@ def _reward_spellings() -> Iterator[tuple[Spelling, ...]]:
             Spelling(f"reward.reward_manager.{name}", "0.7.1-"),
         )
     yield (
-        *_moved("reward_model.reward_manager", "reward.reward_manager.name", "0.7.0", "0.7.1"),
+        *_moved("reward_model.reward_manager", "reward.reward_manager.name", "0.7.1"),
         Spelling("reward_manager.name", NEVER),
     )
-    yield _moved("reward_manager.module.name", "reward.reward_manager.module.name", "0.7.0", "0.7.1")
+    yield _moved("reward_manager.module.name", "reward.reward_manager.module.name", "0.7.1")
 
 
 def _worker_spellings() -> Iterator[tuple[Spelling, ...]]:
@@ -150,7 +151,7 @@ def _worker_spellings() -> Iterator[tuple[Spelling, ...]]:
         Spelling(f"{ACTOR}.qat", "legacy fsdp", stays=True),
         Spelling(f"{ACTOR}.fsdp_config.qat", "engine fsdp", stays=True),
     )
-    yield _moved("critic.model.fsdp_config", "critic.fsdp", "0.7.1", "0.8.0")
+    yield _moved("critic.model.fsdp_config", "critic.fsdp", "0.8.0")
     yield (
         Spelling("critic.ulysses_sequence_parallel_size", "legacy"),
         Spelling("critic.model.fsdp_config.ulysses_sequence_parallel_size", "engine -0.7.1"),
@@ -168,13 +169,13 @@ def _worker_spellings() -> Iterator[tuple[Spelling, ...]]:
 
 
 def _other_spellings() -> Iterator[tuple[Spelling, ...]]:
-    yield _moved("ray_init", "ray_kwargs.ray_init", "0.5.0", "0.6.0")
-    yield _moved("ray_init.timeline_json_file", "ray_kwargs.timeline_json_file", "0.5.0", "0.6.0")
-    yield _moved("trainer.profile_steps", "global_profiler.steps", "0.5.0", "0.6.0")
+    yield _moved("ray_init", "ray_kwargs.ray_init", "0.6.0")
+    yield _moved("ray_init.timeline_json_file", "ray_kwargs.timeline_json_file", "0.6.0")
+    yield _moved("trainer.profile_steps", "global_profiler.steps", "0.6.0")
     for name in ("controller_nsight_options", "worker_nsight_options"):
-        yield _moved(f"trainer.{name}", f"global_profiler.global_tool_config.nsys.{name}", "0.5.0", "0.6.0")
-    yield _moved("algorithm.rollout_is_threshold", f"{CORRECTION}.rollout_is_threshold", "0.6.0", "0.6.1")
-    yield _moved("algorithm.rollout_is_veto_threshold", f"{CORRECTION}.rollout_token_veto_threshold", "0.6.0", "0.6.1")
+        yield _moved(f"trainer.{name}", f"global_profiler.global_tool_config.nsys.{name}", "0.6.0")
+    yield _moved("algorithm.rollout_is_threshold", f"{CORRECTION}.rollout_is_threshold", "0.6.1")
+    yield _moved("algorithm.rollout_is_veto_threshold", f"{CORRECTION}.rollout_token_veto_threshold", "0.6.1")
     yield (
         Spelling(f"{CORRECTION}.use_policy_gradient", "-0.6.1", words=(False, True)),
         Spelling(f"{CORRECTION}.loss_type", "0.7.0-", words=("ppo_clip", "reinforce")),
@@ -185,15 +186,15 @@ def _other_spellings() -> Iterator[tuple[Spelling, ...]]:
             Spelling(f"{ROLLOUT}.skip.{name}", "0.8.0"),
             Spelling(f"skip.rollout.{name}", "0.9.0-"),
         )
-    yield _moved(f"{ROLLOUT}.skip.action", "skip.rollout.action", "0.8.0", "0.9.0")
+    yield _moved(f"{ROLLOUT}.skip.action", "skip.rollout.action", "0.9.0")
     # The rollout dataclass of 0.7.0 and earlier rejects this section, so our separate mode finds it on top.
     for name in ("backend", "engine_kwargs"):
-        yield _moved(f"checkpoint_engine.{name}", f"{ROLLOUT}.checkpoint_engine.{name}", "0.7.0", "0.7.1")
+        yield _moved(f"checkpoint_engine.{name}", f"{ROLLOUT}.checkpoint_engine.{name}", "0.7.1")
     name = "custom_backend_module"
-    yield _moved(f"checkpoint_engine.{name}", f"{ROLLOUT}.checkpoint_engine.{name}", "0.7.1", "0.8.0")
+    yield _moved(f"checkpoint_engine.{name}", f"{ROLLOUT}.checkpoint_engine.{name}", "0.8.0")
     name = "update_weights_bucket_megabytes"
     yield (
-        *_moved(f"{ROLLOUT}.{name}", f"{ROLLOUT}.checkpoint_engine.{name}", "0.7.0", "0.7.1"),
+        *_moved(f"{ROLLOUT}.{name}", f"{ROLLOUT}.checkpoint_engine.{name}", "0.7.1"),
         Spelling(f"checkpoint_engine.{name}", NEVER),
     )
     # From the fully async recipe of 0.6.1 and 0.7.0, which no wheel holds.
@@ -212,10 +213,7 @@ def _other_spellings() -> Iterator[tuple[Spelling, ...]]:
         )
     yield (
         *_moved(
-            "critic.model.fsdp_config.wrap_policy.min_num_params",
-            "critic.fsdp.wrap_policy.min_num_params",
-            "0.7.1",
-            "0.8.0",
+            "critic.model.fsdp_config.wrap_policy.min_num_params", "critic.fsdp.wrap_policy.min_num_params", "0.8.0"
         ),
         Spelling("critic.model.fsdp_config.min_num_params", NEVER, unset=(0,)),
     )
@@ -434,14 +432,7 @@ VALUES = (
     ),
     Value("model_engine", ("mindspeed",), "0.8.0-0.9.0", "Use the Megatron engine."),
     # On 0.6.x it swaps only the critic and the reward model, for experimental workers.
-    Value(
-        WORKERS,
-        ("disable",),
-        "0.7.0-",
-        "The legacy workers do the same job.",
-        "auto",
-        lost=False,
-    ),
+    Value(WORKERS, ("disable",), "0.7.0-", "The legacy workers do the same job.", "auto", lost=False),
 )
 
 MEANINGS = (

@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from verl_compat.catalog import RELEASES, config_keys
-from verl_compat.catalog.maths import INSTALLED, SOURCE_KEY, SOURCE_VARIABLE
+from verl_compat.catalog import config_keys
+from verl_compat.catalog.maths import INSTALLED, SOURCE_KEY, SOURCE_VARIABLE, maths_of_source
 from verl_compat.config.decisions import (
     ACTOR,
     AGENT_LOOP,
@@ -113,8 +113,7 @@ def changes_for_settings(state: TranslationState) -> list[Change]:
     is_ours = any((state.values.get(LIKE), state.values.get(SOURCE_KEY), os.environ.get(SOURCE_VARIABLE)))
     changes = _sift(state, is_ours=is_ours, is_whole_job=False)
     source, target = state.source.release if state.source else None, state.target.release
-    # The releases before the first that runs have its maths.
-    if source and not is_ours and (source if source in RELEASES else RELEASES[0]) != target:
+    if source and not is_ours and maths_of_source(source).name != target:
         text = f"verl {target} by itself computes other numbers than {source} from the same samples. To keep those "
         text += f"of {source}, add +{SOURCE_KEY}={source} and start the job with verl_compat.run or `verl-compat run`."
         changes.append(Change(LIKE, "default", text))

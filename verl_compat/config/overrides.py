@@ -80,12 +80,8 @@ def _set_item(values: Flat, key: str, value: Any) -> str | None:
         names = (outer, *(name.key for name in spellings(outer)))
         holder = next((name for name in names if isinstance(values.get(name), list)), None)
         if holder and is_index(inner.rpartition(".")[2]):
-            is_deleted = isinstance(value, Opaque)
-            try:
-                items = nest({f"list{key[len(outer) :]}": value}, nest({"list": values[holder]}))["list"]
-            except ConfigError as error:
-                raise ConfigError(outer + str(error).removeprefix("list")) from None
-            values[holder] = _without_deleted(items) if is_deleted else items
+            ((_, items),) = leaves(nest({key: value}, nest({outer: values[holder]})))
+            values[holder] = _without_deleted(items) if isinstance(value, Opaque) else items
             return holder
     return None
 

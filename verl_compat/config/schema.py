@@ -15,11 +15,6 @@ from verl_compat.config.tree import lineage
 
 
 @cache
-def version(release: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in release.split("."))
-
-
-@cache
 def _is_plain_dict(section: str) -> bool:
     """Whether some release has it as `{}`. It takes any key also where the YAML has come to list a few."""
     defaults = [default for _, _, default in config_keys.rows(section)]

@@ -18,7 +18,6 @@ from verl_compat.config.decisions import (
     VALUES,
 )
 from verl_compat.config.report import SettingError
-from verl_compat.config.schema import version
 from verl_compat.config.state import TranslationState
 from verl_compat.config.tree import Flat, Opaque
 
@@ -106,8 +105,8 @@ def _check_meanings(state: TranslationState) -> None:
             continue
         if decision.key == MAX_MODEL_LEN and state.value(f"{ROLLOUT}.name") not in ("vllm", "???"):
             continue
-        since = version(decision.since)
-        if state.source and (version(state.source.release) < since) == (version(state.target.release) < since):
+        later = f"{decision.since}-"
+        if state.source and state.source.meets(later) == state.target.meets(later):
             continue
         if decision.swaps and state.source and state.is_readable(decision.key):
             state.values[decision.key] = other = next(word for word in decision.values if word != value)

@@ -6,10 +6,12 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import IO, Any, NoReturn
+from typing import Any, NoReturn
 
 import yaml
+from yaml.reader import Reader, ReaderError
 
+from verl_compat.catalog.source import decode
 from verl_compat.config.tree import MAX_DEPTH, MAX_VALUES
 from verl_compat.errors import ConfigError
 
@@ -42,11 +44,7 @@ for _side in (_Loader, _Dumper):
 def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The settings in a YAML file. Raises OSError if it cannot be read, and ConfigError if it is no config."""
     with open(path, "rb") as file:
-        return read_stream(file, os.fspath(path))
-
-
-def read_stream(file: IO[bytes], name: str) -> dict[str, Any]:
-    return parse_yaml(file.read(MAX_BYTES + 1), name)
+        return parse_yaml(file.read(MAX_BYTES + 1), os.fspath(path))
 
 
 def parse_yaml(text: bytes, name: str) -> dict[str, Any]:
@@ -59,7 +57,7 @@ def parse_yaml(text: bytes, name: str) -> dict[str, Any]:
         where = f"{name}, line {error.problem_mark.line + 1}" if error.problem_mark else name
         context = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
         raise ConfigError(f"{where}: {error.problem}{context}.{_excerpt(text, error.problem_mark)}") from error
-    except yaml.reader.ReaderError as error:
+    except ReaderError as error:
         line = text.count(b"\n", 0, error.position) + 1
         raise ConfigError(f"{name}, line {line}: {error.reason}. Save the file as UTF-8 text.") from error
     except (ValueError, KeyError, AttributeError) as error:
@@ -69,9 +67,14 @@ def parse_yaml(text: bytes, name: str) -> dict[str, Any]:
     return settings or {}
 
 
+def text_of(data: bytes) -> str:
+    """The text of a file that `parse_yaml` has accepted. YAML may be UTF-16 too."""
+    return decode(data, Reader(data).encoding).removeprefix("\ufeff")
+
+
 def _excerpt(text: bytes, mark: Any) -> str:
     """The line and the one before it, quoted so that a tab or a no-break space shows."""
-    lines = text.decode(errors="replace").splitlines()[max(mark.line - 1, 0) : mark.line + 1] if mark else []
+    lines = decode(text).splitlines()[max(mark.line - 1, 0) : mark.line + 1] if mark else []
     return "".join(f"\n  {line[:100]!r}" for line in lines)
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from verl_compat.catalog import RELEASES, config_files
 from verl_compat.catalog.config_files import PACKAGE
-from verl_compat.check.files import read_bytes
+from verl_compat.check.files import read_text
 from verl_compat.check.findings import UnreadableError
 from verl_compat.check.launch.shell_text import PASSED, UNSEEN, is_known
 from verl_compat.check.launch.shell_words import option
@@ -173,7 +173,7 @@ def configs_of(project: Project) -> Configs:
 
 def _text_of(file: Path) -> str:
     try:
-        return read_bytes(file).decode("utf-8-sig", "replace")
+        return read_text(file)
     except UnreadableError:
         return ""
 

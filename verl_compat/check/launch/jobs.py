@@ -8,8 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from verl_compat.catalog import KNOWN_RELEASES, config_files, config_keys, history
-from verl_compat.catalog.releases import read_ranges
+from verl_compat.catalog import config_files, config_keys, history
+from verl_compat.catalog.releases import in_order, read_ranges
 from verl_compat.check import absence
 from verl_compat.check.findings import Releases, Source
 from verl_compat.check.launch import keys, other_configs
@@ -136,7 +136,7 @@ def _compose(source: Source, task: FileTask, start: Start, releases: Releases) -
     configs, near = configs_of(task.project), source.path.parent
     texts = [argument.text for argument in start.arguments]
     compositions, doubt = {}, ""
-    for release in (release for release in KNOWN_RELEASES if release in releases):
+    for release in in_order(releases):
         try:
             compositions[release], _, needs_checkout, _ = configs.compose(start.program, texts, near, release)
         except MissingConfigError as error:

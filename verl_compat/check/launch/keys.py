@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from verl_compat.catalog import KNOWN_RELEASES, config_keys
+from verl_compat.catalog import config_keys
 from verl_compat.catalog.maths import SOURCE_KEY
-from verl_compat.catalog.releases import read_ranges
+from verl_compat.catalog.releases import in_order, read_ranges
 from verl_compat.check.findings import Finding, Releases, Source
 from verl_compat.check.launch.reads import project_reads
 from verl_compat.check.project import REFERENCE, FileTask
@@ -119,7 +119,7 @@ def judge(source: Source, task: FileTask, launch: Launch) -> dict[Setting, Rewri
     """Adds the findings to ``source``, and gives the rewrites that are certain."""
     note_added(launch.settings)
     launch = replace(launch, settings=[setting for setting in launch.settings if not _is_own(launch, setting)])
-    outcomes = [_translate(launch, release) for release in reversed(KNOWN_RELEASES) if release in launch.releases]
+    outcomes = [_translate(launch, release) for release in reversed(in_order(launch.releases))]
     rewrites, left = {}, []
     for setting in launch.settings:
         reported = _report(source, task, launch, setting, outcomes) if setting.offset >= 0 else {}

@@ -10,7 +10,8 @@ from itertools import islice
 from pathlib import Path
 
 from verl_compat.catalog import config_keys
-from verl_compat.check.files import files_under, read_bytes
+from verl_compat.catalog.source import decode
+from verl_compat.check.files import files_under, read_text
 from verl_compat.check.findings import UnreadableError
 from verl_compat.check.project import Project, once_per_project
 from verl_compat.config.moves import spellings
@@ -35,7 +36,7 @@ def keys_read_under(folder: Path) -> set[str]:
     keys: set[str] = set()
     for file in islice((file for file in files_under(folder, []) if file.suffix == ".py"), _MOST_FILES):
         with suppress(UnreadableError):
-            keys |= keys_read(read_bytes(file).decode(errors="replace"))
+            keys |= keys_read(read_text(file))
     return keys
 
 
@@ -46,7 +47,7 @@ def project_reads(project: Project, key: str, program: Path | None = None) -> bo
 
 @once_per_project
 def _keys_of(project: Project) -> set[str]:
-    return keys_read(b"\n".join(project.files("python").values()).decode(errors="replace"))
+    return keys_read(decode(b"\n".join(project.files("python").values())))
 
 
 @once_per_project

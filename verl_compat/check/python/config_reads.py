@@ -7,6 +7,8 @@ import re
 from functools import cache
 
 from verl_compat.catalog import KNOWN_RELEASES, RELEASES, config_keys, span
+from verl_compat.catalog.releases import in_order
+from verl_compat.catalog.source import decode
 from verl_compat.check.findings import Releases
 from verl_compat.check.project import Project
 from verl_compat.check.python import guards
@@ -36,7 +38,7 @@ _QUOTED = re.compile(rb"""actor_rollout_ref(?<=["']actor_rollout_ref)[\w.]+(?=["
 
 def may_break(data: bytes, project: Project) -> bool:
     """Whether a file that never mentions verl reads a key that only some releases have."""
-    keys = (_known_part(chain.decode()) for chain in (*_CHAIN.findall(data), *_QUOTED.findall(data)))
+    keys = (_known_part(decode(chain)) for chain in (*_CHAIN.findall(data), *_QUOTED.findall(data)))
     return any(
         key.count(".") >= 2 and not _releases_with(key) >= set(RELEASES) and not project.has_key(key) for key in keys
     )
@@ -150,7 +152,7 @@ def _new_names(key: str, missing: Releases) -> str:
     from verl_compat.config.schema import Schema
 
     homes: dict[str, list[str]] = {}
-    for release in sorted(missing):
+    for release in in_order(missing):
         homes.setdefault(home(key, Schema(release)), []).append(release)
     words = [f"On {span(releases)} read {name}." for name, releases in homes.items() if name != key]
     if key in homes and (decision := gone_decision(key)):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 
+from verl_compat.catalog.source import decode
 from verl_compat.check.project import Project, once_per_project
 from verl_compat.check.python.values import (
     NOTHING,
@@ -107,7 +108,7 @@ class Modules:
     def _sources(self, path: Path) -> Iterator[tuple[Path | None, list[str]]]:
         """The file and the names of each `from ... import`."""
         for dots, module, names in _FROM.findall(self._files[path]):
-            yield self.find(path, module.decode(), len(dots)), re.findall(r"\w+", names.decode(errors="replace"))
+            yield self.find(path, decode(module), len(dots)), re.findall(r"\w+", decode(names))
 
     def _takes_an_export(self, path: Path) -> bool:
         return any(

@@ -42,6 +42,9 @@ def _parse(source: Source) -> ast.Module:
         return parse(source.text)
     except SyntaxError as error:
         raise UnreadableError(f"it does not parse: {error.msg}", error.lineno or 1, error.offset or 1) from None
+    except UnicodeEncodeError as error:
+        cause = f"Python cannot decode it (a byte is not {source.encoding}). Save it as UTF-8"
+        raise UnreadableError(cause, source.line_at(error.start)) from None
 
 
 def _reach(context: Context) -> dict[str, Releases]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from verl_compat.catalog import KNOWN_RELEASES, neighbours
 from verl_compat.catalog.decisions import GONE_METHODS, GONE_NAMES
+from verl_compat.catalog.source import decode
 from verl_compat.check.python.values import last_name
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ def may_break(data: bytes) -> bool:
     calls = _TEMPLATE_CALL.findall(data) if b"apply_chat_template(" in data else ()
     names = (*GONE_NAMES, *GONE_METHODS, ".rope_theta") if b"transformers" in data else ()
     is_used = any(map(_may_tokenize, calls)) or any(name.encode() in data for name in names)
-    return is_used and not _IS_AWARE.search(data.decode(errors="replace"))
+    return is_used and not _IS_AWARE.search(decode(data))
 
 
 def _may_tokenize(arguments: bytes) -> bool:
