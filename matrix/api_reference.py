@@ -60,8 +60,8 @@ def _public_names(module: str) -> dict[str, str]:
 def _verl_names() -> Iterator[str]:
     yield "## verl's own objects"
     yield "Import these from `verl_compat`. verl documents them, and `verl-compat explain NAME` shows each signature."
-    original = {name: paths for name, paths in STABLE_NAMES.items() if not is_ours(paths[0])}
-    rows = (f"| `{name}` | {span(releases_with_any(paths))} |" for name, paths in original.items())
+    of_verl = {name: paths for name, paths in STABLE_NAMES.items() if not is_ours(paths[0])}
+    rows = (f"| `{name}` | {span(releases_with_any(paths))} |" for name, paths in of_verl.items())
     yield "\n".join(["| Name | Releases |", "|---|---|", *rows])
 
 

@@ -70,4 +70,4 @@ if __name__ == "__main__":
     for name, text in generate().items():
         (DATA / name).write_text(text, "utf-8")
     # A new process, since this one has the old data loaded.
-    sys.exit(subprocess.run([sys.executable, MATRIX / "list_unjudged.py"]).returncode)
+    sys.exit(subprocess.run([sys.executable, MATRIX / "list_undecided.py"]).returncode)

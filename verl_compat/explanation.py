@@ -40,7 +40,7 @@ def near_names(name: str) -> list[str]:
     keys = known_keys()
     dotted = [path.replace(":", ".") for paths in _definitions().values() for path in paths]
     near = get_close_matches(name, {*STABLE_NAMES, *FEATURES, *_definitions(), *all_modules(), *dotted, *keys}, 5, 0.8)
-    # The right name in the wrong place is as common as a slip of the finger.
+    # The right name in the wrong place is as common as a typo.
     last = f".{name.rpartition('.')[2]}"
     return list(dict.fromkeys([*near[:3], *(other for other in (*dotted, *keys) if other.endswith(last))]))[:6]
 

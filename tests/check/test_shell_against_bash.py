@@ -6,8 +6,8 @@ import subprocess
 import pytest
 from hypothesis import HealthCheck, given, settings, strategies
 
-from verl_compat.check.launch.shell_text import PASSED
-from verl_compat.check.launch.shell_words import commands
+from verl_compat.check.launch.shell_text import PASSED, Piece, Text
+from verl_compat.check.launch.shell_words import read
 
 STAND_IN = '#!/bin/sh\nprintf \'%s\\0\' "$@" >> "$SEEN"; printf \'\\1\' >> "$SEEN"\n'
 
@@ -23,7 +23,8 @@ def compare(tmp_path_factory):
         (folder / "seen").write_text("")
         subprocess.run(["bash", "-c", script], env=environment, cwd=folder, check=True, stdin=subprocess.DEVNULL)
         by_bash = [call.split("\0")[:-1] for call in (folder / "seen").read_text("utf-8").split("\1")[:-1]]
-        texts = ([word.text for word in words if word.text != PASSED] for words in commands(script, 0, len(script)))
+        commands = read(Text([Piece(script, 0, is_in_place=True)])).commands
+        texts = ([word.text for word in words if word.text != PASSED] for words in commands)
         assert by_bash and [words[words.index("python") + 1 :] for words in texts if "python" in words] == by_bash
 
     return compare

@@ -13,7 +13,7 @@ from verl_compat.config.decisions import CONVERTED
 from verl_compat.config.dropped import is_switched_off
 from verl_compat.config.interpolation import resolve
 from verl_compat.config.moves import home, spellings
-from verl_compat.config.overrides import _spell, parse_overrides
+from verl_compat.config.overrides import parse_overrides, spelled
 from verl_compat.config.schema import Schema
 from verl_compat.config.state import TranslationState
 from verl_compat.config.translation import schema_for
@@ -151,7 +151,7 @@ def test_strict_raises_exactly_when_something_is_lost(job):
 def test_overrides_get_a_plus_exactly_where_the_target_lacks_the_key(job):
     flat, source, target = job
     try:
-        lines = [f"{key}={_spell(value)}" for key, value in flat.items()]
+        lines = [f"{key}={spelled(value)}" for key, value in flat.items()]
         result = translate_overrides(lines, source=source, target=target, strict=False)
     except ConfigError:
         assume(False)

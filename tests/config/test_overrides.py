@@ -2,7 +2,7 @@ import pytest
 
 from verl_compat import ConfigError
 from verl_compat.config import translate_overrides
-from verl_compat.config.overrides import _spell, parse_overrides
+from verl_compat.config.overrides import parse_overrides, spelled
 
 pytestmark = pytest.mark.usefixtures("quiet")
 
@@ -92,7 +92,7 @@ def test_megatron_needs_its_own_config_before_080():
     "value", ["", "a b", "0.5_2", "1e3", "null", "True", "it's", "a,b", "~/x", "back\\", 1e-06, None, [1, "2", [True]]]
 )
 def test_hydra_reads_back_what_is_written(value):
-    (override,) = parse_overrides([f"key={_spell(value)}"])
+    (override,) = parse_overrides([f"key={spelled(value)}"])
     assert repr(override.values) == repr({"key": value})
 
 

@@ -13,7 +13,7 @@ from verl_compat.catalog import RELEASES, neighbours
 from verl_compat.catalog.neighbours import CORE, Need
 from verl_compat.catalog.source import SourceTree
 from verl_compat.cli import main
-from verl_compat.doctor import fit, installed
+from verl_compat.doctor import fit
 from verl_compat.doctor.fit import Fit
 from verl_compat.doctor.needs import foreign_imports
 
@@ -64,8 +64,7 @@ def site(tmp_path, monkeypatch):
         raise PackageNotFoundError(name)
 
     monkeypatch.setattr(Distribution, "from_name", from_name)
-    for module in (fit, installed):
-        monkeypatch.setattr(module, "find_spec", lambda name: PathFinder.find_spec(name, [str(tmp_path)]))
+    monkeypatch.setattr(fit, "find_spec", lambda name: PathFinder.find_spec(name, [str(tmp_path)]))
     return Site(tmp_path)
 
 
@@ -155,8 +154,8 @@ def test_a_break_of_the_nearest_release_is_only_a_note_for_a_checkout(site):
 )
 def test_a_name_is_lacking_only_if_that_is_certain(site, text, is_lacking):
     site.write("space/core/module.py", text)
-    assert installed.lacks("space.core.module.X") is is_lacking
-    assert installed.lacks("space.core.other") and not installed.lacks("space.core.module")
+    assert fit.lacks("space.core.module.X") is is_lacking
+    assert fit.lacks("space.core.other") and not fit.lacks("space.core.module")
     assert "space" not in sys.modules
 
 

@@ -39,6 +39,11 @@ def rows(key: str) -> Iterator[tuple[list[str], tuple[str, ...], Any]]:
         yield variants.split(), _in_order(ranges), default
 
 
+def all_defaults(key: str) -> list[object]:
+    """Each default that ``key`` has had, in any release."""
+    return [default for _, _, default in rows(key)]
+
+
 def releases_with(key: str, variant: str | None = None) -> set[str]:
     """The releases that have ``key`` in one of the ``VARIANTS``, or in any."""
     return {r for variants, releases, _ in rows(key) if variant in (None, *variants) for r in releases}

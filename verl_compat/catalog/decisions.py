@@ -35,6 +35,7 @@ ALIASES: dict[str, tuple[str, ...]] = {
     path: tuple(place for word in words.split() for place in STABLE_NAMES.get(word, (word,)))
     for path, words in (SAME_CONTRACT | _section("aliases")).items()
 }
+STAND_INS = ALIASES
 ADVICE: dict[str, str] = _section("advice")
 RECIPE_RPCS: list[str] = _CURATED["recipe worker methods"]
 GONE_NAMES: dict[str, str] = _section("transformers names")
@@ -112,6 +113,3 @@ def departures() -> Iterator[tuple[str, str]]:
 
 def without_decision() -> list[tuple[str, str]]:
     return [(release, path) for release, path in departures() if decision(path, release) is None]
-
-
-STAND_INS = ALIASES

@@ -84,7 +84,9 @@ def equivalents(path: str, release: str) -> list[str]:
     between = [found for step in steps for twin in twins if (found := decision(twin, step))]
     if any(found.kind != "identical" for found in between):
         return []
-    if any(found.successor == found.path for found in between):  # vouched for despite its signature
+    if any(
+        found.successor == found.path for found in between
+    ):  # a decision says that it is the same, whatever its signature
         return twins
     return [twin for twin in twins if _same_call(reference, symbol.path, release, twin)]
 

@@ -4,15 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
 from functools import cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from packaging.requirements import Requirement
 
 from verl_compat.catalog.releases import DATA, engine_pins_file, read_ranges, write_ranges
-
-if TYPE_CHECKING:
-    from packaging.requirements import Requirement
-
 
 #: The module of each, by the name that pip knows.
 NEIGHBOURS = {
@@ -93,20 +89,6 @@ def needs(release: str) -> list[Need]:
     return [Need(*need) for *need, ranges in rows if release in read_ranges(ranges)]
 
 
-def dump(needs_by_release: Mapping[str, Iterable[Need]]) -> str:
-    """The text of ``data/needs.txt`` for these releases, oldest first."""
-    having: dict[Need, list[str]] = {}
-    for release, found in needs_by_release.items():
-        for need in found:
-            having.setdefault(need, []).append(release)
-    order = list(needs_by_release)
-    return "".join("\t".join([*need, write_ranges(having[need], order)]) + "\n" for need in sorted(having))
-
-
-def _rows(table: Iterable[tuple[str, str]], release: str) -> list[Requirement]:
-    return [Requirement(text) for releases, text in table if release in read_ranges(releases)]
-
-
 def required(release: str) -> dict[str, Requirement]:
     """Those that pip enforces. Empty for a version that is no catalogued release."""
     return _read("bounds.txt", release)
@@ -126,9 +108,21 @@ def allows(release: str, package: str, version: str) -> bool:
     return bound is None or bound.specifier.contains(version)
 
 
+def dump(needs_by_release: Mapping[str, Iterable[Need]]) -> str:
+    """The text of ``data/needs.txt`` for these releases, oldest first."""
+    having: dict[Need, list[str]] = {}
+    for release, found in needs_by_release.items():
+        for need in found:
+            having.setdefault(need, []).append(release)
+    order = list(needs_by_release)
+    return "".join("\t".join([*need, write_ranges(having[need], order)]) + "\n" for need in sorted(having))
+
+
+def _rows(table: Iterable[tuple[str, str]], release: str) -> list[Requirement]:
+    return [Requirement(text) for releases, text in table if release in read_ranges(releases)]
+
+
 @cache
 def _read(name: str, release: str) -> dict[str, Requirement]:
-    from packaging.requirements import Requirement
-
     rows = (line.split() for line in (DATA / name).read_text("utf-8").splitlines())
     return {bound.name: bound for first, *bounds in rows if first == release for bound in map(Requirement, bounds)}

@@ -127,9 +127,9 @@ def _is_verl(folder: Path) -> bool:
 
 def _is_ignored(path: Path, suffix: str, ignores: Ignores) -> bool:
     for folder, spec in reversed(ignores):
-        decision = spec.check_file(path.relative_to(folder).as_posix() + suffix).include
-        if decision is not None:
-            return decision
+        is_ignored = spec.check_file(path.relative_to(folder).as_posix() + suffix).include
+        if is_ignored is not None:
+            return is_ignored
     return False
 
 

@@ -45,6 +45,8 @@ SEVERITIES = {
     UNCHECKED: "warning",
     UNREADABLE: "error",
 }
+Releases = frozenset[str]
+_SILENCE = re.compile(r"#[ \t]*verl-compat:[ \t]*ignore\b(?:[ \t]*\[([\w, -]*)\])?")
 
 
 def parse_rules(words: Iterable[str]) -> frozenset[str]:
@@ -53,11 +55,6 @@ def parse_rules(words: Iterable[str]) -> frozenset[str]:
     if unknown := names - SEVERITIES.keys():
         raise ConfigError(f"There is no rule {min(unknown)!r}. The rules are {', '.join(SEVERITIES)}.")
     return names
-
-
-Releases = frozenset[str]
-
-_SILENCE = re.compile(r"#[ \t]*verl-compat:[ \t]*ignore\b(?:[ \t]*\[([\w, -]*)\])?")
 
 
 class Edit(NamedTuple):

@@ -97,10 +97,10 @@ def summary(survey: Survey) -> Iterator[str]:
         yield f"Left out {counted(survey.old_count, 'problem')} that verl {survey.since} has too."
     if survey.declared:
         yield f"Declares verl {span(survey.declared)}."
-    yield _decision(survey, supported)
+    yield _conclusion(survey, supported)
 
 
-def _decision(survey: Survey, clean: list[str]) -> str:
+def _conclusion(survey: Survey, clean: list[str]) -> str:
     """It says "Supports" only of a project that was understood and judged in full."""
     gaps = {"file": len(survey.unreadable), "place": sum(finding.rule == UNCHECKED for finding in survey.findings)}
     unknown = " and ".join(counted(count, noun) for noun, count in gaps.items() if count)
@@ -121,7 +121,7 @@ def exit_status(survey: Survey) -> int:
     return 2 if survey.unreadable else 1 if survey.sources else 0
 
 
-def as_text_by_cause(findings: Iterable[Finding], forecast: OfRun = lambda _: None) -> Iterator[str]:
+def as_text_by_cause(findings: Iterable[Finding], forecast: OfRun) -> Iterator[str]:
     """The causes, errors and the commonest first, and then each one's advice and places."""
     groups: dict[tuple[str, str], list[Finding]] = {}
     for finding in findings:

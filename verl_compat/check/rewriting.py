@@ -16,6 +16,16 @@ from typing import Any, NamedTuple
 from verl_compat.check.findings import Edit, Source
 from verl_compat.check.output import printable, shown, without_commands
 
+_MOST_COMPARED = 200
+
+
+class _Stretch(NamedTuple):
+    """The old lines from ``start`` up to ``end`` became ``length`` new ones."""
+
+    start: int
+    end: int
+    length: int
+
 
 def rewritten(source: Source) -> str:
     return _applied(source.text, _edits(source), 0, len(source.text))
@@ -35,7 +45,7 @@ def _applied(text: str, edits: list[Edit], at: int, end: int) -> str:
     return "".join([*pieces, text[at:end]])
 
 
-def encoded(source: Source, text: str) -> bytes:
+def _encoded(source: Source, text: str) -> bytes:
     return text.encode(source.encoding, "surrogateescape")
 
 
@@ -44,12 +54,12 @@ def write(source: Source, text: str) -> None:
     path = Path(os.path.realpath(source.path))
     if not path.stat().st_mode & 0o222 or not os.access(path, os.W_OK):
         raise OSError("it is read-only")
-    if path.read_bytes() != encoded(source, source.text):
+    if path.read_bytes() != _encoded(source, source.text):
         raise OSError("it changed while it was being checked")
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".verl-compat-")
     try:
         with os.fdopen(descriptor, "wb") as file:
-            file.write(encoded(source, text))
+            file.write(_encoded(source, text))
             file.flush()
             os.fsync(descriptor)
         shutil.copymode(path, temporary)
@@ -63,11 +73,11 @@ def write(source: Source, text: str) -> None:
 def diff(source: Source, text: str) -> Iterator[bytes]:
     """A patch that applies as it is, unless the lines that it shows hold control characters."""
     name = printable(shown(source.path))
-    old, new = lines_of(source.text), lines_of(text)
+    old, new = _lines_of(source.text), _lines_of(text)
     stretches = _stretches(source, old)
     if source.encoding == "utf-8-sig":
         old[0], new[0] = "\ufeff" + old[0], "\ufeff" + new[0]
-    for line in unified(old, new, stretches, name):
+    for line in _unified(old, new, stretches, name):
         safe = re.sub(
             r"[\x00-\x08\x0b-\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]|\r(?!\n)",
             lambda match: ascii(match[0])[1:-1],
@@ -78,7 +88,7 @@ def diff(source: Source, text: str) -> Iterator[bytes]:
         yield safe.encode(source.encoding.removesuffix("-sig"), "surrogateescape")
 
 
-def _stretches(source: Source, lines: list[str]) -> list[Stretch]:
+def _stretches(source: Source, lines: list[str]) -> list[_Stretch]:
     """The runs of lines that the edits touch. Each takes in the line of its end, so that it ends with a whole line."""
     starts = [0, *accumulate(map(len, lines))]
     runs: list[tuple[int, int, list[Edit]]] = []
@@ -90,38 +100,27 @@ def _stretches(source: Source, lines: list[str]) -> list[Stretch]:
         else:
             runs.append((first - 1, last, [edit]))
     return [
-        Stretch(start, end, len(lines_of(_applied(source.text, edits, starts[start], starts[end]))))
+        _Stretch(start, end, len(_lines_of(_applied(source.text, edits, starts[start], starts[end]))))
         for start, end, edits in runs
     ]
 
 
-_MOST_COMPARED = 200
-
-
-class Stretch(NamedTuple):
-    """The old lines from ``start`` up to ``end`` became ``length`` new ones."""
-
-    start: int
-    end: int
-    length: int
-
-
-def lines_of(text: str) -> list[str]:
+def _lines_of(text: str) -> list[str]:
     """As git splits them."""
     return re.findall(r"[^\n]*\n|[^\n]+", text)
 
 
-def unified(old: list[str], new: list[str], stretches: Iterable[Stretch], name: str) -> Iterator[str]:
+def _unified(old: list[str], new: list[str], stretches: Iterable[_Stretch], name: str) -> Iterator[str]:
     yield from (f"--- {name}\n", f"+++ {name}\n")
-    for hunk in _Told(_opcodes(old, new, stretches)).get_grouped_opcodes():
+    for hunk in _Hunks(_opcodes(old, new, stretches)).get_grouped_opcodes():
         yield f"@@ -{_range(hunk[0][1], hunk[-1][2])} +{_range(hunk[0][3], hunk[-1][4])} @@\n"
         for tag, start, end, new_start, new_end in hunk:
             yield from ((" " if tag == "equal" else "-") + line for line in old[start:end])
             yield from ("+" + line for line in new[new_start:new_end] if tag != "equal")
 
 
-class _Told(SequenceMatcher[str]):
-    """Lends us difflib's grouping into hunks."""
+class _Hunks(SequenceMatcher[str]):
+    """Uses difflib only to group known changes into hunks."""
 
     def __init__(self, opcodes: Iterable[tuple[str, int, int, int, int]]) -> None:
         self._joined: list[Any] = []
@@ -135,7 +134,7 @@ class _Told(SequenceMatcher[str]):
         return self._joined
 
 
-def _opcodes(old: list[str], new: list[str], stretches: Iterable[Stretch]) -> Iterator[tuple[str, int, int, int, int]]:
+def _opcodes(old: list[str], new: list[str], stretches: Iterable[_Stretch]) -> Iterator[tuple[str, int, int, int, int]]:
     at = new_at = 0
     for start, end, length in stretches:
         new_start = new_at + start - at

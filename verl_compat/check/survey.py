@@ -10,8 +10,8 @@ import tokenize
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 
 from verl_compat.catalog import RELEASES
 from verl_compat.catalog.releases import read_ranges
@@ -24,11 +24,11 @@ from verl_compat.check.python.modules import modules_of
 from verl_compat.check.settings import Settings, SettingsFinder
 
 _READERS = {
-    "python": "python.reader",
-    "shell": "launch.shell_scripts",
-    "yaml": "launch.yaml_files",
-    "patch": "patches",
-    "tasks": "launch.task_files",
+    "python": "python.reader:check",
+    "shell": "launch.shell_scripts:check",
+    "yaml": "launch.yaml_files:check",
+    "patch": "other_files:check_patch",
+    "tasks": "other_files:check_task_file",
 }
 #: In a larger project, parsing files that cannot have findings only to report bad ones would double the time.
 _PARSED_WHOLE = 2**18
@@ -123,7 +123,7 @@ def _drop_old(source: Source, since: str) -> int:
 
 def _check(file: File, task: FileTask) -> Source:
     source = _source(file)
-    import_module(f"verl_compat.check.{_READERS[file.kind]}").check(source, task)
+    resolve_name(f"verl_compat.check.{_READERS[file.kind]}")(source, task)
     source.findings = [finding for finding in source.findings if task.wants(source, finding)]
     if source.findings and _is_generated(file.path, file.data):
         for finding in source.findings:

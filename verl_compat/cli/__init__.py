@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any
 
 import click
@@ -10,7 +10,15 @@ import click
 from verl_compat import __version__
 from verl_compat.errors import VerlCompatError
 
-_COMMANDS = ("doctor", "explain", "config", "check", "fix", "run", "wpi-driver")
+_COMMANDS = {
+    "doctor": "verl_compat.cli.doctor:command",
+    "explain": "verl_compat.cli.explain:command",
+    "config": "verl_compat.cli.config:command",
+    "check": "verl_compat.cli.check:check",
+    "fix": "verl_compat.cli.check:fix",
+    "run": "verl_compat.cli.run:command",
+    "wpi-driver": "verl_compat_adapters.wpi.command:command",
+}
 
 
 class _Refusal(click.ClickException):
@@ -24,9 +32,7 @@ class _LazyGroup(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
-            return None
-        return import_module(f"{__name__}.{cmd_name.replace('-', '_')}").command
+        return resolve_name(_COMMANDS[cmd_name]) if cmd_name in _COMMANDS else None
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

@@ -31,7 +31,7 @@ def command(arguments: tuple[str, ...], **options: Any) -> None:
     """Translate a YAML file or Hydra overrides to one release.
 
     The result goes to stdout: YAML if there is a FILE (- for stdin), and otherwise one shell-quoted override a
-    line. The report goes to stderr. The exit status is 1 if a setting's effect is lost.
+    line. The report goes to stderr. The exit status is 1 if a setting is dropped.
     """
     first, *rest = arguments
     if os.path.exists(first) or ("=" not in first and not first.startswith("~")):

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import copy
+import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +17,9 @@ from verl_compat.catalog import config_keys
 from verl_compat.catalog.maths import INSTALLED, SOURCE_KEY, SOURCE_VARIABLE
 from verl_compat.cluster import environment
 from verl_compat.config.conversions import EXTERNAL_MODULES
-from verl_compat.config.decisions import ASYNC_SECTIONS, MULTI_TURN, REF
-from verl_compat.config.dropped import changes_for_job
+from verl_compat.config.decisions import ASYNC_SECTIONS, MODEL, MULTI_TURN, REF
+from verl_compat.config.dropped import changes_for_job, is_unused_model
 from verl_compat.config.interpolation import has_reference, referent, resolve
-from verl_compat.config.job_files import misread_models, rows_name_their_loop
 from verl_compat.config.moves import home, homes, spellings
 from verl_compat.config.overrides import apply_overrides, parse_overrides
 from verl_compat.config.report import Change, Translation, announce_dropped
@@ -29,6 +30,14 @@ from verl_compat.config.tree import Flat, Opaque, is_index, leaves, lineage, nes
 from verl_compat.config.typos import report_typos
 from verl_compat.errors import ConfigError
 from verl_compat.installed.detection import detect
+
+#: Each model's path, with the section that overrides its config.json.
+_MODEL_PATHS = {
+    f"{MODEL}.path": f"{MODEL}.override_config",
+    "critic.model.path": "critic.model.override_config",
+    "reward_model.model.path": "",
+    "reward.reward_model.model_path": "",
+}
 
 
 def build(
@@ -102,44 +111,6 @@ def _complete(tree: dict[str, Any], state: TranslationState) -> Any:
     return to_omegaconf(tree, struct=True)
 
 
-def refuse_losses(config: Any) -> None:
-    """Raises ConfigError if the installed verl would ignore or misread a setting of a complete config."""
-    values = read_settings(config)
-    schema = schema_for(values, None, None)
-    state = run_translation(values, schema.release, schema)
-    problems = [
-        f"{change.message} `verl_compat.config.build` carries it over." if change.to else change.message
-        for change in changes_for_job(state)
-        if change.lost
-        or _holds_refused_value(state, change)
-        or (any(_was_missed(state, key) for key in change.to) and _must_refuse(state, change))
-    ]
-    problems += misread_models(state)
-    if problems:
-        raise ConfigError("\n".join(problems))
-
-
-def _holds_refused_value(state: TranslationState, change: Change) -> bool:
-    """`build` replaces such a value, but this config still has it."""
-    return change.kind == "invalid" and replace(change, lost=True) in state.changes
-
-
-def _must_refuse(state: TranslationState, change: Change) -> bool:
-    """False where the job does what the setting says, although the config lacks what `build` would add."""
-    if change.key.rpartition(".")[0].endswith(".model.lora"):
-        return False  # `run` and `Workers` carry these over themselves.
-    # Rows that cannot be read from here may have no agent_name, and then their tools would never be called.
-    return change.key != MULTI_TURN or not rows_name_their_loop(state)
-
-
-def _was_missed(state: TranslationState, key: str) -> bool:
-    before = TranslationState(state.given, None, state.target).value(key)
-    is_our_engine = before is None and state.value(key) in map(engine_module, CHECKPOINT_ENGINES)
-    if key.endswith("._target_") or key == EXTERNAL_MODULES or is_our_engine:
-        return False  # The program may import the engine by itself.
-    return bool(before != state.value(key))
-
-
 def _take_hydra_keys(values: Flat) -> str | None:
     """Drops what a primary config says to Hydra, and returns the verl config that it extends."""
     for key in [key for key in values if key.startswith("hydra.")]:
@@ -192,7 +163,7 @@ def _serve_both_workers(state: TranslationState) -> None:
     for option in ("strategy", "use_torch_compile"):
         # The legacy reference policy follows the actor in these, and its engine's section does not.
         key = f"{REF}.fsdp_config.{option}"
-        if key in target.defaults and key not in state.explicit and (key not in state.values or state.is_default(key)):
+        if key in target.defaults and key not in state.explicit and not state.is_chosen(key):
             state.values[key] = state.value(f"{REF}.{option}")
 
 
@@ -221,3 +192,81 @@ def _delete(tree: Any, key: str) -> None:
         tree.pop(name, None)
     elif isinstance(tree, list) and is_index(name):
         del tree[int(name) : int(name) + 1 or None]
+
+
+def refuse_losses(config: Any) -> None:
+    """Raises ConfigError if the installed verl would ignore or misread a setting of a complete config."""
+    values = read_settings(config)
+    schema = schema_for(values, None, None)
+    state = run_translation(values, schema.release, schema)
+    problems = [
+        f"{change.message} `verl_compat.config.build` translates it." if change.to else change.message
+        for change in changes_for_job(state)
+        if change.lost
+        or _holds_refused_value(state, change)
+        or (any(_was_missed(state, key) for key in change.to) and _must_refuse(state, change))
+    ]
+    problems += _misread_models(state)
+    if problems:
+        raise ConfigError("\n".join(problems))
+
+
+def _holds_refused_value(state: TranslationState, change: Change) -> bool:
+    """`build` replaces such a value, but this config still has it."""
+    return change.kind == "invalid" and replace(change, lost=True) in state.changes
+
+
+def _must_refuse(state: TranslationState, change: Change) -> bool:
+    """False where the job does what the setting says, although the config lacks what `build` would add."""
+    if change.key.rpartition(".")[0].endswith(".model.lora"):
+        return False  # `run` and `Workers` translate these themselves.
+    # Rows that cannot be read from here may have no agent_name, and then their tools would never be called.
+    return change.key != MULTI_TURN or not _rows_name_their_loop(state)
+
+
+def _was_missed(state: TranslationState, key: str) -> bool:
+    before = TranslationState(state.given, None, state.target).value(key)
+    is_our_engine = before is None and state.value(key) in map(engine_module, CHECKPOINT_ENGINES)
+    if key.endswith("._target_") or key == EXTERNAL_MODULES or is_our_engine:
+        return False  # The program may import the engine by itself.
+    return bool(before != state.value(key))
+
+
+def _rows_name_their_loop(state: TranslationState) -> bool:
+    """Whether the training rows have an `agent_name`. False if that cannot be seen from here."""
+    files = state.value("data.train_files")
+    if not files or state.value("data.custom_cls.path"):
+        return False
+    try:
+        from pyarrow.parquet import read_schema
+
+        paths = [
+            Path(file).expanduser().resolve(strict=True) for file in ([files] if isinstance(files, str) else files)
+        ]
+        return any("agent_name" in read_schema(path).names for path in paths)
+    except (ImportError, OSError, TypeError, ValueError):
+        return False  # a remote file, or another format
+
+
+def _misread_models(state: TranslationState) -> Iterator[str]:
+    """transformers 5 saves the rotary base only inside `rope_parameters`, which 4 does not look at."""
+    for key, overridden in _MODEL_PATHS.items():
+        folder = state.value(key)
+        if not isinstance(folder, str) or is_unused_model(state, key) or state.value(f"{overridden}.rope_theta"):
+            continue
+        file = Path(folder, "config.json").expanduser()
+        if _has_only_new_rope(file) and (version := metadata.version("transformers")).startswith("4."):
+            yield (
+                f"{key}: transformers 5 saved {file}, and transformers {version} ignores its rope_parameters. "
+                "The model would run with the default rope_theta. Copy rope_theta, and any scaling as "
+                "rope_scaling, out of rope_parameters in that file."
+            )
+
+
+def _has_only_new_rope(file: Path) -> bool:
+    try:
+        saved = json.loads(file.read_bytes())
+        parts = (saved, saved.get("text_config") or {})
+        return any(part.get("rope_parameters") and "rope_theta" not in part for part in parts)
+    except (OSError, ValueError, AttributeError):
+        return False  # a hub name, or a fault that loading the model reports

@@ -64,7 +64,7 @@ def _convert_correction(state: TranslationState) -> None:
 
 def _set(state: TranslationState, key: str, value: Any, because_of: str) -> None:
     """Writes ``key``, unless the user gave it another value under its new name."""
-    if state.values.get(key) not in (None, value) and (key in state.explicit or not state.is_default(key)):
+    if state.values.get(key) not in (None, value) and state.is_chosen(key):
         raise SettingError(
             state.origin(because_of),
             f"{state.origin(because_of)} asks for {key}={value!r}, but {key}={state.values[key]!r} is set too. "
@@ -171,7 +171,7 @@ def _rejection_sampling_back(state: TranslationState) -> None:
     elif isinstance(level, str) and level not in REJECTION_LEVELS:
         for key in (RS, RS_UPPER):
             if key in state.values:
-                text = f"is lost: verl {release} cannot reject by {level}. It takes {', '.join(REJECTION_LEVELS)}."
+                text = f"is dropped: verl {release} cannot reject by {level}. It takes {', '.join(REJECTION_LEVELS)}."
                 state.report(key, "invalid", text, lost=True)
                 state.drop(key)
         return

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from verl_compat.catalog import maths
 from verl_compat.catalog.releases import previous
+from verl_compat.config.tree import lineage
 
 A = "actor_rollout_ref"
 ACTOR, REF, ROLLOUT, MODEL = f"{A}.actor", f"{A}.ref", f"{A}.rollout", f"{A}.model"
@@ -34,7 +35,7 @@ class Spelling(NamedTuple):
     key: str
     #: Where verl reads the setting under this name.
     live: str = ""
-    #: Other code reads the name too, so it stays when the value is carried to another.
+    #: Other code reads the name too, so it stays when the value is copied to another.
     stays: bool = False
     #: Values that mean "not set", beyond the catalogued defaults.
     unset: tuple[Any, ...] = ()
@@ -200,7 +201,7 @@ def _other_spellings() -> Iterator[tuple[Spelling, ...]]:
     # From the fully async recipe of 0.6.1 and 0.7.0, which no wheel holds.
     for name in ("test_freq", "total_epochs"):
         yield Spelling(f"trainer.{name}"), Spelling(f"rollout.{name}", "0.6.1-0.7.0")
-    # Names from before 0.4.1, which projects' copies of the config still carry.
+    # Names from before 0.4.1, which projects' copies of the config still have.
     yield Spelling(f"{ROLLOUT}.multi_turn.max_assistant_turns"), Spelling(f"{ROLLOUT}.multi_turn.max_turns", NEVER)
     yield (
         Spelling("trainer.log_val_generations"),
@@ -321,11 +322,11 @@ LIKE = maths.KEY
 OWN_SECTION = LIKE.partition(".")[0]
 #: Only `verl_compat.run` reads these, and the keys under them.
 OUR_KEYS = ("async_training.trainer_name", "ray_pg_extra_resources", OWN_SECTION)
-#: `verl_compat.run` carries it out on every release. Of verl's own trainers, only the v1 trainer does.
+#: `verl_compat.run` reads it on every release. Of verl's own trainers, only the v1 trainer does.
 FILTER_GROUPS = "algorithm.filter_groups.enable"
 V1_TRAINER = "0.9.0-"
 
-#: What `explain` says of the keys that `features.py` and `verl_compat.run` carry out.
+#: What `explain` says of the keys that `features.py` and `verl_compat.run` give their effect.
 NOTES = {
     MULTI_TURN: f"Up to 0.6.1 the synchronous SGLang rollout calls the tools. Others need {AGENT_LOOP}=tool_agent.",
     TRUNCATION: "verl's agent loops do not use it. Up to 0.7.1 an overlong prompt crashes; from 0.8.0 it is cut on "
@@ -524,3 +525,7 @@ RISKY_DEFAULTS = {
     "reward_model.model.path": NEVER,
     "reward_model.model_path": NEVER,
 }
+
+
+def is_always_read(key: str) -> bool:
+    return any(name in ALWAYS_READ for name in lineage(key))

@@ -105,13 +105,13 @@ def _is_off(
 
 def changes_for_job(state: TranslationState) -> list[Change]:
     """For all the settings of a job that verl_compat starts."""
-    return _sift(state, is_ours=True, is_whole_job=True)
+    return _select(state, is_ours=True, is_whole_job=True)
 
 
 def changes_for_settings(state: TranslationState) -> list[Change]:
     """For settings that may go to plain verl, unless they or `verl-compat run` say that the job is ours."""
     is_ours = any((state.values.get(LIKE), state.values.get(SOURCE_KEY), os.environ.get(SOURCE_VARIABLE)))
-    changes = _sift(state, is_ours=is_ours, is_whole_job=False)
+    changes = _select(state, is_ours=is_ours, is_whole_job=False)
     source, target = state.source.release if state.source else None, state.target.release
     if source and not is_ours and maths_of_source(source).name != target:
         text = f"verl {target} by itself computes other numbers than {source} from the same samples. To keep those "
@@ -120,13 +120,13 @@ def changes_for_settings(state: TranslationState) -> list[Change]:
     return changes
 
 
-def _sift(state: TranslationState, *, is_ours: bool, is_whole_job: bool) -> list[Change]:
+def _select(state: TranslationState, *, is_ours: bool, is_whole_job: bool) -> list[Change]:
     has_our_maths = is_ours and state.value(LIKE) != INSTALLED
-    carried_out = (*BY_OUR_JOBS * is_ours, *BY_MATHS * has_our_maths)
+    kept_by_us = (*BY_OUR_JOBS * is_ours, *BY_MATHS * has_our_maths)
     return [
         replace(change, lost=False) if change.lost and _is_harmless(state, change, is_whole_job) else change
         for change in state.changes
-        if (change.key, change.kind) not in carried_out
+        if (change.key, change.kind) not in kept_by_us
         and not is_switched_off(state, change.key, is_whole_job=is_whole_job)
     ]
 

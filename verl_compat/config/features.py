@@ -30,6 +30,16 @@ if TYPE_CHECKING:
 
 _PENALTY = f"{REWARD_KWARGS}.overlong_buffer_cfg"
 _MODE, _ENGINE = f"{ROLLOUT}.mode", f"{ROLLOUT}.name"
+# Megatron's fused layers, as Hugging Face's models name their parts.
+_LAYERS = {
+    "linear_qkv": ["q_proj", "k_proj", "v_proj"],
+    "linear_proj": ["o_proj"],
+    "linear_fc1": ["gate_proj", "up_proj"],
+    "linear_fc2": ["down_proj"],
+}
+# Keys under `lora` that FSDP has nothing for, with the values at which they change nothing.
+_MEGATRON_ONLY = {"type": "lora", "dropout": 0, "adapter_path": None, "exclude_modules": []}
+_DEFAULT_ALPHA = {"lora_alpha": 16, "alpha": 32}
 
 
 def keep_features(state: TranslationState) -> None:
@@ -43,22 +53,18 @@ def keep_features(state: TranslationState) -> None:
     _check_chunked_prefill(state)
 
 
-def _is_meant(state: TranslationState, key: str) -> bool:
-    return key in state.values and (key in state.explicit or not state.is_default(key))
-
-
 def _keep_tools(state: TranslationState) -> None:
     """With agent loops, a row that has no `agent_name` gets one turn, whatever `multi_turn` says."""
     target = state.target
     has_tools = any(state.values.get(f"{ROLLOUT}.multi_turn.{name}") for name in TOOL_FILES)
     if not (has_tools and state.value(MULTI_TURN) is True and target.meets("0.6.0-")):
         return
-    needed: dict[str, object] = {} if _is_meant(state, AGENT_LOOP) else {AGENT_LOOP: "tool_agent"}
+    needed: dict[str, object] = {} if state.is_chosen(AGENT_LOOP) else {AGENT_LOOP: "tool_agent"}
     text = f"calls no tools by itself in verl {target.release}"
     if not target.meets("async"):
         if state.value(_ENGINE) != "vllm":
             return  # SGLang's synchronous rollout calls them.
-        if _is_meant(state, _MODE):
+        if state.is_chosen(_MODE):
             state.report(MULTI_TURN, "inert", f"{text}, with vLLM's sync mode. Set {_MODE}=async.", lost=True)
             return
         needed |= {_MODE: "async", "data.return_raw_chat": True}
@@ -131,7 +137,7 @@ def _keep_lora(state: TranslationState, model: str) -> None:
     try:
         to_fsdp_keys(node, model)
     except ConfigError as error:
-        state.report(f"{section}rank", "invalid", f"cannot be carried over to FSDP. {error}", lost=True)
+        state.report(f"{section}rank", "invalid", f"cannot be translated for FSDP. {error}", lost=True)
         return
     converted = OmegaConf.to_container(node)
     assert isinstance(converted, dict)
@@ -147,19 +153,19 @@ def _keep_lora(state: TranslationState, model: str) -> None:
 def _check_truncation(state: TranslationState) -> None:
     """An agent loop tokenizes the row's messages again, and does not see what the dataset cut."""
     target = state.target
-    if not (_is_meant(state, TRUNCATION) and target.meets("async")):
+    if not (state.is_chosen(TRUNCATION) and target.meets("async")):
         return
     # A dataset of the project's own may well use it, and after the filter no prompt is too long.
     if state.value("data.custom_cls.path") or state.value("data.filter_overlong_prompts") is not False:
         return
-    same, fate = ("left", "is cut on the left") if target.meets("0.8.0-") else ("error", "crashes the agent loop")
+    same, outcome = ("left", "is cut on the left") if target.meets("0.8.0-") else ("error", "crashes the agent loop")
     if state.is_readable(TRUNCATION) and state.value(TRUNCATION) != same:
-        text = f"has no effect in verl {target.release}, where an overlong prompt {fate}."
+        text = f"has no effect in verl {target.release}, where an overlong prompt {outcome}."
         state.report(TRUNCATION, "inert", f"{text} Set data.filter_overlong_prompts=True.", lost=True)
 
 
 def _check_chunked_prefill(state: TranslationState) -> None:
-    """verl leaves a false flag off vLLM's command line. That is no loss, since the samples are the same."""
+    """verl leaves a false flag off vLLM's command line. The setting does not count as dropped, since the samples are the same."""
     flag = f"{ROLLOUT}.engine_kwargs.vllm.no_enable_chunked_prefill"
     is_off = CHUNKED_PREFILL in state.values and state.value(CHUNKED_PREFILL) is False
     if is_off and state.target.meets("async -0.9.0") and state.value(_ENGINE) == "vllm" and flag not in state.values:
@@ -169,19 +175,8 @@ def _check_chunked_prefill(state: TranslationState) -> None:
         state.report(CHUNKED_PREFILL, "inert", text)
 
 
-# Megatron's fused layers, as Hugging Face's models name their parts.
-_LAYERS = {
-    "linear_qkv": ["q_proj", "k_proj", "v_proj"],
-    "linear_proj": ["o_proj"],
-    "linear_fc1": ["gate_proj", "up_proj"],
-    "linear_fc2": ["down_proj"],
-}
-# Keys under `lora` that FSDP has nothing for, with the values at which they change nothing.
-_MEGATRON_ONLY = {"type": "lora", "dropout": 0, "adapter_path": None, "exclude_modules": []}
-_DEFAULT_ALPHA = {"lora_alpha": 16, "alpha": 32}
-
-
 def to_fsdp_keys(model: DictConfig, name: str) -> None:
+    """Sets FSDP's LoRA keys of the section ``name`` from Megatron's. Raises ConfigError if FSDP cannot do the same."""
     nested = model.lora
     if model.lora_rank:
         raise ConfigError(f"{name}.lora.rank is {nested.rank} and {name}.lora_rank is {model.lora_rank}. Set only one.")

@@ -11,7 +11,6 @@ from verl_compat.config.composition import VerlFolder, compose
 from verl_compat.config.moves import home, spellings
 from verl_compat.config.removals import gone_decision
 from verl_compat.config.schema import Schema
-from verl_compat.config.tree import lineage
 
 _CURATED = {name.key for row in decisions.SPELLINGS for name in row} | {*decisions.CONVERTED, *decisions.NOTES}
 
@@ -39,7 +38,7 @@ def other_configs_with(key: str) -> list[str]:
 
 
 def keys_without_decision() -> list[str]:
-    """The keys that a release dropped, and whose fate `decisions.py` does not tell."""
+    """The keys that a release dropped, and of which `decisions.py` says nothing."""
     missing = set()
     for old, new in pairwise(KNOWN_RELEASES):
         for variant in config_keys.VARIANTS:
@@ -52,7 +51,7 @@ def keys_without_decision() -> list[str]:
 
 
 def _has_decision(key: str) -> bool:
-    is_kept = key.endswith("._target_") or any(name in decisions.ALWAYS_READ for name in lineage(key))
+    is_kept = key.endswith("._target_") or decisions.is_always_read(key)
     return is_kept or key in decisions.CONVERTED or gone_decision(key) is not None
 
 
@@ -85,7 +84,7 @@ def _decisions(key: str) -> Iterator[str]:
         yield decisions.NOTES[key]
     if gone := gone_decision(key):
         yield f"Where it is missing: {gone.advice}"
-    if any(name in decisions.ALWAYS_READ for name in lineage(key)):
+    if decisions.is_always_read(key):
         yield "Where the YAML lacks it, it can be added with a plus."
     for unread in decisions.UNREAD:
         if unread.key == key:

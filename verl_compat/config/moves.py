@@ -146,7 +146,7 @@ def _repeats_default(state: TranslationState, name: Spelling) -> bool:
 def _follows_a_choice(state: TranslationState, name: Spelling, live: list[Spelling]) -> bool:
     """Whether its value is the default only by way of another setting, which the name that is read does not follow."""
     value, target = state.values[name.key], state.target
-    refers = any(has_reference(default) for _, _, default in config_keys.rows(name.key))
+    refers = any(map(has_reference, config_keys.all_defaults(name.key)))
     is_derived = refers and value != target.default(name.key)
     unset = [other for other in live if other.key in target.defaults and other.key not in state.values]
     is_unread = unset == live and all(state.value(other.key) != value for other in live)
@@ -176,12 +176,8 @@ def _coexist(one: Spelling, other: Spelling) -> bool:
 
 def _is_placeholder(key: str, value: Any) -> bool:
     """Whether ``value`` is the null of a name that has another, where null is not a value."""
-    others = (name.key for name in spellings(key) if name.key != key)
-    return (
-        value is None
-        and any(default is None for _, _, default in config_keys.rows(key))
-        and all(default is not None for other in others for _, _, default in config_keys.rows(other))
-    )
+    nullable = {name.key for name in spellings(key) if None in config_keys.all_defaults(name.key)}
+    return value is None and nullable == {key}
 
 
 def _reworded(state: TranslationState, old: Spelling, new: Spelling) -> Any:

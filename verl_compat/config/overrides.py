@@ -173,7 +173,7 @@ def _write(parsed: list[Override], state: TranslationState) -> list[str]:
 
 def _line(state: TranslationState, key: str, value: Any, override: Override, deleted: set[str]) -> str:
     same = override.key in override.values and repr(override.values[override.key]) == repr(value)
-    text = override.text.partition("=")[2] if same else _spell(value)
+    text = override.text.partition("=")[2] if same else spelled(value)
     is_bare_deletion = override.prefix == "~" and not text
     return _prefix(state, key, override, deleted) + (key if is_bare_deletion else f"{key}={text}")
 
@@ -195,16 +195,12 @@ def _prefix(state: TranslationState, key: str, override: Override, deleted: set[
 
 def spelled(value: Any) -> str:
     """A value as it is written in an override."""
-    return _spell(value)
-
-
-def _spell(value: Any) -> str:
     from hydra.core.override_parser.types import Quote, QuotedString
 
     if isinstance(value, str):
         return value if _BARE.fullmatch(value) else QuotedString(value, Quote.single).with_quotes()
     if isinstance(value, list):
-        return f"[{','.join(map(_spell, value))}]"
+        return f"[{','.join(map(spelled, value))}]"
     if isinstance(value, dict):
-        return "{" + ",".join(f"{name}:{_spell(item)}" for name, item in value.items()) + "}"
+        return "{" + ",".join(f"{name}:{spelled(item)}" for name, item in value.items()) + "}"
     return "null" if value is None else repr(value)

@@ -6,7 +6,7 @@ from typing import Any
 
 from verl_compat.catalog import config_keys, span
 from verl_compat.catalog.config_keys import releases_with
-from verl_compat.config.decisions import ACTOR, ALWAYS_READ, ASYNC_SECTIONS, CONVERTED, GONE, Gone
+from verl_compat.config.decisions import ACTOR, ASYNC_SECTIONS, CONVERTED, GONE, Gone, is_always_read
 from verl_compat.config.moves import home
 from verl_compat.config.schema import Schema, backend_of
 from verl_compat.config.state import TranslationState
@@ -60,7 +60,7 @@ def _has_place(state: TranslationState, key: str) -> bool:
     is_stale = bool(releases_with(state.origin(key))) and target.release not in releases_with(key)
     if is_stale and state.values[key] is None and key not in state.explicit:
         return False  # Code that reads an optional key would take the null for its value.
-    if key.startswith("checkpoint_engine.") or any(name in ALWAYS_READ for name in lineage(key)):
+    if key.startswith("checkpoint_engine.") or is_always_read(key):
         return True
     if key.startswith(ASYNC_SECTIONS) and not gone_decision(key):
         # Our own separate mode reads these sections on releases that have no fully async config.

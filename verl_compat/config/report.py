@@ -30,7 +30,7 @@ class Change:
     key: str
     kind: Kind
     message: str
-    #: The setting's effect could not be carried over.
+    #: The setting is dropped: the target cannot give it its effect.
     lost: bool = False
     #: The keys that hold the value now, if they are others.
     to: tuple[str, ...] = ()

@@ -17,7 +17,7 @@ from verl_compat.config.tree import lineage
 @cache
 def _is_plain_dict(section: str) -> bool:
     """Whether some release has it as `{}`. It takes any key also where the YAML has come to list a few."""
-    defaults = [default for _, _, default in config_keys.rows(section)]
+    defaults = config_keys.all_defaults(section)
     shared = filter(None, (referent(default, section) for default in defaults))
     return {} in defaults or any(map(_is_plain_dict, shared))
 

@@ -87,6 +87,10 @@ class TranslationState:
             return written.deletes
         return written in self._defaults_of(origin, any_release=has_reference(written))
 
+    def is_chosen(self, key: str) -> bool:
+        """Whether the user set ``key`` on purpose, and did not only copy its default."""
+        return key in self.values and (key in self.explicit or not self.is_default(key))
+
     def _defaults_of(self, key: str, any_release: bool) -> Iterator[Any]:
         rows = list(config_keys.rows(key))
         # What the fully async configs set in the common keys is a choice, such as bypass_mode, and no default.

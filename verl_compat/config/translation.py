@@ -133,10 +133,10 @@ def run_translation(
     defaults_of = defaults_of or source
     if pin_defaults and defaults_of is None:
         raise ConfigError("Pinning defaults needs the source release, whose defaults they are.")
-    opened = open_sections(values)
+    opened = _open_sections(values)
     check_types(values)
     written_for, with_defaults = (
-        None if release is None else replace(target, release=parse_source(release), composed=None)
+        None if release is None else replace(target, release=_parse_source(release), composed=None)
         for release in (source, defaults_of)
     )
     state = TranslationState(values, written_for, target, frozenset(explicit))
@@ -145,15 +145,15 @@ def run_translation(
     convert_settings(state)
     move_settings(state)
     keep_features(state)
-    check_own_section(state)
+    _check_own_section(state)
     remove_settings(state)
     load_checkpoint_engine(state)
     follow_references(state)
     check_values(state)
-    compare_defaults(state, with_defaults, pin_defaults)
+    _compare_defaults(state, with_defaults, pin_defaults)
     restore_class_names(state, class_names)
-    close_sections(state, opened)
-    sweep_once(state)
+    _close_sections(state, opened)
+    _sweep_once(state)
     place = {key: index for index, key in enumerate(state.given)}
     state.values = dict(sorted(state.values.items(), key=lambda item: place.get(state.origin(item[0]), len(place))))
     true = [c for c in state.changes if not any((c.key, key) in state.retracted for key in c.to)]
@@ -162,14 +162,14 @@ def run_translation(
     return state
 
 
-def parse_source(text: object) -> str:
+def _parse_source(text: object) -> str:
     """Like `parse_release`, and 0.4.1 stands in for 0.4.0, whose few own keys have decisions."""
     return "0.4.1" if str(text).removeprefix("v") in ("0.4", "0.4.0") else parse_release(text)
 
 
 def _parse_written_for(value: object) -> str:
     try:
-        return INSTALLED if value == INSTALLED else parse_source(value)
+        return INSTALLED if value == INSTALLED else _parse_source(value)
     except ConfigError as error:
         raise ConfigError(f"{SOURCE_KEY}: {error}") from None
 
@@ -177,7 +177,7 @@ def _parse_written_for(value: object) -> str:
 _PARSERS = {LIKE: parse_like, SOURCE_KEY: _parse_written_for}
 
 
-def check_own_section(state: TranslationState) -> None:
+def _check_own_section(state: TranslationState) -> None:
     for key in [key for key in state.values if key.partition(".")[0] == OWN_SECTION and SETTLED not in lineage(key)]:
         value = state.value(key)
         if key == OWN_SECTION:
@@ -199,7 +199,7 @@ def check_own_section(state: TranslationState) -> None:
                 state.values[key] = release
 
 
-def open_sections(values: Flat) -> dict[str, Flat]:
+def _open_sections(values: Flat) -> dict[str, Flat]:
     """Turns ``optim: ${mine}`` into a reference for each key of ``mine``, so that keys can move in and out."""
     opened: dict[str, Flat] = {}
     for section in [key for key in values if key in config_keys.sections()]:
@@ -213,7 +213,7 @@ def open_sections(values: Flat) -> dict[str, Flat]:
     return opened
 
 
-def close_sections(state: TranslationState, opened: dict[str, Flat]) -> None:
+def _close_sections(state: TranslationState, opened: dict[str, Flat]) -> None:
     """Puts back each reference whose section came through unchanged, and keeps the others from being overwritten."""
     for section, before in opened.items():
         now = {key: value for key, value in state.values.items() if key.startswith(f"{section}.")}
@@ -231,7 +231,7 @@ def close_sections(state: TranslationState, opened: dict[str, Flat]) -> None:
             del state.values[key]
 
 
-def sweep_once(state: TranslationState) -> None:
+def _sweep_once(state: TranslationState) -> None:
     """Hydra runs the product of all sweeps, so the copies of one refer to the first."""
     first: dict[str, str] = {}
     for key, value in state.values.items():
@@ -240,7 +240,7 @@ def sweep_once(state: TranslationState) -> None:
             state.values[key] = f"${{{first[state.origin(key)]}}}"
 
 
-def compare_defaults(state: TranslationState, source: Schema | None, pin: bool | None) -> None:
+def _compare_defaults(state: TranslationState, source: Schema | None, pin: bool | None) -> None:
     """With None for ``pin``, it pins all but the `RISKY_DEFAULTS`."""
     target = state.target
     if source is None or source.release == target.release:

@@ -15,6 +15,8 @@ MAX_DEPTH = 32
 MAX_VALUES = 100_000
 
 Flat = dict[str, Any]
+# Stands in for a dot that is part of a name, as in an environment variable or a metric.
+_DOT = "\N{ONE DOT LEADER}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,10 +29,6 @@ class Opaque:
 
     def __repr__(self) -> str:
         return "(deleted)" if self.deletes else self.text
-
-
-# Stands in for a dot that is part of a name, as in an environment variable or a metric.
-_DOT = "\N{ONE DOT LEADER}"
 
 
 def lineage(key: str) -> Iterator[str]:
@@ -112,7 +110,7 @@ def _place(node: dict[str, Any] | list[Any], name: str, key: str) -> Any:
 def _is_empty_section(key: str, value: object) -> bool:
     if value is not None and value != {}:
         return False
-    defaults = [default for _, _, default in config_keys.rows(key)]
+    defaults = config_keys.all_defaults(key)
     if value in defaults:
         return False
     return key in config_keys.sections() or (value is None and {} in defaults)

@@ -6,11 +6,10 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 from verl_compat.catalog import config_keys
-from verl_compat.config.decisions import ALWAYS_READ, ASYNC_SECTIONS, LIKE, OWN_SECTION
+from verl_compat.config.decisions import ALWAYS_READ, ASYNC_SECTIONS, LIKE, OWN_SECTION, is_always_read
 from verl_compat.config.report import Change
 from verl_compat.config.schema import Schema
 from verl_compat.config.state import TranslationState
-from verl_compat.config.tree import lineage
 
 _LIKENESS = 0.75  # save_frequency is 0.78 like save_freq
 _LONGEST_KEY = 200  # the search is quadratic in this
@@ -60,7 +59,7 @@ def report_typos(state: TranslationState, added: set[str]) -> None:
         if not (target.is_free_form(key) or target.field(key) or key.startswith(ASYNC_SECTIONS))
         if key not in ALWAYS_READ and key.partition(".")[0] != OWN_SECTION
     ]
-    added_later = (key for key in config_keys.all_keys() if any(name in ALWAYS_READ for name in lineage(key)))
+    added_later = (key for key in config_keys.all_keys() if is_always_read(key))
     known = [*target.defaults, *added_later, LIKE] if unknown else []
     for key in unknown[:_MOST_SEARCHES]:
         near = near_key(key, known)

@@ -27,7 +27,7 @@ def check_types(values: Flat) -> None:
     for key, value in values.items():
         if value is None or isinstance(value, Opaque) or value == "???" or "$" in str(value)[:1000]:
             continue
-        types = {type(default) for _, _, default in config_keys.rows(key)} - {type(None)}
+        types = set(map(type, config_keys.all_defaults(key))) - {type(None)}
         if not types and key in config_keys.sections() and key not in config_keys.all_keys() and value != {}:
             raise SettingError(key, f"{key} is a section of settings, so it cannot be {value!r}.")
         if key.rpartition(".")[2] in LOOSELY_TYPED or not types:
@@ -40,7 +40,7 @@ def check_types(values: Flat) -> None:
             raise SettingError(key, f"{key} must be a mapping, not {value!r}.")
     for key in values:
         parent = key.rpartition(".")[0]
-        types = {type(default) for _, _, default in config_keys.rows(parent)}
+        types = set(map(type, config_keys.all_defaults(parent)))
         if types and types <= {bool, int, float} and parent not in config_keys.sections():
             raise SettingError(parent, f"{parent} must be a single value, not a mapping.")
 

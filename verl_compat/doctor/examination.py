@@ -10,11 +10,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 
-from verl_compat.catalog import neighbours as catalog_neighbours
+from verl_compat.catalog import neighbours
 from verl_compat.catalog.releases import RELEASES, pins_file, span
 from verl_compat.catalog.source import SourceTree
-from verl_compat.doctor.fit import Fault, Fit
-from verl_compat.doctor.installed import version_of
+from verl_compat.doctor.fit import Fault, Fit, version_of
 from verl_compat.doctor.needs import KEY_MODULES, Trial, needs_of, try_imports
 from verl_compat.errors import UnavailableError
 from verl_compat.installed.detection import Installation, detect
@@ -57,7 +56,7 @@ def examine() -> Report:
     tree = SourceTree(verl.path.parent)
     modules = [module for module in KEY_MODULES if tree.has_module(module)]
     trial = try_imports(["pyarrow", *modules])
-    engines = [name for name in catalog_neighbours.NEIGHBOURS if version_of(name)]
+    engines = [name for name in neighbours.NEIGHBOURS if version_of(name)]
     fit = Fit(str(verl.version), verl.release, needs_of(tree, engines), pyarrow_imports=not trial.errors["pyarrow"])
     faults = fit.faults()
     errors = {module: trial.errors[module] for module in modules}
@@ -70,9 +69,9 @@ def examine() -> Report:
 def examine_move(target: str) -> Report:
     """What else must change for ``target`` to work here. It imports nothing, and needs no verl."""
     pins_file(target)  # refuses a release that one can only migrate from
-    fit = Fit(target, target, catalog_neighbours.needs(target), is_planned=True)
+    fit = Fit(target, target, neighbours.needs(target), is_planned=True)
     report = Report(faults=fit.faults(), notes=list(fit.notes()), target=target)
-    python, wanted = platform.python_version().rstrip("+"), catalog_neighbours.python(target)
+    python, wanted = platform.python_version().rstrip("+"), neighbours.python(target)
     if wanted and not wanted.specifier.contains(python, prereleases=True):
         problem = f"Python is {python}, and verl {target} requires {wanted}. Make a new environment first."
         report.faults.insert(0, Fault(problem, []))
@@ -85,7 +84,7 @@ def examine_move(target: str) -> Report:
 
 
 def _neighbours() -> dict[str, str]:
-    return {name: str(version) for name in catalog_neighbours.NEIGHBOURS if (version := version_of(name))}
+    return {name: str(version) for name in neighbours.NEIGHBOURS if (version := version_of(name))}
 
 
 def _known_good(release: str) -> list[str]:

@@ -1,18 +1,28 @@
-"""How the installed packages fit one verl: which break it, and which are only outside what it declares."""
+"""How the installed packages fit one verl: which break it, and which are only outside what it declares.
+
+It imports none of them, since an engine's import may need a GPU.
+"""
 
 from __future__ import annotations
 
+import ast
+import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import metadata
+from importlib.machinery import all_suffixes
 from importlib.util import find_spec
+from pathlib import Path
 
-from packaging.requirements import Requirement
+from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion, Version
 
 from verl_compat.catalog import neighbours
 from verl_compat.catalog.neighbours import CORE, NEIGHBOURS, Break, Need
-from verl_compat.doctor.installed import is_outside, lacks, requirements_of, version_of
+from verl_compat.catalog.source import parse
 
 _PIP_NAMES = {
     "PIL": "pillow",
@@ -27,6 +37,7 @@ _OLD_PYARROW = "pyarrow<23"
 _FOLLOWERS = ["datasets", "peft"]
 _FOLLOWED = ("numpy", "pyarrow", "transformers")
 _ENGINES = ("vllm", "sglang", "megatron-core")
+_MAKES_NAMES = re.compile(rb"^def __getattr__\b|\bimport \*|sys\.modules\[|globals\(\)|__path__", re.MULTILINE)
 
 
 @dataclass
@@ -146,3 +157,63 @@ def _overlap(first: SpecifierSet, second: SpecifierSet) -> bool:
     named = [clause.version.removesuffix(".*") for clause in both if clause.operator != "==="]
     tried = ["0", *named, *(f"{version}.0.0.1" for version in named if version.replace(".", "").isdecimal())]
     return any(both.contains(version, prereleases=True) for version in tried)
+
+
+def version_of(package: str) -> Version | None:
+    """None if it is not installed, or if its metadata is damaged."""
+    try:
+        return Version(metadata.version(package) or "")
+    except (metadata.PackageNotFoundError, InvalidVersion, KeyError):
+        return None
+
+
+def is_outside(bound: Requirement) -> bool:
+    """Whether the package is installed at a version outside ``bound``. A nightly counts as its release."""
+    version = version_of(bound.name)
+    return version is not None and not bound.specifier.contains(version.base_version)
+
+
+def requirements_of(package: str) -> Iterator[Requirement]:
+    """What an installed package always asks for on this machine."""
+    for text in metadata.requires(package) or ():
+        with suppress(InvalidRequirement):
+            needed = Requirement(text)
+            if needed.marker is None or needed.marker.evaluate({"extra": ""}):
+                yield needed
+
+
+def lacks(dotted: str) -> bool:
+    """Whether an import of this module or name certainly fails, although its package is there."""
+    top, *parts = dotted.split(".")
+    spec = find_spec(top)
+    folders = [Path(folder) for folder in (spec.submodule_search_locations or ())] if spec else []
+    files = [folder / "__init__.py" for folder in folders]
+    for part in parts:
+        inside = [folder / part for folder in folders if (folder / part).is_dir()]
+        modules = [file for folder in folders for end in all_suffixes() if (file := folder / (part + end)).is_file()]
+        if not inside and not modules:
+            return bool(files) and not any(_may_give(file, part) for file in files if file.is_file())
+        folders, files = inside, modules or [folder / "__init__.py" for folder in inside]
+    return False
+
+
+def _may_give(file: Path, name: str) -> bool:
+    try:
+        data = file.read_bytes()
+        if file.suffix != ".py" or _MAKES_NAMES.search(data):
+            return True
+        return name.encode() in data and name in _bound(parse(data))
+    except (OSError, SyntaxError, ValueError):
+        return True
+
+
+def _bound(scope: ast.AST) -> Iterator[str]:
+    for node in ast.iter_child_nodes(scope):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.alias):
+            yield node.asname or node.name.partition(".")[0]
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif not isinstance(node, ast.expr) or isinstance(node, ast.Tuple):
+            yield from _bound(node)

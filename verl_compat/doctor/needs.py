@@ -39,6 +39,14 @@ _ENGINE_MODULES = {
     ),
     "megatron-core": ("verl.workers.megatron_workers", "verl.workers.engine.megatron"),
 }
+_SECONDS = 600  # a cold import over a network file system takes minutes
+
+
+class Trial(NamedTuple):
+    #: For each module, None if it imported, or else why not.
+    errors: dict[str, str | None]
+    #: None if torch did not import.
+    gpus: int | None
 
 
 def needs_of(tree: SourceTree, engines: Iterable[str] = _ENGINE_MODULES) -> list[Need]:
@@ -99,16 +107,6 @@ def _imported(node: ast.stmt, module: str, file: Path) -> Iterator[tuple[str, st
         source = resolve_name("." * node.level + (node.module or ""), package)
         yield "", source
         yield from ((a.asname or a.name, f"{source}.{a.name}") for a in node.names if a.name != "*")
-
-
-_SECONDS = 600  # a cold import over a network file system takes minutes
-
-
-class Trial(NamedTuple):
-    #: For each module, None if it imported, or else why not.
-    errors: dict[str, str | None]
-    #: None if torch did not import.
-    gpus: int | None
 
 
 def try_imports(modules: list[str]) -> Trial:

@@ -32,6 +32,7 @@ from verl_compat.errors import ConfigError
 #: Hydra reads it from the current folder, so it works only in a checkout of verl.
 CHECKOUT_PATH = re.compile(r"file://(?:\.\.?/)*(verl(?:/\w+)+)/?")
 _CHOICE = re.compile(r"\s*[+~]?([\w/-]+)(@[\w.]*)?(=(?!\{)|$)")
+_HAS_DEFAULTS = re.compile(rb"^(?:\xef\xbb\xbf)?defaults:(?:[^\n]*\[|(?:\s|#[^\n]*\n)*-)", re.MULTILINE)
 
 
 class Program(NamedTuple):
@@ -171,20 +172,6 @@ def configs_of(project: Project) -> Configs:
     return Configs()
 
 
-def _text_of(file: Path) -> str:
-    try:
-        return read_text(file)
-    except UnreadableError:
-        return ""
-
-
-def _shown(text: str) -> str:
-    return re.sub(f"[{UNSEEN}{PASSED}]+", "$...", text)
-
-
-_HAS_DEFAULTS = re.compile(rb"^(?:\xef\xbb\xbf)?defaults:(?:[^\n]*\[|(?:\s|#[^\n]*\n)*-)", re.MULTILINE)
-
-
 class Placement(NamedTuple):
     #: None if the file's own header decides.
     package: str | None
@@ -198,6 +185,8 @@ def placements_of(project: Project) -> Placements:
 
 
 class Placements:
+    """Where Hydra puts each YAML file of the project, found from the primary configs that take it in."""
+
     def __init__(self, configs: Configs, files: Mapping[Path, bytes], programs: Iterable[Path]) -> None:
         self._configs = configs
         self._files = files
@@ -244,3 +233,14 @@ class Placements:
                         is_alike = file.values[PACKAGE] is None and b"@package" not in self._files[other]
                         self.of.setdefault(other, []).append(Placement(package if is_alike else None, composition))
             break
+
+
+def _text_of(file: Path) -> str:
+    try:
+        return read_text(file)
+    except UnreadableError:
+        return ""
+
+
+def _shown(text: str) -> str:
+    return re.sub(f"[{UNSEEN}{PASSED}]+", "$...", text)

@@ -8,17 +8,18 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from verl_compat.catalog import config_files, config_keys, history
+from verl_compat.catalog import KNOWN_RELEASES, config_files, config_keys, history, span
 from verl_compat.catalog.releases import in_order, read_ranges
 from verl_compat.check import absence
 from verl_compat.check.findings import Releases, Source
-from verl_compat.check.launch import keys, other_configs
+from verl_compat.check.launch import keys
 from verl_compat.check.launch.configs import Program, configs_of
-from verl_compat.check.launch.keys import UNKNOWN, Launch, Rewrite, Setting
+from verl_compat.check.launch.keys import BOTH, UNKNOWN, Launch, Rewrite, Setting, hydra_takes, note_added
 from verl_compat.check.launch.shell_text import Text, Word, is_known
 from verl_compat.check.project import FileTask
 from verl_compat.config.composition import Composition, MissingConfigError
 from verl_compat.config.decisions import FILTER_GROUPS, OUR_KEYS, OWN_SECTION, V1_TRAINER, WORKERS
+from verl_compat.config.history import other_configs_with
 from verl_compat.config.overrides import parse_overrides
 from verl_compat.config.tree import Opaque
 from verl_compat.errors import ConfigError
@@ -33,6 +34,8 @@ _FEEDERS = re.compile(r"(.*/)?(xargs|parallel)")
 #: Text that is not known, or braces, where a key should be.
 _UNSEEN_KEY = re.compile(r"[^=]*\0|[^=]*\{[^=]*,")
 _ONLY_VERL = ("actor_rollout_ref.", "async_training.", "custom_reward_function.", "ray_kwargs.")
+_ABSENT = "is not in this program's config, so Hydra refuses it"
+_MISSPELT = "Check the spelling, or add a key of your own with `+`."
 
 
 class Start(NamedTuple):
@@ -50,7 +53,7 @@ def is_only_verl(key: str) -> bool:
 
 
 def only_run_reads(values: Mapping[str, Any], module: str, release: str) -> list[str]:
-    """The keys among ``values`` that verl's entry point ``module`` ignores and `verl_compat.run` carries out."""
+    """The keys among ``values`` that verl's entry point ``module`` ignores and `verl_compat.run` reads."""
     found = [key for key in OUR_KEYS if any(name.startswith(key) for name in values)]
     is_main = module == "verl.trainer.main_ppo" and values.get("trainer.use_v1") is not False
     if values.get(FILTER_GROUPS) not in (None, False) and not (is_main and release in read_ranges(V1_TRAINER)):
@@ -84,7 +87,7 @@ def _start(words: list[Word]) -> Start | None:
 
 
 def judge(source: Source, task: FileTask, start: Start, is_translated: bool) -> dict[Word, tuple[Setting, Rewrite]]:
-    """Adds the findings to ``source``, and gives the rewrites that are certain. `run` fixes a translated job."""
+    """Adds the findings to ``source``, and gives the rewrites that are certain. `run` handles a translated job."""
     program, word, arguments, is_fed = start
     releases = task.releases
     if program.is_verl and is_known(program.name):
@@ -110,16 +113,12 @@ def judge(source: Source, task: FileTask, start: Start, is_translated: bool) -> 
     if program.is_verl:
         _report_our_keys(source, list(settings), program.name, releases)
     if compositions and uses_verl and not any(composition.has_trainer for composition in compositions.values()):
-        other_configs.judge(source, list(settings), compositions)
+        _judge_other_config(source, list(settings), compositions)
         return {}
     _note_workers(task, list(settings), compositions.values())
     file = None if program.is_verl else configs_of(task.project).file_of(program, source.path.parent)
     launch = Launch(
-        [
-            setting
-            for setting in settings
-            if setting.key.startswith(OWN_SECTION) or not setting.key.startswith(OUR_KEYS)
-        ],
+        [one for one in settings if one.key.startswith(OWN_SECTION) or not one.key.startswith(OUR_KEYS)],
         releases if doubt else frozenset(compositions),
         compositions=_as_meant(compositions, arguments),
         migrates_reward=_migrates(task, program),
@@ -140,13 +139,13 @@ def _compose(source: Source, task: FileTask, start: Start, releases: Releases) -
         try:
             compositions[release], _, needs_checkout, _ = configs.compose(start.program, texts, near, release)
         except MissingConfigError as error:
-            if not other_configs.was_verl(error.name):
+            if not releases_with_config(error.name):
                 doubt = f"Hydra would not find {error.name} in the project"
             elif error.holder is None:
                 stem = error.name.rpartition("/")[2].removesuffix(".yaml")
                 named = next((word for word in start.arguments if word.text.endswith((stem, f"{stem}.yaml"))), None)
                 if (named or start.word).start >= 0:
-                    other_configs.report_missing(source, (named or start.word).start, error.name, release)
+                    report_missing_config(source, (named or start.word).start, error.name, release)
         except ConfigError as error:
             doubt = str(error).rstrip(".")
         else:
@@ -249,3 +248,35 @@ def _values(text: str) -> dict[str, Any]:
 
 def value_of(text: str) -> Any:
     return _values(text).get("", UNKNOWN)
+
+
+def _judge_other_config(source: Source, settings: list[Setting], compositions: Mapping[str, Composition]) -> None:
+    """For SFT and the like. Their keys have no decisions, so only what Hydra itself refuses is found."""
+    note_added(settings)
+    for setting in settings:
+        key = setting.key
+        refusing = [release for release, found in compositions.items() if not hydra_takes(setting, found)]
+        if not refusing or setting.offset < 0:
+            continue
+        if setting.prefix == "+":
+            rule, problem, advice = "override-prefix", "is already in the config, so Hydra refuses the `+`", BOTH
+        elif places := " ".join(other_configs_with(key)):
+            rule, problem, advice = "removed-key", _ABSENT, places
+        elif taking := compositions.keys() - set(refusing):
+            rule, problem, advice = "removed-key", _ABSENT, f"It is in {span(taking)}."
+        else:
+            rule, problem, advice = "override-prefix", "is not in the config, so Hydra refuses it", _MISSPELT
+        source.add(setting.offset, rule, key, refusing, f"`{key}` {problem}", advice, setting.statement_line)
+
+
+def releases_with_config(name: str) -> list[str]:
+    """The releases that have a config of this name, in a group or as a primary config."""
+    end = f"/config/{name.removesuffix('.yaml')}"
+    return [release for release in KNOWN_RELEASES if any(file.endswith(end) for file in config_files.files(release))]
+
+
+def report_missing_config(source: Source, offset: int, name: str, release: str) -> None:
+    advice = f"It is in {span(releases_with_config(name))}."
+    if release in releases_with_config(name):
+        advice = "Add the folder of verl's that has it to hydra.searchpath, as in pkg://verl.trainer.config."
+    source.add(offset, "missing-config", name, [release], f"Hydra cannot find the config `{name}`", advice)

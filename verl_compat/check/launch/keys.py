@@ -18,13 +18,13 @@ from verl_compat.check.project import REFERENCE, FileTask
 from verl_compat.config.composition import Composition
 from verl_compat.config.decisions import (
     ACTOR,
-    ALWAYS_READ,
     ASYNC_SECTIONS,
     CHUNKED_PREFILL,
     LIKE,
     MULTI_TURN,
     OVERLONG,
     Meaning,
+    is_always_read,
 )
 from verl_compat.config.interpolation import resolve
 from verl_compat.config.removals import is_other_backends
@@ -47,7 +47,7 @@ _PROBLEMS = {
     "changed-meaning": "means something else",
 }
 #: These are converted together, so ``fix`` rewrites all of them or none.
-_CORRECTION = "algorithm.rollout_"
+CORRECTION_KEYS = "algorithm.rollout_"
 _MOST_REFUSALS = 20
 BOTH = "`++` works on every release."
 
@@ -75,7 +75,7 @@ class Launch:
     releases: Releases
     #: The primary config of verl's that is used or extended. None if the project's own may hold anything.
     config_name: str | None = None
-    #: Whether the entry point carries the old reward keys over, on the releases that can.
+    #: Whether the entry point copies the old reward keys to the new ones, on the releases that can.
     migrates_reward: bool = False
     fully_async: bool = False
     #: What Hydra lays the overrides over, on the releases where that is known.
@@ -131,8 +131,8 @@ def judge(source: Source, task: FileTask, launch: Launch) -> dict[Setting, Rewri
             rewrites[setting] = Rewrite(findings, new)
         if (findings and setting not in rewrites) or not setting.is_literal:
             left.append(setting)
-    if task.target and any(setting.key.startswith(_CORRECTION) for setting in left):
-        rewrites = {setting: new for setting, new in rewrites.items() if not setting.key.startswith(_CORRECTION)}
+    if task.target and any(setting.key.startswith(CORRECTION_KEYS) for setting in left):
+        rewrites = {setting: new for setting, new in rewrites.items() if not setting.key.startswith(CORRECTION_KEYS)}
     return with_their_references(source, task, launch.settings, rewrites)
 
 
@@ -255,7 +255,7 @@ def _faults(task: FileTask, launch: Launch, setting: Setting, outcome: _Outcome)
     if key in result and setting.prefix is not None and not _takes_prefix(task, launch, setting, outcome.schema):
         if setting.prefix == "+":
             yield _Fault("override-prefix", "is already in the config, so Hydra refuses the `+`", BOTH, needs_plus=True)
-        elif _is_verl(key, outcome.schema):
+        elif _is_verl_key(key, outcome.schema):
             yield _Fault("override-prefix", "is not in the YAML, so Hydra needs a `+`", BOTH, needs_plus=True)
         else:
             advice = f"No release has it. {suggestion(key, outcome.schema)} Add a key of your own with `+`."
@@ -283,7 +283,7 @@ def _fault(task: FileTask, launch: Launch, setting: Setting, outcome: _Outcome, 
     is_beside_new = change.to and all(name in outcome.given for name in change.to)
     if is_beside_new and _must_stay(task, launch, setting, schema):
         return None
-    if rule == "moved-key" and _is_legacy_reward(task, launch, setting, schema):
+    if rule == "moved-key" and schema.is_old_reward(key) and _is_taken(task, launch, setting, schema):
         if _is_migrated(launch, outcome, key) and task.target is None:
             return None
         rule = "inert-key"
@@ -295,15 +295,9 @@ def _fault(task: FileTask, launch: Launch, setting: Setting, outcome: _Outcome, 
 def _must_stay(task: FileTask, launch: Launch, setting: Setting, schema: Schema) -> bool:
     """Whether the project's own code reads the key, or a script needs it, on a release that still lets it be set."""
     key = setting.key
-    is_taken = setting.prefix is None or _takes_prefix(task, launch, setting, schema, is_known=True)
     is_needed = setting.prefix is None and key in task.project.overridden and not schema.declares(key)
-    return is_taken and not schema.field(key) and (is_needed or project_reads(task.project, key, launch.program))
-
-
-def _is_legacy_reward(task: FileTask, launch: Launch, setting: Setting, schema: Schema) -> bool:
-    """Whether this is an old reward key, on a release that still takes it without a word."""
-    is_taken = setting.prefix is None or _takes_prefix(task, launch, setting, schema, is_known=True)
-    return schema.is_old_reward(setting.key) and is_taken
+    can_stay = _is_taken(task, launch, setting, schema) and not schema.field(key)
+    return can_stay and (is_needed or project_reads(task.project, key, launch.program))
 
 
 def _is_migrated(launch: Launch, outcome: _Outcome, key: str) -> bool:
@@ -319,12 +313,17 @@ def _is_idle(task: FileTask, launch: Launch, setting: Setting, schema: Schema, c
         return True
     if schema.field(key) or change.kind in ("invalid", "meaning"):
         return False
-    if setting.prefix is not None and not _takes_prefix(task, launch, setting, schema, is_known=True):
+    if not _is_taken(task, launch, setting, schema):
         return False
     if change.kind == "removed" or setting.value is None:
         return True
-    defaults = [default for _, _, default in config_keys.rows(key)]
+    defaults = config_keys.all_defaults(key)
     return bool(defaults) and setting.value in defaults and setting.prefix is None
+
+
+def _is_taken(task: FileTask, launch: Launch, setting: Setting, schema: Schema) -> bool:
+    """Whether the setting certainly reaches the config."""
+    return setting.prefix is None or _takes_prefix(task, launch, setting, schema, is_known=True)
 
 
 def _takes_prefix(task: FileTask, launch: Launch, setting: Setting, schema: Schema, is_known: bool = False) -> bool:
@@ -338,13 +337,13 @@ def _takes_prefix(task: FileTask, launch: Launch, setting: Setting, schema: Sche
         return is_unset or isinstance(setting.value, list | dict) or launch.config_name is None
     if setting.prefix == "++" or setting.is_added or schema.declares(key):
         return True
-    return not (is_known or _is_verl(key, schema)) or task.project.has_key(key)
+    return not (is_known or _is_verl_key(key, schema)) or task.project.has_key(key)
 
 
-def _is_verl(key: str, schema: Schema) -> bool:
+def _is_verl_key(key: str, schema: Schema) -> bool:
     field = schema.field(key)
     is_field = field is not None and schema.release in schema.releases_taking(*field)
-    is_read = key in (LIKE, SOURCE_KEY) or any(name in ALWAYS_READ for name in lineage(key))
+    is_read = key in (LIKE, SOURCE_KEY) or is_always_read(key)
     return is_field or is_read or key in config_keys.all_keys()
 
 
@@ -362,12 +361,12 @@ def _rewritten(
     if any(change.lost for change in changes) or (prefix == "~" and not changes):
         return None
     must_stay = key not in result and _must_stay(task, launch, setting, outcome.schema)
-    if must_stay and (not result or key.startswith(_CORRECTION) or prefix == "~"):
+    if must_stay and (not result or key.startswith(CORRECTION_KEYS) or prefix == "~"):
         return None
     if not result:
         # With another name of it set too, the two may be in different branches of the script.
         is_twin = any(name in outcome.given for change in changes for name in change.to)
-        return [] if setting.is_fixed and (prefix is None or not is_twin or key.startswith(_CORRECTION)) else None
+        return [] if setting.is_fixed and (prefix is None or not is_twin or key.startswith(CORRECTION_KEYS)) else None
     is_renamed_only = all(value == outcome.given[key] for value in result.values())
     if not is_renamed_only and not (setting.is_literal and outcome.given[key] == setting.value):
         return None

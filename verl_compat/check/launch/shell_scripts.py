@@ -46,12 +46,12 @@ def check_text(source: Source, task: FileTask, start: int, end: int, is_folded: 
         raise UnreadableError("it is nested too deeply") from None
     followed = sorted(reading.remarks | check_commands(source, task, reading.commands))
     meant = [m for m in _MEANT_FOR_VERL.finditer(source.text, start, end) if m[2] or jobs.is_only_verl(m[1])]
-    lost = next((match for match in meant if not _is_within(match.start(match.lastindex or 0), followed)), None)
+    unused = next((match for match in meant if not _is_within(match.start(match.lastindex or 0), followed)), None)
     if meant and reading.doubts:
         source.add_unchecked(min(reading.doubts), source.path.name, "The script could not be followed here")
-    elif lost and not task.project.is_sourced(source.path.name):
-        subject = lost[1] or lost[2]
-        source.add_unchecked(lost.start(), subject, f"`{subject}` was not checked: it reaches no job that we can see")
+    elif unused and not task.project.is_sourced(source.path.name):
+        subject = unused[1] or unused[2]
+        source.add_unchecked(unused.start(), subject, f"`{subject}` was not checked: it reaches no job that we can see")
     remarks, inline = sorted(reading.remarks), _INLINE_PYTHON.finditer(source.text, start, end)
     if found := next((match for match in inline if not _is_within(match.start(), remarks)), None):
         source.add_unchecked(found.start(), found[1], "Python code inside a script was not checked")

@@ -6,12 +6,23 @@ No condition is worked out, since users switch them. Each reading takes one bran
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
-from verl_compat.check.launch.shell_expansion import MOST_WORDS, Expander, Variables
-from verl_compat.check.launch.shell_text import PASSED, Branches, Piece, Text, Word, joined
+from verl_compat.check.launch.shell_text import (
+    MOST_WORDS,
+    PASSED,
+    Expander,
+    Piece,
+    Text,
+    Variables,
+    Word,
+    faults,
+    joined,
+    parse,
+)
 
 if TYPE_CHECKING:
     from tree_sitter import Node
@@ -22,6 +33,9 @@ _SHELLS = re.compile(r"(.*/)?((ba|z|da)?sh|sbatch)")
 _PASSED_ON = Word.of([Piece(PASSED, -1, is_fixed=False)])
 _DEEPEST = 8
 _STEPS_PER_LETTER = 4
+_MOST_READINGS = 48
+_PATIENCE = 3
+_STATEMENTS = ("command", "variable_assignment", "for_statement")
 
 
 class Reading(NamedTuple):
@@ -40,11 +54,6 @@ def read(text: Text, open_script: Callable[[str], str | None] = lambda path: Non
     return Reading([list(words) for words in shell.commands], shell.remarks, shell.doubts)
 
 
-def commands(text: str, start: int, end: int) -> Iterator[list[Word]]:
-    """The commands of a stretch of text."""
-    return iter(read(Text([Piece(text[start:end], start, is_in_place=True)])).commands)
-
-
 def option(words: Sequence[str], *names: str) -> str | None:
     """The value of the last ``--name value`` or ``--name=value``."""
     found = None
@@ -55,17 +64,48 @@ def option(words: Sequence[str], *names: str) -> str | None:
     return found
 
 
+class _Branches:
+    """Chooses the branches of each reading, so that a few readings enter them all."""
+
+    def __init__(self) -> None:
+        self._taken: Counter[tuple[Hashable, int]] = Counter()
+        #: The branches that have been taken, and all those inside them too.
+        self._done: set[tuple[Hashable, int]] = set()
+        self._ends: set[tuple[Hashable, int]] = set()
+        self._is_complete = True
+
+    def read_all(self, read: Callable[[], object]) -> None:
+        idle = 0
+        for _ in range(_MOST_READINGS):
+            before, self._is_complete = len(self._taken), True
+            read()
+            idle = idle + 1 if len(self._taken) == before else 0
+            if self._is_complete or idle == _PATIENCE:
+                break
+
+    def take(self, place: Hashable, count: int, possible: Sequence[int], enter: Callable[[int], bool]) -> None:
+        """Enters one of the ``count`` branches at ``place``. Earlier choices have left only those ``possible``.
+
+        ``enter`` says whether the branch ends the script, and so hides all that follows.
+        """
+        branch = min(((place, n) for n in possible), key=lambda b: (b in self._ends, b in self._done, self._taken[b]))
+        self._taken[branch] += 1
+        outside, self._is_complete = self._is_complete, True
+        ends = enter(branch[1])
+        if self._is_complete:
+            self._done.add(branch)
+            self._ends |= {branch} if ends else set()
+        self._is_complete = outside and not ends and all((place, n) in self._done for n in range(count))
+
+
 class _Shell:
     def __init__(self, open_script: Callable[[str], str | None], steps: int) -> None:
-        from verl_compat.check.launch import shell_text
-
         self.commands: dict[tuple[Word, ...], None] = {}
         self.remarks: set[tuple[int, int]] = set()
         self.doubts: set[int] = set()
-        self.branches = Branches()
+        self.branches = _Branches()
         self._open_script = open_script
-        self._parse = cache(shell_text.parse)
-        self._faults = shell_text.faults
+        self._parse = cache(parse)
         self._steps = steps
         self._depth = 0
         self._variables: Variables = {}
@@ -92,7 +132,7 @@ class _Shell:
 
     def _script(self, text: Text, arguments: list[Word] | None = None) -> None:
         root = self._parse(text.text)
-        for fault in self._faults(root):
+        for fault in faults(root):
             self._doubt(text, fault)
         self._call(text, root, arguments)
 
@@ -369,7 +409,6 @@ def _doubtful(word: Word) -> Word:
     return word._replace(pieces=tuple(piece._replace(is_fixed=False) for piece in word.pieces))
 
 
-_STATEMENTS = ("command", "variable_assignment", "for_statement")
 _HANDLERS: dict[str, Callable[[_Shell, Node], None]] = {
     "case_statement": _Shell._case,
     "command": _Shell._command,

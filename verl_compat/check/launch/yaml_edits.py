@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from verl_compat.check.findings import Edit, Source
-from verl_compat.check.launch.keys import Rewrite, Setting
+from verl_compat.check.launch.keys import CORRECTION_KEYS, Rewrite, Setting
 from verl_compat.check.yaml_tree import Entry
 
 #: New sections by name, down to the lines of each key.
@@ -26,9 +26,10 @@ def add_edits(
     mover = _Mover(source, root, prefix)
     possible = {setting: new for entry, (setting, new) in rewrites.items() if mover.plan(entry, setting, new)}
     if len(possible) < len(rewrites):
-        together = "algorithm.rollout_"  # these convert only together
-        if any(setting.key.startswith(together) and setting not in possible for setting, _ in rewrites.values()):
-            possible = {setting: new for setting, new in possible.items() if not setting.key.startswith(together)}
+        if any(setting.key.startswith(CORRECTION_KEYS) and setting not in possible for setting, _ in rewrites.values()):
+            possible = {
+                setting: new for setting, new in possible.items() if not setting.key.startswith(CORRECTION_KEYS)
+            }
         possible = consistent(possible)
         rest = {entry: new for entry, new in rewrites.items() if new[0] in possible}
         return add_edits(source, root, rest, prefix, consistent)

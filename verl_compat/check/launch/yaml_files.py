@@ -10,7 +10,7 @@ from functools import cache, partial
 from verl_compat.catalog import config_keys
 from verl_compat.check import absence
 from verl_compat.check.findings import Edit, Source, UnreadableError
-from verl_compat.check.launch import jobs, keys, other_configs, shell_scripts, yaml_edits
+from verl_compat.check.launch import jobs, keys, shell_scripts, yaml_edits
 from verl_compat.check.launch.configs import CHECKOUT_PATH, Placement, configs_of, placements_of
 from verl_compat.check.launch.keys import UNKNOWN, Launch, Setting
 from verl_compat.check.launch.shell_text import Piece, Word
@@ -142,8 +142,8 @@ def _check_defaults(source: Source, task: FileTask, root: Entry) -> None:
                 holder = missing.holder if missing and missing.holder in placements.primaries else primary
                 if listed is None or holder != source.path:
                     continue
-                if missing and other_configs.was_verl(missing.name):
-                    other_configs.report_missing(source, _item(source, listed, missing.name), missing.name, release)
+                if missing and jobs.releases_with_config(missing.name):
+                    jobs.report_missing_config(source, _item(source, listed, missing.name), missing.name, release)
                 elif _is_config(root) or "verl" in source.text:
                     problem = f"The files that this config takes in were not checked: {str(error).rstrip('.')}"
                     source.add_unchecked(listed.start, source.path.name, problem)

@@ -29,7 +29,7 @@ from verl_compat.check.python.values import (
     OwnClass,
     OwnFunction,
     Remote,
-    Response,
+    Returned,
     Values,
     last_name,
     named,
@@ -80,7 +80,7 @@ class Calls:
                 self.expressions.function.method_of.super_calls.add(name)
         if not callees and name == "remote" and isinstance(function, ast.Attribute):
             self._start_own_actor(node, function.value)
-        if callees and not guards.is_telling(callees):
+        if callees and not guards.depends_on_release(callees):
             return self._result(node, callees, arguments, text)
         if not callees and not any(arguments):
             return NOTHING
@@ -108,7 +108,7 @@ class Calls:
             found = {release: named(history.to_path(text), release) for release in context.live}
             if name == "importorskip":
                 context.live = frozenset(filter(found.get, found))
-            return {release: thing or Known(None, telling=True) for release, thing in found.items()}
+            return {release: thing or Known(None, by_release=True) for release, thing in found.items()}
         if name in _IMPORTERS and not _tolerates_absence(node):
             values = lookups.import_string(context, node.args[0], text)
             return NOTHING if name in ("patch", "setattr", "delattr", "__import__") else values
@@ -140,7 +140,7 @@ class Calls:
             with context.muted():
                 found = lookups.attribute(context, node, owners, member)
             absent = context.live - guards.split(answer, context.live)[0]
-            default = guards.literal(node.args[2], absent, telling=True)
+            default = guards.literal(node.args[2], absent, by_release=True)
             is_key = not owners or isinstance(one_of(owners), Key)
             return found | {release: known._replace(is_default=is_key) for release, known in default.items()}
         elif member and name == "setattr" and isinstance(node.func, ast.Name):
@@ -168,13 +168,13 @@ class Calls:
             elif isinstance(callee, OwnFunction):
                 if callee not in results:
                     is_fixed = not node.args and not node.keywords
-                    is_test = "verl" in callee.node.name.lower() or any(map(guards.is_telling, arguments))
+                    is_test = "verl" in callee.node.name.lower() or any(map(guards.depends_on_release, arguments))
                     results[callee] = self._result_of(callee) if is_fixed or is_test else NOTHING
                 values[release] = results[callee].get(release)
             elif isinstance(callee, Ours):
                 values[release] = self._call_ours(callee.name, text, release)
             if origin := contracts.origin_of(callee):
-                values[release] = Response(origin, node)
+                values[release] = Returned(origin, node)
         if of_verl:
             contracts.check_use(context, node, of_verl)
             signatures.check_call(context, node, of_verl)

@@ -87,7 +87,7 @@ def get(context: Context, call: ast.Call, section: str, name: str) -> Values:
         return context.everywhere(Key(key))
     absent = frozenset(having(context, section, name))
     default = next(iter([*call.args[1:], *(keyword.value for keyword in call.keywords)]), ast.Constant(None))
-    return {r: known._replace(is_default=True) for r, known in guards.literal(default, absent, telling=True).items()}
+    return {r: known._replace(is_default=True) for r, known in guards.literal(default, absent, by_release=True).items()}
 
 
 def _check_stub(context: Context, node: ast.expr, key: str) -> None:

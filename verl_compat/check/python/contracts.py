@@ -5,14 +5,14 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 
 from verl_compat.catalog import KNOWN_RELEASES, decisions, span, usage
 from verl_compat.catalog.releases import LEGACY_WORKERS, read_ranges
 from verl_compat.check.absence import dotted
 from verl_compat.check.python import guards
 from verl_compat.check.python.context import Context
-from verl_compat.check.python.values import Instance, Named, Ours, Response, Values, last_name, named
+from verl_compat.check.python.values import Instance, Named, Ours, Returned, Values, last_name, named
 
 _SEPARATION = "verl.experimental.separation.utils"
 _FREE_PORT = ("verl.utils.net_utils:get_free_port", "get_free_port")
@@ -36,11 +36,8 @@ def check_use(context: Context, node: ast.expr, things: Values) -> None:
     used = {release: thing for release, thing in things.items() if isinstance(thing, Named)}
     for path in {thing.symbol.path for thing in used.values()}:
         for decision in _changes().get(path, ()):
-            if (
-                path in _TAKE_CONFIG
-                and isinstance(node, ast.Call)
-                and _check_config_or_roles(context, node, used, decision)
-            ):
+            takes_either = path in _TAKE_CONFIG
+            if takes_either and isinstance(node, ast.Call) and _check_config_or_roles(context, node, used, decision):
                 continue
             later = _from(decision.release, context.live.intersection(used))
             if later and later != context.live.intersection(used) and not _is_keywords_only(node, decision):
@@ -70,25 +67,25 @@ def origin_of(thing: object) -> str | None:
     return origin if origin in _FOLLOWED else None
 
 
-def unpack(context: Context, targets: list[ast.expr], responses: Values) -> Values:
-    """Looks at ``first, second = response``, and gives what ``first`` is."""
+def unpack(context: Context, targets: list[ast.expr], results: Values) -> Values:
+    """Looks at ``first, second = result``, and gives what ``first`` is."""
     first = {}
     is_kept = len(targets) == 2 and not (isinstance(targets[1], ast.Name) and targets[1].id.startswith("_"))
-    for release, response in responses.items():
-        if not isinstance(response, Response) or len(targets) != 2:
+    for release, result in results.items():
+        if not isinstance(result, Returned) or len(targets) != 2:
             continue
-        if response.origin in _ROLE_MAPPING:
-            first[release] = response
-        elif response.origin in _FREE_PORT and len(response.call.args + response.call.keywords) == 1 and is_kept:
+        if result.origin in _ROLE_MAPPING:
+            first[release] = result
+        elif result.origin in _FREE_PORT and len(result.call.args + result.call.keywords) == 1 and is_kept:
             problem = "`get_free_port` returns None in place of the socket"
             advice = "Pass with_alive_sock=True to keep the port held, as it was up to 0.7.0."
-            context.report("changed-contract", response.call, dotted(_FREE_PORT[0]), [release], problem, advice)
+            context.report("changed-contract", result.call, dotted(_FREE_PORT[0]), [release], problem, advice)
     return first
 
 
 def check_subscript(context: Context, node: ast.Subscript, owners: Values) -> None:
     if isinstance(node.ctx, ast.Load) and _is_rollout_role(node.slice):
-        releases = [r for r, thing in owners.items() if isinstance(thing, Response) and thing.origin in _ROLE_MAPPING]
+        releases = [r for r, thing in owners.items() if isinstance(thing, Returned) and thing.origin in _ROLE_MAPPING]
         problem = "`create_role_worker_mapping` gives no worker for Role.Rollout"
         advice = "Rollout runs as servers, which verl_compat.Rollout.create starts."
         context.report("changed-contract", node, dotted(_ROLE_MAPPING[0]), releases, problem, advice)
@@ -118,29 +115,26 @@ def check_rpc(context: Context, call: ast.Call, name: str, arguments: list[Value
         )
     if name not in _BATCH_RPCS:
         return {}
-    response = dict.fromkeys(present, Response(name, call))
+    result = dict.fromkeys(present, Returned(name, call))
     if any(_is_dataproto(thing) for values in arguments[:1] for thing in values.values()):
-        check_response(context, response, "batch")
-    return response
+        check_result(context, result, "batch")
+    return result
 
 
-def check_response(context: Context, responses: Values, attribute: str) -> None:
-    """A worker's response that is used as a DataProto."""
-    for release, response in responses.items() if attribute in _DATAPROTO_PARTS else ():
-        if (
-            isinstance(response, Response)
-            and response.origin in _BATCH_RPCS
-            and release not in read_ranges(LEGACY_WORKERS)
-        ):
-            name = response.origin
+def check_result(context: Context, results: Values, attribute: str) -> None:
+    """A worker's result that is used as a DataProto."""
+    for release, result in results.items() if attribute in _DATAPROTO_PARTS else ():
+        is_batch = isinstance(result, Returned) and result.origin in _BATCH_RPCS
+        if is_batch and release not in read_ranges(LEGACY_WORKERS):
+            name = result.origin
             context.report(
                 "changed-contract",
-                response.call,
+                result.call,
                 name,
                 [release],
                 f"`{name}` of verl's workers takes and returns an unpadded TensorDict, not a DataProto,",
                 "verl_compat.Workers takes a DataProto on every release.",
-                unless=lambda name=name: context.project.registers(name),  # type: ignore[misc]
+                unless=partial(context.project.registers, name),
             )
 
 

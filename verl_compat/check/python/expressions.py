@@ -26,7 +26,7 @@ from verl_compat.check.python.values import (
 )
 
 #: Attributes that say something whatever they are taken from.
-_TELLING_NAMES = config_reads.SECTIONS | transformers_calls.WATCHED
+_WATCHED_NAMES = config_reads.SECTIONS | transformers_calls.WATCHED
 
 
 class Expressions:
@@ -65,14 +65,14 @@ class Expressions:
                 config_reads.check_string(self.context, node)
             return NOTHING
         reader = self.readers.get(type(node))
-        return reader(node) if reader else self._parts(node)
+        return reader(node) if reader else self.read_parts(node)
 
     def assign(self, target: ast.expr, values: Values) -> None:
         if isinstance(target, ast.Name):
             self.context.bind(target.id, values)
         elif isinstance(target, (ast.Tuple, ast.List)):
             first = contracts.unpack(self.context, target.elts, values)
-            opaque = self.context.everywhere(OPAQUE) if guards.is_telling(values) else NOTHING
+            opaque = self.context.everywhere(OPAQUE) if guards.depends_on_release(values) else NOTHING
             for place, item in enumerate(target.elts):
                 self.assign(item, first if first and not place else opaque)
         elif isinstance(target, ast.Starred):
@@ -95,7 +95,7 @@ class Expressions:
             classes = self.read(annotation)
         return {r: Instance(c) for r, c in classes.items() if isinstance(c, Named) and c.is_class}
 
-    def _parts(self, node: ast.AST) -> Values:
+    def read_parts(self, node: ast.AST) -> Values:
         for part in ast.iter_child_nodes(node):
             if isinstance(part, ast.expr):
                 self.read(part)
@@ -107,7 +107,7 @@ class Expressions:
 
     def chain(self, node: ast.Attribute | ast.Subscript, is_called: bool = False) -> Values:
         """Takes a whole chain at once, so that a config key is reported in full."""
-        if type(node) is ast.Attribute and type(node.value) is ast.Name and node.attr not in _TELLING_NAMES:
+        if type(node) is ast.Attribute and type(node.value) is ast.Name and node.attr not in _WATCHED_NAMES:
             # By far the commonest chain, and most often of something unknown.
             values = self.read(node.value)
             if not values:
@@ -158,7 +158,7 @@ class Expressions:
                     return own.attributes.get(name, NOTHING)
         elif self.function and self.function.method_of and name == self.function.node.name:
             self.function.method_of.super_calls.add(name)
-        contracts.check_response(context, owners, name)
+        contracts.check_result(context, owners, name)
         return lookups.attribute(context, node, owners, name, is_called)
 
     def store(self, node: ast.expr, owners: Values, name: str, values: Values) -> None:
@@ -169,7 +169,7 @@ class Expressions:
             lookups.check_patch(self.context, node, owners, name)
             return
         self.context.own_members.add(name)
-        if one_of(values) in (Known(None), Known(None, telling=True)):
+        if one_of(values) in (Known(None), Known(None, by_release=True)):
             return
         # Methods run in any order, so an attribute means something only while all that is stored in it agrees.
         old = own.attributes.get(name)
@@ -228,7 +228,7 @@ class Expressions:
         values: Values = {}
         for part, live in ((node.body, true), (node.orelse, false)):
             context.live = live
-            result = self.read(part) or (guards.literal(part, live, telling=True) if true != false else NOTHING)
+            result = self.read(part) or (guards.literal(part, live, by_release=True) if true != false else NOTHING)
             values |= {release: result[release] for release in live - (true & false) if release in result}
         context.live = entered
         return values
@@ -252,7 +252,7 @@ class Expressions:
         for key, value in zip(node.keys, node.values, strict=True):
             if text_of(key) == "_target_":
                 lookups.import_string(self.context, value, text_of(value))
-        return self._parts(node)
+        return self.read_parts(node)
 
     def _formatted(self, node: ast.FormattedValue) -> Values:
         self.read(node.value)
@@ -275,15 +275,15 @@ class Expressions:
         context = self.context
         outer, entered = context.scope, context.live
         context.scope = Scope(outer)
-        is_telling = False
+        depends_on_release = False
         for generator in node.generators:
-            is_telling |= guards.is_telling(self.read(generator.iter))
+            depends_on_release |= guards.depends_on_release(self.read(generator.iter))
             self.assign(generator.target, NOTHING)
             for test in generator.ifs:
                 context.live = guards.split(self.read(test), context.live)[0]
-        self._parts(node)
+        self.read_parts(node)
         context.scope, context.live = outer, entered
-        return context.everywhere(OPAQUE) if is_telling else NOTHING
+        return context.everywhere(OPAQUE) if depends_on_release else NOTHING
 
 
 def _section(owner: ast.expr, thing: object, name: str) -> str | None:

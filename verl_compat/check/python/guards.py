@@ -36,15 +36,16 @@ _METHODS = ("split", "startswith", "strip", "partition")
 _ATTRIBUTES = ("major", "minor", "micro", "release", "base_version", "public")
 #: Stands for verl's own objects, which are true and equal to no literal.
 _SOMETHING = object()
+_FAILURES = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
 
 
-def is_telling(values: Values) -> bool:
-    return Known in map(type, values.values()) and any(type(t) is Known and t.telling for t in values.values())
+def depends_on_release(values: Values) -> bool:
+    return Known in map(type, values.values()) and any(type(t) is Known and t.by_release for t in values.values())
 
 
 def split(test: Values, live: Releases) -> tuple[Releases, Releases]:
     """The releases on which ``test`` may be true, and those on which it may be false."""
-    if not test or not is_telling(test):
+    if not test or not depends_on_release(test):
         return live, live
     true, false = set(live), set(live)
     for release in live:
@@ -59,7 +60,7 @@ def split(test: Values, live: Releases) -> tuple[Releases, Releases]:
 def answer(true: Releases, false: Releases, live: Releases) -> Values:
     """The values for which ``split`` gives this."""
     return {
-        release: Known(release in true, telling=True) if release in true | false else OPAQUE
+        release: Known(release in true, by_release=True) if release in true | false else OPAQUE
         for release in live - (true & false)
     }
 
@@ -74,7 +75,7 @@ def has(name: str, live: Releases) -> Values:
 
 
 def version(live: Releases, parsed: bool = False) -> Values:
-    return {release: Known(Version(release) if parsed else release, telling=True) for release in live}
+    return {release: Known(Version(release) if parsed else release, by_release=True) for release in live}
 
 
 def asks_for_version(call: ast.Call) -> bool:
@@ -82,19 +83,19 @@ def asks_for_version(call: ast.Call) -> bool:
     return len(call.args) == 1 and text_of(call.args[0]) == "verl" and "version" in last_name(call).lower()
 
 
-def literal(node: ast.expr, live: Releases, telling: bool) -> Values:
+def literal(node: ast.expr, live: Releases, by_release: bool) -> Values:
     """A constant that a test may compare with, or a flag."""
     if not isinstance(node, (ast.Constant, ast.Tuple)) and last_name(node) not in _FUNCTIONS:
         return NOTHING
     try:
-        return dict.fromkeys(live, Known(_Evaluation({}, RELEASES[0]).of(node), telling))
+        return dict.fromkeys(live, Known(_Evaluation({}, RELEASES[0]).of(node), by_release))
     except _FAILURES:
         return NOTHING
 
 
 def fold(node: ast.expr, parts: dict[ast.expr, Values], live: Releases) -> Values:
     """``node`` on each release, given the values of its ``parts``, if the release decides one of those."""
-    if not any(map(is_telling, parts.values())):
+    if not any(map(depends_on_release, parts.values())):
         return NOTHING
     values = {}
     for release in live:
@@ -109,10 +110,7 @@ def fold(node: ast.expr, parts: dict[ast.expr, Values], live: Releases) -> Value
 
 
 def _is_version(thing: Known) -> bool:
-    return thing.telling and not thing.is_default and not isinstance(thing.value, bool | None)
-
-
-_FAILURES = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
+    return thing.by_release and not thing.is_default and not isinstance(thing.value, bool | None)
 
 
 class _Evaluation:

@@ -240,13 +240,13 @@ def _is_plain(base: OwnClass | Named | None, release: str) -> bool:
 def _is_supplied(context: Context, owner: object, name: str, release: str, is_own: bool) -> Callable[[], bool]:
     """Tells, once the whole file is read, whether the project supplies the member itself."""
     holder = owner.of if isinstance(owner, Instance) else owner
-    has_stranger = isinstance(holder, OwnClass) and None in holder.lineage(release)
+    has_other_base = isinstance(holder, OwnClass) and None in holder.lineage(release)
     own_bases = list(holder.own_bases(release)) if isinstance(holder, OwnClass) else []
     return lambda: (
         name in context.patched
         or (is_own and any(name in base.file_members for base in own_bases))
         or (is_own and name in context.own_members)
-        or (has_stranger and context.project.defines(name))
+        or (has_other_base and context.project.defines(name))
     )
 
 

@@ -163,11 +163,11 @@ class Modules:
     def _is_of_interest(self, values: Values) -> bool:
         for release, thing in values.items():
             thing = thing.of if isinstance(thing, Instance) else thing
-            if isinstance(thing, Named | Ours) or (isinstance(thing, Known) and thing.telling):
+            if isinstance(thing, Named | Ours) or (isinstance(thing, Known) and thing.by_release):
                 return True
             if isinstance(thing, OwnClass) and any(thing.verl_bases(release)):
                 return True
             if isinstance(thing, OwnFunction):
                 results = (result for _, returned in thing.returns for result in returned.values())
-                return any(isinstance(result, Known) and result.telling for result in results)
+                return any(isinstance(result, Known) and result.by_release for result in results)
         return False

@@ -46,11 +46,15 @@ def parse_spec(spec: str, is_bound: bool) -> Signature:
     )
 
 
-def check_call(context: Context, call: ast.Call, callees: dict[str, Named]) -> None:
-    starred = next((place for place, node in enumerate(call.args) if isinstance(node, ast.Starred)), None)
-    count = len(call.args) if starred is None else starred
+def arguments_of(call: ast.Call) -> tuple[int, tuple[str, ...], bool]:
+    """The number of positional arguments before any `*`, the keywords, and whether those are all that it passes."""
+    count = next((place for place, node in enumerate(call.args) if isinstance(node, ast.Starred)), len(call.args))
     keywords = tuple(keyword.arg for keyword in call.keywords if keyword.arg)
-    is_complete = starred is None and len(keywords) == len(call.keywords)
+    return count, keywords, count == len(call.args) and len(keywords) == len(call.keywords)
+
+
+def check_call(context: Context, call: ast.Call, callees: dict[str, Named]) -> None:
+    count, keywords, is_complete = arguments_of(call)
     accepted = {}
     for release, callee in callees.items():
         signature = signature_of(callee, release)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from verl_compat.check.findings import Finding, Releases
-from verl_compat.check.python import guards, lookups, registered, subclasses, transformers_calls
+from verl_compat.check.python import guards, lookups, subclasses, transformers_calls
 from verl_compat.check.python.calls import Calls
 from verl_compat.check.python.context import Catcher, Context
 from verl_compat.check.python.expressions import Expressions
@@ -83,17 +83,12 @@ class Statements:
             function.body.clear()
 
     def _block(self, statements: Iterable[ast.stmt]) -> None:
-        context, reader_of, plain = self.context, self._readers.get, self._plain
+        context, reader_of, plain = self.context, self._readers.get, self.expressions.read_parts
         for statement in statements:
             if not context.live:
                 break
             context.statement_line = statement.lineno
             reader_of(type(statement), plain)(statement)
-
-    def _plain(self, node: ast.AST) -> None:
-        for part in ast.iter_child_nodes(node):
-            if isinstance(part, ast.expr):
-                self.expressions.read(part)
 
     def _import(self, node: ast.Import) -> None:
         context = self.context
@@ -166,7 +161,7 @@ class Statements:
             values = self.expressions.read(node.value) or guards.literal(node.value, context.live, is_guarded)
             function.returns.append((context.live, values))
         else:
-            self._plain(node)
+            self.expressions.read_parts(node)
         context.live = _NOWHERE
 
     def _if(self, node: ast.If) -> None:
@@ -201,7 +196,7 @@ class Statements:
         self._any_of([node.body, node.orelse])
 
     def _match(self, node: ast.Match) -> None:
-        if not guards.is_telling(self.expressions.read(node.subject)):
+        if not guards.depends_on_release(self.expressions.read(node.subject)):
             return self._any_of([case.body for case in node.cases])
         return self._not_judged(node, node.subject, [statement for case in node.cases for statement in case.body])
 
@@ -242,7 +237,7 @@ class Statements:
     def _try(self, node: ast.Try) -> None:
         context = self.context
         entered = context.live
-        # A handler that only raises again words the fault, and does not fix it.
+        # A handler that only raises again describes the fault, and does not handle it.
         recovering = [handler for handler in node.handlers if not isinstance(handler.body[-1], ast.Raise)]
         catcher = Catcher(set().union(*(_exception_names(handler.type) for handler in recovering)))
         context.catchers.append(catcher)
@@ -310,7 +305,7 @@ class Statements:
             if isinstance(decorator, ast.Call) and not self.context.scope.is_class:
                 with self.context.muted():
                     registries = self.expressions.read(decorator.func)
-                registered.check(self.context, decorator, registries, node)
+                subclasses.check_registered(self.context, decorator, registries, node)
             if (
                 isinstance(decorator, ast.Call)
                 and decorator.args
@@ -352,18 +347,18 @@ class Statements:
         result = {}
         for release in function.live:
             things = [values.get(release) for live, values in function.returns if release in live]
-            telling = [thing for thing in things if isinstance(thing, Known) and thing.telling]
+            by_release = [thing for thing in things if isinstance(thing, Known) and thing.by_release]
             if things and all(thing == things[0] for thing in things):
                 result[release] = things[0]
-            elif telling and not all(isinstance(thing, Known) for thing in things):
+            elif by_release and not all(isinstance(thing, Known) for thing in things):
                 result[release] = OPAQUE
-            elif telling and all(thing == telling[0] for thing in telling):
-                result[release] = telling[0]  # the other returns are for when verl is not installed
+            elif by_release and all(thing == by_release[0] for thing in by_release):
+                result[release] = by_release[0]  # the other returns are for when verl is not installed
         return result
 
 
 def _is_plain(values: Values) -> bool:
-    return not values or all(isinstance(thing, Known) and not thing.telling for thing in values.values())
+    return not values or all(isinstance(thing, Known) and not thing.by_release for thing in values.values())
 
 
 def _exception_names(node: ast.expr | None) -> set[str]:

@@ -1,4 +1,4 @@
-"""What verl expects of the classes that inherit from its own."""
+"""What verl expects of the project's code that it calls: subclasses of its own classes, and what is registered."""
 
 from __future__ import annotations
 
@@ -6,14 +6,13 @@ import ast
 import re
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import takewhile
 
-from verl_compat.catalog import KNOWN_RELEASES, history, span, usage
+from verl_compat.catalog import KNOWN_RELEASES, config_keys, decisions, history, span, usage
 from verl_compat.catalog.source import function_spec
 from verl_compat.check.absence import dotted, stable_name
 from verl_compat.check.python import contracts
 from verl_compat.check.python.context import Context
-from verl_compat.check.python.signatures import Signature, mismatch, parse_spec, signature_of
+from verl_compat.check.python.signatures import Signature, arguments_of, mismatch, parse_spec, signature_of
 from verl_compat.check.python.values import (
     Function,
     Named,
@@ -29,6 +28,11 @@ from verl_compat.check.python.values import (
 _NAMED_ATTRIBUTES = 16
 #: Decorators that leave a method's parameters as they are written.
 _TRANSPARENT = {"abstractmethod", "auto_await", "classmethod", "override", "register", "staticmethod"}
+_TRAINER = "verl.trainer.ppo.ray_trainer:RayPPOTrainer"
+_MANAGER = "verl.experimental.agent_loop.agent_loop:AgentLoopManager"
+_SYNCS = re.compile(r"\.\w*(?:update_weights|sync_weights|sync_rollout_weights|wake_up)\w*(?:\.remote)?\(")
+_UPDATES = re.compile(r"\.\w*update_actor\w*\(")
+_OLD_REGISTRY = "verl.workers.reward_manager.registry:register"
 
 
 def check_base(context: Context, node: ast.expr, bases: Values) -> None:
@@ -47,9 +51,7 @@ def refuse_actor(context: Context, node: ast.expr, classes: Values, consequence:
 
 def check_construction(context: Context, call: ast.Call, own: OwnClass, release: str) -> None:
     """A call of the project's class, whose arguments go on to a constructor of verl's."""
-    keywords = tuple(keyword.arg for keyword in call.keywords if keyword.arg)
-    is_complete = len(keywords) == len(call.keywords) and not any(isinstance(a, ast.Starred) for a in call.args)
-    count = sum(1 for _ in takewhile(lambda argument: not isinstance(argument, ast.Starred), call.args))
+    count, keywords, is_complete = arguments_of(call)
     for base in own.lineage(release):
         if base is None:
             return
@@ -91,12 +93,12 @@ def check_class(context: Context, own: OwnClass) -> None:
         if method.name == "__init__":
             _check_constructor(context, own, method, bases)
         elif not method.name.startswith("__"):
-            check(context, own, method)
-            for release in own.live if _is_verl(method.name, bases) else ():
+            _check_trainer_method(context, own, method)
+            for release in own.live if _has_changed(method.name, bases) else ():
                 _check_override(context, own, method, bases[release], release)
 
 
-def _is_verl(name: str, bases: dict[str, list[Named]]) -> bool:
+def _has_changed(name: str, bases: dict[str, list[Named]]) -> bool:
     """Whether verl has ever called a method of this name in a way that changed, or a base once had one."""
     noted = (contracts.note_on_member(base.path, name) for found in bases.values() for base in found)
     return usage.is_called_differently(name) or any(noted)
@@ -125,11 +127,11 @@ def _check_offered(context: Context, method: Function, release: str) -> None:
         return [mismatch(offered, call.positional, call.keywords, False) for call in calls] if offered else []
 
     # The side that receives weights has a method of the same name, which gets fewer keywords.
-    is_for_verl = any(found and not any(found) for found in map(faults, KNOWN_RELEASES))
-    is_for_verl &= "receive_weights" not in "".join(
+    is_called_by_verl = any(found and not any(found) for found in map(faults, KNOWN_RELEASES))
+    is_called_by_verl &= "receive_weights" not in "".join(
         map(context.source.line, range(method.lineno, method.end_lineno or 0))
     )
-    if is_for_verl and (fault := next(filter(None, faults(release)), None)):
+    if is_called_by_verl and (fault := next(filter(None, faults(release)), None)):
         keywords = max((call.keywords for call in usage.sent_to_workers(name, release)), key=len)
         problem = f"This worker's `{name}` {fault}, so verl's call fails"
         context.report("override-arguments", method, name, [release], problem, f"verl passes {', '.join(keywords)}.")
@@ -237,13 +239,7 @@ def _signature(method: Function) -> Signature | None:
     return parse_spec(function_spec(method), True) if is_plain else None
 
 
-_TRAINER = "verl.trainer.ppo.ray_trainer:RayPPOTrainer"
-_MANAGER = "verl.experimental.agent_loop.agent_loop:AgentLoopManager"
-_SYNCS = re.compile(r"\.\w*(?:update_weights|sync_weights|sync_rollout_weights|wake_up)\w*(?:\.remote)?\(")
-_UPDATES = re.compile(r"\.\w*update_actor\w*\(")
-
-
-def check(context: Context, own: OwnClass, method: Function) -> None:
+def _check_trainer_method(context: Context, own: OwnClass, method: Function) -> None:
     """Looks at a method of a class that may be a trainer."""
     source = context.source
     text = source.text[source.line_starts[method.lineno - 1] : context.offset(method.end_lineno or 1, 0)]
@@ -309,3 +305,59 @@ def _fields_of_fresh_batches(method: Function) -> Iterator[tuple[ast.expr, str]]
                 for given in (*arguments, *(keyword.value for keyword in keywords)):
                     listed = lists.get(given.id) if isinstance(given, ast.Name) else given
                     yield from ((item, text_of(item)) for item in getattr(listed, "elts", ()))
+
+
+def check_registered(context: Context, decorator: ast.Call, registries: Values, node: Function | ast.ClassDef) -> None:
+    for release, registry in registries.items():
+        if not isinstance(registry, Named):
+            continue
+        if registry.symbol.path == _OLD_REGISTRY:
+            _check_reward_manager(context, decorator, release)
+        elif isinstance(node, Function):
+            _check_function(context, node, registry, release)
+
+
+def _check_function(context: Context, node: Function, registry: Named, release: str) -> None:
+    name, subject = registry.symbol.path.partition(":")[2], dotted(registry.path)
+    wanted = usage.unpacked(name, release)
+    returns = list(_returns(node)) if wanted else []
+    sizes = {_size(statement.value) for statement in returns}
+    if sizes and None not in sizes and wanted not in sizes:
+        problem = f"`{node.name}` returns {min(filter(None, sizes))} values, and verl unpacks {wanted}"
+        context.report("broken-contract", returns[0], subject, [release], problem, decisions.ADVICE.get(name, ""))
+    calls = usage.passed_to(name, release) if len(node.decorator_list) == 1 else []
+    for call in calls:
+        # Where the backends differ, an argument that one of them leaves out may be needed by the one in use.
+        if fault := mismatch(parse_spec(function_spec(node), False), call.positional, call.keywords, len(calls) == 1):
+            advice = f"verl passes {', '.join(call.keywords)}."
+            problem = f"`{node.name}` {fault}, so verl's call fails"
+            context.report("override-arguments", node, subject, [release], problem, advice)
+
+
+def _check_reward_manager(context: Context, decorator: ast.Call, release: str) -> None:
+    looking = [other for other in KNOWN_RELEASES if usage.is_consulted(_OLD_REGISTRY.partition(".registry")[0], other)]
+    # 0.7.0 looks there, and by default also needs the manager in its reward loop's registry.
+    if release not in looking or config_keys.defaults(release).get("reward_model.use_reward_loop"):
+        context.report(
+            "broken-contract",
+            decorator,
+            dotted(_OLD_REGISTRY),
+            [release],
+            "verl's reward loop does not look in the registry of verl.workers.reward_manager",
+            f"The trainer does on {span(looking)}. Subclass RewardManagerBase and write run_single, and register it "
+            "with verl.experimental.reward_loop.reward_manager.register.",
+            unless=lambda: any(map(context.project.mentions, ("get_reward_manager_cls", "def run_single"))),
+        )
+
+
+def _returns(node: ast.AST) -> Iterator[ast.Return]:
+    for inner in ast.iter_child_nodes(node):
+        if isinstance(inner, ast.Return):
+            yield inner
+        elif not isinstance(inner, ast.expr | Function | ast.ClassDef):
+            yield from _returns(inner)
+
+
+def _size(value: ast.expr | None) -> int | None:
+    is_plain = isinstance(value, ast.Tuple) and not any(isinstance(item, ast.Starred) for item in value.elts)
+    return len(value.elts) or None if isinstance(value, ast.Tuple) and is_plain else None

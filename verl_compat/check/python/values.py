@@ -51,19 +51,19 @@ class Ours(NamedTuple):
 
 
 class Known(NamedTuple):
-    """A plain value. It is ``telling`` if the release decides it, and only then does it rule out a branch."""
+    """A plain value. It is ``by_release`` if the release decides it, and only then does it rule out a branch."""
 
     value: Any
-    telling: bool = False
+    by_release: bool = False
     #: It is the default of a config key that the release lacks, which says nothing of the code that it goes into.
     is_default: bool = False
 
 
 #: The release decides it, in a way that the checker does not follow. Code that depends on it is not judged.
-OPAQUE = Known(..., telling=True)
+OPAQUE = Known(..., by_release=True)
 
 
-class Response(NamedTuple):
+class Returned(NamedTuple):
     """What a call into verl returned: to the function at this path, or to the worker method of this name."""
 
     origin: str
