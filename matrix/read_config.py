@@ -95,7 +95,7 @@ def _fields(name: str, classes: dict[str, ast.ClassDef]) -> set[str]:
     return own.union(*(_fields(base, classes) for base in bases)) - {"_mutable_fields"}
 
 
-def _rows(seen: dict[tuple[str, str], list[str]], order: list[str]) -> list[list[Any]]:
+def _rows(seen: dict[tuple[str, str], list[str]], order: list[str]) -> list[list[object]]:
     """Rows of (variants, a range of releases, default), oldest first. Variants that agree share a row."""
     shared: dict[tuple[int, int, str], list[str]] = {}
     for (variant, value), releases in seen.items():
@@ -107,6 +107,6 @@ def _rows(seen: dict[tuple[str, str], list[str]], order: list[str]) -> list[list
     ]
 
 
-def _one_a_line(table: Mapping[str, Any]) -> str:
+def _one_a_line(table: Mapping[str, object]) -> str:
     lines = (f"{json.dumps(key)}:{json.dumps(table[key], separators=(',', ':'))}" for key in sorted(table))
     return "{\n" + ",\n".join(lines) + "\n}\n"

@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from verl_compat.catalog.config_files import PACKAGE
 from verl_compat.catalog.releases import write_ranges
@@ -28,16 +28,16 @@ def read(trees: dict[str, Path]) -> dict[str, str]:
             if found := hydra_main(file.read_text("utf-8")):
                 module = ".".join(file.relative_to(tree).with_suffix("").parts)
                 started[module, (file.parent / found[0]).relative_to(package).as_posix(), found[1]].append(release)
-    files: dict[str, dict[str, Any]] = defaultdict(dict)
+    files: dict[str, dict[str, dict[str, object]]] = defaultdict(dict)
     for (name, key, value), releases in seen.items():
         files[name].setdefault(write_ranges(releases, list(trees)), {})[key] = json.loads(value)
-    modules: dict[str, dict[str, Any]] = defaultdict(dict)
+    modules: dict[str, dict[str, object]] = defaultdict(dict)
     for (module, *place), releases in started.items():
         modules[module][write_ranges(releases, list(trees))] = place
     return {"config_files.json": f'{{"entry points":{_one_a_line(modules)},\n"files":{_one_a_line(files)}}}\n'}
 
 
-def _values(file: Path) -> dict[str, Any]:
+def _values(file: Path) -> dict[str, object]:
     if generated := re.fullmatch(r"_generated_ppo_(?:(\w+)_)?trainer", file.stem):
         # It is a composed config written out, so its recipe says the same in far less room.
         engine = generated[1]
@@ -48,8 +48,8 @@ def _values(file: Path) -> dict[str, Any]:
     return {PACKAGE: package_of(file.read_text("utf-8")), **dict(leaves(read_yaml(file)))}
 
 
-def _one_a_line(table: dict[str, dict[str, Any]]) -> str:
-    def row(ranges: str, value: Any) -> str:
+def _one_a_line(table: Mapping[str, Mapping[str, object]]) -> str:
+    def row(ranges: str, value: object) -> str:
         return f' "{ranges}":{json.dumps(value, separators=(",", ":"))}'
 
     groups = (

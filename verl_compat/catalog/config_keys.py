@@ -33,7 +33,7 @@ def defaults(release: str, variant: str | None = None) -> Mapping[str, Any]:
     }
 
 
-def rows(key: str) -> Iterator[tuple[list[str], tuple[str, ...], Any]]:
+def rows(key: str) -> Iterator[tuple[list[str], tuple[str, ...], object]]:
     """Each default that ``key`` has had, as (variants, releases, default)."""
     for variants, ranges, default in _table("config_keys.json").get(key, ()):
         yield variants.split(), _in_order(ranges), default

@@ -9,7 +9,7 @@ import json
 from collections.abc import Iterator
 from functools import cache
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from verl_compat.catalog.releases import DATA, KNOWN_RELEASES, previous
 from verl_compat.catalog.stable_names import STABLE_NAMES
@@ -24,22 +24,22 @@ def _paths(text: str) -> Iterator[str]:
         yield from (module + colon + name for name in names.split(","))
 
 
-def _section(name: str) -> dict[str, Any]:
+def _section(name: str) -> dict[str, str]:
     return {path: value for paths, value in _CURATED[name].items() for path in _paths(paths)}
 
 
 # The sections of decisions.yaml that are not about one release. It describes them.
-SAME_CONTRACT: dict[str, str] = _section("same contract")
+SAME_CONTRACT = _section("same contract")
 #: The places to look, in order, as in the table of stable names.
 ALIASES: dict[str, tuple[str, ...]] = {
     path: tuple(place for word in words.split() for place in STABLE_NAMES.get(word, (word,)))
     for path, words in (SAME_CONTRACT | _section("aliases")).items()
 }
 STAND_INS = ALIASES
-ADVICE: dict[str, str] = _section("advice")
+ADVICE = _section("advice")
 RECIPE_RPCS: list[str] = _CURATED["recipe worker methods"]
-GONE_NAMES: dict[str, str] = _section("transformers names")
-GONE_METHODS: dict[str, str] = _section("tokenizer methods")
+GONE_NAMES = _section("transformers names")
+GONE_METHODS = _section("tokenizer methods")
 
 
 class Decision(NamedTuple):

@@ -45,7 +45,7 @@ class Entry:
             yield entry
             entry = entry.parent
 
-    def value(self, unknown: object) -> Any:
+    def value(self, unknown: object) -> object:
         if self.scalar is None and not self.is_mapping and not self.target:
             items = [child.value(unknown) if child.scalar else unknown for child in self.children]
             return unknown if any("${" in str(item) for item in items) else items
@@ -109,7 +109,7 @@ def _events(text: str) -> Iterator[Any]:
 
 
 @cache
-def _plain_value(text: str) -> Any:
+def _plain_value(text: str) -> object:
     if not re.fullmatch(r"[\w.+~-]{0,40}", text):
         return text
     try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pkgutil import resolve_name
-from typing import Any
 
 import click
 
@@ -34,7 +33,7 @@ class _LazyGroup(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return resolve_name(_COMMANDS[cmd_name]) if cmd_name in _COMMANDS else None
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
         except VerlCompatError as error:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import warnings
-from typing import Any
 
 import click
 
@@ -32,7 +31,7 @@ def command(as_json: bool, to: str | None = None) -> None:
     raise SystemExit(bool(report.faults))
 
 
-def _as_data(report: Report) -> dict[str, Any]:
+def _as_data(report: Report) -> dict[str, object]:
     verl = report.verl
     return {
         "verl": verl and {"version": str(verl.version), "release": verl.release, "path": str(verl.path)},

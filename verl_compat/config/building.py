@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from verl_compat.adapter_paths import CHECKPOINT_ENGINES, engine_module
 from verl_compat.catalog import config_keys
@@ -31,6 +31,9 @@ from verl_compat.config.typos import report_typos
 from verl_compat.errors import ConfigError
 from verl_compat.installed.detection import detect
 
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+
 #: Each model's path, with the section that overrides its config.json.
 _MODEL_PATHS = {
     f"{MODEL}.path": f"{MODEL}.override_config",
@@ -41,7 +44,7 @@ _MODEL_PATHS = {
 
 
 def build(
-    settings: Any = None,
+    settings: object = None,
     overrides: Iterable[str] = (),
     *,
     source: str | None = None,
@@ -63,7 +66,7 @@ def build(
     return Translation(_complete(tree, state), changes)
 
 
-def rebuild(config: Any, overrides: Iterable[str]) -> Any:
+def rebuild(config: DictConfig, overrides: Iterable[str]) -> DictConfig:
     """A complete config of the installed verl, with overrides. The release that it was written for stays."""
     state, tree = _translate_onto_installed(config, overrides, detect().release, False, None)
     if dropped := [change.message for change in changes_for_job(state) if change.lost]:
@@ -72,7 +75,7 @@ def rebuild(config: Any, overrides: Iterable[str]) -> Any:
 
 
 def _translate_onto_installed(
-    settings: Any, overrides: Iterable[str], source: str | None, pin_defaults: bool | None, config_name: str | None
+    settings: object, overrides: Iterable[str], source: str | None, pin_defaults: bool | None, config_name: str | None
 ) -> tuple[TranslationState, dict[str, Any]]:
     values = read_settings({} if settings is None else settings)
     extended = _take_hydra_keys(values)
@@ -102,7 +105,7 @@ def _written_for(values: Flat) -> str | None:
     return str(release) if is_named else None
 
 
-def _complete(tree: dict[str, Any], state: TranslationState) -> Any:
+def _complete(tree: dict[str, Any], state: TranslationState) -> DictConfig:
     _serve_both_workers(state)
     if EXTERNAL_MODULES in state.origins and (inherited := os.environ.get(environment.EXTERNAL_MODULES)):
         # Ray's runtime environment would hide the value that the workers inherit.
@@ -184,7 +187,7 @@ def _under(section: str, state: TranslationState) -> list[str]:
     return [key for key in (*state.target.defaults, *state.values) if key.startswith(f"{section}.")]
 
 
-def _delete(tree: Any, key: str) -> None:
+def _delete(tree: object, key: str) -> None:
     *sections, name = key.split(".")
     for section in sections:
         tree = tree.get(section) if isinstance(tree, dict) else None
@@ -194,7 +197,7 @@ def _delete(tree: Any, key: str) -> None:
         del tree[int(name) : int(name) + 1 or None]
 
 
-def refuse_losses(config: Any) -> None:
+def refuse_losses(config: object) -> None:
     """Raises ConfigError if the installed verl would ignore or misread a setting of a complete config."""
     values = read_settings(config)
     schema = schema_for(values, None, None)

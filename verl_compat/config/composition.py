@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from verl_compat.catalog import config_files
 from verl_compat.catalog.source import decode, parse
@@ -23,9 +23,12 @@ from verl_compat.config.tree import Flat, is_index, leaves, lineage, nest
 from verl_compat.config.yaml_file import package_of, read_yaml
 from verl_compat.errors import ConfigError
 
+if TYPE_CHECKING:
+    from hydra.core.default_element import InputDefault
+
 _MOST_LOADS = 2000  # defaults lists that name each other twice over double at each level
 #: Hydra copies a defaults list before it changes it, so each is parsed once.
-_parsed_lists: dict[str, list[Any]] = {}
+_parsed_lists: dict[str, list[InputDefault]] = {}
 
 
 class ConfigFile(NamedTuple):
@@ -95,7 +98,7 @@ class Composition:
 
     @cached_property
     def values(self) -> Flat:
-        tree: dict[str, Any] = {}
+        tree: dict[str, object] = {}
         for part in self.parts:
             nest(part.values(), tree)
         return dict(leaves(tree))

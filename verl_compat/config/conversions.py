@@ -62,7 +62,7 @@ def _convert_correction(state: TranslationState) -> None:
         state.drop(IS_THRESHOLD)
 
 
-def _set(state: TranslationState, key: str, value: Any, because_of: str) -> None:
+def _set(state: TranslationState, key: str, value: object, because_of: str) -> None:
     """Writes ``key``, unless the user gave it another value under its new name."""
     if state.values.get(key) not in (None, value) and state.is_chosen(key):
         raise SettingError(

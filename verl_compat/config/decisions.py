@@ -9,7 +9,7 @@ An empty one always holds.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from verl_compat.catalog import maths
 from verl_compat.catalog.releases import previous
@@ -38,9 +38,9 @@ class Spelling(NamedTuple):
     #: Other code reads the name too, so it stays when the value is copied to another.
     stays: bool = False
     #: Values that mean "not set", beyond the catalogued defaults.
-    unset: tuple[Any, ...] = ()
+    unset: tuple[object, ...] = ()
     #: This name's words for the values, in the same order for each name of the setting.
-    words: tuple[Any, ...] = ()
+    words: tuple[object, ...] = ()
 
 
 class Gone(NamedTuple):
@@ -49,7 +49,7 @@ class Gone(NamedTuple):
     key: str
     advice: str
     #: Values that the releases without the key behave like, beyond its default. `...` stands for any.
-    harmless: tuple[Any, ...] = ()
+    harmless: tuple[object, ...] = ()
     #: Where it works when it is added with a plus.
     still_read: str = NEVER
 
@@ -68,11 +68,11 @@ class Value(NamedTuple):
     """Values that only some releases take."""
 
     key: str
-    values: tuple[Any, ...]
+    values: tuple[str, ...]
     works: str
     advice: str
     #: What to write where they do not work. With None they stay, so that verl refuses them too.
-    instead: Any = None
+    instead: object = None
     lost: bool = True
     #: They are names in one of verl's registries, where a project may have entered its own.
     can_register: bool = False
@@ -82,7 +82,7 @@ class Meaning(NamedTuple):
     """Values that mean something else from the release ``since``. No values stands for any that is set."""
 
     key: str
-    values: tuple[Any, ...]
+    values: tuple[object, ...]
     since: str
     how: str
     #: The two values only swap their meanings, so each can be converted.
@@ -241,7 +241,7 @@ CONVERTED = {
 REJECTION_LEVELS = {"token": "token_k1", "sequence": "seq_sum_k1", "geometric": "seq_mean_k1"}
 
 
-def _gone(parents: str, names: str, advice: str, *harmless: Any) -> Iterator[Gone]:
+def _gone(parents: str, names: str, advice: str, *harmless: object) -> Iterator[Gone]:
     for parent in parents.split():
         for name in names.split():
             yield Gone(f"{parent}.{name}", advice, harmless)

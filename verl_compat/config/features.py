@@ -165,7 +165,7 @@ def _check_truncation(state: TranslationState) -> None:
 
 
 def _check_chunked_prefill(state: TranslationState) -> None:
-    """verl leaves a false flag off vLLM's command line. The setting does not count as dropped, since the samples are the same."""
+    """verl leaves a false flag off vLLM's command line. The samples are the same, so nothing is dropped."""
     flag = f"{ROLLOUT}.engine_kwargs.vllm.no_enable_chunked_prefill"
     is_off = CHUNKED_PREFILL in state.values and state.value(CHUNKED_PREFILL) is False
     if is_off and state.target.meets("async -0.9.0") and state.value(_ENGINE) == "vllm" and flag not in state.values:

@@ -53,7 +53,9 @@ def resolve(key: str, values: Mapping[str, Any]) -> Any:
     return value
 
 
-def repoint(value: Any, old_holder: str, holder: str, home: Callable[[str], str], dropped: Mapping[str, Any]) -> Any:
+def repoint(
+    value: object, old_holder: str, holder: str, home: Callable[[str], str], dropped: Mapping[str, object]
+) -> object:
     """``value`` with each reference naming its key's ``home``, or replaced by a ``dropped`` key's value."""
     if isinstance(value, list):
         # A list is a level of its own, which relative references count.
@@ -63,7 +65,7 @@ def repoint(value: Any, old_holder: str, holder: str, home: Callable[[str], str]
             name: repoint(item, f"{old_holder}.{name}", f"{holder}.{name}", home, dropped)
             for name, item in value.items()
         }
-    if not has_reference(value):
+    if not isinstance(value, str) or not has_reference(value):
         return value
     if (whole := referent(value, old_holder) or "") in dropped:
         return dropped[whole]

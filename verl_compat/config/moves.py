@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import Any
 
 from verl_compat.catalog import config_keys
 from verl_compat.config.decisions import ACTOR, REF, SPELLINGS, Spelling
@@ -174,13 +173,13 @@ def _coexist(one: Spelling, other: Spelling) -> bool:
     return not others or not others.isdisjoint(config_keys.releases_with(one.key))
 
 
-def _is_placeholder(key: str, value: Any) -> bool:
+def _is_placeholder(key: str, value: object) -> bool:
     """Whether ``value`` is the null of a name that has another, where null is not a value."""
     nullable = {name.key for name in spellings(key) if None in config_keys.all_defaults(name.key)}
     return value is None and nullable == {key}
 
 
-def _reworded(state: TranslationState, old: Spelling, new: Spelling) -> Any:
+def _reworded(state: TranslationState, old: Spelling, new: Spelling) -> object:
     value = state.value(old.key)
     return new.words[old.words.index(value)] if value in old.words else state.values[old.key]
 

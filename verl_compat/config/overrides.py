@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
 
 from verl_compat.catalog import config_keys
 from verl_compat.config.decisions import ASYNC_SECTIONS
@@ -74,7 +73,7 @@ def apply_overrides(values: Flat, overrides: Iterable[str]) -> set[str]:
     return explicit
 
 
-def _set_item(values: Flat, key: str, value: Any) -> str | None:
+def _set_item(values: Flat, key: str, value: object) -> str | None:
     """If ``key`` leads into a list that is set, under any of its names, changes that list and gives its key."""
     for outer, inner in pairwise(reversed(list(lineage(key)))):
         names = (outer, *(name.key for name in spellings(outer)))
@@ -86,7 +85,7 @@ def _set_item(values: Flat, key: str, value: Any) -> str | None:
     return None
 
 
-def _without_deleted(node: Any) -> Any:
+def _without_deleted(node: object) -> object:
     if isinstance(node, dict):
         return {name: _without_deleted(item) for name, item in node.items() if not isinstance(item, Opaque)}
     return [_without_deleted(item) for item in node if not isinstance(item, Opaque)] if isinstance(node, list) else node
@@ -117,9 +116,10 @@ def _parse(text: str) -> Override:
         choices = tuple(override.sweep_iterator()) if override.is_choice_sweep() else ()
         choices = tuple(getattr(choice, "text", choice) for choice in choices)
         return Override(text, prefix, key, {key: Opaque(text.partition("=")[2], override.is_delete(), choices)})
-    value: Any = override.value()
-    is_section = isinstance(value, dict) and value and all(isinstance(n, str) and "." not in n for n in value)
-    return Override(text, prefix, key, dict(leaves(value, f"{key}.")) if is_section else {key: value})
+    value = override.value()
+    if isinstance(value, dict) and value and all(isinstance(name, str) and "." not in name for name in value):
+        return Override(text, prefix, key, dict(leaves(value, f"{key}.")))
+    return Override(text, prefix, key, {key: value})
 
 
 def _names_option(text: str, key: str) -> bool:
@@ -171,7 +171,7 @@ def _write(parsed: list[Override], state: TranslationState) -> list[str]:
     return lines + [_line(state, key, value, unasked, deleted) for key, value in results.get(None, {}).items()]
 
 
-def _line(state: TranslationState, key: str, value: Any, override: Override, deleted: set[str]) -> str:
+def _line(state: TranslationState, key: str, value: object, override: Override, deleted: set[str]) -> str:
     same = override.key in override.values and repr(override.values[override.key]) == repr(value)
     text = override.text.partition("=")[2] if same else spelled(value)
     is_bare_deletion = override.prefix == "~" and not text
@@ -193,7 +193,7 @@ def _prefix(state: TranslationState, key: str, override: Override, deleted: set[
     return "+" if was_verl or (key in config_keys.all_keys() and state.target.is_free_form(key)) else override.prefix
 
 
-def spelled(value: Any) -> str:
+def spelled(value: object) -> str:
     """A value as it is written in an override."""
     from hydra.core.override_parser.types import Quote, QuotedString
 

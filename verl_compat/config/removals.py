@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from verl_compat.catalog import config_keys, span
 from verl_compat.catalog.config_keys import releases_with
 from verl_compat.config.decisions import ACTOR, ASYNC_SECTIONS, CONVERTED, GONE, Gone, is_always_read
@@ -22,7 +20,7 @@ def gone_decision(key: str) -> Gone | None:
     return next((_GONE[name] for name in lineage(key) if name in _GONE), None)
 
 
-def is_class_name(key: str, value: Any) -> bool:
+def is_class_name(key: str, value: object) -> bool:
     """Whether this names one of verl's own dataclasses, which is the release's business and not a setting."""
     return key.endswith("._target_") and isinstance(value, str) and (not value or value.startswith("verl."))
 
@@ -129,7 +127,7 @@ def _remove(state: TranslationState, key: str) -> None:
     state.drop(key)
 
 
-def _is_harmless(decision: Gone, value: Any) -> bool:
+def _is_harmless(decision: Gone, value: object) -> bool:
     return ... in decision.harmless or value in decision.harmless
 
 

@@ -88,7 +88,7 @@ class Schema:
     def declares(self, key: str) -> bool:
         return key in self.defaults or key in self.sections
 
-    def default(self, key: str) -> Any:
+    def default(self, key: str) -> object:
         return resolve(key, self.defaults)
 
     def is_free_form(self, key: str) -> bool:

@@ -51,7 +51,7 @@ class TranslationState:
         # A reference may name a key that has moved since.
         return resolve(key, ChainMap(own, self.values, self.given, self.target.defaults))  # type: ignore[arg-type]
 
-    def value_among(self, key: str, values: tuple[Any, ...]) -> Any:
+    def value_among(self, key: str, values: tuple[object, ...]) -> object:
         """The value of ``key``, or one of those that it sweeps, if ``values`` has it. Otherwise None."""
         value = self.value(key) if key in self.values else None
         return next((v for v in (value.choices if isinstance(value, Opaque) else [value]) if v in values), None)
@@ -61,7 +61,7 @@ class TranslationState:
         value = self.value(key)
         return not (isinstance(value, Opaque) or has_reference(value))
 
-    def write(self, key: str, value: Any, because_of: str) -> None:
+    def write(self, key: str, value: object, because_of: str) -> None:
         if key not in self.values:
             self.origins[key] = self.origin(because_of)
         self.values[key] = value
@@ -91,7 +91,7 @@ class TranslationState:
         """Whether the user set ``key`` on purpose, and did not only copy its default."""
         return key in self.values and (key in self.explicit or not self.is_default(key))
 
-    def _defaults_of(self, key: str, any_release: bool) -> Iterator[Any]:
+    def _defaults_of(self, key: str, any_release: bool) -> Iterator[object]:
         rows = list(config_keys.rows(key))
         # What the fully async configs set in the common keys is a choice, such as bypass_mode, and no default.
         rows = [row for row in rows if "async" not in row[0][0]] or rows

@@ -6,7 +6,7 @@ from collections import ChainMap
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from difflib import get_close_matches
-from typing import Any
+from typing import TYPE_CHECKING
 
 from verl_compat.catalog import config_keys, parse_release
 from verl_compat.catalog.maths import INSTALLED, SETTLED, SOURCE_KEY, parse_like
@@ -37,6 +37,9 @@ from verl_compat.config.values import check_types, check_values, drop_nulls
 from verl_compat.errors import ConfigError
 from verl_compat.installed.detection import detect
 
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+
 #: verl's primary configs, with the backend that each fixes and whether it is fully async.
 CONFIG_NAMES = {
     "ppo_trainer": (None, False),
@@ -48,7 +51,7 @@ _WORKER_SECTIONS = ("model.", "actor.", "ref.", "rollout.")
 
 
 def translate(
-    settings: Any,
+    settings: object,
     *,
     source: str | None = None,
     target: str | None = None,
@@ -71,7 +74,7 @@ def translate(
     return Translation(to_omegaconf(nest(state.values)) if is_omegaconf(settings) else nest(state.values), changes)
 
 
-def to_omegaconf(tree: dict[str, Any], struct: bool = False) -> Any:
+def to_omegaconf(tree: dict[str, object], struct: bool = False) -> DictConfig:
     from omegaconf import OmegaConf
     from omegaconf.errors import OmegaConfBaseException
 
@@ -81,7 +84,7 @@ def to_omegaconf(tree: dict[str, Any], struct: bool = False) -> Any:
         raise ConfigError(f"{error.full_key} cannot be in a config: {str(error).splitlines()[0]}") from error
 
 
-def read_settings(settings: Any) -> Flat:
+def read_settings(settings: object) -> Flat:
     values = flatten(settings)
     if str(values.get("actor._target_")).startswith("verl."):
         # What a worker is handed: the sections of actor_rollout_ref, at the top.
@@ -90,7 +93,7 @@ def read_settings(settings: Any) -> Flat:
     return values
 
 
-def schema_for(values: Mapping[str, Any], target: str | None, config_name: str | None) -> Schema:
+def schema_for(values: Mapping[str, object], target: str | None, config_name: str | None) -> Schema:
     name = (config_name or "ppo_trainer").removesuffix(".yaml")
     if name not in CONFIG_NAMES:
         raise ConfigError(f"{config_name!r} is not one of verl's configs. Choose from {', '.join(CONFIG_NAMES)}.")
@@ -104,7 +107,7 @@ def schema_for(values: Mapping[str, Any], target: str | None, config_name: str |
     )
 
 
-def _backend(values: Mapping[str, Any]) -> str:
+def _backend(values: Mapping[str, object]) -> str:
     for key in ("model_engine", f"{ACTOR}.strategy"):
         name = resolve(key, values)
         if isinstance(name, str) and name.isidentifier():

@@ -25,7 +25,7 @@ class Opaque:
 
     text: str
     deletes: bool = False
-    choices: tuple[Any, ...] = ()
+    choices: tuple[object, ...] = ()
 
     def __repr__(self) -> str:
         return "(deleted)" if self.deletes else self.text
@@ -62,15 +62,15 @@ def without_empty_sections(flat: Flat) -> Flat:
     return {key: value for key, value in flat.items() if not _is_empty_section(key, value)}
 
 
-def leaves(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def leaves(tree: Mapping[Any, object], prefix: str = "") -> Iterator[tuple[str, object]]:
     """The dotted keys of plain nested dicts. Names with dots are paths only in verl's own sections."""
     for name, value in tree.items():
         if not isinstance(name, str):
             raise ConfigError(f"The key {prefix}{name} is of type {type(name).__name__}. Put it in quotes.")
         is_path = prefix + name.partition(".")[0] in config_keys.sections()
         key = prefix + (name if is_path else name.replace(".", _DOT))
-        is_section = isinstance(value, dict) and value
-        if is_section and (key in config_keys.sections() or all(isinstance(n, str) and n for n in value)):
+        is_known = key in config_keys.sections()
+        if isinstance(value, dict) and value and (is_known or all(isinstance(n, str) and n for n in value)):
             yield from leaves(value, f"{key}.")
         else:
             yield key, value
@@ -122,7 +122,7 @@ class _Copier:
     def __init__(self) -> None:
         self.left = MAX_VALUES
 
-    def copy(self, value: Any, key: str, depth: int) -> Any:
+    def copy(self, value: object, key: str, depth: int) -> object:
         self.left -= 1
         if self.left < 0:
             raise ConfigError(f"The config holds more than {MAX_VALUES:,} values.")

@@ -45,7 +45,7 @@ def check_types(values: Flat) -> None:
             raise SettingError(parent, f"{parent} must be a single value, not a mapping.")
 
 
-def _boolean(key: str, value: Any) -> Any:
+def _boolean(key: str, value: object) -> object:
     if isinstance(value, str) and value.lower() in ("true", "false"):
         return value.lower() == "true"
     if value not in (True, False):

@@ -72,13 +72,13 @@ def text_of(data: bytes) -> str:
     return decode(data, Reader(data).encoding).removeprefix("\ufeff")
 
 
-def _excerpt(text: bytes, mark: Any) -> str:
+def _excerpt(text: bytes, mark: yaml.Mark | None) -> str:
     """The line and the one before it, quoted so that a tab or a no-break space shows."""
     lines = decode(text).splitlines()[max(mark.line - 1, 0) : mark.line + 1] if mark else []
     return "".join(f"\n  {line[:100]!r}" for line in lines)
 
 
-def dump_yaml(settings: dict[str, Any]) -> str:
+def dump_yaml(settings: Mapping[str, object]) -> str:
     return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20)
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from verl_compat.catalog import KNOWN_RELEASES, config_files, config_keys, history, span
 from verl_compat.catalog.releases import in_order, read_ranges
@@ -52,7 +52,7 @@ def is_only_verl(key: str) -> bool:
     return key.startswith(_ONLY_VERL) or (key.count(".") >= 2 and key in config_keys.all_keys())
 
 
-def only_run_reads(values: Mapping[str, Any], module: str, release: str) -> list[str]:
+def only_run_reads(values: Mapping[str, object], module: str, release: str) -> list[str]:
     """The keys among ``values`` that verl's entry point ``module`` ignores and `verl_compat.run` reads."""
     found = [key for key in OUR_KEYS if any(name.startswith(key) for name in values)]
     is_main = module == "verl.trainer.main_ppo" and values.get("trainer.use_v1") is not False
@@ -169,7 +169,7 @@ def _note_workers(task: FileTask, settings: list[Setting], compositions: Iterabl
         chosen = given[-1] if given else composition.own_values.get(WORKERS)
         for place in (part.file.place for part in composition.parts):
             if isinstance(place, Path):
-                task.project.workers.setdefault(place, set()).add(chosen and str(chosen))
+                task.project.workers.setdefault(place, set()).add(str(chosen) if chosen else None)
 
 
 def _migrates(task: FileTask, program: Program) -> bool:
@@ -224,7 +224,7 @@ def _settings(source: Source, task: FileTask, word: Word) -> Iterator[Setting]:
     offset, line = text.cut(0, 1)[0].start, _line(source, word)
     is_fixed = all(piece.is_fixed for piece in word.pieces)
     if prefix == "~":
-        values: dict[str, Any] = {"": Opaque("", deletes=True)}
+        values: dict[str, object] = {"": Opaque("", deletes=True)}
     else:
         # A variable that is empty by default is there to be set.
         values = _values(written) if is_known(written) and (written or is_fixed) else {"": UNKNOWN}
@@ -237,7 +237,7 @@ def _settings(source: Source, task: FileTask, word: Word) -> Iterator[Setting]:
 
 
 @cache
-def _values(text: str) -> dict[str, Any]:
+def _values(text: str) -> dict[str, object]:
     """The value under the empty key, or else what each key of a dict holds."""
     try:
         (override,) = parse_overrides([f"value={text}"])
@@ -246,7 +246,7 @@ def _values(text: str) -> dict[str, Any]:
     return {key.removeprefix("value"): value for key, value in override.values.items()}
 
 
-def value_of(text: str) -> Any:
+def value_of(text: str) -> object:
     return _values(text).get("", UNKNOWN)
 
 

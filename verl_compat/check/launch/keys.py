@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from verl_compat.catalog import config_keys
 from verl_compat.catalog.maths import SOURCE_KEY
@@ -55,7 +55,7 @@ BOTH = "`++` works on every release."
 @dataclass(eq=False)
 class Setting:
     key: str
-    value: Any
+    value: object
     offset: int
     #: An override's ``+``, ``++``, ``~`` or nothing. None in YAML.
     prefix: str | None = None
@@ -91,7 +91,7 @@ class Rewrite(NamedTuple):
     """What certainly takes a setting's place: each override's prefix, key and value. Nothing, to delete it."""
 
     findings: list[Finding]
-    settings: list[tuple[str, str, Any]]
+    settings: list[tuple[str, str, object]]
 
 
 class _Fault(NamedTuple):
@@ -349,7 +349,7 @@ def _is_verl_key(key: str, schema: Schema) -> bool:
 
 def _rewritten(
     task: FileTask, launch: Launch, setting: Setting, faults: list[_Fault], outcome: _Outcome
-) -> list[tuple[str, str, Any]] | None:
+) -> list[tuple[str, str, object]] | None:
     key, prefix = setting.key, setting.prefix
     if all(fault.needs_plus for fault in faults) and task.target is None and prefix != "~":
         return [("++", key, setting.value)]

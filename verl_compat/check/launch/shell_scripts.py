@@ -6,7 +6,6 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterable
 from itertools import pairwise
-from typing import Any
 
 from verl_compat.check.findings import Edit, Finding, Source, UnreadableError
 from verl_compat.check.launch import jobs, shell_words
@@ -99,7 +98,7 @@ def _is_translated(words: list[Word]) -> bool:
     return ("verl_compat", "run") in pairwise(word.text.rpartition("/")[2].replace("-", "_") for word in words)
 
 
-def _edits(source: Source, word: Word, old: Setting, new: list[tuple[str, str, Any]]) -> tuple[Edit, ...]:
+def _edits(source: Source, word: Word, old: Setting, new: list[tuple[str, str, object]]) -> tuple[Edit, ...]:
     match = jobs.OVERRIDE.match(word.text)
     name = Text(word.pieces).span(0, match.end(3)) if match and match[3] == old.key else None
     if name is None:

@@ -137,7 +137,7 @@ class _Mover:
         outer = list(entry.lineage())[1:]
         return not (self.source.text[start : entry.start].strip() or has_anchors or any(e.is_rigid for e in outer))
 
-    def _spelled(self, entry: Entry, old: Any, new: Any) -> str | None:
+    def _spelled(self, entry: Entry, old: object, new: object) -> str | None:
         written = self.source.text[entry.value_start : entry.end]
         if new == old:
             return written
@@ -146,7 +146,7 @@ class _Mover:
         is_plain = isinstance(new, str) and re.fullmatch(
             r"(?!(y|n|yes|no|on|off|true|false|null)$)[a-z_]\w*|\$\{[\w.]+\}", new, re.I
         )
-        return new if is_plain else json.dumps(new)
+        return str(new) if is_plain else json.dumps(new)
 
     def _lines(self, entry: Entry, name: str, value: str) -> list[str]:
         """The lines of ``entry`` under another name, without its indentation."""

@@ -16,7 +16,7 @@ from verl_compat.check.python.values import NOTHING, OPAQUE, Known, Named, Ours,
 from verl_compat.errors import ConfigError
 from verl_compat.installed.lookup import paths_of
 
-_COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
+_COMPARISONS: dict[type, Callable[..., bool]] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
     ast.Lt: operator.lt,
@@ -28,7 +28,7 @@ _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.In: lambda item, whole: item in whole,
     ast.NotIn: lambda item, whole: item not in whole,
 }
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+_FUNCTIONS: dict[str, Callable[..., object]] = {
     **dict.fromkeys(("Version", "LooseVersion", "parse", "parse_version"), Version),
     **{function.__name__: function for function in (bool, int, list, str, tuple)},
 }

@@ -53,7 +53,7 @@ class Ours(NamedTuple):
 class Known(NamedTuple):
     """A plain value. It is ``by_release`` if the release decides it, and only then does it rule out a branch."""
 
-    value: Any
+    value: object
     by_release: bool = False
     #: It is the default of a config key that the release lacks, which says nothing of the code that it goes into.
     is_default: bool = False
@@ -197,7 +197,7 @@ def ancestry(symbol: Symbol, release: str) -> list[Symbol]:
     return list(api(release).ancestry(symbol))
 
 
-def one_of(values: Values) -> Any:
+def one_of(values: Values) -> object:
     """What it is on one release, for questions that all releases answer alike."""
     return values[min(values)] if values else None
 

@@ -10,7 +10,7 @@ GONE = "0.8.0 to 0.9.1"
 
 
 def test_each_import_of_public_projects_fails_exactly_where_it_does_not_resolve(project):
-    rows = [line.split("\t") for line in (Path(__file__).parents[1] / "data/imports.tsv").read_text().splitlines()]
+    rows = [line.split("\t") for line in (Path(__file__).parents[2] / "data/imports.tsv").read_text().splitlines()]
     lines = [f"from {module} import {name}" if name else f"import {module}" for module, name, _ in rows]
     project.write("imports.py", "\n".join(lines))
     failing = {number: set() for number in range(1, len(rows) + 1)}
