@@ -2,10 +2,11 @@
 
 import pytest
 
-from verl_compat import ConfigError, detect
+from verl_compat import ConfigError, VerlCompatWarning, detect
 from verl_compat.catalog.maths import SOURCE_KEY, SOURCE_VARIABLE
 from verl_compat.config import build, refuse_losses, translate, translate_overrides
 from verl_compat.config.building import rebuild
+from verl_compat.config.typos import is_typo
 
 LIKE = "verl_compat.like"
 
@@ -106,3 +107,10 @@ def test_numpy_values_become_pythons():
     for config in (build(given).config, translate(given).config):
         values = config["actor_rollout_ref"]["actor"]["optim"]["lr"], config["trainer"]["val_only"], config["mine"][1]
         assert [(type(value), value) for value in values] == [(float, 0.5), (bool, True), (int, 1)]
+
+
+def test_a_typo_is_known_without_its_message():
+    overrides = ["+verl_compat.liek=0.6.1", "actor_rollout_ref.rollout.mode=sync"]
+    with pytest.warns(VerlCompatWarning):
+        changes = translate_overrides(overrides, target="0.9.1", strict=False).changes
+    assert [(change.kind, is_typo(change)) for change in changes] == [("invalid", True), ("invalid", False)]

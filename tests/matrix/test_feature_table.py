@@ -12,7 +12,12 @@ def test_a_feature_has_run_if_a_test_passed_and_none_failed(tmp_path, monkeypatc
     for name, text in {"RUNS": "{}", "PAGE": "| Feature |\n"}.items():
         monkeypatch.setattr(feature_table, name, tmp_path / name)
         (tmp_path / name).write_text(text)
-    cases = [("names.a", ""), ("names.b", "<skipped/>"), ("doctor.a", ""), ("doctor.b", "<failure/>")]
+    cases = [
+        ("installed.test_stable_names.a", ""),
+        ("installed.test_stable_names.b", "<skipped/>"),
+        ("doctor.a", ""),
+        ("doctor.b", "<failure/>"),
+    ]
     cases += [("adapters.wpi.test_cuda", "<skipped/>")]
     report = tmp_path / "junit.xml"
     report.write_text("<a>" + "".join(f'<testcase classname="tests.{n}">{x}</testcase>' for n, x in cases) + "</a>")

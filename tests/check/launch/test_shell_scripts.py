@@ -49,7 +49,7 @@ def test_reports(project, overrides, rule, releases):
     [
         ("trainer.total_epoch=1", "Did you mean trainer.total_epochs?"),
         ("+verl_compat.lik=0.6.1", "Did you mean verl_compat.like?"),
-        ("+verl_compat.like=0.5", "Set it to one of 0.6.0, 0.6.1"),
+        ("+verl_compat.like=0.5", "Set it to stable, installed or one of 0.6.0, 0.6.1"),
         ("algorithm.rollout_correction.rollout_rs=token_k1", "is token_k1, which verl 0.7.0 calls token."),
     ],
 )
