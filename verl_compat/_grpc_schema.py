@@ -6,13 +6,13 @@ version. A descriptor set loads on all of them. `matrix/compile_protos.py` makes
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
 
 import grpc
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import Message
 
 
 class Schema:
@@ -30,11 +30,11 @@ class Schema:
         messages = self._pool.FindFileByName(file.name).message_types_by_name
         self._classes = {name: message_factory.GetMessageClass(message) for name, message in messages.items()}
 
-    def message(self, name: str) -> Any:
+    def message(self, name: str) -> Callable[..., Message]:
         """The class of the message ``name``."""
         return self._classes[name]
 
-    def stub(self, service: str, channel: grpc.Channel | grpc.aio.Channel) -> Any:
+    def stub(self, service: str, channel: grpc.Channel | grpc.aio.Channel) -> SimpleNamespace:
         """An object with one gRPC callable for each method: ``stub.Method(request, timeout=5)``."""
         return SimpleNamespace(
             **{
@@ -58,6 +58,6 @@ class Schema:
             },
         )
 
-    def _methods(self, service: str) -> Iterator[tuple[str, Any, Any]]:
+    def _methods(self, service: str) -> Iterator[tuple[str, type[Message], type[Message]]]:
         for method in self._pool.FindServiceByName(f"{self._package}.{service}").methods:
-            yield method.name, self.message(method.input_type.name), self.message(method.output_type.name)
+            yield method.name, self._classes[method.input_type.name], self._classes[method.output_type.name]

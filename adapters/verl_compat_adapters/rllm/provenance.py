@@ -9,10 +9,10 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
+from verl_compat import ConfigError
 from verl_compat.catalog import config_keys
-from verl_compat.errors import ConfigError
 
-ABSENT: Any = object()
+ABSENT = object()
 # OmegaConf's cache is copied and pickled with a config, and is no key of it.
 _MEMORY = "verl_compat_adapters.rllm"
 
@@ -28,7 +28,7 @@ class TrackedConfig:
     def __init__(self, config: DictConfig, overrides: Iterable[str]) -> None:
         self.config = config
         self._as_given = OmegaConf.to_container(config)
-        self._last_sync: dict[str, Any] = OmegaConf.get_cache(config).get(_MEMORY, {})
+        self._last_sync: dict[str, tuple[object, int]] = OmegaConf.get_cache(config).get(_MEMORY, {})
         self._overridden = set(_override_keys(overrides))
         self._seen: dict[str, SetBy] = {}
 
@@ -39,10 +39,10 @@ class TrackedConfig:
         value = OmegaConf.select(self.config, key)
         return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
 
-    def set(self, key: str, value: Any) -> None:
+    def set(self, key: str, value: object) -> None:
         OmegaConf.update(self.config, key, value, merge=False, force_add=True)
 
-    def set_by(self, key: str, *defaults: Any) -> SetBy:
+    def set_by(self, key: str, *defaults: object) -> SetBy:
         """Who gave ``key`` the value that it came with. verl's defaults are known; give any others."""
         value = _find(self._as_given, key)
         if key in self._last_sync:
@@ -71,7 +71,7 @@ class TrackedConfig:
         OmegaConf.get_cache(self.config)[_MEMORY] = record
 
 
-def _find(tree: Any, key: str) -> Any:
+def _find(tree: object, key: str) -> object:
     return reduce(lambda node, name: node.get(name, ABSENT) if isinstance(node, dict) else ABSENT, key.split("."), tree)
 
 
@@ -85,7 +85,7 @@ def _override_keys(overrides: Iterable[str]) -> Iterator[str]:
             yield from _keys(override.key_or_group, override.value())
 
 
-def _keys(key: str, value: Any) -> Iterator[str]:
+def _keys(key: str, value: object) -> Iterator[str]:
     yield key
     for name, item in value.items() if isinstance(value, dict) else ():
         yield from _keys(f"{key}.{name}", item)

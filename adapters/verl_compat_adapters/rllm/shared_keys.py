@@ -1,6 +1,6 @@
 """The settings that both namespaces hold."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 CORRECTION = "algorithm.rollout_correction"
@@ -10,12 +10,12 @@ class Shared(NamedTuple):
     #: Under `rllm.`
     rllm: str
     #: What rllm's own YAML gives it.
-    default: Any
+    default: object
     #: Its names in verl. Releases and backends have different ones, and each that the config has is used.
     verl: tuple[str, ...]
 
 
-def _same_name(rllm: str, verl: str, **defaults: Any) -> list[Shared]:
+def _same_name(rllm: str, verl: str, **defaults: object) -> list[Shared]:
     return [Shared(f"{rllm}.{name}", default, (f"{verl}.{name}",)) for name, default in defaults.items()]
 
 

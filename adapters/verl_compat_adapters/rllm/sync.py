@@ -6,9 +6,9 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, flag_override
 
+from verl_compat import ConfigError
 from verl_compat.config import Change, Translation
-from verl_compat.config.report import announce_dropped
-from verl_compat.errors import ConfigError
+from verl_compat.config.report import Kind, announce_dropped
 from verl_compat_adapters.rllm.provenance import SetBy, TrackedConfig
 from verl_compat_adapters.rllm.shared_keys import ACTOR, CORRECTION, ROLLOUT, SHARED, Shared
 
@@ -16,7 +16,9 @@ _STEPS = "trainer.total_batches"
 _BY_PROGRAM = (SetBy.PROGRAM, SetBy.PROGRAM_SINCE_LAST_SYNC)
 
 
-def sync_config(config: Any, overrides: Iterable[str] = (), *, strict: bool = True) -> Translation:
+def sync_config(
+    config: DictConfig | dict[str, Any], overrides: Iterable[str] = (), *, strict: bool = True
+) -> Translation:
     """A copy of rllm's composed ``config`` in which `rllm.*` and verl's own keys agree.
 
     ``overrides`` are the Hydra overrides that the config was composed with.
@@ -48,7 +50,7 @@ class _Sync:
                 continue
             elif config.get(f"rllm.{shared.rllm}") not in (None, shared.default):
                 key = f"rllm.{shared.rllm}"
-                self._lose(key, "removed", f"{key} has no effect: this verl has no {shared.verl[0]}.")
+                self._report_dropped(key, "removed", f"{key} has no effect: this verl has no {shared.verl[0]}.")
         if config.has("algorithm.rollout_is"):
             self._mirror_first_importance_sampling()
         self._derive()
@@ -66,7 +68,7 @@ class _Sync:
             value = None if value is None or value <= 0 else value
         if ours == theirs in _BY_PROGRAM and value != native_value:
             text = f"{key}={value!r} and {native}={native_value!r} are one setting, and both were set."
-            self._lose(key, "invalid", f"{text} Both are left as they are. Keep one of them.")
+            self._report_dropped(key, "invalid", f"{text} Both are left as they are. Keep one of them.")
         elif theirs > ours:
             unlimited = shared.rllm == _STEPS and native_value is None
             self._copy(native, key, -1 if unlimited else native_value, ours)
@@ -77,7 +79,7 @@ class _Sync:
             for name in names:
                 self._copy(key, name, value, setters[name])
 
-    def _copy(self, origin: str, key: str, value: Any, setter: SetBy) -> None:
+    def _copy(self, origin: str, key: str, value: object, setter: SetBy) -> None:
         old = self.config.get(key)
         if old == value:
             return
@@ -90,7 +92,7 @@ class _Sync:
         else:
             self.changes.append(Change(key, "invalid", f"{text} They are one setting: keep one.", lost=True))
 
-    def _follow(self, cause: str, key: str, value: Any, *defaults: Any, needed: bool = True) -> None:
+    def _follow(self, cause: str, key: str, value: object, *defaults: object, needed: bool = True) -> None:
         """Sets a derived key. What the program set stays, and so does an override, unless rllm ``needed`` it."""
         config = self.config
         setter = config.set_by(key, *defaults)
@@ -101,9 +103,9 @@ class _Sync:
             self.changes.append(Change(cause, "moved", f"{cause} sets {key} to {value!r}.", to=(key,)))
         elif needed:
             text = f"{key} is left at {config.get(key)!r} as it was set, though {cause} calls for {value!r}."
-            self._lose(key, "invalid", text)
+            self._report_dropped(key, "invalid", text)
 
-    def _lose(self, key: str, kind: Any, message: str) -> None:
+    def _report_dropped(self, key: str, kind: Kind, message: str) -> None:
         self.changes.append(Change(key, kind, message, lost=True))
 
     def _mirror_first_importance_sampling(self) -> None:

@@ -6,7 +6,7 @@ import click
 import grpc
 
 from verl_compat import VerlCompatError
-from verl_compat_adapters.timeslice import deputy, leaving
+from verl_compat_adapters.timeslice import leaving
 from verl_compat_adapters.timeslice.client import Client
 from verl_compat_adapters.timeslice.lock import GroupLock
 from verl_compat_adapters.timeslice.settings import Settings, read_settings
@@ -22,7 +22,7 @@ def main(wait: bool) -> None:
     try:
         settings = read_settings()
         if wait:
-            deputy.pass_turn(Client(settings), _PATIENCE_WITH_WAIT)
+            leaving.pass_turn(Client(settings), _PATIENCE_WITH_WAIT)
         elif not _free(settings):
             raise click.ClickException(f"Another job holds group {settings.group!r}, so nothing was done.")
     except VerlCompatError as error:

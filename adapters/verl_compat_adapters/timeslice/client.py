@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,22 +12,30 @@ from pathlib import Path
 from typing import Any
 
 import grpc
+from google.protobuf.message import Message
 
 from verl_compat import ConfigError, VerlCompatError
 from verl_compat._grpc_schema import Schema
-from verl_compat_adapters.timeslice import journal
 from verl_compat_adapters.timeslice.settings import Settings
 from verl_compat_adapters.timeslice.status import RELEASE_COMMAND, Status
 
 SCHEMA = Schema(Path(__file__).with_name("orchestrator.proto"))
 SERVICE = "TimeSliceOrchestratorService"
 
+_SLICE_SECONDS = 0.05
 # An orchestrator that has just started knows no group, until it has read the nodes' labels.
 _PAUSES_FOR_A_NEW_GROUP = 15
 
 
 class OrchestratorError(VerlCompatError, RuntimeError):
     """The orchestrator could not be reached, or refused."""
+
+
+def log_event(settings: Settings, event: str, details: str) -> None:
+    """In the form that the orchestrator's guide tells users to look for."""
+    # Printed, since verl and the libraries that it loads decide what `logging` shows in a Ray worker.
+    sys.stderr.write(f"[timeslice] job={settings.job} {event} group={settings.group} {details}\n")
+    sys.stderr.flush()
 
 
 class Client:
@@ -50,14 +59,15 @@ class Client:
         """Joins the queue, which no call leaves. Returns the future of the grant."""
         return self._start("Acquire", job_id=job, group_id=self.settings.group)
 
-    def give_back(self, job: str) -> Any:
-        """The orchestrator's answer, or None if another job holds the lock."""
+    def give_back(self, job: str) -> bool:
+        """False if another job holds the lock."""
         try:
-            return self._start("Yield", job_id=job, group_id=self.settings.group).result()
+            self._start("Yield", job_id=job, group_id=self.settings.group).result()
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.PERMISSION_DENIED:
-                return None
+                return False
             raise
+        return True
 
     def describe_groups(self) -> str:
         with suppress(grpc.RpcError):
@@ -109,19 +119,16 @@ class Patience:
                 f"({failure}). If the group is blocked, run `{RELEASE_COMMAND}` with this job's variables."
             ) from None
         if failure != self._last_failure:
-            journal.record(client.settings, "RETRY", f"{self._action} at {address} failed ({failure})")
+            log_event(client.settings, "RETRY", f"{self._action} at {address} failed ({failure})")
         self._last_failure = failure
 
 
-_SLICE_SECONDS = 0.05
-
-
 class Call:
-    """``start`` returns gRPC's future of the call."""
+    """A call on a thread of its own. ``start`` returns gRPC's future of it."""
 
-    def __init__(self, start: Callable[[], Any]) -> None:
+    def __init__(self, start: Callable[[], grpc.Future[Message]]) -> None:
         self._is_cancelled = False
-        self._answer: Any = None
+        self._answer: Message | None = None
         self._error: Exception | None = None
         self._is_done = False
         # A bare lock and thread, since Event and Thread are Python code that an interrupt can also break.
@@ -143,7 +150,7 @@ class Call:
     def cancel(self) -> None:
         self._is_cancelled = True
 
-    def _run(self, start: Callable[[], Any]) -> None:
+    def _run(self, start: Callable[[], grpc.Future[Message]]) -> None:
         try:
             future = start()
             while self._answer is None:

@@ -3,21 +3,30 @@
 The orchestrator takes a job's snapshot only when another job gets the lock. If the processes are gone by then,
 the snapshot fails and the whole group is faulted. So a job that ends waits for its snapshot. When no other job
 wants the lock, it causes one with an empty turn, under an id that has no pods.
+
+A job that is stopped in the queue stays there. This module then runs as a process, which passes the job's turn on.
 """
 
 from __future__ import annotations
 
+import hashlib
+import select
+import socket
+import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 import grpc
 
-from verl_compat_adapters.timeslice import deputy
+from verl_compat._detached import start_detached
 from verl_compat_adapters.timeslice.client import Client, OrchestratorError, Patience
+from verl_compat_adapters.timeslice.settings import Settings
 from verl_compat_adapters.timeslice.status import ON_THE_GPUS, State, Status
 
 # No pod's label can hold a slash.
 _SUFFIX = "/leaving"
+_PATIENCE = 300
 _PAUSES_FOR_A_RESTART = 30
 
 
@@ -53,7 +62,7 @@ def wait_for_snapshot(client: Client, seconds: float) -> None:
                 time.sleep(client.pause / 2)
     finally:
         if is_queued:
-            deputy.appoint(client.settings._replace(job=empty_turn))
+            pass_turn_in_background(client.settings._replace(job=empty_turn))
     raise OrchestratorError(f"The orchestrator took no snapshot of job {job!r} within {seconds:g} s.")
 
 
@@ -71,3 +80,54 @@ def _ask_briefly(client: Client, job: str) -> None:
             call.result(timeout=client.pause / 5)
     finally:
         call.cancel()
+
+
+def pass_turn_in_background(settings: Settings) -> None:
+    """Starts a process that outlives the job, and gives the lock back when the job's turn comes."""
+    start_detached(__name__, *settings)
+
+
+def keep_turn(settings: Settings) -> None:
+    """For a job that starts again on this machine. The turn that the background process waits for is now its own."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.setblocking(False)
+        connection.connect_ex(_address(settings))
+
+
+def pass_turn(client: Client, seconds: float, wait: Callable[[float], object] = time.sleep) -> None:
+    """Returns when the job neither holds the lock nor can be in the queue, or when ``wait`` returns true."""
+    patience, job = Patience(client, "Yield", seconds), client.settings.job
+    holder, turns_left = "", None
+    while True:
+        with patience.trying():
+            status = client.status()
+            patience.renew()
+            if wait(0):
+                return
+            if status.holder == job:
+                client.give_back(job)
+                return
+            # The queue shows only its length. After that many turns, whoever was in it has had one.
+            if turns_left is None:
+                turns_left = status.waiters
+            elif status.holder not in ("", holder):
+                turns_left -= 1
+            holder = status.holder or holder
+            if not (status.waiters and turns_left):
+                return
+            wait(client.pause / 2)
+
+
+def _address(settings: Settings) -> str:
+    return f"\0verl-compat-timeslice-{hashlib.sha256(ascii(tuple(settings)).encode()).hexdigest()}"
+
+
+def _pass_turn_unless_restarted(settings: Settings) -> None:
+    with socket.socket(socket.AF_UNIX) as restart:
+        restart.bind(_address(settings))
+        restart.listen()
+        pass_turn(Client(settings), _PATIENCE, lambda seconds: select.select([restart], [], [], seconds)[0])
+
+
+if __name__ == "__main__":
+    _pass_turn_unless_restarted(Settings(*sys.argv[1:]))

@@ -10,8 +10,8 @@ from typing import Any, cast
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from verl_compat import ConfigError
 from verl_compat.config import Translation, build, read_yaml, split_gpus
-from verl_compat.errors import ConfigError
 from verl_compat_adapters.trinity import sections
 
 _ACTOR = "actor_rollout_ref.actor"
@@ -111,7 +111,7 @@ def load_config(config_path: str | os.PathLike[str]) -> veRLConfig:
         raise ConfigError(f"{os.fspath(config_path)}: {key}: {str(error).splitlines()[0]}") from error
 
 
-def _without_empty_sections(settings: Any, default: Any) -> Any:
+def _without_empty_sections(settings: object, default: object) -> object:
     if not (isinstance(settings, dict) and is_dataclass(default)):
         return settings
     defaults = {member.name: getattr(default, member.name) for member in fields(default)}

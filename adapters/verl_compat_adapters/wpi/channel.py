@@ -12,7 +12,7 @@ from collections import deque
 from contextlib import suppress
 from typing import Any, Protocol
 
-from verl_compat.errors import WeightSyncError
+from verl_compat import WeightSyncError
 
 Message = dict[str, Any]
 
@@ -107,7 +107,7 @@ class Channel:
         self._messages: deque[Message] = deque()
         self._sent = self._received = 0
 
-    async def send(self, kind: str, **content: Any) -> None:
+    async def send(self, kind: str, **content: object) -> None:
         await self.send_encoded(encode(kind, **content))
 
     async def send_encoded(self, content: bytes) -> None:
@@ -200,5 +200,5 @@ class Channel:
         return message
 
 
-def encode(kind: str, **content: Any) -> bytes:
+def encode(kind: str, **content: object) -> bytes:
     return json.dumps({"kind": kind, **content}, separators=(",", ":")).encode()

@@ -1,7 +1,10 @@
-"""Files that name a worker's claims, so that others can release them when the worker is gone.
+"""Releases a worker's claims on buffers when the worker lets go of them, or dies.
 
 A driver's claims never expire, and it cannot list them. So each worker writes its own into a file beside the
 driver's sockets, which every job on the node shares, and keeps that file locked. The lock ends with the worker.
+
+verl never shuts an engine down, and Ray ends a worker without running its exit handlers. So this module also runs
+as a process beside each worker, the janitor, which waits for that lock.
 """
 
 from __future__ import annotations
@@ -10,18 +13,29 @@ import fcntl
 import json
 import os
 import secrets
+import sys
 import tempfile
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import BinaryIO
 
+from verl_compat._detached import start_detached
+
 from . import names
+from .client import DriverClient
+from .settings import Settings
 
 # The file's first byte. The rest is a JSON list of claims.
 _AT_REST, _IN_TRANSFER = b"0", b"1"
 # A forked child shares the locks, and would keep them after the worker's death.
 _open_files: set[BinaryIO] = set()
+# The pipe to this process's janitor.
+_orders: int | None = None
+_writing = threading.Lock()
 
 
 class ClaimFile:
@@ -95,9 +109,48 @@ def abandoned(folder: Path) -> Iterator[ClaimFile]:
             yield found
 
 
+def hand_to_janitor(path: Path, settings: Settings, endpoint: str) -> None:
+    """Has this process's janitor release the claims in a file, once the file is no longer locked."""
+    global _orders
+    line = json.dumps([str(path), asdict(settings), endpoint, settings.settle_seconds]).encode() + b"\n"
+    with _writing:
+        if _orders is not None:
+            with suppress(BrokenPipeError):
+                os.write(_orders, line)
+                return
+            os.close(_orders)
+        theirs, _orders = os.pipe()
+        try:
+            start_detached(__name__, stdin=theirs)
+            os.write(_orders, line)
+        finally:
+            os.close(theirs)
+
+
+def _clear_up(path: str, settings: dict[str, object], endpoint: str, settle_seconds: float) -> None:
+    if claims := ClaimFile.take_over(Path(path), wait=True):
+        if claims.in_transfer:
+            # The protocol has no way to ask whether a transfer has ended.
+            time.sleep(settle_seconds)
+        driver = DriverClient(Settings(**settings), endpoint)  # type: ignore[arg-type]
+        try:
+            claims.release(driver.unstage)
+        finally:
+            driver.close()
+
+
 def _close_in_child() -> None:
+    global _orders, _writing
     while _open_files:
         _open_files.pop().close()
+    if _orders is not None:
+        os.close(_orders)
+    _orders, _writing = None, threading.Lock()
 
 
 os.register_at_fork(after_in_child=_close_in_child)
+
+if __name__ == "__main__":
+    # The janitor. Its input ends with the worker, and this process with its last thread.
+    for order in sys.stdin:
+        threading.Thread(target=_clear_up, args=json.loads(order)).start()

@@ -7,25 +7,35 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from enum import IntEnum
 from pathlib import Path
-from typing import Any
 
 import grpc
+from google.protobuf.message import Message
 
-from verl_compat.errors import WeightSyncError
+from verl_compat import WeightSyncError
+from verl_compat._grpc_schema import Schema
 
 from . import names
-from .plan import Place
-from .schema import SCHEMA
+from .plan import Place, Plan
 from .settings import Settings, is_on
 
 logger = logging.getLogger(__name__)
 
+SCHEMA = Schema(Path(__file__).with_name("wpi.proto"))
+
 # No proxy stands between a worker and its own node. A shared subchannel would keep its backoff after a restart.
 _CHANNEL_OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
 _ABSENT_SHARD = 9999
+
+
+class Capability(IntEnum):
+    ON_THE_FLY_RESHAPING = 2
+    # Ours, far from upstream's numbers: one Propagate may fill any GPUs, those of the sender's node too.
+    ANY_TARGETS = 1000
 
 
 def driver_endpoint(settings: Settings) -> str:
@@ -45,7 +55,7 @@ class DriverClient:
         self._fixed_endpoint = endpoint
         self._closed = threading.Event()
         self._notices: list[Notices] = []
-        self._transfer: Any = None
+        self._transfer: grpc.Future[object] | None = None
         self._starting_transfer = threading.Lock()
         self._connect()
 
@@ -100,6 +110,7 @@ class DriverClient:
         try:
             self._scatter(buffer_id, [], [Place(node, _ABSENT_SHARD)], 2)
         except grpc.RpcError as error:
+            # Only the text can tell: upstream's driver gives this refusal and every other failure the same code.
             return error.code() == grpc.StatusCode.INTERNAL and "rejected" in (error.details() or "")
         return False
 
@@ -170,10 +181,10 @@ class DriverClient:
             "sockets are mounted, or start `verl-compat wpi-driver --socket-dir DIR`."
         )
 
-    def _call(self, method: str, **request: Any) -> None:
+    def _call(self, method: str, **request: object) -> None:
         getattr(self._stub, method)(self._request(method, request), timeout=self._settings.driver_timeout)
 
-    def _request(self, method: str, fields: dict[str, Any]) -> Any:
+    def _request(self, method: str, fields: Mapping[str, object]) -> Message:
         logger.debug("RPC %s to %s: %s", method, self.endpoint, fields)
         return SCHEMA.message(f"{method}Request")(**fields)
 
@@ -228,17 +239,17 @@ class DriverClient:
         try:
             with self._dial(path) as connection:
                 connection.sendall(f"GPU={gpu}\n".encode())
-                reply, descriptors, _, _ = socket.recv_fds(connection, 256, 1)
+                answer, descriptors, _, _ = socket.recv_fds(connection, 256, 1)
         except (FileNotFoundError, ConnectionError, BlockingIOError):
             return None
         except OSError as error:
             raise WeightSyncError(f"No descriptor came from {path}: {error}.") from None
-        logger.debug("Asked %s for GPU %d: reply %r, descriptors %s", path, gpu, reply, descriptors)
+        logger.debug("Asked %s for GPU %d: answer %r, descriptors %s", path, gpu, answer, descriptors)
         if descriptors:
             os.set_inheritable(descriptors[0], False)
             return descriptors[0]
-        if reply:
-            raise WeightSyncError(f"{path} answered {reply!r} and sent no descriptor for GPU {gpu}.")
+        if answer:
+            raise WeightSyncError(f"{path} answered {answer!r} and sent no descriptor for GPU {gpu}.")
         return None
 
 
@@ -283,3 +294,56 @@ class Notices:
         self.hung_up = True
         self._at_rest.set()
         self._ready.set()
+
+
+class Router:
+    """Groups a sync's targets into Propagate calls that this node's driver can serve."""
+
+    def __init__(self, settings: Settings, driver: DriverClient) -> None:
+        self._settings, self._driver = settings, driver
+        self._has_rank_per_gpu: bool | None = None
+
+    def rounds(self, plan: Plan, buffer_id: str) -> list[list[Place]]:
+        """Each call costs the driver a communicator. May block, to ask the driver."""
+        targets, wanted = plan.targets, self._settings.gpus_per_propagate
+        at_home = [target for target in targets if target.node == plan.place.node]
+        if at_home and not self._settings.same_node_transfers and not self._serves_any_targets(plan, buffer_id):
+            raise WeightSyncError(
+                f"A rollout worker has GPU {at_home[0].gpu} of the sender's node {plan.place.node}, and the WPI driver "
+                "there is of a revision that may deadlock when it sends to itself. Put the rollout on other nodes, "
+                "or set engine_kwargs.wpi.same_node_transfers=true if you know that this driver can."
+            )
+        most = max(Counter(target.node for target in targets).values(), default=1)
+        per_node = min(wanted or most, most)
+        if per_node > 1 and not self._serves_any_targets(plan, buffer_id):
+            per_node = 1
+        return _rounds(targets, per_node)
+
+    def _serves_any_targets(self, plan: Plan, buffer_id: str) -> bool:
+        capabilities = self._driver.capabilities
+        if Capability.ANY_TARGETS in capabilities:
+            return True
+        if self._has_rank_per_gpu is None:
+            # Every upstream revision gives this one answer, so only their behaviour tells them apart.
+            # A driver with another answer is none that we know, and is asked for the least.
+            is_upstream = capabilities == {Capability.ON_THE_FLY_RESHAPING}
+            node = max((target.node for target in plan.targets), key=lambda node: node != plan.place.node)
+            self._has_rank_per_gpu = is_upstream and self._driver.calls_each_assignment(buffer_id, node)
+            if not self._has_rank_per_gpu and self._settings.gpus_per_propagate > 1:
+                logger.warning(
+                    "engine_kwargs.wpi.gpus_per_propagate=%d is lowered to 1: the WPI driver at %s does not show "
+                    "that one call can fill several GPUs of a node.",
+                    self._settings.gpus_per_propagate,
+                    self._driver.endpoint,
+                )
+        return self._has_rank_per_gpu
+
+
+def _rounds(targets: Sequence[Place], gpus_per_node: int) -> list[list[Place]]:
+    """Groups the targets into Propagate calls, each with at most ``gpus_per_node`` on any one node."""
+    calls: dict[int, list[Place]] = {}
+    seen: dict[str, int] = {}
+    for target in targets:
+        seen[target.node] = seen.get(target.node, -1) + 1
+        calls.setdefault(seen[target.node] // gpus_per_node, []).append(target)
+    return list(calls.values())

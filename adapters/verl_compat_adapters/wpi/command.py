@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import signal
+import threading
 from pathlib import Path
 
 import click
+
+from .settings import apply_logging_level, require_grpc
 
 
 def _peers(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, Path]:
@@ -42,6 +46,17 @@ def _peers(context: click.Context, parameter: click.Parameter, values: tuple[str
 )
 def command(socket_dir: Path, memory: str, port: int | None, peers: dict[str, Path]) -> None:
     """Serve WPI weight buffers on this machine, without Kubernetes."""
-    from .driver_main import serve  # here, so that `verl-compat --help` stays quick
+    require_grpc()
+    from .driver import Driver
+    from .driver_memory import choose_memory
 
-    serve(socket_dir.expanduser(), memory, peers, port, click.echo)
+    apply_logging_level()
+    stopped, chosen = threading.Event(), choose_memory(memory)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: stopped.set())
+    with Driver(socket_dir.expanduser(), chosen, peers, port) as driver:
+        tcp = "" if driver.port is None else f" and on 127.0.0.1:{driver.port}"
+        click.echo(f"Serving WPI buffers in {chosen.name} memory in {driver.folder}{tcp}")
+        # A signal that reaches one of gRPC's threads does not end an untimed wait.
+        while not stopped.wait(0.2):
+            pass

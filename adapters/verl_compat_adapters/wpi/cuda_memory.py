@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
-from verl_compat.errors import WeightSyncError
+from verl_compat import WeightSyncError
 
 try:
     from cuda.bindings import driver as cuda
@@ -85,7 +85,7 @@ def _unmap(device: int, address: int, undo: ExitStack) -> None:
     logger.debug("Unmapped %#x on CUDA device %d", address, device)
 
 
-def _call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
+def _call(function: Callable[..., tuple[Any, ...]], *arguments: object) -> Any:
     status, *results = function(*arguments)
     if status != cuda.CUresult.CUDA_SUCCESS:
         raise WeightSyncError(f"{function.__name__} failed with {status.name}")
@@ -93,7 +93,7 @@ def _call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
 
 
 @cache
-def _context(device: int) -> Any:
+def _context(device: int) -> cuda.CUcontext:
     """The device's primary context, which is the one that torch uses."""
     _call(cuda.cuInit, 0)
     return _call(cuda.cuDevicePrimaryCtxRetain, _call(cuda.cuDeviceGet, device))
@@ -108,7 +108,7 @@ def _current(device: int) -> Iterator[None]:
         _call(cuda.cuCtxPopCurrent)
 
 
-def _properties(device: int) -> Any:
+def _properties(device: int) -> cuda.CUmemAllocationProp:
     properties = cuda.CUmemAllocationProp()
     properties.type = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
     properties.requestedHandleTypes = _DESCRIPTOR

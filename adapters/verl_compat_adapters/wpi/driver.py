@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import json
 import logging
 import os
 import socket
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -16,18 +17,18 @@ from pathlib import Path
 from typing import Any
 
 import grpc
+from google.protobuf.message import Message
 
-from verl_compat import __version__
-from verl_compat.errors import ConfigError, WeightSyncError
+from verl_compat import ConfigError, WeightSyncError, __version__
 
 from . import names
+from .client import SCHEMA, Capability
 from .driver_memory import Allocation, Memory
-from .driver_sockets import Listeners, hang_up, remove_if_dead
-from .schema import SCHEMA, Capability
 
 logger = logging.getLogger(__name__)
 
 _PEER_SOCKET = "wpi-peer.sock"
+_REQUEST_TIMEOUT = 60.0
 _PEER_TIMEOUT = 60.0
 
 
@@ -71,13 +72,13 @@ class Driver:
     def __exit__(self, *failure: object) -> None:
         self._started.close()
 
-    def GetPluginInfo(self, request: Any, context: grpc.ServicerContext) -> Any:
+    def GetPluginInfo(self, request: Message, context: grpc.ServicerContext) -> Message:
         return SCHEMA.message("GetPluginInfoResponse")(name="wpi-driver", vendor_version=__version__)
 
-    def GetPluginCapabilities(self, request: Any, context: grpc.ServicerContext) -> Any:
+    def GetPluginCapabilities(self, request: Message, context: grpc.ServicerContext) -> Message:
         return SCHEMA.message("GetPluginCapabilitiesResponse")(capabilities=[{"capability": Capability.ANY_TARGETS}])
 
-    def NodeStageWeight(self, request: Any, context: grpc.ServicerContext) -> Any:
+    def NodeStageWeight(self, request: Any, context: grpc.ServicerContext) -> Message:
         sharded = request.shard_index >= 0 and request.total_shards > 0
         buffer_id = names.shard_id(request.buffer_id, request.shard_index) if sharded else request.buffer_id
         if request.source_path or not request.size_bytes:
@@ -88,7 +89,7 @@ class Driver:
             self.stage(request.claim_id, buffer_id, request.size_bytes, request.shard_index if sharded else 0)
         return SCHEMA.message("NodeStageWeightResponse")()
 
-    def NodeUnstageWeight(self, request: Any, context: grpc.ServicerContext) -> Any:
+    def NodeUnstageWeight(self, request: Any, context: grpc.ServicerContext) -> Message:
         logger.debug("Unstage %s", request.claim_id)
         with self._lock:
             for buffer_id, buffer in list(self.buffers.items()):
@@ -97,13 +98,13 @@ class Driver:
                     self.free(buffer_id)
         return SCHEMA.message("NodeUnstageWeightResponse")()
 
-    def NodeRegisterWeight(self, request: Any, context: grpc.ServicerContext) -> Any:
+    def NodeRegisterWeight(self, request: Any, context: grpc.ServicerContext) -> Message:
         with _reported(context, grpc.StatusCode.NOT_FOUND):
             self._staged(request.buffer_id)
         handle = str(names.descriptor_socket(self.folder, request.buffer_id))
         return SCHEMA.message("NodeRegisterWeightResponse")(dma_buf_handle=handle)
 
-    def NodeTranslateAndMap(self, request: Any, context: grpc.ServicerContext) -> Any:
+    def NodeTranslateAndMap(self, request: Any, context: grpc.ServicerContext) -> Message:
         with self._lock:
             claimed = [buffer_id for buffer_id, buffer in self.buffers.items() if request.claim_id in buffer.claims]
         if not claimed:
@@ -111,7 +112,7 @@ class Driver:
         path = names.descriptor_socket(self.folder, claimed[0])
         return SCHEMA.message("NodeTranslateAndMapResponse")(device_path=str(path))
 
-    def NodePropagate(self, request: Any, context: grpc.ServicerContext) -> Any:
+    def NodePropagate(self, request: Any, context: grpc.ServicerContext) -> Message:
         with _reported(context):
             source = self._staged(request.buffer_id)
             self.notify(request.buffer_id, b"PRE_UPDATE\n")
@@ -141,7 +142,7 @@ class Driver:
         self._listeners.remove(names.descriptor_socket(self.folder, buffer_id))
         self._listeners.remove(names.notify_socket(self.folder, buffer_id))
         for subscriber in self.buffers.pop(buffer_id).subscribers:
-            hang_up(subscriber)
+            _hang_up(subscriber)
 
     def open_sockets(self, buffer_id: str) -> None:
         path = names.descriptor_socket(self.folder, buffer_id)
@@ -222,8 +223,8 @@ class Driver:
     def _remove_leftovers(self) -> None:
         """The sockets of a driver that was killed, and the files of claims that no driver knows any more."""
         for path in self.folder.glob(f"*{names.NOTIFY_SUFFIX}"):
-            remove_if_dead(names.descriptor_socket(self.folder, path.name.removesuffix(names.NOTIFY_SUFFIX)))
-            remove_if_dead(path)
+            _remove_if_dead(names.descriptor_socket(self.folder, path.name.removesuffix(names.NOTIFY_SUFFIX)))
+            _remove_if_dead(path)
         for path in self.folder.glob(f"*{names.CLAIM_SUFFIX}"):
             with suppress(OSError):
                 path.unlink()
@@ -282,3 +283,68 @@ def _reported(context: grpc.ServicerContext, code: grpc.StatusCode = grpc.Status
         yield
     except (WeightSyncError, OSError) as error:
         context.abort(code, str(error))
+
+
+class Listeners:
+    """The driver's Unix sockets. Each connection has a thread, so a silent client blocks no other."""
+
+    def __init__(self) -> None:
+        self._listeners: dict[Path, socket.socket] = {}
+        self._connections: set[socket.socket] = set()
+
+    def __enter__(self) -> Listeners:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        for path in list(self._listeners):
+            self.remove(path)
+        for connection in list(self._connections):
+            _hang_up(connection)
+
+    def add(self, path: Path, handler: Callable[[socket.socket], None]) -> None:
+        if path.is_socket():  # left by a driver that was killed
+            path.unlink()
+        listener = socket.socket(socket.AF_UNIX)
+        try:
+            listener.bind(str(path))
+        except OSError:
+            listener.close()
+            raise
+        listener.listen(socket.SOMAXCONN)
+        self._listeners[path] = listener
+        threading.Thread(target=self._accept, args=(listener, handler), daemon=True).start()
+
+    def remove(self, path: Path) -> None:
+        if listener := self._listeners.pop(path, None):
+            path.unlink(missing_ok=True)
+            _hang_up(listener)
+
+    def _accept(self, listener: socket.socket, handler: Callable[[socket.socket], None]) -> None:
+        with listener, suppress(OSError):
+            while True:
+                connection, _ = listener.accept()
+                self._connections.add(connection)
+                threading.Thread(target=self._serve, args=(connection, handler), daemon=True).start()
+
+    def _serve(self, connection: socket.socket, handler: Callable[[socket.socket], None]) -> None:
+        try:
+            connection.settimeout(_REQUEST_TIMEOUT)
+            handler(connection)
+        except OSError as error:
+            logger.debug("Dropped a client: %s", error)
+        finally:
+            self._connections.discard(connection)
+            connection.close()
+
+
+def _remove_if_dead(path: Path) -> None:
+    with socket.socket(socket.AF_UNIX) as probe, suppress(OSError):
+        probe.setblocking(False)
+        if path.is_socket() and probe.connect_ex(str(path)) == errno.ECONNREFUSED:
+            path.unlink()
+
+
+def _hang_up(connection: socket.socket) -> None:
+    """Ends the wait of the thread that owns the socket, which then closes it."""
+    with suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)

@@ -8,7 +8,7 @@ import weakref
 from functools import cached_property
 from typing import Protocol
 
-from verl_compat.errors import ConfigError, WeightSyncError
+from verl_compat import ConfigError, WeightSyncError
 
 
 class Allocation:

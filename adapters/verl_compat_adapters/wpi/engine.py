@@ -6,10 +6,9 @@ import secrets
 import socket
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from verl_compat import __version__
-from verl_compat.errors import ConfigError, WeightSyncError
+from verl_compat import ConfigError, WeightSyncError, __version__
 
 from . import names
 from .channel import UnixStream
@@ -35,7 +34,7 @@ class WPICheckpointEngine:
 
     wire_format = "named_tensors"
 
-    def __init__(self, bucket_size: int, is_master: bool = False, **engine_kwargs: Any) -> None:
+    def __init__(self, bucket_size: int, is_master: bool = False, **engine_kwargs: object) -> None:
         require_grpc()
         apply_logging_level()
         self.bucket_size = bucket_size
@@ -59,7 +58,7 @@ class WPICheckpointEngine:
         if problem:
             raise ConfigError(f"The wpi buffer_id {self._settings.buffer_id!r} cannot be used: {problem}.")
 
-    def prepare(self) -> dict[str, Any]:
+    def prepare(self) -> dict[str, Peer]:
         import torch
 
         self.finalize()
@@ -81,8 +80,8 @@ class WPICheckpointEngine:
 
     @classmethod
     def build_topology(
-        cls, trainer_world_size: int, rollout_world_size: int, metadata: Sequence[dict[str, Any]]
-    ) -> tuple[dict[str, list[Any]], dict[str, list[Any]]]:
+        cls, trainer_world_size: int, rollout_world_size: int, metadata: Sequence[dict[str, Peer]]
+    ) -> tuple[dict[str, list[Plan | None]], dict[str, list[Plan]]]:
         peers = [entry["peer"] for entry in metadata]
         trainers, readers = peers[:trainer_world_size], peers[trainer_world_size:]
         masters = [peer for peer in trainers if peer.invitation]

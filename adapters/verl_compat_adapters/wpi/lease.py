@@ -13,12 +13,11 @@ import weakref
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from . import claims, janitor
-from .client import DriverClient, Notices
+from . import claims
+from .client import DriverClient, Notices, Router
 from .plan import SEGMENTS, SENDER, Plan
-from .routes import Router
-from .segment import Segment, map_segment
 from .settings import Settings, is_time_sliced
+from .tensors import Segment, map_segment
 
 logger = logging.getLogger(__name__)
 
@@ -112,14 +111,14 @@ class Lease:
             logger.info("Releasing the claims in %s, whose worker is gone", left.path)
             if left.in_transfer:
                 left.close()
-                janitor.entrust(left.path, self._settings, self.driver.endpoint)
+                claims.hand_to_janitor(left.path, self._settings, self.driver.endpoint)
             else:
                 left.release(self.driver.unstage)
 
     def _write_down(self, ours: list[str], folder: Path) -> None:
         self._claims = claims.ClaimFile.create(folder, ours)
         self._held.callback(self._claims.close)
-        janitor.entrust(self._claims.path, self._settings, self.driver.endpoint)
+        claims.hand_to_janitor(self._claims.path, self._settings, self.driver.endpoint)
 
     def _write_down_late(self, ours: list[str]) -> None:
         """The real driver opens its folder to other users only at its first staging."""

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from verl_compat.errors import WeightSyncError
+from verl_compat import WeightSyncError
+
+if TYPE_CHECKING:
+    from ray.actor import ActorHandle
+
 
 # The buffer is two segments, each a WPI buffer of its own: one is packed while the other is read. Drivers
 # disagree on where a transfer from a non-zero offset lands, so two halves of one WPI buffer would not do.
@@ -53,7 +57,7 @@ class Plan:
     peers: Mapping[int, Peer]
     # One peer of each place goes first: a driver that is asked by several at once may allocate twice.
     stages_first: bool
-    relay: Any
+    relay: ActorHandle | None
 
     @property
     def segment_bytes(self) -> int:
@@ -82,7 +86,7 @@ class Plan:
         return f"{who} (node {node}, GPU {gpu})"
 
 
-def make_plans(sender: Peer, readers: Sequence[Peer], relay: Any) -> list[Plan]:
+def make_plans(sender: Peer, readers: Sequence[Peer], relay: ActorHandle | None) -> list[Plan]:
     """The plan of each rank."""
     assert sender.invitation is not None
     peers = dict(enumerate([sender, *readers]))
@@ -104,21 +108,3 @@ def make_plans(sender: Peer, readers: Sequence[Peer], relay: Any) -> list[Plan]:
         plans.append(replace(plan, rank=rank, peers={SENDER: sender, rank: reader}, stages_first=is_first))
         staged.add(reader.place)
     return plans
-
-
-def rounds(targets: Sequence[Place], gpus_per_node: int) -> list[list[Place]]:
-    """Groups the targets into Propagate calls, each with at most ``gpus_per_node`` on any one node."""
-    calls: dict[int, list[Place]] = {}
-    seen: dict[str, int] = {}
-    for target in targets:
-        seen[target.node] = seen.get(target.node, -1) + 1
-        calls.setdefault(seen[target.node] // gpus_per_node, []).append(target)
-    return list(calls.values())
-
-
-@dataclass
-class Holdings:
-    """What a worker keeps from one sync to the next. A released name: the engine now keeps claims in files."""
-
-    mappings: dict[int, Any] = field(default_factory=dict)
-    stale_claims: set[str] = field(default_factory=set)

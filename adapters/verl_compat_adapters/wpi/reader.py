@@ -10,14 +10,13 @@ from collections.abc import Iterator
 
 import torch
 
-from verl_compat.errors import WeightSyncError
+from verl_compat import WeightSyncError
 
 from .channel import Channel, Message, Stream, UnixStream
 from .lease import Lease
 from .plan import SENDER, Plan
-from .segment import Segment
 from .settings import Settings
-from .tensors import DTYPES, Allocator, Form, as_bytes
+from .tensors import DTYPES, Allocator, Form, Segment, as_bytes
 
 # How often a reader looks at its buffer when no READY comes.
 _LOOK_SECONDS = 0.1

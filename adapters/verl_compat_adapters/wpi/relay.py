@@ -1,16 +1,20 @@
-"""Carries the messages of readers on other Ray nodes to the sender's socket, so that no port is opened."""
+"""Passes the messages of readers on other Ray nodes on to the sender's socket, so that no port is opened."""
 
 from __future__ import annotations
 
 import asyncio
 import secrets
+from collections.abc import Awaitable
 from functools import cache
-from typing import Any
+from typing import TypeVar
 
 import ray
+from ray.actor import ActorHandle
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from .channel import UnixStream
+
+T = TypeVar("T")
 
 # Added to a call's own timeout, for the trip through Ray.
 _TRAVEL_SECONDS = 10.0
@@ -42,25 +46,25 @@ class Relay:
             stream.close()
 
 
-def relay_on(node: str) -> Any:
+def relay_on(node: str) -> ActorHandle:
     """The node's relay, started on first use. It lives as long as this process stays connected to Ray."""
     return _start_relay(node, ray.get_runtime_context().get_job_id())
 
 
 @cache
-def _start_relay(node: str, job: str) -> Any:
+def _start_relay(node: str, job: str) -> ActorHandle:
     placement = NodeAffinitySchedulingStrategy(node, soft=False)
     options = {"num_cpus": 0, "max_restarts": -1, "max_concurrency": 100_000, "scheduling_strategy": placement}
     return ray.remote(Relay).options(**options).remote()
 
 
 class RelayedStream:
-    def __init__(self, relay: Any) -> None:
+    def __init__(self, relay: ActorHandle) -> None:
         self._relay = relay
         self._key = secrets.token_hex(8)
 
     @classmethod
-    async def dial(cls, relay: Any, address: str, timeout: float) -> RelayedStream:
+    async def dial(cls, relay: ActorHandle, address: str, timeout: float) -> RelayedStream:
         stream = cls(relay)
         await _answer(relay.dial.remote(stream._key, address), timeout)
         return stream
@@ -75,7 +79,7 @@ class RelayedStream:
         self._relay.close.remote(self._key, last_words)
 
 
-async def _answer(call: Any, timeout: float) -> Any:
+async def _answer(call: Awaitable[T], timeout: float) -> T:
     try:
         return await asyncio.wait_for(call, timeout)
     except asyncio.TimeoutError:

@@ -12,17 +12,16 @@ from collections import deque
 from collections.abc import AsyncIterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from verl_compat.errors import WeightSyncError
+from verl_compat import WeightSyncError
 
 from .channel import Channel, UnixStream, encode
 from .lease import Lease
 from .plan import SEGMENTS, Place, Plan
-from .segment import ALIGNMENT, BLOCK
-from .tensors import DTYPE_NAMES, Form, as_bytes, copy_bits
+from .tensors import ALIGNMENT, BLOCK, DTYPE_NAMES, Form, as_bytes, copy_bits
 
 logger = logging.getLogger(__name__)
 
@@ -221,7 +220,7 @@ class Sender:
         await self._wait_for_readers(self._announced + 1 - _BATCHES_IN_FLIGHT)
         self._announced += 1
         segment, end = self._lease.segments[self._segment], self._cursor + -self._cursor % BLOCK
-        batch: dict[str, Any] = {"segment": self._segment, "forms": self._new_forms, "pieces": self._pieces}
+        batch: dict[str, object] = {"segment": self._segment, "forms": self._new_forms, "pieces": self._pieces}
         self._this_pass.append((self._batch_start, self._announced))
         self._cursor, self._pieces, self._new_forms = end, [], []
         if self._rounds:
@@ -248,7 +247,7 @@ class Sender:
                 await channel.receive("ack", awaited=f"read batch {number}")
             self._acknowledged = number
 
-    async def _tell_readers(self, kind: str, **content: Any) -> None:
+    async def _tell_readers(self, kind: str, **content: object) -> None:
         encoded = encode(kind, **content)
         for channel in self._channels:
             await channel.send_encoded(encoded)

@@ -10,9 +10,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from verl_compat.errors import ConfigError, UnavailableError
+from verl_compat import ConfigError, UnavailableError
 
 _PREFIX = "checkpoint_engine.engine_kwargs.wpi"
 
@@ -29,7 +30,7 @@ class Settings:
     same_node_transfers: bool = False
 
     @classmethod
-    def from_kwargs(cls, kwargs: Mapping[str, Any]) -> Settings:
+    def from_kwargs(cls, kwargs: Mapping[str, object]) -> Settings:
         defaults = cls()
         names = [setting.name for setting in fields(cls)]
         values = {}
@@ -66,7 +67,7 @@ class Settings:
         return self.timeout / 10
 
 
-def _checked(name: str, value: Any, kind: type) -> Any:
+def _checked(name: str, value: object, kind: type) -> Any:
     if kind is bool:
         if not isinstance(value, bool):
             raise ConfigError(f"{_PREFIX}.{name} must be true or false, not {value!r}.")
@@ -98,7 +99,7 @@ def is_time_sliced() -> bool:
     return bool(os.environ.get("TIMESLICE_JOB_ID", "").strip())
 
 
-def running_ray() -> Any:
+def running_ray() -> ModuleType | None:
     """The ray module if this process is part of a cluster, else None. Never imports it."""
     ray = sys.modules.get("ray")
     return ray if ray is not None and ray.is_initialized() else None

@@ -15,7 +15,7 @@ import pytest
 from grpc import RpcError, StatusCode
 
 from verl_compat import ConfigError
-from verl_compat_adapters.timeslice import deputy, journal
+from verl_compat_adapters.timeslice import client as client_module, leaving
 from verl_compat_adapters.timeslice.client import OrchestratorError
 from verl_compat_adapters.timeslice.status import State
 
@@ -68,8 +68,8 @@ class Log(io.StringIO):
 @pytest.fixture
 def log(monkeypatch):
     """Not capsys, which loses what another thread writes while it is read."""
-    monkeypatch.setattr(journal, "sys", SimpleNamespace(stderr=Log()))
-    return journal.sys.stderr
+    monkeypatch.setattr(client_module, "sys", SimpleNamespace(stderr=Log()))
+    return client_module.sys.stderr
 
 
 def press_ctrl_c(after):
@@ -168,7 +168,7 @@ def test_no_call_runs_where_ctrl_c_can_land(group):
         train_to_the_end(group, a)
     finally:
         sys.setprofile(None)
-    assert any(file.endswith("waiting.py") for file, _ in files)
+    assert any(file.endswith("timeslice/lock.py") for file, _ in files)
     # A finished call may be collected on any thread, and an error's status is only read.
     harmless = {"__del__", "code", "details"}
     assert {name for file, name in files if file.endswith("grpc/_channel.py")} <= harmless
@@ -201,23 +201,23 @@ def test_a_job_that_is_stopped_in_the_queue_passes_its_turn_on(group):
 
 
 def test_a_job_that_starts_again_keeps_its_place_in_the_queue(group):
-    other, address = stop_in_the_queue(group), deputy._address(group.settings("b")).replace("\0", "@")
+    other, address = stop_in_the_queue(group), leaving._address(group.settings("b")).replace("\0", "@")
 
-    def has_deputy(_):
+    def passes_turn_on(_):
         with open("/proc/net/unix") as sockets:
             return address in sockets.read()
 
-    group.wait_until(has_deputy)
+    group.wait_until(passes_turn_on)
     again = group.lock("b")
     acquired = background(again._acquire)
-    group.wait_until(lambda status: not has_deputy(status))
+    group.wait_until(lambda status: not passes_turn_on(status))
     other.give_back("y")
     acquired()
     assert again.release()
 
 
 def test_the_command_waits_for_the_turn_of_a_job_that_was_killed_in_the_queue(group, monkeypatch):
-    monkeypatch.setattr(deputy, "appoint", lambda settings: None)
+    monkeypatch.setattr(leaving, "pass_turn_in_background", lambda settings: None)
     other = stop_in_the_queue(group)
     finished = background(command, group, "b", "--wait")
     other.give_back("y")
@@ -231,7 +231,7 @@ def test_nobody_waits_for_ever_for_a_job_that_is_not_in_a_busy_queue(group):
     assert other.ask("x").result().success
     calls = [other.ask("y")]
     group.wait_until(lambda status: status.waiters == 1)
-    finished = background(deputy.pass_turn, group.client(), 60, lambda seconds: (looked.set(), time.sleep(seconds))[1])
+    finished = background(leaving.pass_turn, group.client(), 60, lambda seconds: (looked.set(), time.sleep(seconds))[1])
     assert looked.wait(60)
     calls.append(other.ask("z"))
     group.wait_until(lambda status: status.waiters == 2)

@@ -47,6 +47,6 @@ def test_a_job_whose_processes_are_gone_faults_the_group_until_its_pods_go(group
 def test_a_cancelled_call_stays_in_the_queue(group):
     group.wait_until(lambda status: not status.holder)
     assert is_granted(group, "a") and not is_granted(group, "b", pauses=10)
-    assert group.client().give_back("b") is None
+    assert group.client().give_back("b") is False
     group.client().give_back("a")
     group.wait_until(lambda status: status.holder == "b")

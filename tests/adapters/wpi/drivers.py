@@ -10,8 +10,8 @@ import grpc
 
 from verl_compat.errors import WeightSyncError
 from verl_compat_adapters.wpi import names
+from verl_compat_adapters.wpi.client import SCHEMA, Capability
 from verl_compat_adapters.wpi.driver import Driver
-from verl_compat_adapters.wpi.schema import SCHEMA, Capability
 
 MIB = 1 << 20
 

@@ -12,9 +12,8 @@ from click.testing import CliRunner
 
 from verl_compat.cli import main
 from verl_compat.errors import ConfigError, WeightSyncError
-from verl_compat_adapters.wpi.client import DriverClient
+from verl_compat_adapters.wpi.client import SCHEMA, Capability, DriverClient
 from verl_compat_adapters.wpi.plan import Place
-from verl_compat_adapters.wpi.schema import SCHEMA, Capability
 from verl_compat_adapters.wpi.settings import Settings
 
 SIZE = 2 << 20

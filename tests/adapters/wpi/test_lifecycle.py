@@ -23,10 +23,10 @@ MIB = 1 << 20
 # Syncs once, and then waits to be killed.
 JOB = """
 import asyncio, sys, torch
-from verl_compat_adapters.wpi import WPICheckpointEngine, janitor
+from verl_compat_adapters.wpi import WPICheckpointEngine, claims
 
 if sys.argv[2] == "with its janitor":
-    janitor.entrust = lambda *_: None
+    claims.hand_to_janitor = lambda *_: None
 sender, reader = (WPICheckpointEngine(4 << 20, is_master=n == 0, socket_dir=sys.argv[1]) for n in range(2))
 for engine, side in zip((sender, reader), sender.build_topology(1, 1, [sender.prepare(), reader.prepare()])):
     engine.init_process_group(side["plan"][0])

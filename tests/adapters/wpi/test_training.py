@@ -1,4 +1,4 @@
-"""Real verl trains through the engine, and Ray carries it and its messages between nodes."""
+"""Real verl trains through the engine, and Ray moves it and its messages between nodes."""
 
 import dataclasses
 import hashlib
@@ -109,10 +109,10 @@ def test_the_engine_travels_in_py_modules(cpu_cluster):
     import ray
 
     def where():
-        from verl_compat_adapters.wpi import WPICheckpointEngine, schema
+        from verl_compat_adapters.wpi import WPICheckpointEngine, client
 
         WPICheckpointEngine(bucket_size=1 << 30, is_master=True).prepare()
-        return schema.__file__
+        return client.__file__
 
     folders = [*verl_compat.__path__, *verl_compat_adapters.__path__]
     ray.shutdown()
