@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 from vllm.distributed.weight_transfer.nccl_engine import NCCLWeightTransferEngine
 
-from verl_compat.testing.backend.megatron_plugin.cuda import sent_to_cpu
+from verl_compat.testing.backend.device import cuda_on_cpu
 
 
 class Communicator:
@@ -41,7 +41,7 @@ class Stream:
 
 FOR_GOOD = ExitStack()
 for change in (
-    sent_to_cpu(),
+    cuda_on_cpu(),
     mock.patch.multiple(torch.cuda, Stream=Stream, get_device_capability=lambda device=None: (8, 0)),
     mock.patch.multiple(torch.accelerator, current_device_index=lambda: 0, synchronize=lambda device=None: None),
     mock.patch.object(NCCLWeightTransferEngine, "_stateless_init_process_group", Communicator),

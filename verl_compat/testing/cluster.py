@@ -11,13 +11,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 from unittest import mock
 
 from verl_compat.cluster.environment import EXTERNAL_MODULES, join_modules
 from verl_compat.errors import ConfigError, VerlCompatError
 from verl_compat.installed.detection import detect
 from verl_compat.testing.backend import vllm_plugin
+
+if TYPE_CHECKING:
+    from ray.actor import ActorHandle
+
 
 PLUGIN = "verl_compat.testing.backend.plugin"
 PLUGINS = "plugins"
@@ -66,7 +70,7 @@ class CpuCluster:
     address: str
     logs: Path
 
-    def servers(self) -> list[Any]:
+    def servers(self) -> list[ActorHandle]:
         """Ray handles of the living inference servers, whichever process started them."""
         import ray
 

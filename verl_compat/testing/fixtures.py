@@ -6,11 +6,15 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from verl_compat import testing
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+    from verl import DataProto
 
 
 class SharedCluster:
@@ -52,12 +56,12 @@ def cpu_cluster(request: pytest.FixtureRequest, shared_cluster: SharedCluster) -
 
 
 @pytest.fixture
-def tiny_job(tmp_path: Path) -> Callable[..., Any]:
+def tiny_job(tmp_path: Path) -> Callable[..., DictConfig]:
     """`tiny_job(*overrides)`, in the test's own folder."""
     return partial(testing.tiny_job, tmp_path)
 
 
 @pytest.fixture
-def tiny_prompts() -> Callable[..., Any]:
+def tiny_prompts() -> Callable[[DictConfig, int], DataProto]:
     """`tiny_prompts(config, count)`."""
     return testing.tiny_prompts

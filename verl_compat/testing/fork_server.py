@@ -61,7 +61,7 @@ def running(folder: Path) -> Iterator[None]:
 
 
 def _preload() -> None:
-    from verl_compat.testing.backend import patches
+    from verl_compat.testing.backend import patches, vllm_plugin
 
     patches.install(training=True)
     for name in PRELOADED:
@@ -70,9 +70,7 @@ def _preload() -> None:
             with suppress(ImportError):
                 importlib.import_module(name)
     if engines.is_installed("vllm"):
-        from verl_compat.testing.backend.vllm_plugin import forking
-
-        forking.prepare()
+        vllm_plugin.preload()
 
 
 @contextmanager

@@ -15,10 +15,11 @@ from verl_compat.testing import engines
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
+    from verl import DataProto
 
 ROWS = {"train": 64, "val": 4}
 
-SETTINGS: dict[str, Any] = {
+SETTINGS: dict[str, object] = {
     "algorithm.adv_estimator": "grpo",
     "data.train_batch_size": 4,
     "data.max_prompt_length": 64,
@@ -45,7 +46,7 @@ SETTINGS: dict[str, Any] = {
     "actor_rollout_ref.actor.use_torch_compile": False,
 }
 
-ROLLOUTS: dict[str, dict[str, Any]] = {
+ROLLOUTS: dict[str, dict[str, object]] = {
     "cpu": {},
     "vllm": {
         "actor_rollout_ref.rollout.max_num_seqs": 16,
@@ -96,7 +97,7 @@ def tiny_overrides(
     return [f"--config-name={name}", *overrides] if (name := _config_name(strategy)) else overrides
 
 
-def tiny_prompts(config: DictConfig, count: int) -> Any:
+def tiny_prompts(config: DictConfig, count: int) -> DataProto:
     """The job's first `count` prompts, repeated if need be, as a DataProto for `generate_sequences`."""
     import numpy
     import pyarrow.parquet
@@ -118,7 +119,7 @@ def _config_name(strategy: str) -> str | None:
 
 def _settings(
     folder: str | os.PathLike[str], rollout: str, strategy: str, model: str | os.PathLike[str] | None
-) -> dict[str, Any]:
+) -> dict[str, object]:
     from omegaconf import OmegaConf
 
     for name, choice, choices in (("rollout", rollout, ROLLOUTS), ("strategy", strategy, STRATEGIES)):
@@ -197,7 +198,7 @@ def _write_data(folder: Path) -> None:
             pyarrow.parquet.write_table(pyarrow.Table.from_pylist([_row(split, i) for i in range(count)]), path)
 
 
-def _row(split: str, index: int) -> dict[str, Any]:
+def _row(split: str, index: int) -> dict[str, object]:
     return {
         "data_source": "letters",
         "prompt": [{"role": "user", "content": f"Spell {index * 7}."}],

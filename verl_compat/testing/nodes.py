@@ -25,7 +25,7 @@ _NO_DASHBOARD_PACKAGES: dict[str, Any] = {
 
 
 class OfflineNode(Node):
-    def start_api_server(self, **_: Any) -> None:
+    def start_api_server(self, **_: object) -> None:
         """Start nothing.
 
         Even with the dashboard and usage statistics off, that process asks the cloud metadata addresses

@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import timedelta
+from functools import wraps
 from typing import Any
+from unittest import mock
 
 import ray
 import torch
 import torch.distributed
 
 PRETENDED_MEMORY = 16 << 30
+_FACTORIES = ("tensor", "as_tensor", "empty", "zeros", "ones", "full", "arange", "empty_like", "zeros_like")
 
 
-def _nothing(*_: Any, **__: Any) -> None:
+def _nothing(*_: object, **__: object) -> None:
     return None
 
 
-def _zero(*_: Any, **__: Any) -> int:
+def _zero(*_: object, **__: object) -> int:
     return 0
 
 
@@ -35,7 +38,7 @@ def current_device() -> str:
 
 
 # What torch.cuda has and torch.cpu lacks.
-MISSING_FUNCTIONS: dict[str, Callable[..., Any]] = {
+MISSING_FUNCTIONS: dict[str, Callable[..., object]] = {
     "current_device": current_device,
     "empty_cache": _nothing,
     "ipc_collect": _nothing,
@@ -67,7 +70,7 @@ def over_gloo(init_process_group: Callable[..., None]) -> Callable[..., None]:
     return init
 
 
-def _store(size: int) -> Any:
+def _store(size: int) -> torch.distributed.Store:
     # torch's default store listens on every interface, and asks DNS for the name of 127.0.0.1.
     if size == 1:
         return torch.distributed.HashStore()
@@ -75,7 +78,7 @@ def _store(size: int) -> Any:
     return torch.distributed.FileStore(os.path.join(os.environ["VERL_COMPAT_CLUSTER"], "-".join(group)), size)
 
 
-def platform() -> Any:
+def platform() -> object:
     """verl's CUDA platform with the device swapped, so that Ray's resource is still called GPU."""
     from verl.plugin.platform.platform_cuda import PlatformCUDA
 
@@ -99,3 +102,50 @@ def platform() -> Any:
             return nullcontext()
 
     return CpuPlatform()
+
+
+@contextmanager
+def cuda_on_cpu() -> Iterator[None]:
+    """For code that names CUDA, as Megatron does in hundreds of places. Here that name means the CPU."""
+    from torch.utils._device import _device_constructors
+
+    # `with torch.device(...)` lists the factories once. It must find torch's own, or it would have no effect on them.
+    _device_constructors()
+    random_state: dict[str, Any] = {
+        "get_rng_state": lambda device=None: torch.get_rng_state(),
+        "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
+    }
+    shared = {name: getattr(torch.cpu, name) for name in ("synchronize", "Stream", "stream", "current_stream")}
+    factories: dict[str, Any] = {name: _on_cpu(getattr(torch, name)) for name in _FACTORIES}
+    changes = (
+        mock.patch.dict(vars(torch.cuda), {**MISSING_FUNCTIONS, **shared, **random_state}),
+        mock.patch.multiple(torch.cuda.random, **random_state),
+        mock.patch.multiple(torch, **factories),
+        mock.patch.multiple(torch.Tensor, cuda=_same, to=_on_cpu(torch.Tensor.to), type=_type_name),
+        mock.patch.object(torch.nn.Module, "cuda", _same),
+    )
+    with ExitStack() as stack:
+        for change in changes:
+            stack.enter_context(change)
+        yield
+
+
+def _on_cpu(function: Callable[..., object]) -> Callable[..., object]:
+    def swapped(value: object) -> object:
+        return "cpu" if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
+
+    @wraps(function)
+    def call(*args: object, pin_memory: bool = False, **options: object) -> object:
+        return function(*map(swapped, args), **{name: swapped(value) for name, value in options.items()})
+
+    return call
+
+
+def _same(self: object, *_: object, **__: object) -> object:
+    return self
+
+
+def _type_name(tensor: torch.Tensor, *args: object, **options: object) -> object:
+    """The optimizer sorts parameters by names such as torch.cuda.BFloat16Tensor."""
+    result = torch._C.TensorBase.type(tensor, *args, **options)
+    return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result

@@ -1,14 +1,21 @@
-"""A transformers model that is as unforgiving as a GPU's inference engine."""
+"""A transformers model that is as strict as a GPU's inference engine."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, TopKLogitsWarper, TopPLogitsWarper
 
 from verl_compat.testing.backend.memory import EVERYTHING, WEIGHTS, DeviceMemory
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
+BLOCK_SIZE = 16
+MAX_BLOCKS = 1024
 
 
 class StrictEngine:
@@ -45,10 +52,6 @@ class StrictEngine:
             yield pair
 
 
-BLOCK_SIZE = 16
-MAX_BLOCKS = 1024
-
-
 class PrefixCache:
     def __init__(self) -> None:
         # The keys and values of the block that ends each prefix, for each layer.
@@ -61,7 +64,7 @@ class PrefixCache:
         return (layer for block in self._blocks.values() for layer in block)
 
     @torch.no_grad()
-    def read(self, model: Any, prompt: Sequence[int]) -> Any:
+    def read(self, model: PreTrainedModel, prompt: Sequence[int]) -> DynamicCache:
         """The model's cache for the prompt's whole blocks, short of its last token."""
         cache = DynamicCache()
         for end in range(BLOCK_SIZE, len(prompt), BLOCK_SIZE):
@@ -78,12 +81,12 @@ class PrefixCache:
 
 
 def decode(
-    model: Any,
+    model: PreTrainedModel,
     prompt: Sequence[int],
     params: Mapping[str, Any],
     seed: int,
     forced: Sequence[int] = (),
-    cache: Any = None,
+    cache: DynamicCache | None = None,
 ) -> Iterator[tuple[int, float]]:
     """Yield tokens with their log-probs, without end. The first are `forced`, at their true log-probs."""
     generator = torch.Generator().manual_seed(seed)

@@ -3,38 +3,41 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 from unittest import mock
 
 from verl_compat.installed import lookup
 from verl_compat.installed.choices import reward_model_section
+from verl_compat.installed.protocols import Batch
 from verl_compat.testing import engines
-from verl_compat.testing.backend import megatron_plugin
 
 ROLLOUT_NAME = "cpu"
-Change = AbstractContextManager[Any]
+Change = AbstractContextManager[object]
 
 
 @dataclass(frozen=True)
 class Patch:
+    # Its docstring is the reason.
     make: Callable[[], Change]
-    reason: str
-    # A probe: the patch applies to the releases that have this module or name.
+    # The patch applies to the releases that have this module or name.
     where: str = "verl.protocol"
     # Needed only by the ranks of a worker group. Other processes are spared the imports.
     training: bool = False
 
 
 def _torch_cpu() -> Change:
+    """verl calls torch.cuda's memory and random-state functions on torch.cpu."""
     from verl_compat.testing.backend.device import MISSING_FUNCTIONS
 
     return mock.patch.dict(vars(importlib.import_module("torch.cpu")), MISSING_FUNCTIONS)
 
 
 def _device() -> Change:
+    """A real GPU must stay unused, and 0.6.0 raises when asked for a backend on the CPU."""
     answers: dict[str, Any] = {"is_cuda_available": False, "get_nccl_backend": lambda: "gloo"}
     if lookup.exists("verl.utils.device:get_resource_name"):
         answers["get_resource_name"] = lambda: "GPU"
@@ -42,16 +45,19 @@ def _device() -> Change:
 
 
 def _platform() -> Change:
+    """Without an accelerator verl falls back to CUDA."""
     from verl_compat.testing.backend.device import platform
 
     return mock.patch("verl.plugin.platform.platform_manager._current_platform", platform())
 
 
 def _offline_datasets() -> Change:
+    """Loading a local parquet file reports a download to Hugging Face."""
     return mock.patch("datasets.config.HF_HUB_OFFLINE", True)
 
 
 def _replica() -> Change:
+    """Makes rollout.name=cpu start our server."""
     from verl.workers.rollout.replica import RolloutReplicaRegistry
 
     def load() -> type:
@@ -61,25 +67,28 @@ def _replica() -> Change:
 
 
 def _adapter() -> Change:
+    """The table of weight adapters has no public way in."""
     entry = {(ROLLOUT_NAME, "async"): "verl_compat.testing.backend.replica.CpuAdapter"}
     return mock.patch.dict("verl.workers.rollout.base._ROLLOUT_REGISTRY", entry)
 
 
 def _reward_model() -> Change:
+    """Reward workers refuse any server but vLLM and SGLang."""
     from verl.experimental.reward_loop.reward_loop import RewardLoopWorker
-
-    from verl_compat.testing.backend.classifier import ask
 
     ask_real_engine = RewardLoopWorker.compute_score_disrm
 
-    async def score(worker: Any, data: Any) -> dict[str, float]:
-        ours = reward_model_section(worker.config)[1].rollout.name == ROLLOUT_NAME
-        return await (ask if ours else ask_real_engine)(worker, data)
+    async def score(worker: RewardLoopWorker, data: Batch) -> dict[str, float]:
+        if reward_model_section(worker.config)[1].rollout.name != ROLLOUT_NAME:
+            return await ask_real_engine(worker, data)
+        answer = await worker._post_request({"input": await worker._preprocess_reward_inputs(data)}, "classify")
+        return {"reward_score": answer["data"][-1]["probs"][-1]}
 
     return mock.patch.object(RewardLoopWorker, "compute_score_disrm", score)
 
 
 def _gloo() -> Change:
+    """verl asks for 'cpu:gloo,cpu:nccl', and torch refuses a device named twice."""
     import torch.distributed
 
     from verl_compat.testing.backend.device import over_gloo
@@ -88,6 +97,7 @@ def _gloo() -> Change:
 
 
 def _padding() -> Change:
+    """Removing padding imports flash-attn; verl has plain versions for NPUs."""
     name = next(filter(lookup.exists, ("verl.utils.npu_flash_attn_utils", "verl.utils.npu_utils")))
     plain = importlib.import_module(name)
     functions = (plain.index_first_axis, plain.pad_input, plain.rearrange, plain.unpad_input)
@@ -95,32 +105,60 @@ def _padding() -> Change:
 
 
 def _unpinned_offload() -> Change:
+    """The reference policy asks for pinned memory, which needs CUDA."""
     from torch.distributed.fsdp import CPUOffloadPolicy
 
-    def unpinned(self: Any, pin_memory: bool = False) -> None:
+    def unpinned(self: CPUOffloadPolicy, pin_memory: bool = False) -> None:
         self.pin_memory = False
 
     return mock.patch.object(CPUOffloadPolicy, "__init__", unpinned)
 
 
 def _pinned_copy() -> Change:
+    """Offloading copies into pinned memory, which needs CUDA."""
     return mock.patch("torch.Tensor.pin_memory", lambda tensor, device=None: tensor.clone())
 
 
 def _fsdp1() -> Change:
+    """FSDP1 refuses to broadcast weights that are not on a GPU."""
     return mock.patch("torch.distributed.fsdp._init_utils._check_module_states_for_sync_module_states", lambda _: None)
 
 
-def _megatron() -> Change:
-    return megatron_plugin.when_initialized() if engines.is_installed("megatron") else nullcontext()
+@contextmanager
+def _megatron() -> Iterator[None]:
+    """Megatron names CUDA, and its layers are Transformer Engine's."""
+    if not engines.is_installed("megatron"):
+        yield
+        return
+    from megatron.core import parallel_state
+
+    initialize = parallel_state.initialize_model_parallel
+
+    def initialize_on_cpu(*args: object, **options: object) -> None:
+        from verl_compat.testing.backend import megatron_plugin
+
+        # Only now, so that CUDA is pretended only in a process that has become a Megatron rank.
+        stack.enter_context(megatron_plugin.applied())
+        initialize(*args, **options)
+
+    def no_fp8(*_: object, **__: object) -> NoReturn:
+        raise NotImplementedError("cpu_cluster cannot read FP8 weights.")
+
+    with ExitStack() as stack:
+        # mbridge always imports this module, which is written in Triton.
+        kernel = mock.Mock(spec=["weight_dequant"], weight_dequant=no_fp8)
+        sys.modules.setdefault("mbridge.models.ext.deepseek_v3.kernel", kernel)
+        stack.enter_context(mock.patch.object(parallel_state, "initialize_model_parallel", initialize_on_cpu))
+        yield
 
 
 def _value_head() -> Change:
+    """The critic's loader insists on flash attention."""
     from transformers import AutoModelForTokenClassification
 
     load = AutoModelForTokenClassification.from_pretrained
 
-    def with_sdpa(*args: Any, **options: Any) -> Any:
+    def with_sdpa(*args: object, **options: object) -> object:
         return load(*args, **{**options, "attn_implementation": "sdpa"})
 
     return mock.patch.object(AutoModelForTokenClassification, "from_pretrained", with_sdpa)
@@ -128,6 +166,7 @@ def _value_head() -> Change:
 
 @contextmanager
 def _engines() -> Iterator[None]:
+    """The engines are listed for CUDA and NPUs only."""
     from verl.workers.engine import EngineRegistry
 
     with ExitStack() as stack:
@@ -140,25 +179,21 @@ def _engines() -> Iterator[None]:
 
 # In order: verl's modules bind some of these names when they are imported, so the device comes first.
 PATCHES = (
-    Patch(_torch_cpu, "verl calls torch.cuda's memory and random-state functions on torch.cpu."),
-    Patch(_device, "A real GPU must stay unused, and 0.6.0 raises when asked for a backend on the CPU."),
-    Patch(_platform, "Without an accelerator verl falls back to CUDA.", "verl.plugin.platform"),
-    Patch(_offline_datasets, "Loading a local parquet file reports a download to Hugging Face."),
-    Patch(_replica, "Makes rollout.name=cpu start our server."),
-    Patch(_adapter, "The table of weight adapters has no public way in."),
-    Patch(_gloo, "verl asks for 'cpu:gloo,cpu:nccl', and torch refuses a device named twice.", training=True),
-    Patch(_padding, "Removing padding imports flash-attn; verl has plain versions for NPUs."),
-    Patch(
-        _reward_model,
-        "Reward workers refuse any server but vLLM and SGLang.",
-        "verl.experimental.reward_loop.router.naive_router",
-    ),
-    Patch(_unpinned_offload, "The reference policy asks for pinned memory, which needs CUDA.", training=True),
-    Patch(_value_head, "The critic's loader insists on flash attention.", training=True),
-    Patch(_pinned_copy, "Offloading copies into pinned memory, which needs CUDA.", training=True),
-    Patch(_fsdp1, "FSDP1 refuses to broadcast weights that are not on a GPU.", training=True),
-    Patch(_megatron, "Megatron names CUDA, and its layers are Transformer Engine's.", training=True),
-    Patch(_engines, "The engines are listed for CUDA and NPUs only.", "verl.workers.engine_workers", True),
+    Patch(_torch_cpu),
+    Patch(_device),
+    Patch(_platform, where="verl.plugin.platform"),
+    Patch(_offline_datasets),
+    Patch(_replica),
+    Patch(_adapter),
+    Patch(_gloo, training=True),
+    Patch(_padding),
+    Patch(_reward_model, where="verl.experimental.reward_loop.router.naive_router"),
+    Patch(_unpinned_offload, training=True),
+    Patch(_value_head, training=True),
+    Patch(_pinned_copy, training=True),
+    Patch(_fsdp1, training=True),
+    Patch(_megatron, training=True),
+    Patch(_engines, where="verl.workers.engine_workers", training=True),
 )
 
 _active: set[Patch] = set()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import AsyncIterable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import ray
 import torch
@@ -16,6 +16,10 @@ from verl.workers.rollout.replica import RolloutReplica
 from verl_compat.installed import traits
 from verl_compat.installed.choices import replica_size
 from verl_compat.testing.backend.server import NAME_PREFIX, CpuServer
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+
 
 Weight = tuple[str, torch.Tensor]
 PUSHES_WEIGHTS = bool(traits.PUSHES_WEIGHTS)
@@ -47,7 +51,7 @@ class CpuReplica(RolloutReplica):
 
 
 class CpuAdapter(BaseRollout):
-    def __init__(self, config: Any, model_config: Any, device_mesh: Any, replica_rank: int = -1) -> None:
+    def __init__(self, config: DictConfig, model_config: object, device_mesh: object, replica_rank: int = -1) -> None:
         self.config = config = omega_conf_to_dataclass(config)
         self.model_config = model_config
         self.device_mesh = device_mesh
@@ -66,7 +70,7 @@ class CpuAdapter(BaseRollout):
             await self._call("release")
 
     async def update_weights(
-        self, weights: Iterable[Weight] | AsyncIterable[Weight], global_steps: int | None = None, **_: Any
+        self, weights: Iterable[Weight] | AsyncIterable[Weight], global_steps: int | None = None, **_: object
     ) -> None:
         # Every rank drains the stream, which runs collectives, and copies, since engines reuse their buffers.
         if isinstance(weights, AsyncIterable):
@@ -77,7 +81,7 @@ class CpuAdapter(BaseRollout):
         if PUSHES_WEIGHTS:
             await self._call("clear_kv_cache")
 
-    async def _call(self, method: str, *args: Any) -> None:
+    async def _call(self, method: str, *args: object) -> None:
         if self.is_leader_rank:
             # On older Rays a method does not keep its handle alive.
             server = ray.get_actor(self.server_name)

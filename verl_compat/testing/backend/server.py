@@ -7,18 +7,23 @@ import hashlib
 import itertools
 import zlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from transformers import AutoTokenizer
+from aiohttp import web
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from verl.workers.rollout.replica import TokenOutput
 
 from verl_compat.installed import lookup
-from verl_compat.testing.backend import classifier
 from verl_compat.testing.backend.engine import StrictEngine
 from verl_compat.testing.backend.memory import EVERYTHING, KV_CACHE
+
+if TYPE_CHECKING:
+    from ray.actor import ActorHandle
+    from verl.workers.config import RolloutConfig
+
 
 NAME_PREFIX = "verl_compat_cpu_server_"
 # As verl's vLLM server, which reads `rollout.ignore_eos` from 0.9.0.
@@ -38,7 +43,9 @@ class Controls:
 
 
 class CpuServer:
-    def __init__(self, path: str, config: Any, replica_rank: int, mode: str, waking_workers: Sequence[Any]) -> None:
+    def __init__(
+        self, path: str, config: RolloutConfig, replica_rank: int, mode: str, waking_workers: Sequence[ActorHandle]
+    ) -> None:
         self.path = path
         self.config = config
         self.replica_rank = replica_rank
@@ -68,7 +75,7 @@ class CpuServer:
     def weights(self) -> dict[str, torch.Tensor]:
         return dict(self.model.state_dict())
 
-    def status(self) -> dict[str, Any]:
+    def status(self) -> dict[str, object]:
         digest = hashlib.sha256()
         for _, tensor in sorted(self.model.named_parameters()):
             # Some releases send bfloat16, and the same weights should have the same checksum on all.
@@ -79,7 +86,7 @@ class CpuServer:
     # For the replica and the adapter.
 
     async def serve_classifier(self) -> str:
-        return await classifier.serve(self.path, lambda: self.asleep)
+        return await _serve_classifier(self.path, lambda: self.asleep)
 
     def load_weights(self, weights: Mapping[str, torch.Tensor], version: int | None) -> None:
         self.counts["updates"] += 1
@@ -97,7 +104,7 @@ class CpuServer:
     # For verl.
 
     async def generate(
-        self, request_id: str, prompt_ids: Sequence[int], sampling_params: Mapping[str, Any], **_: Any
+        self, request_id: str, prompt_ids: Sequence[int], sampling_params: Mapping[str, Any], **_: object
     ) -> TokenOutput:
         prompt = tuple(map(int, prompt_ids))
         # The nth request for a prompt always draws the same numbers, whatever the order of arrival.
@@ -148,7 +155,7 @@ class CpuServer:
             self.resume([KV_CACHE])
             self.engine.cache.clear()
 
-    async def abort_all_requests(self, reject_request: bool = False, **_: Any) -> None:
+    async def abort_all_requests(self, reject_request: bool = False, **_: object) -> None:
         self.aborts += 1
         self.rejecting = reject_request
         self.admitting.clear()
@@ -156,7 +163,7 @@ class CpuServer:
     async def resume_generation(self) -> None:
         self.admitting.set()
 
-    async def _nothing(self, **_: Any) -> None:
+    async def _nothing(self, **_: object) -> None:
         """There is no device to profile."""
 
     start_profile = stop_profile = _nothing
@@ -188,3 +195,26 @@ class CpuServer:
             stop_reason="aborted" if aborted else "completed",
             extra_fields={"global_steps": self.version},
         )
+
+
+async def _serve_classifier(path: str, asleep: Callable[[], bool]) -> str:
+    """A reward model behind the one HTTP route of vLLM's that verl's reward workers ask. Returns the address.
+
+    It answers on loopback, for as long as the running event loop lives.
+    """
+    tokenizer = AutoTokenizer.from_pretrained(path)
+    model = AutoModelForSequenceClassification.from_pretrained(path).float().eval()
+
+    async def classify(request: web.Request) -> web.Response:
+        if asleep():
+            raise web.HTTPConflict(text="The reward model was asked for a score while asleep.")
+        tokens = tokenizer((await request.json())["input"], return_tensors="pt")
+        with torch.no_grad():
+            return web.json_response({"data": [{"probs": model(**tokens).logits[0].tolist()}]})
+
+    application = web.Application()
+    application.router.add_post("/classify", classify)
+    runner = web.AppRunner(application)
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    return "{}:{}".format(*runner.addresses[0])

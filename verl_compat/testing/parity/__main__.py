@@ -12,14 +12,14 @@ from verl_compat.testing import compare_runs, cpu_cluster, plot_runs, record_run
 
 @click.group()
 def main() -> None:
-    """Record the untamed job on the installed verl, and compare records."""
+    """Record `untamed_job` on the installed verl, and compare records."""
 
 
 @main.command()
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
 @click.argument("overrides", nargs=-1)
 def record(folder: Path, overrides: tuple[str, ...]) -> None:
-    """Train the untamed job on the CPU. Its model and data go into a folder beside FOLDER."""
+    """Train `untamed_job` on the CPU. Its model and data go into a folder beside FOLDER."""
     with cpu_cluster(gpus=2):
         record_run(untamed_job(folder.resolve().with_name(f"{folder.resolve().name}.job"), *overrides), folder)
 

@@ -8,10 +8,14 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from verl_compat.errors import ConfigError, UnavailableError
 from verl_compat.testing.parity.recording import ABOUT, FILES, read_metrics
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
 
 #: These measure the machine.
 NOT_COMPARED = ("timing_s/", "timing_per_token_ms/", "perf/", "actor/perf/", "critic/perf/")
@@ -20,6 +24,17 @@ _NOISE = {"/lr": 0, "/ppo_kl": 2e-3, "/vpred_mean": 2e-3, "/values/mean": 2e-3, 
 _TEXT = (".json", ".jsonl", ".txt", ".jinja")
 # Of a dumped response. Releases add other fields, and random ids.
 _DUMPED = ("input", "output", "gts", "score", "step")
+KEYS = (
+    "actor/grad_norm",
+    "actor/pg_loss",
+    "actor/kl_loss",
+    "actor/entropy",
+    "actor/lr",
+    "critic/grad_norm",
+    "critic/vf_loss",
+    "critic/score/mean",
+    "response_length/clip_ratio",
+)
 
 
 class Difference(NamedTuple):
@@ -79,7 +94,7 @@ def compare_runs(
     texts = sorted(name for name in files[0] & files[1] if name.suffix in _TEXT)
     distance = _weight_distance(folders)
     return Comparison(
-        names=(name_of(folders[0]), name_of(folders[1])),
+        names=(_name_of(folders[0]), _name_of(folders[1])),
         differences=list(differing_metrics(steps[0], steps[1], tolerance)),
         weight_distance=distance,
         weights_differ=distance is not None and distance > weight_tolerance,
@@ -92,7 +107,7 @@ def compare_runs(
 
 
 def differing_metrics(
-    first: list[dict[str, Any]], second: list[dict[str, Any]], tolerance: float
+    first: list[dict[str, object]], second: list[dict[str, object]], tolerance: float
 ) -> Iterator[Difference]:
     for step, (ours, theirs) in enumerate(zip(first, second, strict=False), start=1):
         for key in sorted(ours.keys() & theirs.keys()):
@@ -102,27 +117,27 @@ def differing_metrics(
         yield Difference(min(len(first), len(second)) + 1, "number of steps", len(first), len(second))
 
 
-def name_of(folder: Path) -> str:
+def _name_of(folder: Path) -> str:
     about = _about(folder)
     return f"verl {about['verl']}" + (f" like {about['like']}" if about["like"] else "") + f" ({folder.name})"
 
 
-def _about(folder: Path) -> dict[str, Any]:
+def _about(folder: Path) -> dict[str, str]:
     return json.loads((folder / ABOUT).read_text("utf-8"))
 
 
-def _is_close(key: str, first: Any, second: Any, tolerance: float) -> bool:
-    if not all(isinstance(value, int | float) for value in (first, second)):
+def _is_close(key: str, first: object, second: object, tolerance: float) -> bool:
+    if not (isinstance(first, int | float) and isinstance(second, int | float)):
         return bool(first == second)
     noise = next(amount for end, amount in _NOISE.items() if key.endswith(end))
     return math.isclose(first, second, rel_tol=tolerance, abs_tol=noise) or (math.isnan(first) and math.isnan(second))
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
-def _content(file: Path) -> Any:
+def _content(file: Path) -> object:
     text = file.read_text("utf-8")
     if file.suffix != ".jsonl":
         return json.loads(text) if file.suffix == ".json" else text
@@ -141,25 +156,12 @@ def _weight_distance(folders: list[Path]) -> float | None:
 
     start, first, second = ({k: v for f in files for k, v in load_file(f).items()} for files in (start_files, *ends))
 
-    def distance(one: dict[str, Any], other: dict[str, Any]) -> float:
+    def distance(one: dict[str, Tensor], other: dict[str, Tensor]) -> float:
         names = start.keys() & first.keys() & second.keys()
         return math.sqrt(sum(float((one[name].double() - other[name].double()).square().sum()) for name in names))
 
     moved = max(distance(first, start), distance(second, start))
     return distance(first, second) / moved if moved else 0.0
-
-
-KEYS = (
-    "actor/grad_norm",
-    "actor/pg_loss",
-    "actor/kl_loss",
-    "actor/entropy",
-    "actor/lr",
-    "critic/grad_norm",
-    "critic/vf_loss",
-    "critic/score/mean",
-    "response_length/clip_ratio",
-)
 
 
 def plot_runs(
@@ -171,7 +173,7 @@ def plot_runs(
     except ModuleNotFoundError as error:
         raise UnavailableError("plot_runs needs matplotlib. Install verl-compat's `testing` extra.") from error
 
-    runs = [(read_metrics(folder), name_of(folder)) for folder in (Path(each).expanduser() for each in folders)]
+    runs = [(read_metrics(folder), _name_of(folder)) for folder in (Path(each).expanduser() for each in folders)]
     if not (shown := [key for key in keys if any(key in step for steps, _ in runs for step in steps)]):
         raise ConfigError("None of these runs has any of the keys to plot.")
     rows = math.ceil(len(shown) / 3)

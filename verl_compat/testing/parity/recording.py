@@ -20,6 +20,32 @@ if TYPE_CHECKING:
 #: In a record's folder: one line of JSON for each step, what was run, and the job's own files.
 METRICS, ABOUT, FILES = "metrics.jsonl", "run.json", "files"
 _LOOP = "verl_compat_fixed_responses"
+_ACTOR = "actor_rollout_ref.actor"
+#: Two ranks, each with two mini-batches of two micro-batches.
+OVERRIDES = [
+    "trainer.n_gpus_per_node=2",
+    "trainer.total_training_steps=4",
+    "data.shuffle=true",
+    "data.max_response_length=24",
+    "critic.enable=true",
+    f"{_ACTOR}.use_kl_loss=true",
+    f"{_ACTOR}.kl_loss_coef=0.1",
+    f"{_ACTOR}.entropy_coeff=0.01",
+    # Wide, since a token that rounding moves over the bound makes the gradient jump.
+    f"{_ACTOR}.clip_ratio_low=0.9",
+    f"{_ACTOR}.clip_ratio_high=9",
+    f"{_ACTOR}.clip_ratio_c=10",
+    *(
+        f"{role}.{setting}"
+        for role in (_ACTOR, "critic")
+        for setting in (
+            "ppo_mini_batch_size=2",
+            "ppo_micro_batch_size_per_gpu=2",
+            "optim.lr=0.003",
+            "optim.lr_warmup_steps=2",
+        )
+    ),
+]
 
 
 def record_run(
@@ -53,7 +79,7 @@ def record_run(
     base: Any = trainer or Trainer
 
     class Recording(base):
-        def on_step_end(self, step: int, metrics: dict[str, Any]) -> Any:
+        def on_step_end(self, step: int, metrics: dict[str, Any]) -> object:
             with (root / METRICS).open("a", encoding="utf-8") as file:
                 print(json.dumps(metrics, default=str), file=file)
             return super().on_step_end(step, metrics)
@@ -69,7 +95,7 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in (folder / METRICS).read_text("utf-8").splitlines()]
 
 
-def _settings(config: DictConfig, root: Path) -> dict[str, Any]:
+def _settings(config: DictConfig, root: Path) -> dict[str, object]:
     contents = config.actor_rollout_ref.actor.checkpoint.save_contents
     return {
         "actor_rollout_ref.rollout.agent.default_agent_loop": _LOOP,
@@ -81,34 +107,6 @@ def _settings(config: DictConfig, root: Path) -> dict[str, Any]:
         "trainer.resume_mode": "disable",
         "trainer.save_freq": config.trainer.total_training_steps,
     }
-
-
-_ACTOR = "actor_rollout_ref.actor"
-#: Two ranks, each with two mini-batches of two micro-batches.
-OVERRIDES = [
-    "trainer.n_gpus_per_node=2",
-    "trainer.total_training_steps=4",
-    "data.shuffle=true",
-    "data.max_response_length=24",
-    "critic.enable=true",
-    f"{_ACTOR}.use_kl_loss=true",
-    f"{_ACTOR}.kl_loss_coef=0.1",
-    f"{_ACTOR}.entropy_coeff=0.01",
-    # Wide, since a token that rounding moves over the bound makes the gradient jump.
-    f"{_ACTOR}.clip_ratio_low=0.9",
-    f"{_ACTOR}.clip_ratio_high=9",
-    f"{_ACTOR}.clip_ratio_c=10",
-    *(
-        f"{role}.{setting}"
-        for role in (_ACTOR, "critic")
-        for setting in (
-            "ppo_mini_batch_size=2",
-            "ppo_micro_batch_size_per_gpu=2",
-            "optim.lr=0.003",
-            "optim.lr_warmup_steps=2",
-        )
-    ),
-]
 
 
 def untamed_job(folder: str | os.PathLike[str], *overrides: str, **options: Any) -> DictConfig:

@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import importlib
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
+
+if TYPE_CHECKING:
+    from vllm.v1.attention.backends.utils import CommonAttentionMetadata
+    from vllm.v1.kv_cache_interface import AttentionSpec
+
 
 _cpu = importlib.import_module("vllm.v1.attention.backends.cpu_attn")
 # Renamed in vLLM 0.12. vLLM accepts only backends whose name it knows, so ours keeps this one's.
@@ -34,10 +39,12 @@ class Step:
 
 
 class Builder(_cpu.AttentionMetadataBuilder):  # type: ignore[name-defined]
-    def __init__(self, kv_cache_spec: Any, *_: Any, **__: Any) -> None:
+    def __init__(self, kv_cache_spec: AttentionSpec, *_: object, **__: object) -> None:
         self.kv_cache_spec = kv_cache_spec
 
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Step:
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: CommonAttentionMetadata, fast_build: bool = False
+    ) -> Step:
         common, size = common_attn_metadata, self.kv_cache_spec.block_size
         starts = common.query_start_loc[: common.num_reqs + 1].long()
         counts, lengths = starts.diff(), common.seq_lens[: common.num_reqs].long()
@@ -68,14 +75,14 @@ class Attention(_cpu.AttentionImpl):  # type: ignore[name-defined]
         head_size: int,
         scale: float,
         num_kv_heads: int,
-        alibi_slopes: Any = None,
+        alibi_slopes: object = None,
         sliding_window: int | None = None,
         kv_cache_dtype: str = "auto",
         logits_soft_cap: float | None = None,
         attn_type: str = "decoder",
         kv_sharing_target_layer_name: str | None = None,
-        sinks: Any = None,
-        **_: Any,
+        sinks: object = None,
+        **_: object,
     ) -> None:
         extras = (alibi_slopes, logits_soft_cap, kv_sharing_target_layer_name, sinks)
         if attn_type != "decoder" or kv_cache_dtype != "auto" or any(extra is not None for extra in extras):
@@ -88,14 +95,14 @@ class Attention(_cpu.AttentionImpl):  # type: ignore[name-defined]
 
     def forward(
         self,
-        layer: Any,
+        layer: object,
         query: torch.Tensor,
         key: torch.Tensor,
         value: torch.Tensor,
         kv_cache: torch.Tensor,
         attn_metadata: Step | None,
         output: torch.Tensor,
-        **_: Any,
+        **_: object,
     ) -> torch.Tensor:
         if attn_metadata is None:
             return output.zero_()
@@ -139,5 +146,5 @@ class Backend(_CpuBackend):
         return Builder
 
     @staticmethod
-    def get_kv_cache_shape(blocks: int, block_size: int, heads: int, head_size: int, **_: Any) -> tuple[int, ...]:
+    def get_kv_cache_shape(blocks: int, block_size: int, heads: int, head_size: int, **_: object) -> tuple[int, ...]:
         return 2, blocks, block_size, heads, head_size

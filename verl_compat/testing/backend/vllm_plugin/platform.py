@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING
 
 from vllm.platforms.cpu import CpuPlatform
 from vllm.triton_utils import tl
 
 from verl_compat.testing.backend.device import PRETENDED_MEMORY
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
 
 BLOCK_SIZE = 16
 
@@ -23,7 +27,7 @@ class Platform(CpuPlatform):
         """The wheel has only CUDA's."""
 
     @classmethod
-    def get_attn_backend_cls(cls, *_: Any, **__: Any) -> str:
+    def get_attn_backend_cls(cls, *_: object, **__: object) -> str:
         return f"{__package__}.attention.Backend"
 
     @classmethod
@@ -43,7 +47,7 @@ class Platform(CpuPlatform):
         return True
 
     @classmethod
-    def check_and_update_config(cls, vllm_config: Any) -> None:
+    def check_and_update_config(cls, vllm_config: VllmConfig) -> None:
         """Not the base class's, which replaces verl's executor and turns features off."""
         if vllm_config.model_config is not None:
             vllm_config.model_config.disable_cascade_attn = True

@@ -11,10 +11,10 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch.nn.functional import silu
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from verl_compat.testing.backend.memory import KV_CACHE, WEIGHTS, DeviceMemory
-from verl_compat.testing.backend.vllm_plugin import kernels
 
 CACHED_TOKENS = 16_384
 
@@ -22,8 +22,8 @@ CACHED_TOKENS = 16_384
 class Worker(CPUWorker):
     has_memory_pool = False
 
-    def __init__(self, *args: Any, **options: Any) -> None:
-        kernels.install()
+    def __init__(self, *args: object, **options: Any) -> None:
+        _install_kernels()
         # The base class would refuse to start unless most of the machine's memory is free.
         with mock.patch.object(options["vllm_config"].cache_config, "gpu_memory_utilization", 0):
             super().__init__(*args, **options)
@@ -45,7 +45,7 @@ class Worker(CPUWorker):
     def _maybe_get_memory_pool_context(self, tag: str) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def load_model(self, *args: Any, **options: Any) -> None:
+    def load_model(self, *args: object, **options: object) -> None:
         if self.model_config.enable_sleep_mode:
             if Worker.has_memory_pool:
                 raise RuntimeError("A process has one memory pool, so only one vLLM in it can have sleep mode.")
@@ -60,7 +60,7 @@ class Worker(CPUWorker):
         tokens = max(CACHED_TOKENS, 2 * self.model_config.max_model_len)
         return sum(spec.page_size_bytes * tokens // spec.block_size for spec in self.get_kv_cache_spec().values())
 
-    def initialize_from_config(self, kv_cache_config: Any) -> None:
+    def initialize_from_config(self, kv_cache_config: object) -> None:
         # Older vLLMs would enter CUDA's memory pool.
         with mock.patch.object(self.vllm_config.model_config, "enable_sleep_mode", False):
             super().initialize_from_config(kv_cache_config)
@@ -72,13 +72,35 @@ class Worker(CPUWorker):
     def wake_up(self, tags: list[str] | None = None) -> None:
         self.memory.resume(tags)
 
-    def _awake_only(self, function: Callable[..., Any], action: str, tag: str) -> Callable[..., Any]:
+    def _awake_only(self, function: Callable[..., object], action: str, tag: str) -> Callable[..., object]:
         @wraps(function)
-        def checked(*args: Any, **options: Any) -> Any:
+        def checked(*args: object, **options: object) -> object:
             self.memory.require(action, [tag])
             return function(*args, **options)
 
         return checked
+
+
+def _install_kernels() -> None:
+    """The few compiled operators that vLLM calls even when its custom operators are off."""
+    vars(torch.ops._C).update(
+        init_cpu_memory_env=lambda nodes: None,
+        compute_slot_mapping_kernel_impl=_slot_mapping,
+        silu_and_mul=_silu_and_mul,
+    )
+
+
+def _slot_mapping(
+    starts: torch.Tensor, positions: torch.Tensor, blocks: torch.Tensor, slots: torch.Tensor, block_size: int
+) -> None:
+    requests = torch.repeat_interleave(starts.diff().long())
+    places = positions[: len(requests)]
+    slots[: len(requests)] = blocks[requests, places // block_size] * block_size + places % block_size
+
+
+def _silu_and_mul(output: torch.Tensor, both: torch.Tensor) -> None:
+    gate, value = both.chunk(2, dim=-1)
+    output.copy_(silu(gate) * value)
 
 
 def __getattr__(name: str) -> type:
