@@ -45,7 +45,7 @@ class Timed(verl_compat.Trainer):
         from verl_compat.cluster import shipping
 
         native, session = self.native, self.native.session
-        shipping.in_each(native.actor_rollout_wg.workers, count_forward_passes)
+        shipping.run_in(native.actor_rollout_wg, count_forward_passes)
         self.time(native, "_complete_metrics", "_show", "_order")
         self.time(native._losses, "begin")
         self.time(session, "learn_from", "_keeps")
@@ -73,7 +73,7 @@ class Timed(verl_compat.Trainer):
     def on_step_begin(self, step):
         from verl_compat.cluster import shipping
 
-        passes = shipping.in_each(self.native.actor_rollout_wg.workers, lambda process: process.forward_passes)
+        passes = shipping.run_in(self.native.actor_rollout_wg, lambda process: process.forward_passes)
         self.log({"ours": self.seconds, "passes": sum(passes), "clock": time.perf_counter()})
 
 

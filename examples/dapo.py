@@ -34,7 +34,7 @@ def is_right(data_source, solution_str, ground_truth, extra_info=None):
 
 
 def with_overlong_penalty(batch):
-    """A response loses more with each token that it has in the last part of its room."""
+    """The penalty grows with each token that a response has near its length limit."""
     room = batch.batch["responses"].shape[1]
     lengths = batch.batch["attention_mask"][:, -room:].sum(-1)
     excess = (lengths - (room - OVERLONG_BUFFER)).clamp(min=0) / OVERLONG_BUFFER

@@ -2,8 +2,7 @@
 
 import nox
 
-from verl_compat.catalog.releases import RELEASES
-from verl_compat.testing.nox import install_verl
+from verl_compat.testing.nox import RELEASES, install_verl
 
 VERL_COMPAT = "../..[testing]"  # wherever your project gets verl_compat from
 
