@@ -7,7 +7,7 @@ from verl_compat.agent_loop import AgentOutput, output
 
 @pytest.fixture
 def fields_for_verl(monkeypatch):
-    monkeypatch.setattr(output.agent_loops, "build_output", dict)
+    monkeypatch.setattr(output.in_verl, "build_output", dict)
     return lambda **fields: output.to_native(AgentOutput(**fields), prompt_length=2, response_length=3, pad_token=9)
 
 

@@ -41,7 +41,7 @@ def test_a_missing_probe_is_dated_by_the_nearest_release(monkeypatch, tmp_path, 
     verl = Installation(tmp_path / "verl", Version(version))
     verl.release = most_like
     monkeypatch.setattr(traits, "detect", lambda: verl)
-    monkeypatch.setattr(traits.probes, "exists", lambda path: False)
+    monkeypatch.setattr(traits.lookup, "exists", lambda path: False)
     change, part = Change("verl.gone", "0.8.0-"), Part("verl.gone", "0.8.0-")
 
     assert (change.state, part.state) == (state, state)

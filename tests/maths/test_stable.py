@@ -121,7 +121,7 @@ def test_the_first_gradient(cpu_cluster, tmp_path, strategy, ranks):
                 section.update(loss_agg_mode=mode, ppo_micro_batch_size_per_gpu=ROWS // ranks // count)
             workers = verl_compat.Workers(trial, actor=created.actor, critic=created.critic)
             section = workers.config.actor_rollout_ref.actor if role == "actor" else workers.config.critic
-            shipping.in_each(created.actor.workers, shipping.on_role(role, partial(by_value, role, section)))
+            shipping.run_in(created.actor, partial(by_value, role, section), role=role)
             norm = getattr(workers, f"update_{role}")(batch)[f"{role}/grad_norm"]
             ratios[role, loss, mode, count] = norm / expected.setdefault(
                 (role, mode_of(loss, mode), loss == "clip_cov"), norm

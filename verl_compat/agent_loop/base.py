@@ -15,6 +15,11 @@ from verl_compat.agent_loop.output import AgentOutput
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
+    from transformers import PreTrainedTokenizerBase, ProcessorMixin
+    from verl.workers.rollout.replica import TokenOutput
+
+# Stands for the conversation so far. Some templates refuse one that has no user's turn.
+EARLIER_TURNS = [{"role": "user", "content": ""}]
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,7 @@ class Response:
     # None unless `sampling_params` asks for them, as it does with `rollout.calculate_log_probs=true`.
     log_probs: list[float] | None
     # verl's TokenOutput, whose other fields depend on the release.
-    native: Any
+    native: TokenOutput | None
 
 
 class Trajectory:
@@ -34,9 +39,9 @@ class Trajectory:
         # verl sends the requests of one id to one server, which has the earlier turns in its cache.
         self.request_id = uuid.uuid4().hex
         self.metrics: dict[str, float] = {"generate_sequences": 0.0}
-        self.extra_fields: dict[str, Any] = {}
+        self.extra_fields: dict[str, object] = {}
 
-    async def request(self, **arguments: Any) -> Any:
+    async def request(self, **arguments: object) -> TokenOutput:
         start = time.perf_counter()
         output = await self.client.generate(request_id=self.request_id, **arguments)
         self.metrics["generate_sequences"] += time.perf_counter() - start
@@ -55,12 +60,12 @@ class AgentLoop(ABC):
     """Turns one row of the dataset into one trajectory. Each row gets an instance of its own."""
 
     config: DictConfig
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     # None for a text-only model.
-    processor: Any
+    processor: ProcessorMixin | None
     _trajectory: Trajectory
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         if hasattr(cls, "init_class"):
             raise TypeError(f"{cls.__name__}.init_class would never be called. Move its work to setup(self).")
@@ -79,7 +84,7 @@ class AgentLoop(ABC):
         *,
         remove_system_prompt: bool = False,
     ) -> list[int]:
-        """The tokens of `messages`, up to where the model responses.
+        """The tokens of `messages`, up to where the model's response begins.
 
         With `remove_system_prompt` they continue a conversation, as a tool's result does. The first call without
         it gives the prompt, which is cut as `data.truncation` says.
@@ -114,11 +119,12 @@ class AgentLoop(ABC):
         return Response(output.token_ids[:limit], log_probs, output)
 
 
-# Stands for the conversation so far. Some templates refuse one that has no user's turn.
-EARLIER_TURNS = [{"role": "user", "content": ""}]
-
-
-def render(template: Any, messages: Iterable[Mapping[str, Any]], continuation: bool, **options: Any) -> str:
+def render(
+    template: PreTrainedTokenizerBase | ProcessorMixin,
+    messages: Iterable[Mapping[str, Any]],
+    continuation: bool,
+    **options: object,
+) -> str:
     """The text of `messages` and the opening of the response; for a `continuation`, without the template's preamble."""
     if isinstance(messages, str | Mapping):
         raise TypeError(f"Expected a list of messages, got one {type(messages).__name__}.")

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from verl_compat.agent_loop import in_verl, prompts
+
+if TYPE_CHECKING:
+    from verl.experimental.agent_loop.agent_loop import AgentLoopOutput
 
 
 @dataclass(kw_only=True)
@@ -39,7 +42,7 @@ class AgentOutput:
                 )
 
 
-def to_native(output: AgentOutput, prompt_length: int, response_length: int, pad_token: int) -> Any:
+def to_native(output: AgentOutput, prompt_length: int, response_length: int, pad_token: int) -> AgentLoopOutput:
     values = {name: value for name, value in vars(output).items() if value is not None}
     # The response was sampled from this prompt, so it is too late to cut.
     values["prompt_ids"] = prompts.fit(list(output.prompt_ids), prompt_length, "error")

@@ -6,7 +6,6 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from copy import copy
-from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -18,11 +17,15 @@ from verl_compat.reward import built_in
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
+    from ray.actor import ActorHandle
+    from verl.utils.dataset.rl_dataset import RLHFDataset
 
-_LOOPS = "verl.experimental.agent_loop.agent_loop"
+    from verl_compat.installed.protocols import Original
+
 #: These encode the row's messages as they are. Another loop may make its prompt in any way.
 _VERL_LOOPS = ("single_turn_agent", "tool_agent")
 Row = Mapping[str, Any]
+Messages = Iterable[Mapping[str, object]]
 
 
 class OverlongPromptError(ConfigError):
@@ -49,7 +52,7 @@ def is_first_encoding(loop: object) -> bool:
     return is_first
 
 
-def check_row(prompt: Any, extra_info: Any, where: str) -> None:
+def check_row(prompt: object, extra_info: object, where: str) -> None:
     if isinstance(prompt, str) or not isinstance(prompt, Iterable) or not all(isinstance(m, Mapping) for m in prompt):
         raise ConfigError(f'{where} needs a list of messages as its prompt: [{{"role": "user", "content": ...}}].')
     for message in prompt:
@@ -77,7 +80,7 @@ def stored_rows(table: Any, config: DictConfig) -> Iterator[tuple[int, Row]]:
         yield from enumerate(rows)
 
 
-def check_dataset(dataset: Any, config: DictConfig) -> None:
+def check_dataset(dataset: RLHFDataset, config: DictConfig) -> None:
     """Refuse a row that cannot be trained on. `dataset` is verl's, and `config` is the whole job's.
 
     What cannot be seen here, such as the tokens of tools and pictures, is left to `hold_agent_loops`.
@@ -101,21 +104,21 @@ def check_dataset(dataset: Any, config: DictConfig) -> None:
         where = f"Row {numbers[place] if numbers else place} of {name}"
         check_row(prompt if is_verl or isinstance(prompt, list) else [], row.get("extra_info"), where)
         if is_verl and check_length:
-            check_length(prompt, where)
+            check_length(row[prompt_key], where)
 
 
-def hold_agent_loops(agent_loop_workers: Iterable[Any], config: DictConfig) -> None:
+def hold_agent_loops(agent_loop_workers: Iterable[ActorHandle], config: DictConfig) -> None:
     """Make these Ray actors check each row, obey `data.truncation`, and score alike. Call it before their first row."""
     workers, limit = list(agent_loop_workers), config.actor_rollout_ref.rollout.prompt_length
-    shipping.in_each(workers, partial(_hold_worker, limit, config.data.truncation))
+    shipping.run_in(workers, _hold_worker, limit, config.data.truncation)
     built_in.match_in_scorers(workers, config)
 
 
-def _listed(files: Any) -> list[str]:
+def _listed(files: str | Iterable[str] | None) -> list[str]:
     return [files] if isinstance(files, str) else list(files or ())
 
 
-def _length_check(dataset: Any, config: DictConfig) -> Callable[[Any, str], None] | None:
+def _length_check(dataset: RLHFDataset, config: DictConfig) -> Callable[[Messages, str], None] | None:
     limit = config.data.max_prompt_length
     if config.data.truncation != "error" or config.data.filter_overlong_prompts:
         return None
@@ -126,7 +129,7 @@ def _length_check(dataset: Any, config: DictConfig) -> Callable[[Any, str], None
         "tokenize": False,
     }
 
-    def encode(messages: Any) -> list[int]:
+    def encode(messages: Messages) -> list[int]:
         try:
             text = (dataset.processor or dataset.tokenizer).apply_chat_template(list(messages), **options)
         except Exception:
@@ -136,7 +139,7 @@ def _length_check(dataset: Any, config: DictConfig) -> Callable[[Any, str], None
 
     room = limit - len(encode([{"role": "user", "content": ""}]))
 
-    def check(messages: Any, where: str) -> None:
+    def check(messages: Messages, where: str) -> None:
         # A token has at least one byte, so most prompts need no encoding.
         if len(str(messages).encode()) > room:
             fit(encode(messages), limit, "error", where)
@@ -144,19 +147,19 @@ def _length_check(dataset: Any, config: DictConfig) -> Callable[[Any, str], None
     return check
 
 
-def _hold_worker(limit: int, truncation: str, worker: Any) -> None:
+def _hold_worker(worker: object, limit: int, truncation: str) -> None:
     _name_bad_row.on(worker)
     _fit_encoded_prompt.apply(limit, truncation)
     _cap_prompt.apply(truncation)
     _fit_tokenized_prompt.apply(limit, truncation)
 
 
-class _Opening(dict[str, Any]):
+class _Opening(dict[str, object]):
     """The first message of a row's prompt."""
 
 
-@patch(f"{_LOOPS}:AgentLoopWorker._run_agent_loop")
-async def _name_bad_row(run: Any, /, *args: Any, **row: Any) -> Any:
+@patch("verl.experimental.agent_loop.agent_loop:AgentLoopWorker._run_agent_loop")
+async def _name_bad_row(run: Original, /, *args: object, **row: Any) -> object:
     """A chat template makes an empty prompt, or "nan", of a broken message. And verl's errors name no row."""
     info = row.get("extra_info")
     index = info.get("index") if isinstance(info, Mapping) else row.get("index")
@@ -171,8 +174,8 @@ async def _name_bad_row(run: Any, /, *args: Any, **row: Any) -> Any:
         raise OverlongPromptError(f"{where} is too long. {error}") from None
 
 
-@patch(f"{_LOOPS}:AgentLoopBase.apply_chat_template", when=traits.LOOPS_APPLY_TEMPLATE)
-async def _fit_encoded_prompt(limit: int, truncation: str, encode: Any, *args: Any, **options: Any) -> list[int]:
+@patch("verl.experimental.agent_loop.agent_loop:AgentLoopBase.apply_chat_template", when=traits.LOOPS_APPLY_TEMPLATE)
+async def _fit_encoded_prompt(limit: int, truncation: str, encode: Any, *args: object, **options: object) -> list[int]:
     """verl ignores data.truncation. It fails to batch a long prompt, or cuts it and a tool's result on the left."""
     given = inspect.signature(encode).bind(*args, **options).arguments
     unlimited = copy(encode.__self__)
@@ -184,16 +187,19 @@ async def _fit_encoded_prompt(limit: int, truncation: str, encode: Any, *args: A
     return fit(tokens, limit, "error" if has_media else truncation)
 
 
-@patch(f"{_LOOPS}:AgentLoopBase._cap_text_prompt_length", when=traits.LOOPS_CAP_PROMPTS)
+@patch("verl.experimental.agent_loop.agent_loop:AgentLoopBase._cap_text_prompt_length", when=traits.LOOPS_CAP_PROMPTS)
 def _cap_prompt(truncation: str, cap: Any, prompt_ids: list[int]) -> list[int]:
     """verl cuts a long prompt on the left, whatever data.truncation says."""
     return fit(prompt_ids, cap.__self__.rollout_config.prompt_length, truncation)
 
 
-@patch("transformers.tokenization_utils_base:PreTrainedTokenizerBase.apply_chat_template", when=~traits.IMAGES_KEY)
+@patch(
+    "transformers.tokenization_utils_base:PreTrainedTokenizerBase.apply_chat_template",
+    when=~traits.LOOPS_SHARE_ENCODING,
+)
 def _fit_tokenized_prompt(
-    limit: int, truncation: str, encode: Any, conversation: Any, *args: Any, **options: Any
-) -> Any:
+    limit: int, truncation: str, encode: Original, conversation: list[object], *args: object, **options: object
+) -> object:
     """The agent loops of 0.6 call the tokenizer themselves, and then fail to batch a long prompt."""
     tokens = encode(conversation, *args, **options)
     is_prompt = isinstance(tokens, list) and isinstance(conversation[0], _Opening)

@@ -1,22 +1,27 @@
-"""Names agent loops, and gets them to the processes that run them."""
+"""Names agent loops, gets them to verl's workers, and builds one there for each row."""
 
 from __future__ import annotations
 
 import copy
 import inspect
+import pickle
 from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from verl_compat.agent_loop import in_verl
-from verl_compat.agent_loop.base import AgentLoop
+from verl_compat.agent_loop.base import AgentLoop, Trajectory
+from verl_compat.agent_loop.output import AgentOutput, to_native
 from verl_compat.cluster import pools, shipping
 from verl_compat.errors import ConfigError
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
+    from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-BRIDGE = "verl_compat.agent_loop.bridge.Bridge"
+BRIDGE = "verl_compat.agent_loop.registry.Bridge"
 LOOPS: dict[str, type[AgentLoop]] = {}
 Loop = TypeVar("Loop", bound=type[AgentLoop])
 
@@ -65,7 +70,7 @@ def with_agent_loops(config: DictConfig) -> DictConfig:
     return config
 
 
-def _listed_in(path: str | None) -> list[Any]:
+def _listed_in(path: str | None) -> list[dict[str, str]]:
     """The entries of the user's own list of loops. verl reads only one such file."""
     from omegaconf import OmegaConf
 
@@ -80,3 +85,46 @@ def _listed_in(path: str | None) -> list[Any]:
         if entry["name"] in LOOPS and entry.get("_target_") != BRIDGE:
             raise ConfigError(f"The agent loop {entry['name']} is both in {path} and registered. Rename one.")
     return [entry for entry in listed if entry["name"] not in LOOPS]
+
+
+class Bridge:
+    """What verl's workers build for each row, in place of a subclass of their own changing base class."""
+
+    def __init__(
+        self,
+        *,
+        name: str,
+        trainer_config: Any,
+        server_manager: object,
+        tokenizer: PreTrainedTokenizerBase,
+        processor: ProcessorMixin | None,
+        pickled: str | None = None,
+        **_: object,
+    ) -> None:
+        self.loop = (LOOPS[name] if pickled is None else _load(pickled))()
+        self.loop.config = trainer_config.config
+        self.loop.tokenizer, self.loop.processor = tokenizer, processor
+        self.loop._trajectory = Trajectory(server_manager)
+
+    async def run(self, sampling_params: dict[str, object], **row: object) -> object:
+        loop = self.loop
+        if inspect.isawaitable(setting_up := loop.setup()):
+            await setting_up
+        # Up to 0.7.1 all the rows of a batch share one dict.
+        output = await loop.run(dict(sampling_params), **row)
+        if not isinstance(output, AgentOutput):
+            raise TypeError(f"{type(loop).__name__}.run returned {type(output).__name__}, not an AgentOutput.")
+        # The v1 trainer fails on a row with no weight version, as when a loop never generated.
+        versions = {f"{end}_global_steps": row["global_steps"] for end in ("min", "max") if "global_steps" in row}
+        output = replace(
+            output,
+            metrics={**loop._trajectory.metrics, **dict(output.metrics)},
+            extra_fields={**versions, **loop._trajectory.extra_fields, **output.extra_fields},
+        )
+        rollout = loop.config.actor_rollout_ref.rollout
+        return to_native(output, rollout.prompt_length, rollout.response_length, loop.tokenizer.pad_token_id)
+
+
+@cache
+def _load(path: str) -> type[AgentLoop]:
+    return pickle.loads(Path(path).read_bytes())

@@ -16,18 +16,25 @@ from verl_compat.reward import contract
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
+    from torch import Tensor
+
+    from verl_compat.installed.protocols import Batch
+
+#: 0.6.0 logs these for every loss, and gets zeros for them.
+PLACEHOLDERS = ("actor/pg_clipfrac", "actor/pg_clipfrac_lower")
+_metrics: list[tuple[str, float]] = []
 
 
 class UserFunction:
-    def __init__(self, kind: str, function: Callable[..., Any]) -> None:
+    def __init__(self, kind: str, function: Callable[..., object]) -> None:
         self.label = f"The {kind} ({contract.name_of(function)})"
         self._pickled = shipping.pickled(function)
 
     @cached_property
-    def _function(self) -> Callable[..., Any]:
+    def _function(self) -> Callable[..., object]:
         return pickle.loads(self._pickled)
 
-    def _call(self, *args: Any, **options: Any) -> Any:
+    def _call(self, *args: object, **options: object) -> Any:
         try:
             result = self._function(*args, **options)
             return finish(result) if inspect.isawaitable(result) else result
@@ -37,7 +44,7 @@ class UserFunction:
     def _fail(self, fault: str) -> NoReturn:
         raise AlgorithmError(f"{self.label} {fault}.")
 
-    def _per_token(self, result: Any, mask: Any) -> tuple[Any, dict[str, float]]:
+    def _per_token(self, result: Any, mask: Tensor) -> tuple[Tensor, dict[str, float]]:
         """Its values, zero where the mask is, and its metrics."""
         import torch
 
@@ -59,11 +66,11 @@ class UserFunction:
 
 
 class Advantage(UserFunction):
-    def __init__(self, name: str, function: Callable[..., Any], config: DictConfig) -> None:
+    def __init__(self, name: str, function: Callable[..., object], config: DictConfig) -> None:
         super().__init__(f"advantage {name!r}", function)
         self._config = _section_and_job(config, config.algorithm)
 
-    def __call__(self, batch: Any) -> dict[str, float]:
+    def __call__(self, batch: Batch) -> dict[str, float]:
         """Adds `advantages` and `returns` to the batch, and returns the function's metrics."""
         tensors = batch.batch
         advantages, metrics = self._per_token(self._call(batch, self._config), tensors["response_mask"])
@@ -76,11 +83,13 @@ class Advantage(UserFunction):
 class PolicyLoss(UserFunction):
     PARAMETERS = ("old_log_prob", "log_prob", "advantages", "response_mask", "config")
 
-    def __init__(self, name: str, function: Callable[..., Any], config: DictConfig) -> None:
+    def __init__(self, name: str, function: Callable[..., object], config: DictConfig) -> None:
         super().__init__(f"policy loss {name!r}", function)
         self._config = _section_and_job(config, config.actor_rollout_ref.actor)
 
-    def __call__(self, old_log_prob: Any, log_prob: Any, advantages: Any, mask: Any) -> tuple[Any, dict[str, float]]:
+    def __call__(
+        self, old_log_prob: Tensor, log_prob: Tensor, advantages: Tensor, mask: Tensor
+    ) -> tuple[Tensor, dict[str, float]]:
         # The workers differ in the type of the mask, and in what they leave under it.
         padding = mask == 0
         tensors = [tensor.float().masked_fill(padding, 0) for tensor in (old_log_prob, log_prob, advantages)]
@@ -92,10 +101,10 @@ class PolicyLoss(UserFunction):
 
 
 class BatchReward(UserFunction):
-    def __init__(self, function: Callable[[Any], Any]) -> None:
+    def __init__(self, function: Callable[[Batch], object]) -> None:
         super().__init__("batch reward", function)
 
-    def __call__(self, batch: Any) -> None:
+    def __call__(self, batch: Batch) -> None:
         """Puts its scores in place of the batch's, and a dict's other entries in columns of their own."""
         results = self._call(batch)
         if not hasattr(results, "__len__") or isinstance(results, Mapping) or getattr(results, "ndim", 1) != 1:
@@ -113,18 +122,17 @@ def _section_and_job(config: DictConfig, section: DictConfig) -> DictConfig:
     return OmegaConf.create({**job, **own}, flags={"readonly": True, "struct": True})  # type: ignore[dict-item]
 
 
-#: 0.6.0 logs these for every loss, and gets zeros for them.
-PLACEHOLDERS = ("actor/pg_clipfrac", "actor/pg_clipfrac_lower")
-_metrics: list[tuple[str, float]] = []
-
-
-def install_policy_loss(name: str, per_token: PolicyLoss, worker: Any) -> None:
+def install_policy_loss(name: str, per_token: PolicyLoss, worker: object) -> None:
+    """In the process of a worker. verl's own registry takes it, so nothing is patched."""
     from verl.trainer.ppo import core_algos
     from verl.utils.torch_functional import masked_mean
 
     returns_metrics = bool(traits.LOSSES_RETURN_METRICS)
 
-    def policy_loss(*, loss_agg_mode: str, config: Any, rollout_is_weights: Any = None, **tensors: Any) -> Any:
+    @core_algos.register_policy_loss(name)
+    def policy_loss(
+        *, loss_agg_mode: str, config: object, rollout_is_weights: Tensor | None = None, **tensors: Tensor
+    ) -> tuple[object, ...]:
         mask, old, new = (tensors[key] for key in ("response_mask", "old_log_prob", "log_prob"))
         losses, metrics = per_token(old, new, tensors["advantages"], mask)
         _metrics.extend(metrics.items())
@@ -135,10 +143,8 @@ def install_policy_loss(name: str, per_token: PolicyLoss, worker: Any) -> None:
         kl = masked_mean(old - new, mask).detach()
         return (loss, {"actor/ppo_kl": kl.item()}) if returns_metrics else (loss, kl * 0, kl, kl * 0)
 
-    core_algos.POLICY_LOSS_REGISTRY[name] = policy_loss
 
-
-def take_metrics(process: Any) -> list[tuple[str, float]]:
+def take_metrics(process: object) -> list[tuple[str, float]]:
     taken = list(_metrics)
     _metrics.clear()
     return taken

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from verl_compat.algorithms.functions import Advantage, PolicyLoss
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-ADVANTAGES: dict[str, Callable[..., Any]] = {}
-POLICY_LOSSES: dict[str, Callable[..., Any]] = {}
+Function = TypeVar("Function", bound=Callable[..., object])
+ADVANTAGES: dict[str, Callable[..., object]] = {}
+POLICY_LOSSES: dict[str, Callable[..., object]] = {}
 
 
 def register_advantage(name: str) -> Callable[[Function], Function]:
@@ -46,7 +46,7 @@ def chosen_policy_loss(config: DictConfig) -> PolicyLoss | None:
 
 
 def _registering(
-    decorator: str, table: dict[str, Any], name: str, parameters: tuple[str, ...], *, by_keyword: bool
+    decorator: str, table: dict[str, Callable[..., object]], name: str, parameters: tuple[str, ...], *, by_keyword: bool
 ) -> Callable[[Function], Function]:
     if not isinstance(name, str) or not name:
         raise TypeError(f'{decorator} needs a name: write @{decorator}("mine").')

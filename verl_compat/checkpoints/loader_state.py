@@ -10,7 +10,11 @@ from collections import deque
 from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torchdata.stateful_dataloader import StatefulDataLoader
 
 State = dict[str, Any]
 
@@ -30,7 +34,7 @@ class Place:
     rows: int
     batches: int
     #: The generator's state from which the epoch was shuffled, if the checkpoint has it.
-    order: Any
+    order: Tensor | None
     #: The loader had been asked for a batch after its last.
     finished: bool
 
@@ -50,18 +54,18 @@ def read(state: State) -> Place:
     )
 
 
-def has_same_workers(state: State, loader: Any) -> bool:
+def has_same_workers(state: State, loader: StatefulDataLoader) -> bool:
     return (_find(state, "_num_workers") or 0) == loader.num_workers
 
 
-def for_loader(loader: Any, saved: State, order: Any) -> State:
-    """The place of `saved` in the shape of `loader`. With no `order`, the sampler's own state is carried over."""
+def for_loader(loader: StatefulDataLoader, saved: State, order: Tensor | None) -> State:
+    """The place of `saved` in the shape of `loader`. With no `order`, the sampler's own state is kept."""
     place = read(saved)
     loader.load_state_dict({})
     loader.next_iter_state = None
     state = deepcopy(loader.state_dict())
-    carried = [*(_SAMPLER if order is None else ()), *(_DATASET if has_same_workers(saved, loader) else ())]
-    values = {key: value for key in carried if (value := _find(saved, key)) is not None}
+    kept = [*(_SAMPLER if order is None else ()), *(_DATASET if has_same_workers(saved, loader) else ())]
+    values = {key: value for key in kept if (value := _find(saved, key)) is not None}
     values |= dict.fromkeys(_BATCH_COUNTERS, place.rows // loader.batch_size)
     values |= {"samples_yielded": place.rows, "_iterator_finished": place.finished}
     if order is not None:
@@ -83,6 +87,8 @@ def _parts(state: State) -> Iterator[State]:
 
 
 class Untrained:
+    """The prompts that a fully async job has drawn from its loader, and has not trained on yet."""
+
     def __init__(self, resumed: State | None = None) -> None:
         #: The loader's state before each draw that is not trained on yet, in the order of drawing.
         self._before: dict[int, State] = {}

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import shutil
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from verl_compat.checkpoints import output_folder, overwriting, record, resuming, saved_models
 from verl_compat.errors import VerlCompatError
@@ -13,8 +14,10 @@ from verl_compat.errors import VerlCompatError
 if TYPE_CHECKING:
     from omegaconf import DictConfig
 
+    from verl_compat.installed.protocols import WorkerGroup
 
-def save(config: DictConfig, groups: dict[str, Any], folder: Path, step: int) -> None:
+
+def save(config: DictConfig, groups: Mapping[str, WorkerGroup], folder: Path, step: int) -> None:
     """`groups` are by role, and `folder` is absolute."""
     draft = folder / overwriting.DRAFT
     with _locked(folder), output_folder.naming_full_disk(folder):
@@ -34,7 +37,7 @@ def save(config: DictConfig, groups: dict[str, Any], folder: Path, step: int) ->
         overwriting.keep_new(folder, disks)
 
 
-def check(config: DictConfig, groups: dict[str, Any], folder: Path, *, as_configured: bool) -> Path:
+def check(config: DictConfig, groups: Mapping[str, WorkerGroup], folder: Path, *, as_configured: bool) -> Path:
     """End a save that was cut off, and refuse what cannot be loaded, before any role is. Returns the folder to load."""
     disks = overwriting.Disks(groups.values())
     if any(disks.each(overwriting.has_leftovers, folder)):
@@ -48,7 +51,7 @@ def check(config: DictConfig, groups: dict[str, Any], folder: Path, *, as_config
     return folder
 
 
-def load(groups: dict[str, Any], folder: Path) -> None:
+def load(groups: Mapping[str, WorkerGroup], folder: Path) -> None:
     saved_at = _saved_at(folder)
     for role, group in groups.items():
         group.load_checkpoint(str(folder / role), del_local_after_load=False)

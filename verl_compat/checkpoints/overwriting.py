@@ -13,9 +13,10 @@ import shutil
 import zipfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from verl_compat.cluster import shipping
+from verl_compat.installed.protocols import WorkerGroup
 
 Result = TypeVar("Result")
 
@@ -37,15 +38,15 @@ _REST_SECONDS = 5
 class Disks:
     """The disk of this process, and that of each node of the worker groups."""
 
-    def __init__(self, groups: Iterable[Any] = ()) -> None:
+    def __init__(self, groups: Iterable[WorkerGroup] = ()) -> None:
         self._groups = list(groups)
         self._workers = [worker for group in self._groups for worker in getattr(group, "workers", ())]
-        nodes = shipping.in_each(self._workers, _node) if self._workers else []
+        nodes = shipping.run_in(self._workers, _node) if self._workers else []
         self._one_of_each_node = list(dict(zip(nodes, self._workers, strict=True)).values())
 
-    def each(self, step: Callable[..., Result], *given: Any) -> list[Result]:
+    def each(self, step: Callable[..., Result], *given: object) -> list[Result]:
         """One after the other, since they may all be the same disk."""
-        there = [shipping.in_each([worker], lambda _: step(*given))[0] for worker in self._one_of_each_node]
+        there = [shipping.run_in([worker], lambda _: step(*given))[0] for worker in self._one_of_each_node]
         return [*there, step(*given)]
 
     def await_background_saves(self) -> None:
@@ -177,7 +178,7 @@ def _is_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink()
 
 
-def _node(worker: Any) -> str:
+def _node(_: object) -> str:
     import ray
 
     return str(ray.get_runtime_context().get_node_id())

@@ -15,9 +15,14 @@ from torchdata.stateful_dataloader import sampler as stateful
 from verl_compat.checkpoints import loader_state, resuming
 from verl_compat.checkpoints.loader_state import NOTES, State
 from verl_compat.errors import ConfigError, VerlCompatWarning
+from verl_compat.installed.patching import patch
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
+    from torch.utils.data import Sampler
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    from verl_compat.installed.protocols import Original, VerlTrainer
 
 _DIGESTED_ROWS = 8
 
@@ -25,27 +30,29 @@ _DIGESTED_ROWS = 8
 class _NotingSampler(RandomSampler):
     """torch's sampler, which verl 0.6 shuffles with, has no state that says which order an epoch has."""
 
-    order: Any = None
+    order: torch.Tensor | None = None
 
     def __iter__(self) -> Iterator[int]:
         self.order = self.generator.get_state()
         yield from super().__iter__()
 
 
-def check_before_workers(trainer: Any) -> None:
+def check_before_workers(trainer: VerlTrainer) -> None:
     """Call this between building verl's trainer and starting its workers."""
     if getattr(trainer, "train_dataloader", None) is not None:
         check(trainer.train_dataloader, trainer.config)
-    elif make_loaders := getattr(trainer, "_init_dataloader", None):
-
-        def make_and_check() -> None:
-            make_loaders()
-            check(trainer.train_dataloader, trainer.config)
-
-        trainer._init_dataloader = make_and_check
+    elif hasattr(trainer, "_init_dataloader"):
+        _check_new_loader.on(trainer, trainer)
 
 
-def check(loader: Any, config: DictConfig) -> None:
+@patch("verl.trainer.ppo.v1.trainer_base:PPOTrainer._init_dataloader")
+def _check_new_loader(trainer: VerlTrainer, make_loaders: Original) -> None:
+    """The v1 trainer builds its loader and its workers in one method, and the data must be checked between the two."""
+    make_loaders()
+    check(trainer.train_dataloader, trainer.config)
+
+
+def check(loader: StatefulDataLoader, config: DictConfig) -> None:
     """Refuse a checkpoint whose place means nothing in this data."""
     if (file := resuming.data_file(config)) is None or (saved := _saved_state(config)) is None:
         return
@@ -62,7 +69,7 @@ def check(loader: Any, config: DictConfig) -> None:
         warnings.warn(message, VerlCompatWarning, stacklevel=1)
 
 
-def resume(trainer: Any, load_checkpoint: Callable[[], None], *, counts_epochs: bool) -> State | None:
+def resume(trainer: VerlTrainer, load_checkpoint: Callable[[], None], *, counts_epochs: bool) -> State | None:
     """`load_checkpoint` is verl's own. `counts_epochs` says that the trainer's loop runs once for each epoch.
 
     Returns the loader's state from which the job goes on, if there is one.
@@ -86,7 +93,7 @@ def resume(trainer: Any, load_checkpoint: Callable[[], None], *, counts_epochs: 
     return saved
 
 
-def _restore(loader: Any, saved: State, step: int) -> None:
+def _restore(loader: StatefulDataLoader, saved: State, step: int) -> None:
     sampler, place = loader.batch_sampler.sampler, loader_state.read(saved)
     if not _shuffles(sampler):
         as_it_is = not _is_verl(sampler) and loader_state.has_same_workers(saved, loader)
@@ -100,7 +107,7 @@ def _restore(loader: Any, saved: State, step: int) -> None:
     sampler.generator.set_state(order)
 
 
-def _order_on_06(sampler: Any, epoch: int) -> Any:
+def _order_on_06(sampler: Sampler, epoch: int) -> torch.Tensor:
     """verl 0.6 saves no order, but it follows from the seed: torch's sampler draws from one generator."""
     generator = torch.Generator().manual_seed(sampler.generator.initial_seed())
     for _ in range(epoch):
@@ -108,7 +115,7 @@ def _order_on_06(sampler: Any, epoch: int) -> Any:
     return generator.get_state()
 
 
-def _add_notes(loader: Any, config: DictConfig) -> None:
+def _add_notes(loader: StatefulDataLoader, config: DictConfig) -> None:
     """Have the loader's state say which data and which order it counts in."""
     sampler = loader.batch_sampler.sampler
     if type(sampler) is RandomSampler and _shuffles(sampler):
@@ -116,18 +123,19 @@ def _add_notes(loader: Any, config: DictConfig) -> None:
         if hasattr(loader.batch_sampler, "sampler_iter"):
             # Before 0.11, torchdata has begun the first epoch by now.
             loader.batch_sampler.sampler_iter = iter(sampler)
-    state_dict, digest = loader.state_dict, _digest(loader.dataset, config)
-
-    def state_with_notes() -> State:
-        notes = {"size": len(loader.dataset), "digest": digest}
-        if isinstance(sampler, _NotingSampler):
-            notes["order"] = sampler.order
-        return {**state_dict(), NOTES: notes}
-
-    loader.state_dict = state_with_notes
+    _state_with_notes.on(loader, loader, _digest(loader.dataset, config))
 
 
-def _change(loader: Any, saved: State) -> str | None:
+@patch("torchdata.stateful_dataloader:StatefulDataLoader.state_dict")
+def _state_with_notes(loader: StatefulDataLoader, digest: str | None, state_dict: Original) -> State:
+    """The train loader's state names neither its data nor, on verl 0.6, its order."""
+    notes = {"size": len(loader.dataset), "digest": digest}
+    if isinstance(sampler := loader.batch_sampler.sampler, _NotingSampler):
+        notes["order"] = sampler.order
+    return {**state_dict(), NOTES: notes}
+
+
+def _change(loader: StatefulDataLoader, saved: State) -> str | None:
     """What makes the saved place useless for this loader."""
     sampler, size = loader.batch_sampler.sampler, len(loader.dataset)
     place, notes = loader_state.read(saved), saved.get(NOTES)
@@ -148,18 +156,18 @@ def _ends_epoch(saved: State) -> bool:
     return NOTES in saved and loader_state.read(saved).ends_epoch(saved[NOTES]["size"])
 
 
-def _shuffles(sampler: Any) -> bool:
+def _shuffles(sampler: Sampler) -> bool:
     """Whether each epoch is one permutation from the sampler's generator, as with `data.shuffle`."""
     if type(sampler) not in (RandomSampler, _NotingSampler, stateful.RandomSampler):
         return False
     return sampler.generator is not None and not sampler.replacement and len(sampler) == len(sampler.data_source)
 
 
-def _is_verl(sampler: Any) -> bool:
+def _is_verl(sampler: Sampler) -> bool:
     return type(sampler) is SequentialSampler or _shuffles(sampler)
 
 
-def _digest(dataset: Any, config: DictConfig) -> str | None:
+def _digest(dataset: object, config: DictConfig) -> str | None:
     """Of a few prompts as the files have them. Each release makes something else of a row."""
     rows: Any = getattr(dataset, "dataframe", None)
     if not (hasattr(rows, "column_names") and len(rows)):

@@ -41,13 +41,13 @@ def check(config: DictConfig) -> None:
         if config.trainer.resume_mode != "disable" and _last_whole(root):
             raise ConfigError(
                 f"{root} has checkpoints, but verl would start from step 0 and overwrite them: it resumes only with "
-                f"trainer.resume_mode=auto and a {LATEST_FILE}. {_way_on(root)}"
+                f"trainer.resume_mode=auto and a {LATEST_FILE}. {_how_to_go_on(root)}"
             )
         return
     if not folder.is_dir():
         if config.trainer.resume_mode != "auto":
             raise ConfigError(f"trainer.resume_from_path is {folder}, and there is no such folder.")
-        raise ConfigError(f"{root / LATEST_FILE} names {folder.name}, which is gone. {_way_on(root)}")
+        raise ConfigError(f"{root / LATEST_FILE} names {folder.name}, which is gone. {_how_to_go_on(root)}")
     if overwriting.is_cut_off(folder):
         raise ConfigError(
             f"A save into {folder} has not ended. If a job is still saving there, wait for it or end it. If it was cut "
@@ -100,7 +100,7 @@ def latest(root: Path) -> Path | None:
         fault = "is saved as UTF-16 or with a byte order mark (BOM), and verl reads only plain ASCII digits"
     else:
         fault = f"holds {text.decode(errors='replace')!r:.40}, which is not the number of a step"
-    raise ConfigError(f"{file} {fault}. {_way_on(root)}")
+    raise ConfigError(f"{file} {fault}. {_how_to_go_on(root)}")
 
 
 def data_file(config: DictConfig) -> Path | None:
@@ -135,7 +135,7 @@ def _last_whole(root: Path) -> int | None:
     return max(steps, default=None)
 
 
-def _way_on(root: Path) -> str:
+def _how_to_go_on(root: Path) -> str:
     if (step := _last_whole(root)) is None:
         return "The folder has no whole checkpoint. Bring one back, or delete that file to start from step 0."
     return (

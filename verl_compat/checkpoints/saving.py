@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from verl_compat.checkpoints import output_folder, overwriting, record, resuming, saved_models
 from verl_compat.cluster.watch import Watch
@@ -16,6 +16,8 @@ from verl_compat.installed.patching import patch
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
+
+    from verl_compat.installed.protocols import Original, VerlTrainer, WorkerGroup
 
 
 Uninterrupted = Callable[[], AbstractContextManager[None]]
@@ -27,7 +29,7 @@ _OUR_FILES = (record.FILE, resuming.STEP_FILE, resuming.RESTART_FILE)
 
 @dataclass
 class _Job:
-    trainer: Any
+    trainer: VerlTrainer
     uninterrupted: Uninterrupted
     #: The settled config.
     config: DictConfig
@@ -35,11 +37,18 @@ class _Job:
     is_saving: bool = False
 
     @property
-    def groups(self) -> list[Any]:
+    def groups(self) -> list[WorkerGroup]:
         return [group for name, group in vars(self.trainer).items() if name.endswith("_wg")]
 
 
-def guard(trainer: Any, uninterrupted: Uninterrupted, config: DictConfig | None = None) -> None:
+@contextmanager
+def save(config: DictConfig, watching: Watch) -> Iterator[Callable[[VerlTrainer], None]]:
+    """Holds the output folder. Give the trainer to the result, and each of its saves leaves a whole checkpoint."""
+    with output_folder.held(config):
+        yield lambda trainer: guard(trainer, watching.uninterrupted, config)
+
+
+def guard(trainer: VerlTrainer, uninterrupted: Uninterrupted, config: DictConfig | None = None) -> None:
     """For any trainer with a `_save_checkpoint`. This changes its classes, so the process must be the job's own.
 
     `config` is the settled config that the checkpoints record, if that is not the trainer's.
@@ -49,14 +58,14 @@ def guard(trainer: Any, uninterrupted: Uninterrupted, config: DictConfig | None 
         # Our own classes only decide whether to save, and when.
         if "_save_checkpoint" in vars(owner) and not owner.__module__.startswith("verl_compat."):
             save_whole.on(owner, job)
-    if hasattr(trainer, "_load_checkpoint"):
-        recover_first.on(trainer, job)
-    if hasattr(trainer, "load_checkpoint"):
-        recover_first_in_async.on(trainer, job)
+    # The second is the fully async trainer's.
+    for name in ("_load_checkpoint", "load_checkpoint"):
+        if hasattr(trainer, name):
+            recover_first.on(trainer, job, name=name)
 
 
 @patch("verl.trainer.ppo.ray_trainer:RayPPOTrainer._save_checkpoint")
-def save_whole(job: _Job, save: Callable[..., Any], *args: Any, **options: Any) -> Any:
+def save_whole(job: _Job, save: Original, *args: object, **options: object) -> object:
     """verl writes over an earlier checkpoint in place, and may remove the last one before the next is whole."""
     if job.is_saving:
         return save(*args, **options)
@@ -84,7 +93,7 @@ def save_whole(job: _Job, save: Callable[..., Any], *args: Any, **options: Any) 
 
 
 @patch("verl.trainer.ppo.ray_trainer:RayPPOTrainer._load_checkpoint")
-def recover_first(job: _Job, load: Callable[..., Any], *args: Any, **options: Any) -> Any:
+def recover_first(job: _Job, load: Original, *args: object, **options: object) -> object:
     """A save that was cut off must be ended on the disk of each node, and only the workers reach those."""
     folder = None
     # A project's own method may name its checkpoints in another way.
@@ -96,11 +105,6 @@ def recover_first(job: _Job, load: Callable[..., Any], *args: Any, **options: An
             with output_folder.locked(folder.parent):
                 overwriting.recover(folder, disks)
     return load(*args, **options)
-
-
-recover_first_in_async = patch(
-    "verl.experimental.fully_async_policy.fully_async_trainer:FullyAsyncTrainer.load_checkpoint"
-)(recover_first.function)
 
 
 @contextmanager
@@ -161,11 +165,3 @@ def _is_latest(folder: Path) -> bool:
 def _remove_all(folders: list[Path]) -> None:
     for folder in folders:
         shutil.rmtree(folder, ignore_errors=True)
-
-
-@contextmanager
-def save(config: DictConfig, watching: Watch) -> Iterator[Callable[[Any], None]]:
-    """Holds the output folder. Give the trainer to the result, and each of its saves leaves a whole checkpoint."""
-
-    with output_folder.held(config):
-        yield lambda trainer: guard(trainer, watching.uninterrupted, config)

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from importlib import import_module
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from importlib.util import find_spec
 from typing import Any
 
+from verl_compat.installed.patching import patch
+
 #: verl imports each module in this comma-separated list when it is itself imported.
 EXTERNAL_MODULES = "VERL_USE_EXTERNAL_MODULES"
+#: Under `uv run`, Ray passes the runtime environment through this module's `hook`.
+MODULE = "ray._private.runtime_env.uv_runtime_env_hook"
+
+Hook = Callable[[Mapping[str, object] | None], dict[str, Any]]
 
 
 def split_modules(listed: str | None) -> list[str]:
@@ -30,22 +35,17 @@ def with_external_module(module: str) -> dict[str, str]:
     return {EXTERNAL_MODULES: join_modules(of_job.get(EXTERNAL_MODULES, os.environ.get(EXTERNAL_MODULES)), module)}
 
 
-MODULE = "ray._private.runtime_env.uv_runtime_env_hook"
-Hook = Callable[[Mapping[str, Any] | None], dict[str, Any]]
-
-
 def without_nulls(hook: Hook) -> Hook:
-    """verl passes `working_dir=None`, which the hook takes for a path."""
-    return lambda given: hook({key: value for key, value in (given or {}).items() if value is not None})
+    return _drop_nulls.around(hook)
 
 
-@contextmanager
-def taking_verl_runtime_env() -> Iterator[None]:
-    from unittest import mock
+def taking_verl_runtime_env() -> ExitStack:
+    """Inside this block, `ray.init` accepts verl's runtime environment."""
+    # Older Rays know nothing of uv.
+    return _drop_nulls.apply() if find_spec(MODULE) else ExitStack()
 
-    if find_spec(MODULE) is None:  # Older Rays know nothing of uv.
-        yield
-        return
-    module = import_module(MODULE)
-    with mock.patch.object(module, "hook", without_nulls(module.hook)):
-        yield
+
+@patch("ray._private.runtime_env.uv_runtime_env_hook:hook", only_there=True)
+def _drop_nulls(hook: Hook, runtime_env: Mapping[str, object] | None) -> dict[str, Any]:
+    """verl passes `working_dir=None`, which Ray takes for a path under `uv run`."""
+    return hook({key: value for key, value in (runtime_env or {}).items() if value is not None})

@@ -14,6 +14,15 @@ from verl_compat.errors import ConfigError, VerlCompatError
 
 # Ray's reasons for an end that nobody has to be told about, or that follows from another.
 _HARMLESS = ("OWNER_DIED", "OUT_OF_SCOPE", "REF_DELETED")
+#: TransferQueue ends its actors with `ray.kill` when the job is over.
+_QUEUE = "TransferQueueController|SimpleStorageUnit"
+_WORKERS = "WorkerDict|ActorRolloutRefWorker|CheckpointEngineWorker|AgentLoopWorker|Reward(Loop|Manager)Worker"
+_SERVERS = "(vLLM|SGLang|TRTLLM)HttpServer|CpuServer|GlobalRequestLoadBalancer"
+#: The class names of the actors that the job cannot do without.
+_VITAL = re.compile(f"{_WORKERS}|{_SERVERS}|{_QUEUE}|Rollouter|^MessageQueue$")
+
+#: A row of Ray's table of actors.
+Actor = dict[str, Any]
 
 
 class ActorLost(VerlCompatError, ray.exceptions.ActorDiedError):
@@ -26,20 +35,18 @@ class ActorLost(VerlCompatError, ray.exceptions.ActorDiedError):
     def __str__(self) -> str:
         return self.error_msg
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return type(self), self.args
 
 
 class Health:
-    """`vital` matches the class names of the actors that the job cannot do without.
+    """Of the actors that this actor has started. A trainer in the driver answers for all that die from now on."""
 
-    `closed_by_kill` matches those of them that are ended with `ray.kill` when all is well.
-    """
-
-    def __init__(self, vital: re.Pattern[str], closed_by_kill: re.Pattern[str]) -> None:
-        self._vital, self._closed_by_kill = vital, closed_by_kill
+    def __init__(self) -> None:
         context = ray.get_runtime_context()
         self._job, self._own_id = ray.JobID.from_hex(context.get_job_id()), context.get_actor_id()
+        self._in_driver = context.worker.mode != ray.WORKER_MODE
+        self._dead_before = set(state.actors(actor_state_name="DEAD") if self._in_driver else ())
         self._judged: set[str] = set()
         self._starved_since: float | None = None
 
@@ -47,8 +54,8 @@ class Health:
         """The error for the first vital actor that has died."""
         dead = state.actors(job_id=self._job, actor_state_name="DEAD")
         new = [actor for key, actor in dead.items() if key not in self._judged and self._matters(actor)]
-        if new and (lost := self._ours(new)):
-            first = min(lost, key=lambda actor: actor["EndTime"])
+        if new and (ours := self._ours(new)):
+            first = min(ours, key=lambda actor: actor["EndTime"])
             cause = first["DeathCause"]
             reason = (cause.actor_died_error_context.error_message or cause.oom_context.error_message).strip()
             return ActorLost(
@@ -76,27 +83,26 @@ class Health:
     def _waiting(self) -> list[str]:
         pending = state.actors(job_id=self._job, actor_state_name="PENDING_CREATION").values()
         # An actor with a port has its process, and is only slow to build.
-        unplaced = [actor for actor in pending if not actor["Address"]["Port"] and self._is_vital(actor)]
+        unplaced = [actor for actor in pending if not actor["Address"]["Port"] and _VITAL.search(_name(actor))]
         names = [_name(actor) for actor in self._ours(unplaced)] if unplaced else []
         groups = [group for key, group in ray.util.placement_group_table().items() if key.endswith(self._job.hex())]
         return names + [group["name"] or "a placement group" for group in groups if group["state"] == "PENDING"]
 
-    def _matters(self, actor: dict[str, Any]) -> bool:
+    def _matters(self, actor: Actor) -> bool:
         cause = actor["DeathCause"]
         # The caller of an actor that could not be built gets the error itself, which says more.
         if cause.WhichOneof("context") not in ("actor_died_error_context", "oom_context"):
             return False
         context = cause.actor_died_error_context
         reason = context.Reason.Name(context.reason)
-        if reason in _HARMLESS or actor["ActorID"] in placement.KILLED or not self._is_vital(actor):
+        if reason in _HARMLESS or actor["ActorID"] in placement.KILLED or not _VITAL.search(_name(actor)):
             return False
-        return not (reason == "RAY_KILL" and self._closed_by_kill.search(_name(actor)))
+        return not (reason == "RAY_KILL" and re.search(_QUEUE, _name(actor)))
 
-    def _is_vital(self, actor: dict[str, Any]) -> bool:
-        return bool(self._vital.search(_name(actor)))
-
-    def _ours(self, actors: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def _ours(self, actors: list[Actor]) -> list[Actor]:
         """An earlier run, or a Rollout of the caller's, belongs to the same Ray job."""
+        if self._in_driver:
+            return [actor for actor in actors if actor["ActorID"] not in self._dead_before]
         everyone = state.actors(job_id=self._job)
         own = everyone[self._own_id]
         later = [actor for actor in everyone.values() if actor["StartTime"] >= own["StartTime"]]
@@ -108,32 +114,9 @@ class Health:
         return [actor for actor in current if _address(actor["OwnerAddress"]) in family]
 
 
-def _name(actor: dict[str, Any]) -> str:
+def _name(actor: Actor) -> str:
     return actor["ActorClassName"].rpartition(".")[2]
 
 
 def _address(address: dict[str, Any]) -> tuple[str, int]:
     return address["IPAddress"], address["Port"]
-
-
-_QUEUE = "TransferQueueController|SimpleStorageUnit"
-_WORKERS = "WorkerDict|ActorRolloutRefWorker|CheckpointEngineWorker|AgentLoopWorker|Reward(Loop|Manager)Worker"
-_SERVERS = "(vLLM|SGLang|TRTLLM)HttpServer|CpuServer|GlobalRequestLoadBalancer"
-
-VITAL = re.compile(f"{_WORKERS}|{_SERVERS}|{_QUEUE}|Rollouter|^MessageQueue$")
-#: TransferQueue ends its actors with `ray.kill` when the job is over.
-CLOSED_BY_KILL = re.compile(_QUEUE)
-
-
-def health() -> Health:
-    """Of the actors that this actor has started. A trainer in the driver answers for all that die from now on."""
-    import ray
-
-    class DriversHealth(Health):
-        def _ours(self, actors: list[dict[str, Any]]) -> list[dict[str, Any]]:
-            return [actor for actor in actors if actor["ActorID"] not in dead]
-
-    if ray.get_runtime_context().worker.mode == ray.WORKER_MODE:
-        return Health(VITAL, CLOSED_BY_KILL)
-    dead = ray._private.state.actors(actor_state_name="DEAD")
-    return DriversHealth(VITAL, CLOSED_BY_KILL)

@@ -1,9 +1,11 @@
 """`ray_pg_extra_resources`: extra resources in each pool's bundles, which tie the pool to certain nodes."""
 
+from __future__ import annotations
+
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -11,6 +13,9 @@ from verl_compat.adapter_paths import pinning_required_by
 from verl_compat.cluster import placement
 from verl_compat.cluster.placement import Pool, gpus_in
 from verl_compat.errors import ConfigError
+
+if TYPE_CHECKING:
+    from ray.util.placement_group import PlacementGroup
 
 KEY = "ray_pg_extra_resources"
 PLACEMENT_SECONDS = placement.PATIENCE_SECONDS
@@ -90,7 +95,7 @@ def _bundles_on(node: Resources, extra: Resources) -> int:
     return int(min(gpus_in(node), *shares))
 
 
-def place(pool: str, pins: Pins, bundles: Iterable[Resources], **options: Any) -> Any:
+def place(pool: str, pins: Pins, bundles: Iterable[Resources], **options: object) -> PlacementGroup:
     """A placement group of `pool`, with the pool's pin in each bundle."""
     from ray.util import placement_group
 

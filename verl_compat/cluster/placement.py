@@ -9,12 +9,16 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from verl_compat.errors import ConfigError
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
+    from ray.actor import ActorHandle
+    from ray.util.placement_group import PlacementGroup
+
+    from verl_compat.installed.protocols import Replica
 
 
 # The training workers, a reward model and one more group of the user's can share a GPU.
@@ -27,6 +31,8 @@ PATIENCE_SECONDS = 30
 REMINDER_SECONDS = 60
 #: The ids of the actors that this process has ended on purpose.
 KILLED: set[str] = set()
+# A cluster of fixed size has an autoscaler too, which only watches. These are its names for the nodes.
+_WATCHED_NODE = re.compile(r"node_[0-9a-f]+|local\.cluster\.node|ray\.head\.default|")
 
 logger = logging.getLogger(__name__)
 
@@ -43,14 +49,6 @@ def pool_shape(section: DictConfig, name: str) -> list[int]:
         if not section[key] or section[key] < 1:
             raise ConfigError(f"{name}.{key} is {section[key]}, which leaves its pool empty. Set it to 1 or more.")
     return [section.n_gpus_per_node] * section.nnodes
-
-
-def require_free(gpus: int) -> None:
-    require_pools([Pool("the job", gpus, 1)] if gpus else [])
-
-
-def require_room(name: str, shape: list[int]) -> None:
-    require_pools([Pool(name, len(shape), shape[0])], cpus_per_gpu=GROUPS_PER_GPU)
 
 
 def require_pools(
@@ -71,12 +69,12 @@ def require_pools(
 
     def check() -> None:
         check_extras()
-        check_fit(pools, free_resources(), cpus_per_gpu)
+        check_fit(pools, _free_resources(), cpus_per_gpu)
 
     try:
         return check()
     except ConfigError:
-        if not is_on():
+        if not _can_autoscale():
             raise
     # An autoscaler acts only on requests, and verl makes none before it has counted enough GPUs.
     groups = []
@@ -133,7 +131,7 @@ def check_fit(pools: Sequence[Pool], nodes: Sequence[Mapping[str, float]], cpus_
             )
 
 
-def await_groups(groups: Sequence[Any], need: str, seconds: float | None = None) -> bool:
+def await_groups(groups: Sequence[PlacementGroup], need: str, seconds: float | None = None) -> bool:
     """Whether Ray places the groups within `seconds`. The time does not run while nodes are starting."""
     patience = PATIENCE_SECONDS if seconds is None else seconds
     deadline, reminder = time.monotonic() + patience, 0.0
@@ -143,13 +141,13 @@ def await_groups(groups: Sequence[Any], need: str, seconds: float | None = None)
             deadline = now + patience
         if now > deadline:
             return False
-        if now >= reminder and is_on():
+        if now >= reminder and _can_autoscale():
             logger.warning("Waiting for Ray's autoscaler to add nodes: %s. See `ray status`.", need)
             reminder = now + REMINDER_SECONDS
     return True
 
 
-def free_resources() -> list[dict[str, float]]:
+def _free_resources() -> list[dict[str, float]]:
     from ray._private import state
 
     return list(state.available_resources_per_node().values())
@@ -161,7 +159,7 @@ def node_resources() -> list[dict[str, float]]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
-def kill(actors: Iterable[Any]) -> None:
+def kill(actors: Iterable[ActorHandle]) -> None:
     """End the actors, and return when their names are free."""
     import ray
 
@@ -177,7 +175,7 @@ def kill(actors: Iterable[Any]) -> None:
                 ray.get(actor.__ray_ready__.remote(), timeout=RELEASE_SECONDS)
 
 
-def remove_groups(groups: list[Any]) -> None:
+def remove_groups(groups: list[PlacementGroup]) -> None:
     """Remove placement groups, and return when their GPUs are free."""
     import ray
 
@@ -189,6 +187,14 @@ def remove_groups(groups: list[Any]) -> None:
         ray.util.remove_placement_group(group)
     # Ray's count lags, and verl trusts it. Another job may take the GPUs first, so the wait has an end.
     _wait_until(lambda: _free_gpus() >= min(expected, gpus_in(ray.cluster_resources())))
+
+
+def own_replicas(replicas: Sequence[Replica], cleanup: ExitStack) -> None:
+    """Have `cleanup` end the servers, and the workers that the replicas made for themselves."""
+    for replica in replicas:
+        if replica.rollout_mode.value != "hybrid":
+            cleanup.callback(kill, replica.workers)
+    cleanup.callback(kill, [server for replica in replicas for server in replica.servers])
 
 
 @contextmanager
@@ -207,7 +213,7 @@ def owning_leftovers(cleanup: ExitStack) -> Iterator[None]:
         cleanup.callback(remove_groups, new_groups(groups, "rollout_pool_"))
 
 
-def new_groups(earlier: set[str], prefix: str = "") -> list[Any]:
+def new_groups(earlier: set[str], prefix: str = "") -> list[PlacementGroup]:
     import ray
 
     return [ray.util.get_placement_group(name) for name in group_names() - earlier if name.startswith(prefix)]
@@ -262,11 +268,7 @@ def gpus_in(resources: Mapping[str, float]) -> float:
     return resources.get("GPU", 0) + resources.get("NPU", 0)
 
 
-# A cluster of fixed size has an autoscaler too, which only watches. These are its names for the nodes.
-_WATCHED_NODE = re.compile(r"node_[0-9a-f]+|local\.cluster\.node|ray\.head\.default|")
-
-
-def is_on() -> bool:
+def _can_autoscale() -> bool:
     coming, kinds = _report()
     return coming or not all(map(_WATCHED_NODE.fullmatch, kinds))
 
@@ -283,7 +285,7 @@ def _report() -> tuple[bool, list[str]]:
     from ray.experimental import internal_kv
 
     if text := internal_kv._internal_kv_get("__autoscaling_status"):
-        report: dict[str, Any] = json.loads(text).get("autoscaler_report") or {}
+        report = json.loads(text).get("autoscaler_report") or {}
         coming = report.get("pending_nodes") or any((report.get("pending_launches") or {}).values())
         return bool(coming), list(report.get("active_nodes") or ())
     if not is_autoscaler_v2():
@@ -291,11 +293,3 @@ def _report() -> tuple[bool, list[str]]:
     status = get_cluster_status(ray.get_runtime_context().gcs_address)
     kinds = [node.ray_node_type_name for node in (*status.active_nodes, *status.idle_nodes)]
     return bool(status.pending_nodes or status.pending_launches), kinds
-
-
-def own_replicas(replicas: list[Any], cleanup: ExitStack) -> None:
-    """Have `cleanup` end the servers, and the workers that the replicas made for themselves."""
-    for replica in replicas:
-        if replica.rollout_mode.value != "hybrid":
-            cleanup.callback(kill, replica.workers)
-    cleanup.callback(kill, [server for replica in replicas for server in replica.servers])

@@ -10,11 +10,15 @@ from typing import TYPE_CHECKING, Any
 from verl_compat.cluster import environment, pinning, placement, shutdown
 from verl_compat.errors import ConfigError
 from verl_compat.installed import choices, traits
+from verl_compat.installed.patching import patch
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
+    from ray.util.placement_group import PlacementGroup
+    from verl.single_controller.ray import RayResourcePool
 
     from verl_compat.installed.choices import Mode
+    from verl_compat.installed.protocols import Original
 
 
 def connect(config: DictConfig) -> None:
@@ -33,7 +37,7 @@ def _start_or_join(config: DictConfig) -> None:
 
     rollout = config.actor_rollout_ref.rollout
     if rollout.get("full_determinism"):
-        # verl's runtime environment carries these to the workers.
+        # verl's runtime environment passes these on to the workers.
         os.environ.update(VERL_FULL_DETERMINISM="1", VLLM_BATCH_INVARIANT="1", PYTHONHASHSEED=str(rollout.seed))
     arguments = [config] if traits.RUNTIME_ENV_TAKES_CONFIG else []
     options = OmegaConf.merge({"runtime_env": get_ppo_ray_runtime_env(*arguments)}, config.ray_kwargs.ray_init)
@@ -42,10 +46,10 @@ def _start_or_join(config: DictConfig) -> None:
         ray.init(**plain)
 
 
-def create_pool(name: str, shape: list[int], cleanup: ExitStack) -> Any:
+def create_pool(name: str, shape: list[int], cleanup: ExitStack) -> RayResourcePool:
     from verl.single_controller.ray import RayResourcePool
 
-    placement.require_room(name, shape)
+    placement.require_pools([placement.Pool(name, len(shape), shape[0])], cpus_per_gpu=placement.GROUPS_PER_GPU)
     pool = RayResourcePool(shape, name_prefix=name, max_colocate_count=placement.GROUPS_PER_GPU)
     cleanup.callback(lambda: placement.remove_groups(pool.pgs or []))
     return pool
@@ -83,19 +87,20 @@ def pin(config: DictConfig) -> None:
 
     For our own actors, which end with the run.
     """
-    from verl.single_controller.ray import base
+    _place_pinned.apply(pinning.read_pins(config))
 
-    pins = pinning.read_pins(config)
 
-    def place_pinned(bundles: Iterable[pinning.Resources], name: str, **options: Any) -> Any:
-        # Another job may have started at the same moment.
-        placement.refuse_taken_name(name)
-        pool = name.partition(placement.GROUP_MARK)[0]
-        if traits.FIRST_REWARD_SERVERS:
-            pool = pool.replace("rollout_pool_reward_", "rollout_pool_")
-        return pinning.place(pool, pins, bundles, name=name, **options)
-
-    base.placement_group = place_pinned
+@patch("verl.single_controller.ray.base:placement_group", only_there=True)
+def _place_pinned(
+    pins: pinning.Pins, _: Original, bundles: Iterable[pinning.Resources], name: str, **options: object
+) -> PlacementGroup:
+    """verl has no setting that adds a resource to a pool's bundles, and waits for a pool with no limit."""
+    # Another job may have started at the same moment.
+    placement.refuse_taken_name(name)
+    pool = name.partition(placement.GROUP_MARK)[0]
+    if traits.FIRST_REWARD_SERVERS:
+        pool = pool.replace("rollout_pool_reward_", "rollout_pool_")
+    return pinning.place(pool, pins, bundles, name=name, **options)
 
 
 def refuse_second_servers(config: DictConfig) -> None:
@@ -112,6 +117,6 @@ def refuse_second_servers(config: DictConfig) -> None:
 def check_cluster(config: DictConfig, *, gpus: int = 0, new_servers: bool = True) -> None:
     """Join Ray, and refuse a job for which it has no room."""
     connect(config)
-    placement.require_free(gpus)
+    placement.require_pools([placement.Pool("the job", gpus, 1)] if gpus else [])
     if new_servers:
         refuse_second_servers(config)

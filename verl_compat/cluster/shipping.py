@@ -103,16 +103,23 @@ def new_folder() -> str:
 
 def write_on_every_node(folder: str, files: Mapping[str, bytes]) -> None:
     import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     def write() -> None:
         Path(folder).mkdir(parents=True, exist_ok=True)
         for name, content in files.items():
             Path(folder, name).write_bytes(content)
 
-    task = ray.remote(num_cpus=0)(write)
+    ray.get(start_on_every_node(write))
+
+
+def start_on_every_node(code: Callable[[], object]) -> list[Any]:
+    """A function runs as a task, and a class as an actor."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    remote = ray.remote(num_cpus=0)(code)
     nodes = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in ray.nodes() if node["Alive"]]
-    ray.get([task.options(scheduling_strategy=node).remote() for node in nodes])
+    return [remote.options(scheduling_strategy=node).remote() for node in nodes]
 
 
 def run_in(

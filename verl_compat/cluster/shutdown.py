@@ -11,10 +11,14 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    pass
+from verl_compat.cluster import shipping
+
+#: The longest wait for a node that does not answer.
+PATIENCE_SECONDS = 10
+
+logger = logging.getLogger(__name__)
 
 
 def restore_sigterm() -> None:
@@ -37,12 +41,6 @@ def exiting_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
-#: The longest wait for a node that does not answer.
-PATIENCE_SECONDS = 10
-
-logger = logging.getLogger(__name__)
-
-
 def flush() -> None:
     """Returns when all that the job has printed so far is shown. It does nothing outside a driver."""
     import ray
@@ -59,24 +57,20 @@ def flush() -> None:
 def _await_marks(console: Any) -> None:
     """Each node reads its log files in turn. Between two marks in one file, it has read all the others."""
     import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     mark, deadline = uuid.uuid4().hex, time.monotonic() + PATIENCE_SECONDS
     arrived: queue.SimpleQueue[None] = queue.SimpleQueue()
 
-    def take_marks(batch: dict[str, Any]) -> None:
+    def take_marks(batch: dict[str, list[str]]) -> None:
         while mark in batch["lines"]:
             batch["lines"].remove(mark)
             arrived.put(None)
 
-    @ray.remote(num_cpus=0)
     class LogMarker:
         def write(self) -> None:
             print(mark, flush=True)
 
-    marker: Any = LogMarker
-    nodes = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in ray.nodes() if node["Alive"]]
-    writers = [marker.options(scheduling_strategy=node).remote() for node in nodes]
+    writers = shipping.start_on_every_node(LogMarker)
     # Before Ray's own handler, which would print the marks.
     console.handlers = [(mark, take_marks), *console.handlers]
     try:

@@ -42,7 +42,7 @@ class Watch:
 
         from verl_compat.cluster import health
 
-        self._health = health.health()
+        self._health = health.Health()
         signal.signal(_SIGNAL, self._interrupt)
         threading.Thread(target=self._watch, daemon=True).start()
         try:

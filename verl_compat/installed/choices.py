@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any, Literal
 
-from omegaconf import DictConfig, OmegaConf
-
 from verl_compat.catalog import maths
 from verl_compat.errors import ConfigError
 from verl_compat.installed import traits
@@ -14,19 +12,19 @@ from verl_compat.installed.detection import detect
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
+    from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 
+Mode = Literal["colocated", "separate", "fully_async"]
+
+WORKER_CHOICE = "trainer.use_legacy_worker_impl"
 FSDP = ("fsdp", "fsdp2")
 PARALLEL_SIZES = ("tensor_model_parallel_size", "data_parallel_size", "pipeline_model_parallel_size")
 
 
-def has_only_engine_workers() -> bool:
-    return not traits.LEGACY_WORKERS
-
-
 def uses_engine(config: DictConfig) -> bool:
     """Whether verl would choose its engine workers: opt-in on 0.7, the only kind from 0.8.0."""
-    if has_only_engine_workers():
+    if not traits.LEGACY_WORKERS:
         return True
     return bool(traits.ENGINE_WORKERS) and config.trainer.get("use_legacy_worker_impl") == "disable"
 
@@ -104,7 +102,7 @@ def replica_size(rollout: DictConfig) -> int:
     return math.prod(getattr(rollout, key) for key in PARALLEL_SIZES)
 
 
-def configured_class(section: DictConfig, key: str, default: Any) -> Any:
+def configured_class(section: DictConfig, key: str, default: type) -> Any:
     """The class that the config names under `key`, as verl's trainer would choose it."""
     if not (name := section.get(key)):
         return default
@@ -113,14 +111,14 @@ def configured_class(section: DictConfig, key: str, default: Any) -> Any:
     return load_class_from_fqn(name, default.__name__)
 
 
-def tokenizer_and_processor(config: DictConfig) -> tuple[Any, Any]:
+def tokenizer_and_processor(config: DictConfig) -> tuple[PreTrainedTokenizerBase, ProcessorMixin | None]:
     """As the installed release's own entry point loads them."""
     from verl.utils import hf_processor, hf_tokenizer
     from verl.utils.config import omega_conf_to_dataclass
     from verl.utils.fs import copy_to_local
 
     model = config.actor_rollout_ref.model
-    if traits.V1_TRAINER:
+    if traits.MODEL_CONFIG_LOADS_TOKENIZER:
         loaded = omega_conf_to_dataclass(model)
         return loaded.tokenizer, loaded.processor
     path = copy_to_local(model.path, use_shm=model.get("use_shm", False))
@@ -128,10 +126,7 @@ def tokenizer_and_processor(config: DictConfig) -> tuple[Any, Any]:
     return hf_tokenizer(path, trust_remote_code=trust), hf_processor(path, trust_remote_code=trust, use_fast=True)
 
 
-Mode = Literal["colocated", "separate", "fully_async"]
-
-
-def put(config: DictConfig, key: str, value: Any) -> None:
+def put(config: DictConfig, key: str, value: object) -> None:
     from omegaconf import OmegaConf
 
     OmegaConf.update(config, key, value, force_add=True)
@@ -145,11 +140,10 @@ def followed_release(config: DictConfig) -> str | None:
     return {maths.STABLE: None, maths.INSTALLED: detect().release}.get(like, like)
 
 
-WORKER_CHOICE = "trainer.use_legacy_worker_impl"
-
-
 def must_switch_workers(config: DictConfig) -> bool:
     """Whether the job has the default workers of 0.7.1, which have no checkpoint engine."""
+    from omegaconf import OmegaConf
+
     if not (traits.PUSHES_WEIGHTS and traits.LEGACY_WORKERS):
         return False
     choice = OmegaConf.select(config, WORKER_CHOICE, default="auto")

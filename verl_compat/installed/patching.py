@@ -23,16 +23,17 @@ from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from types import ModuleType
-from typing import Any
 
 import wrapt
+
+from verl_compat.installed.protocols import Original
 
 _ABSENT = object()
 
 
 @dataclass(frozen=True)
 class Patch:
-    function: Callable[..., Any]
+    function: Callable[..., object]
     #: `module:function` or `module:Class.method`.
     target: str
     #: A trait, or `~trait`. The patch does nothing on a verl for which it is false.
@@ -40,7 +41,7 @@ class Patch:
     #: Leave a function as it is in the other modules that have it.
     only_there: bool = False
 
-    def apply(self, *given: Any) -> ExitStack:
+    def apply(self, *given: object) -> ExitStack:
         """A function is also replaced in each module that has imported it by name."""
         if not self.when:
             return ExitStack()
@@ -48,7 +49,7 @@ class Patch:
         owner, _, _ = wrapt.resolve_path(import_module(module), path)
         return self.on(owner, *given)
 
-    def on(self, owner: Any, *given: Any, name: str = "") -> ExitStack:
+    def on(self, owner: object, *given: object, name: str = "") -> ExitStack:
         """For an object, a subclass or a module that has the target under the same name, or under `name`.
 
         Applying a patch again only changes what it was given, and the first undo takes it away.
@@ -70,11 +71,11 @@ class Patch:
             undo.callback(_restore, place, name, wrapper, own)
         return undo
 
-    def around(self, original: Callable[..., Any], *given: object) -> Callable[..., Any]:
+    def around(self, original: Original, *given: object) -> Original:
         """The patched function, with no undo, for an attribute of an object that Ray may pickle."""
         return partial(self.function, *given, original) if self.when else original
 
-    def _find(self, function: Any) -> _Call | None:
+    def _find(self, function: object) -> _Call | None:
         while isinstance(function, wrapt.FunctionWrapper):
             call = function._self_wrapper
             if isinstance(call, _Call) and call.patch is self and call.is_on:
@@ -83,26 +84,28 @@ class Patch:
         return None
 
 
-def patch(target: str, *, when: object = True, only_there: bool = False) -> Callable[[Callable[..., Any]], Patch]:
+def patch(target: str, *, when: object = True, only_there: bool = False) -> Callable[[Callable[..., object]], Patch]:
     return partial(Patch, target=target, when=when, only_there=only_there)
 
 
 @dataclass
 class _Call:
     patch: Patch
-    given: tuple[Any, ...]
+    given: tuple[object, ...]
     #: False after the undo, for a wrapper that lies under a later one or that someone still holds.
     is_on: bool = True
 
-    def __call__(self, wrapped: Any, instance: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    def __call__(
+        self, wrapped: Original, instance: object, args: tuple[object, ...], options: dict[str, object]
+    ) -> object:
         return self.patch.function(*self.given, wrapped, *args, **options)
 
 
-def _importers(name: str, function: Any) -> list[ModuleType]:
+def _importers(name: str, function: object) -> list[ModuleType]:
     return [module for module in list(sys.modules.values()) if getattr(module, "__dict__", {}).get(name) is function]
 
 
-def _restore(owner: Any, name: str, wrapper: Any, own: Any) -> None:
+def _restore(owner: object, name: str, wrapper: object, own: object) -> None:
     if vars(owner).get(name) is not wrapper:
         return
     if own is _ABSENT:

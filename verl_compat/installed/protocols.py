@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from enum import Enum
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 if TYPE_CHECKING:
@@ -60,6 +61,7 @@ class Replica(Protocol):
     server_address: str
     server_handle: ActorHandle
     replica_rank: int
+    rollout_mode: Enum
 
 
 class VerlTrainer(Protocol):

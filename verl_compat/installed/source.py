@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from verl_compat.catalog.releases import read_ranges
 from verl_compat.errors import UnavailableError
-from verl_compat.installed import choices
+from verl_compat.installed import traits
 
-#: It holds the release while its contracts are on, and carries them to other processes.
+#: It holds the release while its contracts are on, so that other processes turn them on too.
 SOURCE = "VERL_COMPAT_FROM"
-#: `verl-compat run --allow-loss`, for the losses that show only once the program has made its config.
+#: `verl-compat run --allow-loss`, for the dropped settings that show only once the program has made its config.
 ALLOW_LOSS = "VERL_COMPAT_ALLOW_LOSS"
 #: Set by `verl-compat run`: verl's entry points and the program's own trainers go through our stages.
 RUN = "VERL_COMPAT_RUN"
@@ -40,7 +40,7 @@ class Source:
     @property
     def can_be_adapted(self) -> bool:
         """The adapters stand where the legacy workers stood, so the installed verl must have none."""
-        return self.release in read_ranges(ADAPTED) and choices.has_only_engine_workers()
+        return self.release in read_ranges(ADAPTED) and not traits.LEGACY_WORKERS
 
     @property
     def tokenizes_rows(self) -> bool:

@@ -3,6 +3,8 @@
 A trait's probe is a path in verl's source: `module`, `module:Name`, `module:Class.member`, or one of these with
 `(parameter)`. Its releases are those that have the path, and a test checks them on each wheel. The wheels of 0.7
 leave out some folders of their own source, so there a part can be missing within its releases.
+
+A trait has one meaning. Two differences that came together share a probe, under two names.
 """
 
 from __future__ import annotations
@@ -103,6 +105,7 @@ SPLITS_MEGATRON_CHECKPOINTS = Change(
 
 #: `grpo_vectorized` centres the scores before it takes their variance.
 EXACT_GROUP_STD = Change("verl.workers.utils.padding:build_attention_mask_from_nested", "0.8.0-")
+#: A KL type may end in `+`.
 KL_TAKES_PLUS = EXACT_GROUP_STD
 #: `rollout_is_batch_normalize` leaves fully masked responses out of its mean.
 SKIPS_MASKED_ROWS = Change(f"{_PPO}.rollout_corr_helper:apply_bypass_mode", "0.7.0-")
@@ -110,17 +113,23 @@ SKIPS_MASKED_ROWS = Change(f"{_PPO}.rollout_corr_helper:apply_bypass_mode", "0.7
 # Rollout.
 #: A checkpoint engine manager brings the weights. Without it, waking the servers does.
 PUSHES_WEIGHTS = Change("verl.checkpoint_engine.base:CheckpointEngineManager", "0.7.1-")
+#: Checkpoint engines are found by name, in a registry.
+ENGINE_REGISTRY = PUSHES_WEIGHTS
 #: The servers have a manager of their own. Without it, the agent loop manager starts them.
 SERVER_MANAGER = Change(f"{_ROLLOUT}.llm_server:LLMServerManager", "0.8.0-")
 CLEARS_KV_CACHE = Change(f"{_ROLLOUT}.replica:RolloutReplica.clear_kv_cache", "0.7.0-")
 #: A sync releases only the KV cache. Without it, the servers are woken even if they never slept.
 RELEASES_KV_CACHE = Change(f"{_ROLLOUT}.replica:RolloutReplica.release_kv_cache", "0.8.0-")
-#: Each request has an id and a token limit of its own.
+#: Each request has an id of its own.
 SEPARATE_REQUESTS = Change(f"{_ROLLOUT}.replica:TokenOutput.stop_reason", "0.7.0-")
+#: A request may set its own `max_tokens`.
+REQUESTS_TAKE_LIMIT = SEPARATE_REQUESTS
 #: Agent loops sample greedily for the rows whose `__do_sample__` is false.
 GREEDY_ROWS = Change(f"{_ROLLOUT}.llm_server", "0.8.0-")
 #: An agent loop's pictures go under `images`. Without it, they go under `image`.
 IMAGES_KEY = Change("verl.experimental.agent_loop.agent_loop:AgentLoopBase.process_vision_info", "0.7.0-")
+#: Agent loops leave the encoding of a prompt to their base class. Without it, each calls the tokenizer.
+LOOPS_SHARE_ENCODING = IMAGES_KEY
 #: Agent loops encode messages with a method of their base class. From 0.8.0 it cuts what is too long.
 LOOPS_APPLY_TEMPLATE = Part("verl.experimental.agent_loop.agent_loop:AgentLoopBase.apply_chat_template", "0.7.0-0.9.0")
 LOOPS_CAP_PROMPTS = Part("verl.experimental.agent_loop.agent_loop:AgentLoopBase._cap_text_prompt_length", "0.9.0-")
@@ -134,8 +143,8 @@ VLLM_SERVES_ADAPTERS = Change(f"{_VLLM}.vllm_async_server:VLLM_LORA_INT_ID", "0.
 SGLANG_SERVES_ADAPTERS = Change(f"{_ROLLOUT}.sglang_rollout.utils:SGLANG_LORA_NAME", "0.8.0-")
 
 # Reward.
-#: The reward's keys are under `reward`, and every reward manager awaits the function that it is given.
-REWARD_SECTION = Change(f"{_PPO}.reward:extract_reward", "0.7.1-")
+#: Every reward manager awaits the function that it is given.
+AWAITS_REWARD_FUNCTIONS = Change(f"{_PPO}.reward:extract_reward", "0.7.1-")
 REWARD_ROUTER = Part("verl.experimental.reward_loop.router.naive_router", "0.7.0-")
 #: A reward model can run on servers. Their pools and the rollout's have each other's names.
 FIRST_REWARD_SERVERS = Part("verl.experimental.reward.reward_model", "0.6.1-0.6.1")
@@ -143,6 +152,8 @@ FIRST_REWARD_SERVERS = Part("verl.experimental.reward.reward_model", "0.6.1-0.6.
 # Trainer.
 RAY_TRAINER = Part(f"{_PPO}.ray_trainer:RayPPOTrainer", "0.4.1-")
 V1_TRAINER = Change(f"{_PPO}.v1.trainer_base:PPOTrainer", "0.9.0-")
+#: The entry point takes the tokenizer and the processor from the model's config.
+MODEL_CONFIG_LOADS_TOKENIZER = V1_TRAINER
 ASYNC_TRAINER = Part(f"{_ASYNC}.fully_async_trainer:FullyAsyncTrainer", "0.7.1-")
 ASYNC_TRAINER_TAKES_PROCESSOR = Part(f"{_ASYNC}.fully_async_trainer:FullyAsyncTrainer(processor)", "0.7.1-0.7.1")
 ROLLOUTER_TAKES_ROLES = Part(f"{_ASYNC}.fully_async_rollouter:FullyAsyncRollouter(role_worker_mapping)", "0.7.1-0.7.1")

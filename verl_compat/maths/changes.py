@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from verl_compat.catalog.maths import INSTALLED, SOURCE_VARIABLE, Maths, Rule, maths_of, maths_of_source
 from verl_compat.cluster import shipping
 from verl_compat.installed import choices, traits
 from verl_compat.installed.patching import patch
-from verl_compat.maths import choice, correction as maths_correction
+from verl_compat.maths import choice, correction
 from verl_compat.maths.plan import Plan, differing_rules, plan_for
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
+
+    from verl_compat.installed.protocols import Original, WorkerGroup
+
+_UPDATES = {"actor": "update_actor", "critic": "train_mini_batch"}
 
 
 class MicroBatches(NamedTuple):
@@ -35,7 +38,7 @@ class Changes:
     #: The actor's `policy_loss` section.
     loss_settings: SimpleNamespace | None = None
     micro_batches: MicroBatches | None = None
-    correction: dict[str, Any] | None = None
+    correction: dict[str, object] | None = None
     reads_old_log_probs: bool = False
     kl_with_plus: bool = False
 
@@ -53,18 +56,16 @@ def changes_for(
     return Changes(
         plan,
         loss_settings=SimpleNamespace(**actor.policy_loss) if plan and plan.picks_tokens else None,
-        correction=maths_correction.for_workers(config),
+        correction=correction.for_workers(config),
         # With one mini-batch, the legacy FSDP actor takes its own log-probs for the old ones.
         reads_old_log_probs=choices.bypasses(config) and choices.uses_fsdp(config) and not choices.uses_engine(config),
         kl_with_plus=actor.use_kl_loss and actor.kl_loss_type.endswith("+") and not traits.KL_TAKES_PLUS,
     )
 
 
-def send(group: Any, role: str, changes: Changes) -> None:
+def send(group: WorkerGroup, role: str, changes: Changes) -> None:
     """`group` has built its models."""
-    shipping.in_each(
-        group.workers, shipping.on_role(role, shipping.installer("maths.workers", role=role, changes=changes))
-    )
+    shipping.run_in(group, "verl_compat.maths.workers:install", role, changes, role=role)
 
 
 def _critics_micro_batches(config: DictConfig, maths: Maths) -> MicroBatches | None:
@@ -74,9 +75,6 @@ def _critics_micro_batches(config: DictConfig, maths: Maths) -> MicroBatches | N
     if critic.use_dynamic_bsz or Rule.DYNAMIC_CRITIC in maths.rules:
         return None if choice.has_default_workers(config) else MicroBatches(critic.ppo_max_token_len_per_gpu)
     return MicroBatches(None, critic.ppo_micro_batch_size_per_gpu, critic.get("ppo_micro_batch_size") or 1)
-
-
-_UPDATES = {"actor": "update_actor", "critic": "train_mini_batch"}
 
 
 def chosen(config: DictConfig, written_for: str) -> Maths | None:
@@ -94,7 +92,7 @@ def follow(config: DictConfig, written_for: str, *roles: str) -> None:
 
 
 @patch("verl.single_controller.ray.base:RayWorkerGroup.spawn")
-def change_new_groups(changes: dict[str, Changes], spawn: Callable[..., Any], *args: Any, **options: Any) -> Any:
+def change_new_groups(changes: dict[str, Changes], spawn: Original, *args: object, **options: object) -> object:
     """The models of a new group are not built yet, so its workers are changed at its first update."""
     groups = spawn(*args, **options)
     for name, group in groups.items():
@@ -103,8 +101,13 @@ def change_new_groups(changes: dict[str, Changes], spawn: Callable[..., Any], *a
     return groups
 
 
-@patch("verl.single_controller.ray.base:RayWorkerGroup.update_actor")
-def change_before_update(group: Any, role: str, changes: Changes, update: Any, *args: Any, **options: Any) -> Any:
-    """Changing the workers anew also drops what they noted in the last update, which nobody reads here."""
+@patch("verl.workers.engine_workers:ActorRolloutRefWorker.update_actor")
+def change_before_update(
+    group: WorkerGroup, role: str, changes: Changes, update: Original, *args: object, **options: object
+) -> object:
+    """A project's own trainer must get the chosen maths too, so its worker group is changed before each update.
+
+    That also drops what the workers noted in the last update, which nobody reads here.
+    """
     send(group, role, changes)
     return update(*args, **options)

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 #: `verl-compat run --like` sets this, for a program that takes no overrides.
 VARIABLE = "VERL_COMPAT_LIKE"
+#: With `Rule.FIXED_MINI_BATCHES` the trainer shuffles, since each rank could only shuffle its own part.
+SHUFFLE_SEED = f"{SETTLED}.shuffle_seed"
 
 
 def installed() -> Maths:
@@ -66,19 +68,13 @@ def implied(config: DictConfig, checkpoint: Path | None) -> str:
     return INSTALLED if maths == own and not (has_default_workers(config) and has_default_trainer) else maths.name
 
 
+def chosen(config: DictConfig) -> Maths | None:
+    """The maths of a settled config. None for `like=installed`."""
+    name = _select(config, KEY)
+    return None if name in (None, INSTALLED) else maths_of(str(name))
+
+
 def _select(config: DictConfig, key: str) -> object:
     from omegaconf import OmegaConf
 
     return OmegaConf.select(config, key)
-
-
-#: With `Rule.FIXED_MINI_BATCHES` the trainer shuffles, since each rank could only shuffle its own part.
-SHUFFLE_SEED = f"{SETTLED}.shuffle_seed"
-
-
-def chosen(config: DictConfig) -> Maths | None:
-    """The maths of a settled config. None for `like=installed`."""
-    from omegaconf import OmegaConf
-
-    name = OmegaConf.select(config, KEY)
-    return None if name in (None, INSTALLED) else maths_of(name)

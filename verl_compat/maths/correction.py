@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from omegaconf import DictConfig
     from torch import Tensor
 
+    from verl_compat.installed.protocols import Original
+
 SECTION = "algorithm.rollout_correction"
 _DEFAULT_VETO = 1e-4
 _LOSSES_OF_BYPASS = ("vanilla", "bypass_mode", "rollout_correction")
@@ -55,8 +57,8 @@ def rejects(config: DictConfig) -> bool:
     return bool(correction.get("rollout_rs") or correction.get("rollout_token_veto_threshold"))
 
 
-def for_workers(config: DictConfig) -> dict[str, Any] | None:
-    """The section, if the policy loss must carry it out. Plain PPO needs only the trainer's `old_log_probs`."""
+def for_workers(config: DictConfig) -> dict[str, object] | None:
+    """The section, if the policy loss must apply it. Plain PPO needs only the trainer's `old_log_probs`."""
     correction = _section(config)
     # A user who knows of the fault has given the section to verl's own loss.
     has_own = config.actor_rollout_ref.actor.policy_loss.get("rollout_correction")
@@ -66,21 +68,21 @@ def for_workers(config: DictConfig) -> dict[str, Any] | None:
     return dict(correction) if is_named or rejects(config) or _is_reinforce(correction) else None
 
 
-def _section(config: DictConfig) -> Mapping[str, Any]:
+def _section(config: DictConfig) -> Mapping[str, object]:
     return config.algorithm.get("rollout_correction") or {}
 
 
-def _is_reinforce(correction: Mapping[str, Any]) -> bool:
+def _is_reinforce(correction: Mapping[str, object]) -> bool:
     return correction.get("loss_type") == "reinforce" or bool(correction.get("use_policy_gradient"))
 
 
 @patch("verl.trainer.ppo.core_algos:get_policy_loss_fn")
-def correct_in_policy_loss(correction: Mapping[str, Any], find: Callable[[str], Any], name: str) -> Any:
+def correct_in_policy_loss(correction: Mapping[str, object], find: Callable[[str], Original], name: str) -> Original:
     """verl's trainer chooses the loss of bypass_mode in its own copy of the config, which no worker sees."""
     from verl import DataProto
     from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_add_to_batch
 
-    def corrected(**inputs: Any) -> tuple[Tensor, dict[str, float]]:
+    def corrected(**inputs: Tensor) -> tuple[Tensor, dict[str, float]]:
         mask, metrics = inputs["response_mask"], {}
         tensors = {"old_log_probs": inputs["log_prob"].detach(), "rollout_log_probs": inputs["old_log_prob"]}
         batch = DataProto.from_dict({**tensors, "response_mask": mask})
@@ -97,7 +99,7 @@ def correct_in_policy_loss(correction: Mapping[str, Any], find: Callable[[str], 
 
 
 @patch("verl.trainer.ppo.rollout_corr_helper:compute_rollout_correction_weights", when=~traits.SKIPS_MASKED_ROWS)
-def normalize_over_trained_rows(compute: Callable[..., Any], **options: Any) -> Any:
+def normalize_over_trained_rows(compute: Original, **options: Any) -> tuple[Tensor, dict[str, float]]:
     """0.6.1 counts a fully masked response in the mean that it divides the weights of sequences by."""
     weights, metrics = compute(**options)
     if options["rollout_is"] == "sequence" and options.get("rollout_is_batch_normalize"):

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from verl_compat.catalog.maths import Rule
 from verl_compat.maths.plan import Plan
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
+    from torch import Tensor
 
 
 @dataclass
 class MicroBatch:
     #: The policy or value loss, then the entropy if it was computed, then the KL loss if there is one.
-    losses: list[Any] = field(default_factory=list)
+    losses: list[Tensor | float] = field(default_factory=list)
     #: What the chosen release multiplies them by.
     weight: float = 1
 
@@ -25,7 +26,7 @@ class MicroBatch:
 Steps = list[list[MicroBatch]]
 
 
-def rewrite(metrics: dict[str, Any], ranks: list[Steps], plan: Plan, config: DictConfig) -> None:
+def rewrite(metrics: dict[str, float], ranks: list[Steps], plan: Plan, config: DictConfig) -> None:
     role, rules = plan.role, plan.maths.rules
     micro_batches = [micro_batch for steps in ranks for step in steps for micro_batch in step]
 

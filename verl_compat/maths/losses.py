@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import math
 from collections import UserDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from verl.trainer.ppo import core_algos
 
 from verl_compat.catalog.maths import Rule
 from verl_compat.installed.patching import patch
+from verl_compat.installed.protocols import Original
 from verl_compat.maths import order
 from verl_compat.maths.logged import MicroBatch, Steps
 from verl_compat.maths.picking import Picker
@@ -31,7 +33,7 @@ class Role:
     plan: Plan
     is_engine: bool
     #: The actor's `policy_loss` settings.
-    loss_settings: Any = None
+    loss_settings: SimpleNamespace | None = None
     steps: Steps = field(default_factory=list)
 
     def take_steps(self) -> Steps:
@@ -80,7 +82,7 @@ _training: list[MiniBatch] = []
 
 
 @contextmanager
-def training(mini_batch: MiniBatch, tensors: Any) -> Iterator[None]:
+def training(mini_batch: MiniBatch, tensors: Mapping[str, Tensor]) -> Iterator[None]:
     """Around one optimizer step. Outside of it, the patches below change nothing."""
     role = mini_batch.role
     if role.plan.picks_tokens:
@@ -95,7 +97,12 @@ def training(mini_batch: MiniBatch, tensors: Any) -> Iterator[None]:
 
 @patch("verl.trainer.ppo.core_algos:agg_loss")
 def aggregate_as_chosen(
-    agg_loss: Callable[..., Tensor], loss_mat: Tensor, loss_mask: Tensor, loss_agg_mode: str, *args: Any, **options: Any
+    agg_loss: Callable[..., Tensor],
+    loss_mat: Tensor,
+    loss_mask: Tensor,
+    loss_agg_mode: str,
+    *args: object,
+    **options: object,
 ) -> Tensor:
     """Up to 0.7.1 a loss is the mean of its micro-batches' means, and from 0.8.0 one mean over the mini-batch."""
     if not _training:
@@ -114,7 +121,9 @@ def aggregate_as_chosen(
 
 
 @patch("verl.utils.seqlen_balancing:rearrange_micro_batches")
-def split_as_chosen(rearrange: Callable[..., Any], batch: Any, max_token_len: int, *args: Any, **options: Any) -> Any:
+def split_as_chosen(
+    rearrange: Original, batch: Mapping[str, Tensor], max_token_len: int, *args: object, **options: Any
+) -> object:
     """A mean of micro-batches depends on which responses share one, and on how many there are."""
     if not _training:
         return rearrange(batch, max_token_len, *args, **options)
@@ -133,18 +142,18 @@ def split_as_chosen(rearrange: Callable[..., Any], batch: Any, max_token_len: in
 
 
 @patch("verl.utils.seqlen_balancing:get_seqlen_balanced_partitions")
-def _balance_these_sizes(sizes: list[int], split: Callable[..., Any], _: Any, *args: Any, **options: Any) -> Any:
+def _balance_these_sizes(sizes: list[int], split: Original, _: object, *args: object, **options: object) -> object:
     """0.6.0 balances the tokens of dynamic micro-batches, and later releases their work."""
     return split(sizes, *args, **options)
 
 
 @patch("verl.trainer.ppo.core_algos:get_policy_loss_fn")
-def weigh_policy_loss(find: Callable[[str], Any], name: str) -> Any:
+def weigh_policy_loss(find: Callable[[str], Original], name: str) -> Original:
     """A policy loss is scaled as a whole, since it may add to what `agg_loss` returns, or take its own mean."""
     return partial(_policy_loss_as_chosen, find(name), name)
 
 
-def _policy_loss_as_chosen(policy_loss: Callable[..., Any], name: str, **inputs: Any) -> Any:
+def _policy_loss_as_chosen(policy_loss: Original, name: str, **inputs: Any) -> tuple[object, ...]:
     if not _training or _training[-1].call:
         return policy_loss(**inputs)
     now, mask = _training[-1], inputs["response_mask"]
@@ -170,7 +179,7 @@ def _policy_loss_as_chosen(policy_loss: Callable[..., Any], name: str, **inputs:
 
 
 @contextmanager
-def _noting_reads(config: Any, call: PolicyLossCall) -> Iterator[None]:
+def _noting_reads(config: object, call: PolicyLossCall) -> Iterator[None]:
     """A loss may work out its share by itself, from the totals that engine workers leave in their config."""
     name = "global_batch_info"
     if not (totals := getattr(config, name, None)):
@@ -183,10 +192,10 @@ def _noting_reads(config: Any, call: PolicyLossCall) -> Iterator[None]:
         vars(config)[name] = totals
 
 
-class _NotingTotals(UserDict[str, Any]):
-    def __init__(self, totals: dict[str, Any], call: PolicyLossCall) -> None:
+class _NotingTotals(UserDict[str, object]):
+    def __init__(self, totals: dict[str, object], call: PolicyLossCall) -> None:
         self.data, self._call = totals, call
 
-    def __getitem__(self, key: str) -> Any:
+    def __getitem__(self, key: str) -> object:
         self._call.gives_share = True
         return self.data[key]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import random
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sized
+from typing import TYPE_CHECKING
 
 from verl_compat.catalog.maths import Maths, Rule
 from verl_compat.maths.choice import SHUFFLE_SEED
@@ -12,9 +13,12 @@ from verl_compat.maths.plan import section_of
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
+    from torch.utils.data import Sampler
+
+    from verl_compat.installed.protocols import WorkerGroup
 
 
-def sampler(data: DictConfig, dataset: Any, maths: Maths) -> Any:
+def sampler(data: DictConfig, dataset: Sized, maths: Maths) -> Sampler:
     """For shuffled data."""
     import torch
     from torchdata.stateful_dataloader.sampler import RandomSampler
@@ -32,7 +36,7 @@ def sizes(lengths: list[int], maths: Maths) -> list[int]:
     return [length * (6 * 4096 + length) for length in lengths] if Rule.BALANCES_WORKLOADS in maths.rules else lengths
 
 
-def balance(lengths: list[int], group: Any, maths: Maths) -> tuple[list[int], dict[str, Any]]:
+def balance(lengths: list[int], group: WorkerGroup, maths: Maths) -> tuple[list[int], dict[str, float]]:
     """A release's order of the responses for the actor's worker `group`, and the `global_seqlen` metrics."""
     from verl.utils.seqlen_balancing import get_seqlen_balanced_partitions, log_seqlen_unbalance
 
@@ -49,8 +53,8 @@ def balance(lengths: list[int], group: Any, maths: Maths) -> tuple[list[int], di
 
 
 def deal(
-    lengths: list[int], groups: dict[str, Any], config: DictConfig, maths: Maths, *, balanced: bool
-) -> tuple[list[int], dict[str, Any]]:
+    lengths: list[int], groups: Mapping[str, WorkerGroup], config: DictConfig, maths: Maths, *, balanced: bool
+) -> tuple[list[int], dict[str, float]]:
     """As `balance`, for `Rule.FIXED_MINI_BATCHES`. `groups` are the worker groups that train, by role.
 
     Each rank gets one slice of the batch, and cuts its mini-batches from that. In this order, they add up to the
@@ -79,7 +83,7 @@ def deal(
     return [row for part in parts for row in part], logged
 
 
-def _data_parallel_size(group: Any, role: str = "actor") -> int:
+def _data_parallel_size(group: WorkerGroup, role: str = "actor") -> int:
     # The engine critic names its ranks `train`.
     mesh = "train" if role == "critic" and hasattr(group, "train_mini_batch") else role
     if mesh not in group._dispatch_info:

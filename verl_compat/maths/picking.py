@@ -6,17 +6,21 @@ these use the old ones.
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from verl.utils.device import get_device_name
 
+if TYPE_CHECKING:
+    from verl.workers.config import ActorConfig
+
 _FIELDS = ("response_mask", "advantages", "old_log_probs")
 
 
 class Picker:
-    def __init__(self, name: str, settings: Any, mini_batch: Any) -> None:
+    def __init__(self, name: str, settings: Any, mini_batch: Mapping[str, Tensor]) -> None:
         """`settings` is `policy_loss`. Every rank calls this, and those that share their responses count them alike."""
         self._name, self._settings = name, settings
         mask, advantages, log_probs = (_padded(mini_batch[key]) for key in _FIELDS)
@@ -31,7 +35,9 @@ class Picker:
         torch.distributed.all_gather(of_ranks, scores)
         self._lowest = torch.cat(of_ranks).topk(count).values[-1].item()
 
-    def losses(self, old_log_prob: Tensor, log_prob: Tensor, advantages: Tensor, config: Any, **_: Any) -> Tensor:
+    def losses(
+        self, old_log_prob: Tensor, log_prob: Tensor, advantages: Tensor, config: ActorConfig, **_: object
+    ) -> Tensor:
         """For each token of a micro-batch. `config` is the actor's."""
         scores = self._score(advantages, old_log_prob)
         picked = (scores >= self._lowest) & (scores > 0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from verl_compat.catalog.maths import Maths, Rule
 from verl_compat.installed import choices
@@ -11,6 +11,7 @@ from verl_compat.maths import choice
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
+    from torch import Tensor
 
 
 NORM_MODE = "seq-mean-token-sum-norm"
@@ -113,7 +114,9 @@ class Totals(NamedTuple):
     ranks: int
 
 
-def aggregate(losses: Any, mask: Any, mode: str, maths: Maths, norm: float | None, whole: Totals | None = None) -> Any:
+def aggregate(
+    losses: Tensor, mask: Tensor, mode: str, maths: Maths, norm: float | None, whole: Totals | None = None
+) -> Tensor:
     """The mean of these responses, or with `whole` their share of that mini-batch's mean."""
     mask = mask.bool()
     sums, counts = losses.float().masked_fill(~mask, 0).sum(-1), mask.sum(-1)

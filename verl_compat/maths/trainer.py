@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from verl_compat.catalog.maths import Maths, Rule
 from verl_compat.installed import choices
@@ -14,6 +14,8 @@ from verl_compat.maths.plan import plan_for
 if TYPE_CHECKING:
     from omegaconf import DictConfig
     from torch import Tensor
+
+    from verl_compat.installed.protocols import Batch, Original
 
 
 def install(config: DictConfig) -> dict[str, float]:
@@ -50,7 +52,7 @@ def aggregate_entropy(
     loss_mat: Tensor,
     loss_mask: Tensor,
     loss_agg_mode: str,
-    **options: Any,
+    **options: object,
 ) -> Tensor:
     """The trainer's entropy follows the loss's aggregation, and the workers of 0.7 log theirs under its name."""
     entropy = plan.aggregate(loss_mat, loss_mask, loss_agg_mode, maths, norm)
@@ -59,11 +61,13 @@ def aggregate_entropy(
 
 
 @patch("verl.trainer.ppo.core_algos:get_adv_estimator_fn")
-def choose_returns(maths: Maths, find: Callable[[Any], Any], name: Any) -> Any:
+def choose_returns(maths: Maths, find: Callable[[str], Original], name: str) -> Original:
     """Up to 0.8.0 the return of `reinforce_plus_plus` starts again at a tool's tokens. From 0.9.0 it passes them."""
     from verl.utils.torch_functional import masked_whiten
 
-    def estimate(token_level_rewards: Tensor, response_mask: Tensor, config: Any, **_: Any) -> tuple[Tensor, Tensor]:
+    def estimate(
+        token_level_rewards: Tensor, response_mask: Tensor, config: DictConfig, **_: object
+    ) -> tuple[Tensor, Tensor]:
         mask, crosses = response_mask.bool(), Rule.RETURNS_CROSS_TOOL_TOKENS in maths.rules
         returns, later = token_level_rewards.clone(), token_level_rewards.new_zeros(len(mask))
         for place in range(mask.shape[1] - 1, -1, -1):
@@ -76,8 +80,8 @@ def choose_returns(maths: Maths, find: Callable[[Any], Any], name: Any) -> Any:
 
 @patch("verl.trainer.ppo.metric_utils:compute_data_metrics")
 def log_clip_ratios(
-    maths: Maths, rollout: DictConfig, compute: Callable[..., Any], batch: Any, *args: Any, **options: Any
-) -> dict[str, Any]:
+    maths: Maths, rollout: DictConfig, compute: Original, batch: Batch, *args: object, **options: object
+) -> dict[str, float]:
     """The v1 trainer counts the rows that are as long as the batch's longest, and the others those at the limit."""
     from verl.trainer.ppo.metric_utils import _compute_response_info
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -18,18 +17,22 @@ from verl_compat.maths.losses import MiniBatch, Role
 from verl_compat.maths.plan import Totals
 
 if TYPE_CHECKING:
+    from tensordict import TensorDict
+    from verl.workers.engine.base import BaseEngine
+
+    from verl_compat.installed.protocols import Batch, Original
     from verl_compat.maths.changes import Changes, MicroBatches
 
 _roles: dict[str, Role] = {}
 _undo: dict[str, ExitStack] = {}
 
 
-def install(worker: Any, role: str, changes: Changes) -> None:
+def install(worker: object, role: str, changes: Changes) -> None:
     """These take the place of the role's earlier changes."""
     _roles.pop(role, None)
     _undo.pop(role, ExitStack()).close()
     undo = _undo[role] = ExitStack()
-    trainer = getattr(worker, role, worker)
+    trainer: Any = getattr(worker, role, worker)
     engine = getattr(trainer, "engine", None)
     if changes.kl_with_plus:
         undo.push(correction.accept_kl_with_plus.apply())
@@ -38,7 +41,7 @@ def install(worker: Any, role: str, changes: Changes) -> None:
     if changes.reads_old_log_probs:
         undo.push(_setting(trainer.config, use_rollout_log_probs=True))
     if changes.micro_batches and engine is not None:
-        undo.push(split_critics_batch.on(engine, changes.micro_batches))
+        undo.push(split_critics_batch.on(engine, changes.micro_batches, engine))
     if (plan := changes.plan) is None:
         return
     if engine is None and _optimizer(trainer, role) is None:
@@ -62,25 +65,27 @@ def take_steps(role: str) -> Steps:
     return _roles[role].take_steps()
 
 
-def learning_rate(worker: Any, role: str) -> float | None:
+def learning_rate(worker: object, role: str) -> float | None:
     trainer = getattr(worker, role, worker)
     groups = getattr(_optimizer(trainer, role), "param_groups", None)
     return float(groups[0]["lr"]) if groups else None
 
 
-def _optimizer(trainer: Any, role: str) -> Any:
+def _optimizer(trainer: object, role: str) -> object:
     return getattr(getattr(trainer, "engine", None), "optimizer", None) or getattr(trainer, f"{role}_optimizer", None)
 
 
 @patch("verl.workers.engine.base:BaseEngine.train_batch")
-def split_critics_batch(asked: MicroBatches, train: Any, data: Any, loss_function: Any) -> Any:
+def split_critics_batch(
+    asked: MicroBatches, engine: BaseEngine, train: Original, data: TensorDict, loss_function: Original
+) -> object:
     """The engine critic does not read its micro-batch settings, and always makes dynamic ones."""
     from verl.utils.tensordict_utils import assign_non_tensor
 
     if asked.tokens:
         assign_non_tensor(data, use_dynamic_bsz=True, max_token_len_per_gpu=asked.tokens)
     else:
-        most = asked.rows_per_rank or max(asked.rows // train.__self__.get_data_parallel_size(), 1)
+        most = asked.rows_per_rank or max(asked.rows // engine.get_data_parallel_size(), 1)
         # The engine takes only whole micro-batches.
         rows = max(size for size in range(1, most + 1) if len(data) % size == 0)
         assign_non_tensor(data, use_dynamic_bsz=False, micro_batch_size_per_gpu=rows)
@@ -88,14 +93,16 @@ def split_critics_batch(asked: MicroBatches, train: Any, data: Any, loss_functio
 
 
 @patch("verl.workers.engine.base:BaseEngine.train_batch")
-def mark_engine_steps(role: Role, is_first: list[bool], train: Any, data: Any, loss_function: Any) -> Any:
+def mark_engine_steps(
+    role: Role, is_first: list[bool], train: Original, data: TensorDict, loss_function: Original
+) -> object:
     """A loss must know which optimizer step it belongs to, and the size of that step's mini-batch."""
     from verl.utils.tensordict_utils import get_non_tensor_data
 
     is_last = get_non_tensor_data(data, "update_lr_scheduler", False)
     mini_batch, is_first[0] = MiniBatch(role, len(data), is_first[0] and is_last), is_last
 
-    def loss_with_totals(*, data: Any, **rest: Any) -> Any:
+    def loss_with_totals(*, data: TensorDict, **rest: object) -> object:
         ranks = data["dp_size"]
         # A project may divide by another number than that of the rows.
         responses = get_non_tensor_data(data, "global_batch_size", mini_batch.responses * ranks) / ranks
@@ -107,9 +114,9 @@ def mark_engine_steps(role: Role, is_first: list[bool], train: Any, data: Any, l
 
 
 @patch("verl.workers.actor.dp_actor:DataParallelPPOActor.update_policy")
-def mark_fsdp_steps(role: Role, trainer: Any, update: Callable[..., Any], data: Any) -> dict[str, Any]:
-    """The update is one loop over epochs and mini-batches, so it is called for one mini-batch at a time."""
-    metrics: dict[str, Any] = {}
+def mark_fsdp_steps(role: Role, trainer: Any, update: Original, data: Batch) -> dict[str, list[float]]:
+    """A loss must know its mini-batch. A legacy FSDP update loops over them all, so it is called for one at a time."""
+    metrics: dict[str, list[float]] = {}
     order = _mini_batch_rows(trainer, len(data), role.plan.shuffle_seed)
     for rows in order:
         part = data if rows == list(range(len(data))) else data.select_idxs(rows)
@@ -125,7 +132,9 @@ def mark_fsdp_steps(role: Role, trainer: Any, update: Callable[..., Any], data: 
 
 
 @patch("verl.workers.actor.dp_actor:DataParallelPPOActor._forward_micro_batch")
-def _keep_old_log_probs(mini_batch: MiniBatch, forward: Any, inputs: Any, *args: Any, **options: Any) -> Any:
+def _keep_old_log_probs(
+    mini_batch: MiniBatch, forward: Original, inputs: dict[str, torch.Tensor], *args: object, **options: object
+) -> object:
     """An update that has one mini-batch ignores `old_log_probs`, and each of ours has one."""
     mini_batch.old_log_probs = inputs.get("old_log_probs")
     return forward(inputs, *args, **options)
@@ -142,15 +151,17 @@ def _mini_batch_rows(trainer: Any, responses: int, seed: int | None) -> list[lis
 
 
 @patch("verl.workers.actor.megatron_actor:MegatronPPOActor.forward_backward_batch")
-def mark_megatron_steps(role: Role, run: Any, data: Any, forward_only: bool = False, **options: Any) -> Any:
-    """As for the engine. The critic has a method of the same name."""
+def mark_megatron_steps(
+    role: Role, run: Original, data: Batch, forward_only: bool = False, **options: object
+) -> object:
+    """A loss in a legacy Megatron actor or critic must know its optimizer step, and the size of that mini-batch."""
     if forward_only:
         return run(data, forward_only=True, **options)
     with losses.training(MiniBatch(role, len(data), False, _totals(data, role)), data.batch):
         return run(data, **options)
 
 
-def _totals(data: Any, role: Role) -> Totals | None:
+def _totals(data: Batch, role: Role) -> Totals | None:
     if not role.plan.over_whole_batch:
         return None
     tensors = data.batch
@@ -163,7 +174,7 @@ def _totals(data: Any, role: Role) -> Totals | None:
     return Totals(len(data), tokens.item() / ranks, ranks)
 
 
-def _setting(config: Any, **values: Any) -> ExitStack:
+def _setting(config: object, **values: object) -> ExitStack:
     """Sets fields of a frozen config, and returns the undo."""
     undo = ExitStack()
     undo.callback(vars(config).update, {name: getattr(config, name, None) for name in values})

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from verl_compat.catalog.releases import read_ranges
 from verl_compat.cluster import shipping
@@ -15,6 +14,9 @@ from verl_compat.reward import contract
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
+    from ray.actor import ActorHandle
+
+    from verl_compat.installed.protocols import Original
 
 #: Where `math_dapo` takes a boxed answer from a response that has no "Answer:" line. The stable maths do too.
 _READS_BOXES = "0.9.1-"
@@ -26,10 +28,9 @@ def match_here(config: DictConfig) -> None:
         _verify.apply(reads_boxes)
 
 
-def match_in_scorers(agent_loop_workers: Iterable[Any], config: DictConfig) -> None:
+def match_in_scorers(agent_loop_workers: Iterable[ActorHandle], config: DictConfig) -> None:
     if (reads_boxes := _wanted(config)) is not None:
-        scorers = {scorer for found in shipping.in_each(agent_loop_workers, contract._scorers_of) for scorer in found}
-        shipping.in_each(scorers, partial(_match_in_scorer, reads_boxes))
+        shipping.run_in(contract.reward_workers(agent_loop_workers), _match_in_scorer, reads_boxes)
 
 
 def _wanted(config: DictConfig) -> bool | None:
@@ -39,19 +40,19 @@ def _wanted(config: DictConfig) -> bool | None:
     return None if wanted == (detect().release in releases) else wanted
 
 
-def _match_in_scorer(reads_boxes: bool, _: Any) -> None:
+def _match_in_scorer(_: object, reads_boxes: bool) -> None:
     _verify.apply(reads_boxes)
 
 
 @patch("verl.utils.reward_score.math_dapo:verify")
 def _verify(
     reads_boxes: bool,
-    verify: Any,
+    verify: Original,
     solution_str: str,
     answer: str,
     strict_box_verify: bool = False,
     pause_tokens_index: list[int] | None = None,
-) -> Any:
+) -> tuple[bool, str | None]:
     """A right answer that is only in a box scores -1 up to 0.9.0, and +1 from 0.9.1."""
     from verl.utils.reward_score.math_dapo import is_correct_minerva
 

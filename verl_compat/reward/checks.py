@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from verl_compat.catalog.stable_names import STABLE_NAMES
 from verl_compat.cluster import placement
@@ -33,7 +33,7 @@ def check(config: DictConfig, *, has_pool: bool) -> int:
     return own_gpus
 
 
-def check_function_beside_model(config: DictConfig, mode: str = "", given: Callable[..., Any] | None = None) -> None:
+def check_function_beside_model(config: DictConfig, mode: str = "", given: Callable[..., object] | None = None) -> None:
     """With both, the function gives the score, and may ask the model. `given` is the `reward` of `run`."""
     name, model = choices.reward_model_section(config)
     if not model.enable or not (given or _names_function(config)):

@@ -8,7 +8,6 @@ import inspect
 import pickle
 from collections.abc import Callable
 from functools import cache, wraps
-from typing import Any
 
 from omegaconf import DictConfig
 
@@ -26,7 +25,7 @@ def point_config_at(config: DictConfig, key: str) -> None:
 
 
 @cache
-def _load(key: str) -> Callable[..., Any]:
+def _load(key: str) -> Callable[..., object]:
     data = shipping.read(key)
     if data is None:
         raise AttributeError("This config names the reward callable of a run that has ended. Pass it again.")
@@ -35,17 +34,17 @@ def _load(key: str) -> Callable[..., Any]:
         return score
 
     @wraps(score)
-    async def awaited(*args: Any, **kwargs: Any) -> Any:
+    async def awaited(*args: object, **kwargs: object) -> object:
         return await score(*args, **kwargs)
 
     @wraps(score)
-    def blocking(*args: Any, **kwargs: Any) -> Any:
+    def blocking(*args: object, **kwargs: object) -> object:
         return finish(score(*args, **kwargs))
 
-    return awaited if traits.REWARD_SECTION else blocking
+    return awaited if traits.AWAITS_REWARD_FUNCTIONS else blocking
 
 
-def __getattr__(name: str) -> Callable[..., Any]:
+def __getattr__(name: str) -> Callable[..., object]:
     if not name.startswith(_PREFIX):
         raise AttributeError(name)
     return _load(name.removeprefix(_PREFIX))

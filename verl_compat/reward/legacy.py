@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from verl_compat.installed import choices
 from verl_compat.reward import contract
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
+    from transformers import PreTrainedTokenizerBase
+
+    from verl_compat.installed.protocols import Batch
 
 
 def model_is_worker(config: DictConfig) -> bool:
@@ -25,7 +28,7 @@ def keep_from_agent_loops(config: DictConfig) -> None:
         model.enable_resource_pool = False
 
 
-def manager(config: DictConfig, tokenizer: Any, *, validation: bool = False) -> Any:
+def manager(config: DictConfig, tokenizer: PreTrainedTokenizerBase, *, validation: bool = False) -> contract.Manager:
     from verl.trainer.ppo.reward import load_reward_manager
 
     options = config.reward_model.get("reward_kwargs", {})
@@ -37,13 +40,13 @@ def manager(config: DictConfig, tokenizer: Any, *, validation: bool = False) -> 
     return scorer
 
 
-def in_this_process(config: DictConfig) -> Callable[[Any], Any]:
+def in_this_process(config: DictConfig) -> Callable[[Batch], Batch]:
     from verl import DataProto
     from verl.trainer.ppo.reward import compute_reward
 
     scorer = manager(config, choices.tokenizer_and_processor(config)[0])
 
-    def score(batch: Any) -> Any:
+    def score(batch: Batch) -> Batch:
         scores, extra = compute_reward(batch, scorer)
         return DataProto.from_dict({"rm_scores": scores}, dict(extra))
 

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from importlib import metadata
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from packaging.version import Version
 
 from verl_compat.cluster import shipping
 from verl_compat.installed import choices
+from verl_compat.installed.patching import patch
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
+    from verl.experimental.reward_loop import RewardLoopManager
+
+    from verl_compat.installed.protocols import Original
 
 
 def streams(config: DictConfig) -> bool:
@@ -20,34 +24,32 @@ def streams(config: DictConfig) -> bool:
     return choices.has_reward_section(config) and (not model.enable or model.enable_resource_pool)
 
 
-def fix(manager: Any, config: DictConfig) -> None:
+def fix(manager: RewardLoopManager, config: DictConfig) -> None:
     """For a new RewardLoopManager."""
     if not choices.needs_reward_model(config):
         return
     model = manager.reward_model_manager
-    if model.config.rollout.name == "vllm":
-        shipping.in_each(manager.reward_loop_workers, _ask_for_raw_scores)
-    if streams(config):
+    rollout, streaming = model.config.rollout, streams(config)
+    shipping.run_in(manager.reward_loop_workers, _patch_worker, asks_vllm=rollout.name == "vllm", streaming=streaming)
+    if streaming and rollout.free_cache_engine:
         # verl puts the model to sleep when it has built it, and wakes it only to score a whole batch.
-        if model.config.rollout.free_cache_engine:
-            model.wake_up()
-        shipping.in_each(manager.reward_loop_workers, _add_extra_info)
+        model.wake_up()
 
 
-def _ask_for_raw_scores(worker: Any) -> None:
-    """verl's way to ask is newer than some vLLMs that it allows. Those would answer with probabilities."""
-    if Version(metadata.version("vllm")) < Version("0.12"):
-        post = worker._post_request
-        worker._post_request = lambda payload, *args, **options: post(
-            {"activation": False, **payload}, *args, **options
-        )
+def _patch_worker(worker: object, *, asks_vllm: bool, streaming: bool) -> None:
+    if asks_vllm and Version(metadata.version("vllm")) < Version("0.12"):
+        _ask_for_raw_scores.on(worker)
+    if streaming:
+        _add_extra_info.on(worker)
 
 
-def _add_extra_info(worker: Any) -> None:
-    """Agent loops read these extra fields, and a model's bare score has none."""
-    score = worker.compute_score_disrm
+@patch("verl.experimental.reward_loop.reward_loop:RewardLoopWorker._post_request")
+def _ask_for_raw_scores(post: Original, payload: dict[str, object], *args: object, **options: object) -> object:
+    """vLLM before 0.12 does not know verl's way to ask for scores, and would answer with probabilities."""
+    return post({"activation": False, **payload}, *args, **options)
 
-    async def compute_score_disrm(*args: Any, **options: Any) -> dict[str, Any]:
-        return {"reward_extra_info": {}, **await score(*args, **options)}
 
-    worker.compute_score_disrm = compute_score_disrm
+@patch("verl.experimental.reward_loop.reward_loop:RewardLoopWorker.compute_score_disrm")
+async def _add_extra_info(score: Original, *args: object, **options: object) -> dict[str, object]:
+    """Agent loops read `reward_extra_info`, which a reward model's score does not have."""
+    return {"reward_extra_info": {}, **await score(*args, **options)}

@@ -1,21 +1,33 @@
 """Drives a checkpoint engine through the five steps of verl's later CheckpointEngineManager."""
 
+from __future__ import annotations
+
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 from omegaconf import DictConfig, OmegaConf
 from verl.utils.device import get_device_id, get_device_name, get_torch_device
 
 from verl_compat._background import BackgroundLoop
+from verl_compat.cluster import shipping
 from verl_compat.errors import WeightSyncError
 from verl_compat.weight_sync import engines
 
+if TYPE_CHECKING:
+    from verl.workers.rollout.base import BaseRollout
+
+    from verl_compat.installed.protocols import Replica
+    from verl_compat.weight_sync.object_store import Weight
+
+#: Keyword arguments, each with one value for each rank.
+ByRank = dict[str, list[object]]
+
 
 class CheckpointEngineManager:
-    def __init__(self, config: DictConfig, trainer: Any, replicas: Sequence[Any]) -> None:
+    def __init__(self, config: DictConfig, trainer: Any, replicas: Sequence[Replica]) -> None:
         self.trainer, self.replicas = trainer, replicas
         self._rollout_name = config.actor_rollout_ref.rollout.name
         node = config.get("checkpoint_engine") or {}
@@ -31,13 +43,15 @@ class CheckpointEngineManager:
         self._readers = [worker for replica in replicas for worker in replica.workers]
         ray.get(
             [
-                worker.__ray_call__.remote(plant, self.backend_cls, options, replica.replica_rank)
+                started
                 for replica in replicas
-                for worker in replica.workers
+                for started in shipping.start_in(
+                    replica.workers, _add_receiver, self.backend_cls, options, replica.replica_rank
+                )
             ]
         )
 
-    def update_weights(self, global_steps: int | None = None) -> dict[str, Any]:
+    def update_weights(self, global_steps: int | None = None) -> dict[str, float]:
         """Returns the metrics that the engine reports."""
         senders = self.trainer.world_size
         metadata = self._everywhere("prepare")
@@ -64,10 +78,7 @@ class CheckpointEngineManager:
 
         asyncio.run(on_all())
 
-    def _everywhere(
-        self, method: str, senders: dict[str, list[Any]] | None = None, readers: dict[str, list[Any]] | None = None
-    ) -> list[Any]:
-        """The dicts hold a list of one value for each rank."""
+    def _everywhere(self, method: str, senders: ByRank | None = None, readers: ByRank | None = None) -> list[Any]:
         size = self.trainer.world_size
         for arguments, count in ((senders, size), (readers, len(self._readers))):
             for key, values in (arguments or {}).items():
@@ -76,36 +87,36 @@ class CheckpointEngineManager:
         sending = self.trainer.execute_checkpoint_engine(method=[method] * size, **(senders or {}))
         return _get_or_first_error(sending + self._on_readers(method, readers or {}))
 
-    def _on_readers(self, method: str, arguments: dict[str, list[Any]]) -> list[Any]:
+    def _on_readers(self, method: str, arguments: ByRank) -> list[ray.ObjectRef]:
         return [
-            worker.__ray_call__.remote(call, method, **{k: v[rank] for k, v in arguments.items()})
+            shipping.start_in([worker], _call_receiver, method, {k: v[rank] for k, v in arguments.items()})[0]
             for rank, worker in enumerate(self._readers)
         ]
 
 
-def _get_or_first_error(responses: list[Any]) -> list[Any]:
+def _get_or_first_error(calls: list[ray.ObjectRef]) -> list[Any]:
     """One side's failure leaves the other waiting, so it must not wait for both."""
-    pending = responses
+    pending = calls
     while pending:
         done, pending = ray.wait(pending)
         ray.get(done)
-    return ray.get(responses)
+    return ray.get(calls)
 
 
-def plant(adapter: Any, engine_class: type, options: dict[str, Any], replica_rank: int) -> None:
+def _add_receiver(adapter: BaseRollout, engine_class: type, options: dict[str, object], replica_rank: int) -> None:
     if hasattr(adapter, "_init_server_adapter"):
         _prepare_sglang(adapter, replica_rank)
     adapter.weight_receiver = Receiver(adapter, engine_class(**options))
 
 
-def call(adapter: Any, method: str, **arguments: Any) -> Any:
+def _call_receiver(adapter: BaseRollout, method: str, arguments: dict[str, Any]) -> object:
     receiver = adapter.weight_receiver
     if method == "receive_weights":
         return receiver.receive(**arguments)
     return getattr(receiver.engine, method)(**arguments)
 
 
-def _prepare_sglang(adapter: Any, replica_rank: int) -> None:
+def _prepare_sglang(adapter: BaseRollout, replica_rank: int) -> None:
     """SGLang's adapter takes its replica and its mesh from a hybrid worker, which it does not have here."""
     import torch.distributed
     from torch.distributed.device_mesh import init_device_mesh
@@ -120,7 +131,7 @@ def _prepare_sglang(adapter: Any, replica_rank: int) -> None:
 class Receiver:
     """The engine's generator is async, and these releases' adapters read a plain one inside a coroutine."""
 
-    def __init__(self, adapter: Any, engine: Any) -> None:
+    def __init__(self, adapter: BaseRollout, engine: Any) -> None:
         self.adapter, self.engine = adapter, engine
         self._engine_loop = BackgroundLoop()
 
@@ -148,9 +159,9 @@ class Receiver:
         finally:
             self._engine_loop.run(stream.aclose())
 
-    def _plain(self, stream: AsyncIterator[Any]) -> Iterator[Any]:
+    def _plain(self, stream: AsyncIterator[Weight]) -> Iterator[Weight]:
         # A coroutine, because a generator belongs to the loop whose thread first calls anext on it.
-        async def next_weight() -> Any:
+        async def next_weight() -> Weight | None:
             return await anext(stream, None)
 
         while (weight := self._engine_loop.run(next_weight())) is not None:

@@ -18,16 +18,12 @@ DEFAULT_BACKEND = "object_store"
 _registered: dict[str, type] = {}
 
 
-def verl_has_engines() -> bool:
-    return bool(traits.PUSHES_WEIGHTS)
-
-
 def register_checkpoint_engine(name: str) -> Callable[[T], T]:
     """Class decorator that lets `checkpoint_engine.backend=<name>` select an engine on every release."""
 
     def register(cls: T) -> T:
         _registered[name] = cls
-        if verl_has_engines():
+        if traits.ENGINE_REGISTRY:
             from verl.checkpoint_engine.base import CheckpointEngineRegistry
 
             CheckpointEngineRegistry.register(name)(cls)
@@ -41,7 +37,7 @@ def find_engine(name: str, module: str | None = None) -> Any:
     if module:
         importlib.import_module(module)
     known = _registered
-    if verl_has_engines():
+    if traits.ENGINE_REGISTRY:
         from verl.checkpoint_engine import CheckpointEngineRegistry
 
         known = CheckpointEngineRegistry._registry
@@ -58,7 +54,7 @@ def find_engine(name: str, module: str | None = None) -> Any:
 
 def engine_key() -> str:
     # Older releases' RolloutConfig refuses keys that it does not know.
-    return "actor_rollout_ref.rollout.checkpoint_engine" if verl_has_engines() else "checkpoint_engine"
+    return "actor_rollout_ref.rollout.checkpoint_engine" if traits.ENGINE_REGISTRY else "checkpoint_engine"
 
 
 def engine_module(config: DictConfig) -> str | None:
@@ -72,13 +68,13 @@ def engine_module(config: DictConfig) -> str | None:
 
 def check_backend(config: DictConfig) -> None:
     # verl's own engines import only where there is a GPU, which the driver may lack.
-    if (module := engine_module(config)) or not verl_has_engines():
+    if (module := engine_module(config)) or not traits.ENGINE_REGISTRY:
         find_engine(OmegaConf.select(config, f"{engine_key()}.backend"), module)
 
 
 def loading_variables(config: DictConfig) -> dict[str, str]:
     """0.7.1 has engines but no setting that loads one, so its workers need a variable."""
     module = engine_module(config)
-    if module and verl_has_engines() and "custom_backend_module" not in OmegaConf.select(config, engine_key()):
+    if module and traits.ENGINE_REGISTRY and "custom_backend_module" not in OmegaConf.select(config, engine_key()):
         return environment.with_external_module(module)
     return {}

@@ -5,10 +5,9 @@ One weight is merged at a time, into a new tensor, so the model is never changed
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from peft.tuners.lora import Linear, LoraLayer
@@ -18,8 +17,20 @@ from verl.utils.fsdp_utils import load_fsdp_model_to_gpu, offload_fsdp_model_to_
 from verl.utils.model import convert_weight_keys
 
 from verl_compat.errors import ConfigError
+from verl_compat.installed import traits
+from verl_compat.installed.patching import patch
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+    from verl.workers.engine.fsdp import FSDPEngine
+
+    from verl_compat.installed.protocols import Original
 
 Weights = Iterator[tuple[str, torch.Tensor]]
+#: All ranks call it to get one merged weight.
+Maker = Callable[[], torch.Tensor]
+Stream = Callable[[Iterable[tuple[str, Maker]]], Weights]
+
 _PEFT_PREFIX, _FSDP_WRAPPER = "base_model.model.", "_fsdp_wrapped_module"
 
 
@@ -31,52 +42,62 @@ def install(worker: Any) -> None:
     module = worker.actor_module_fsdp if engine is None else engine.module
     _scales(module)
     stream = partial(_gathered, _layer_name(worker, module))
-    if engine is None:
-        _in_legacy_worker(worker, stream)
+    if engine is not None:
+        _give_merged_weights.on(engine, engine, stream)
         return
-
-    def get_per_tensor_param(*_: Any, **__: Any) -> tuple[Weights, None]:
-        if not getattr(engine, "_uses_fsdp2_cpu_offload_policy", False):
-            load_fsdp_model_to_gpu(module)
-        makers = convert_weight_keys(_makers(module), _peft_model(module))
-        if engine._is_offload_param:
-            offload_fsdp_model_to_cpu(module)
-        return stream(makers.items()), None
-
-    engine.get_per_tensor_param = get_per_tensor_param
-
-
-def _in_legacy_worker(worker: Any, stream: Callable[[Any], Weights]) -> None:
-    """Its `rollout_mode` is one block. It gets our weights where it collects the adapter, and hands them on."""
-    source = vars(importlib.import_module("verl.workers.fsdp_workers"))
-    source["collect_lora_params"] = lambda module, base_sync_done, **_: _makers(module) if base_sync_done else {}
     worker.base_sync_done = True
-    update = worker.rollout.update_weights
-
-    async def update_weights(makers: Any, peft_config: Any = None, base_sync_done: bool = False, **rest: Any) -> None:
-        # The other call would bring the base model.
-        if base_sync_done:
-            await update(stream(makers), **rest)
-
-    worker.rollout.update_weights = update_weights
+    _collect_merged_weights.apply()
+    _send_merged_weights.on(worker.rollout, stream)
 
 
-def _layer_name(worker: Any, module: Any) -> Callable[[str], str]:
+@patch("verl.workers.engine.fsdp.transformer_impl:FSDPEngine.get_per_tensor_param", when=~traits.SENDS_MERGED_LORA)
+def _give_merged_weights(engine: FSDPEngine, stream: Stream, *_: object, **__: object) -> tuple[Weights, None]:
+    """Where the rollout cannot get a LoRA adapter, it would sample from the base model."""
+    module = engine.module
+    if not getattr(engine, "_uses_fsdp2_cpu_offload_policy", False):
+        load_fsdp_model_to_gpu(module)
+    makers = convert_weight_keys(_makers(module), _peft_model(module))
+    if engine._is_offload_param:
+        offload_fsdp_model_to_cpu(module)
+    return stream(makers.items()), None
+
+
+@patch("verl.workers.fsdp_workers:collect_lora_params", when=traits.LEGACY_WORKERS, only_there=True)
+def _collect_merged_weights(_: Original, module: Module, base_sync_done: bool, **__: object) -> dict[str, Maker]:
+    """A legacy worker syncs in one method. It must get the merged weights where it collects the LoRA adapter."""
+    return _makers(module) if base_sync_done else {}
+
+
+@patch("verl.workers.rollout.base:BaseRollout.update_weights", when=traits.LEGACY_WORKERS)
+async def _send_merged_weights(
+    stream: Stream,
+    update: Original,
+    makers: Iterable[tuple[str, Maker]],
+    peft_config: object = None,
+    base_sync_done: bool = False,
+    **options: object,
+) -> None:
+    """A legacy worker would send the merged weights as a LoRA adapter, and the base model in another call."""
+    if base_sync_done:
+        await update(stream(makers), **options)
+
+
+def _layer_name(worker: object, module: Module) -> Callable[[str], str]:
     # A vLLM inside the worker has wrapped its layers for an adapter.
     if getattr(getattr(worker, "rollout", None), "lora_config", None):
         return partial(replace_lora_wrapper, peft_config=_peft_model(module).peft_config["default"])
     return str
 
 
-def _gathered(rename: Callable[[str], str], makers: Iterable[tuple[str, Callable[[], torch.Tensor]]]) -> Weights:
+def _gathered(rename: Callable[[str], str], makers: Iterable[tuple[str, Maker]]) -> Weights:
     return ((rename(name), make()) for name, make in makers)
 
 
-def _peft_model(module: Any) -> Any:
+def _peft_model(module: Module) -> Module:
     return getattr(module, _FSDP_WRAPPER, module)
 
 
-def _scales(module: Any) -> dict[str, float]:
+def _scales(module: Module) -> dict[str, float]:
     scales = {}
     for path, layer in module.named_modules():
         # FSDP1's wrappers only pass attributes on, so they are no LoraLayer.
@@ -90,8 +111,8 @@ def _scales(module: Any) -> dict[str, float]:
     return scales
 
 
-def _makers(module: Any) -> dict[str, Callable[[], torch.Tensor]]:
-    """For each of the base model's names, a function that all ranks must call to get the merged weight."""
+def _makers(module: Module) -> dict[str, Maker]:
+    """By the names that the base model has."""
     state, scales = module.state_dict(), _scales(module)
 
     def make(name: str) -> torch.Tensor:

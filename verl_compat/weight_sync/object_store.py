@@ -1,13 +1,17 @@
 """The checkpoint engine `object_store`: weights go through Ray's object store, so it needs only Ray."""
 
+from __future__ import annotations
+
 import asyncio
 import warnings
 from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 from uuid import uuid4
 
+import numpy as np
 import ray
 import torch
+from ray.actor import ActorHandle
 
 from verl_compat.errors import WeightSyncError
 from verl_compat.weight_sync.engines import DEFAULT_BACKEND, register_checkpoint_engine
@@ -16,8 +20,9 @@ from verl_compat.weight_sync.relay import Relay
 # verl's default of 2 GiB suits a GPU buffer. Here small buckets overlap better, and spare the store.
 MAX_BUCKET_BYTES = 128 << 20
 
+Result = TypeVar("Result")
 Weight = tuple[str, torch.Tensor]
-Packed = tuple[str, torch.dtype, tuple[int, ...], Any]
+Packed = tuple[str, torch.dtype, tuple[int, ...], np.ndarray]
 
 
 @register_checkpoint_engine(DEFAULT_BACKEND)
@@ -32,24 +37,24 @@ class ObjectStoreEngine:
         self._transfer = ""
         self._rank = 0
 
-    def prepare(self) -> Any:
+    def prepare(self) -> ActorHandle | None:
         if self.is_master and self._relay is None:
             self._relay = ray.remote(Relay).options(num_cpus=0, max_concurrency=100_000).remote()
         return self._relay if self.is_master else None
 
     @classmethod
     def build_topology(
-        cls, trainers: int, readers: int, metadata: list[Any]
-    ) -> tuple[dict[str, list[Any]], dict[str, list[Any]]]:
+        cls, trainers: int, readers: int, metadata: list[ActorHandle]
+    ) -> tuple[dict[str, list[object]], dict[str, list[object]]]:
         relay, transfer = metadata[0], uuid4().hex
         ray.get(relay.open.remote(transfer, readers))
 
-        def ranks(count: int) -> dict[str, list[Any]]:
+        def ranks(count: int) -> dict[str, list[object]]:
             return {"relay": [relay] * count, "transfer": [transfer] * count, "rank": list(range(count))}
 
         return ranks(trainers), ranks(readers)
 
-    def init_process_group(self, relay: Any, transfer: str, rank: int) -> None:
+    def init_process_group(self, relay: ActorHandle, transfer: str, rank: int) -> None:
         self._relay, self._transfer, self._rank = relay, transfer, rank
 
     def finalize(self) -> None:
@@ -92,9 +97,9 @@ class ObjectStoreEngine:
         if bucket:
             yield bucket
 
-    async def _in_time(self, response: Awaitable[Any], peer: str) -> Any:
+    async def _in_time(self, call: Awaitable[Result], peer: str) -> Result:
         try:
-            return await asyncio.wait_for(response, self.timeout)
+            return await asyncio.wait_for(call, self.timeout)
         except asyncio.TimeoutError:
             raise WeightSyncError(
                 f"The weight sync waited {self.timeout:g} s for {peer}. If it is only slow, raise "

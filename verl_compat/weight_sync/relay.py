@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import Any
 
 from verl_compat.errors import WeightSyncError
 
@@ -14,7 +13,7 @@ class Relay:
     def __init__(self) -> None:
         self._changed = asyncio.Condition()
         self._transfer = ""
-        self._unread: list[list[list[Any]]] = []
+        self._unread: list[list[list[object]]] = []
 
     async def open(self, transfer: str, readers: int) -> None:
         """Begin a transfer, and drop whatever a failed one left."""
@@ -22,7 +21,7 @@ class Relay:
             self._transfer, self._unread = transfer, [[] for _ in range(readers)]
             self._changed.notify_all()
 
-    async def put(self, transfer: str, bucket: list[Any]) -> None:
+    async def put(self, transfer: str, bucket: list[object]) -> None:
         """An empty bucket ends the transfer, and returns when every reader has come that far."""
         async with self._changed:
             self._require(transfer)
@@ -32,7 +31,7 @@ class Relay:
             limit = WINDOW if bucket else 1
             await self._until(transfer, lambda: all(len(queue) < limit for queue in self._unread))
 
-    async def get(self, transfer: str, reader: int) -> list[Any]:
+    async def get(self, transfer: str, reader: int) -> list[object]:
         async with self._changed:
             await self._until(transfer, lambda: bool(self._unread[reader]))
             self._changed.notify_all()

@@ -1,0 +1,87 @@
+"""Writes docs/patches.md from each function that is decorated with `@patch`. It reads source, so it needs no verl.
+
+python matrix/patch_list.py
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+from verl_compat.catalog.releases import KNOWN_RELEASES, RELEASES, read_ranges, span
+from verl_compat.installed import traits
+
+ROOT = Path(__file__).parents[1]
+PAGE = ROOT / "docs/patches.md"
+SOURCES = (ROOT / "verl_compat", ROOT / "adapters/verl_compat_adapters")
+HEADER = """# Patches
+
+Each row is a change that verl_compat makes to verl, or to a library that verl works with. It is one function with
+`@patch` in the source. `python matrix/patch_list.py` writes this page from those functions.
+
+A patch is applied only in a job that needs it. It may go on one object and not on its class, or on a class that has
+the same method as the target. *Releases* are those that the patch's trait allows, and "all" if no trait limits it.
+"""
+
+
+class Row(NamedTuple):
+    package: str
+    function: str
+    target: str
+    releases: str
+    reason: str
+
+
+def source_files() -> Iterator[tuple[str, Path]]:
+    """Each file, after the name of its package."""
+    for source in SOURCES:
+        for file in sorted(source.rglob("*.py")):
+            yield f"{source.name}.{file.relative_to(source).parts[0].removesuffix('.py')}", file
+
+
+def patches() -> Iterator[Row]:
+    for package, file in source_files():
+        text = file.read_text("utf-8")
+        for node in ast.walk(ast.parse(text)) if "@patch(" in text else ():
+            if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+                continue
+            for call in node.decorator_list:
+                if isinstance(call, ast.Call) and ast.unparse(call.func) == "patch":
+                    yield _row(package, node, call)
+
+
+def generate() -> str:
+    lines = [HEADER]
+    for package, rows in groupby(patches(), lambda row: row.package):
+        lines += [f"## `{package}`", "", "| Target | Releases | Reason |", "|---|---|---|"]
+        lines += [f"| `{row.target}` | {row.releases} | {row.reason} |" for row in rows]
+        lines.append("")
+    return "\n".join(lines)
+
+
+def _row(package: str, function: ast.FunctionDef | ast.AsyncFunctionDef, call: ast.Call) -> Row:
+    if not (isinstance(target := call.args[0], ast.Constant) and isinstance(target.value, str)):
+        raise ValueError(f"The target of {function.name} in {package} must be a plain string.")
+    when = next((keyword.value for keyword in call.keywords if keyword.arg == "when"), None)
+    allowed = RELEASES if when is None else _releases(when)
+    reason = " ".join((ast.get_docstring(function) or "").partition("\n\n")[0].split()).replace("|", r"\|")
+    return Row(package, function.name, target.value, "all" if allowed == RELEASES else span(allowed), reason)
+
+
+def _releases(when: ast.expr) -> tuple[str, ...]:
+    """Those on which `traits.X` or `~traits.X` is true. Any other condition says nothing about releases."""
+    text = ast.unparse(when)
+    trait = getattr(traits, text.lstrip("~").removeprefix("traits."), None)
+    if not isinstance(trait, traits.Trait):
+        return RELEASES
+    having = read_ranges(trait.releases)
+    if isinstance(trait, traits.Change):
+        having = frozenset(KNOWN_RELEASES[min(map(KNOWN_RELEASES.index, having)) :])
+    return tuple(release for release in RELEASES if (release in having) != text.startswith("~"))
+
+
+if __name__ == "__main__":
+    PAGE.write_text(generate(), "utf-8")
