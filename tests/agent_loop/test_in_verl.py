@@ -1,19 +1,12 @@
 """The pieces of a loop against the installed verl's types, without Ray."""
 
-import pickle
-import sys
-import threading
-import warnings
-from functools import partial
-
 import pytest
 
 from verl_compat import AgentLoop, AgentOutput, register_agent_loop
 from verl_compat.agent_loop import base, with_agent_loops
 from verl_compat.agent_loop.output import to_native
-from verl_compat.cluster import shipping
 from verl_compat.config import build
-from verl_compat.errors import ConfigError, VerlCompatWarning
+from verl_compat.errors import ConfigError, UnavailableError
 
 pytestmark = pytest.mark.verl
 once = pytest.mark.sampled("0.6.0", "0.9.1")
@@ -52,13 +45,15 @@ def test_an_empty_response_becomes_one_masked_token():
     ("name", "value"),
     [("routed_experts", [[0], [1]]), ("mm_processor_kwargs", {"fps": 2}), ("mm_processor_output", [{"a": 1}])],
 )
-def test_a_new_field_is_passed_on_or_reported(name, value):
+def test_a_new_field_is_passed_on_or_refused(name, value):
+    from verl.experimental.agent_loop.agent_loop import AgentLoopOutput
+
     output = AgentOutput(prompt_ids=[1], response_ids=[2], response_mask=[1], **{name: value})
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        native = to_native(output, 4, 4, 9)
-    reported = any(warning.category is VerlCompatWarning and name in str(warning.message) for warning in caught)
-    assert (getattr(native, name, None), reported) in [(value, False), (None, True)]
+    if name in AgentLoopOutput.model_fields:
+        assert getattr(to_native(output, 4, 4, 9), name) == value
+    else:
+        with pytest.raises(UnavailableError, match=f"does not read AgentOutput.{name}"):
+            to_native(output, 4, 4, 9)
 
 
 @pytest.fixture
@@ -82,32 +77,6 @@ def test_a_later_turn_is_rendered_without_the_preamble(tokenizer):
     tokenizer.chat_template = "{{ messages | length }}"
     with pytest.raises(ValueError, match="rewrites earlier turns"):
         base.render(tokenizer, turn, True)
-
-
-@once
-def test_code_loaded_from_a_path_travels_whole(tmp_path, monkeypatch):
-    import importlib.util
-
-    (path := tmp_path / "by_path.py").write_text(
-        "import verl_compat\n"
-        "def double(n): return 2 * n\n"
-        "class Loop(verl_compat.AgentLoop):\n"
-        "    async def run(self, sampling_params): ...\n"
-        "    def answer(self): return double(21)\n"
-    )
-    spec = importlib.util.spec_from_file_location("by_path", path)
-    module = importlib.util.module_from_spec(spec)
-    monkeypatch.setitem(sys.modules, "by_path", module)
-    spec.loader.exec_module(module)
-    loop, function = shipping.pickled(module.Loop), shipping.pickled(partial(module.double, 4))
-    module.Loop.lock = threading.Lock()
-    with pytest.raises(ConfigError, match="Loop cannot be sent"):
-        shipping.pickled(module.Loop)
-
-    monkeypatch.delitem(sys.modules, "by_path")
-    assert pickle.loads(loop)().answer() == 42
-    assert pickle.loads(function)() == 8
-    assert pickle.loads(shipping.pickled(AgentLoop)) is AgentLoop
 
 
 @once

@@ -16,7 +16,7 @@ from verl_compat.checkpoints import of_groups, output_folder
 JOB = """
 import os, sys
 from pathlib import Path
-from verl_compat.native import output_folder
+from verl_compat.checkpoints import output_folder
 
 with output_folder.locked(Path(sys.argv[1])):
     # As a data loader's process does, the fork outlives the job.

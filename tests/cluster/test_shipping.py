@@ -1,7 +1,15 @@
-"""A function reaches each actor, or one role's worker in it."""
+"""Code reaches each actor, or one role's worker in it, also from a module that workers cannot import."""
 
+import importlib.util
+import pickle
+import sys
+import threading
+from functools import partial
 from types import SimpleNamespace
 
+import pytest
+
+from verl_compat import AgentLoop, ConfigError
 from verl_compat.cluster import shipping
 
 
@@ -23,3 +31,28 @@ def test_a_role_chooses_among_the_workers_of_a_process():
 
     assert shipping.start_in([shared, ref_only], getattr, "name", role="actor") == ["policy", None]
     assert shipping.start_in([shared], getattr, "name", role="critic") == ["critic"]
+
+
+@pytest.mark.verl
+@pytest.mark.sampled("0.6.0", "0.9.1")
+def test_code_loaded_from_a_path_travels_whole(tmp_path, monkeypatch):
+    (path := tmp_path / "by_path.py").write_text(
+        "import verl_compat\n"
+        "def double(n): return 2 * n\n"
+        "class Loop(verl_compat.AgentLoop):\n"
+        "    async def run(self, sampling_params): ...\n"
+        "    def answer(self): return double(21)\n"
+    )
+    spec = importlib.util.spec_from_file_location("by_path", path)
+    module = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, "by_path", module)
+    spec.loader.exec_module(module)
+    loop, function = shipping.pickled(module.Loop), shipping.pickled(partial(module.double, 4))
+    module.Loop.lock = threading.Lock()
+    with pytest.raises(ConfigError, match="Loop cannot be sent"):
+        shipping.pickled(module.Loop)
+
+    monkeypatch.delitem(sys.modules, "by_path")
+    assert pickle.loads(loop)().answer() == 42
+    assert pickle.loads(function)() == 8
+    assert pickle.loads(shipping.pickled(AgentLoop)) is AgentLoop

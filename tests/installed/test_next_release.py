@@ -54,8 +54,8 @@ with warnings.catch_warnings(record=True) as caught:
     ]
     old = build({"reward_model": {"reward_manager": "dapo"}}, source="0.6.1", config_name="ppo_megatron_trainer").config
 ours = [str(warning.message) for warning in caught if warning.category is verl_compat.VerlCompatWarning]
-carried = [old.reward.reward_manager.name, old.actor_rollout_ref.actor.strategy]
-print(json.dumps([has, failures, refusals, ours, carried]))
+translated = [old.reward.reward_manager.name, old.actor_rollout_ref.actor.strategy]
+print(json.dumps([has, failures, refusals, ours, translated]))
 """
 
 TRAINING = """
@@ -111,7 +111,7 @@ def is_deprecated(node):
 
 @pytest.mark.verl
 def test_has_is_true_exactly_for_the_names_that_work(on_next_release):
-    (has, failures, refusals, warned, carried), _ = on_next_release(NAMES)
+    (has, failures, refusals, warned, translated), _ = on_next_release(NAMES)
 
     assert {name for name, present in has.items() if not present} == GONE
     assert {name for name, message in failures.items() if message} == GONE
@@ -119,7 +119,7 @@ def test_has_is_true_exactly_for_the_names_that_work(on_next_release):
     for message, missing in zip(refusals, ["SeparateRayPPOTrainer", "fully async", "RayPPOTrainer"], strict=True):
         assert missing in message
     assert len(warned) == 1 and "0.10.0 is newer than" in warned[0]
-    assert carried == ["dapo", "megatron"]
+    assert translated == ["dapo", "megatron"]
 
 
 @pytest.mark.cluster

@@ -64,11 +64,11 @@ def test_the_share_of_a_mini_batch(installed, mode):
     if Rule.WHOLE_BATCH_POLICY_LOSS not in installed.rules:
         pytest.skip("this release's default workers take no mean over the mini-batch")
     losses, mask = responses(0)
-    original = agg_loss(losses, mask, mode, dp_size=2, batch_num_tokens=150, global_batch_size=24, loss_scale_factor=7)
+    from_verl = agg_loss(losses, mask, mode, dp_size=2, batch_num_tokens=150, global_batch_size=24, loss_scale_factor=7)
 
     ours = plan.aggregate(losses, mask, mode, installed, 7, plan.Totals(12, 75, 2))
 
-    assert ours.allclose(original)
+    assert ours.allclose(from_verl)
 
 
 @pytest.mark.verl
@@ -124,11 +124,11 @@ def test_the_returns_of_reinforce_plus_plus(installed):
 
     rewards, mask = responses(0)
     config = OmegaConf.create({"algorithm": {"adv_estimator": "reinforce_plus_plus", "gamma": 0.9}})
-    original = compute_reinforce_plus_plus_outcome_advantage(rewards * mask, mask, config=config.algorithm)
+    from_verl = compute_reinforce_plus_plus_outcome_advantage(rewards * mask, mask, config=config.algorithm)
 
     estimate = trainer.choose_returns.function(installed, None, "reinforce_plus_plus")
 
-    for ours, expected in zip(estimate(rewards * mask, mask, config.algorithm), original, strict=True):
+    for ours, expected in zip(estimate(rewards * mask, mask, config.algorithm), from_verl, strict=True):
         assert ours.allclose(expected, atol=1e-5)
 
 

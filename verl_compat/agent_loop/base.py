@@ -28,7 +28,7 @@ class Response:
     # None unless `sampling_params` asks for them, as it does with `rollout.calculate_log_probs=true`.
     log_probs: list[float] | None
     # verl's TokenOutput, whose other fields depend on the release.
-    native: TokenOutput | None
+    native: Any
 
 
 class Trajectory:
