@@ -118,12 +118,6 @@ def noted_step(config: DictConfig) -> int | None:
     return int((folder / STEP_FILE).read_text()) if folder and (folder / STEP_FILE).is_file() else None
 
 
-def refuse_old_megatron_layout(config: DictConfig) -> None:
-    if folder := checkpoint(config):
-        for role in _KEYS:
-            _refuse_other_megatron_layout(folder / role)
-
-
 def _last_whole(root: Path) -> int | None:
     steps = [
         int(step)
