@@ -54,21 +54,22 @@ def test_a_patch_of_the_entry_point_keeps_verl_runner(started, tiny_job, monkeyp
     assert len(started) == 1 and started != ["colocated"]
 
 
-@pytest.mark.parametrize(
-    ("setting", "source", "cause"),
-    [
-        ("+async_training.trainer_name=timeslice", "installed", "would ignore async_training.trainer_name"),
-        ("+verl_compat.like=0.7.1", "installed", "maths of 0.7.1.*--like installed"),
-        ("trainer.nnodes=1", "0.7.1", "maths of 0.7.1.*--like installed"),
-    ],
-)
-def test_what_cannot_reach_a_runner_of_the_programs_own_is_refused(
-    started, tiny_job, monkeypatch, setting, source, cause
-):
-    monkeypatch.setenv(SOURCE_VARIABLE, source)
-    with pytest.raises(ConfigError, match=cause):
-        run_ppo(tiny_job(setting), OwnRunner)
+def test_a_key_that_a_runner_of_the_programs_own_would_ignore_is_refused(started, tiny_job):
+    with pytest.raises(ConfigError, match=r"would ignore async_training\.trainer_name"):
+        run_ppo(tiny_job("+async_training.trainer_name=timeslice"), OwnRunner)
     assert not started
+
+
+@pytest.mark.parametrize("is_source", [False, True])
+def test_other_maths_are_refused_only_for_the_order_of_shuffled_data(started, tiny_job, monkeypatch, is_source):
+    other = "0.7.1" if verl_compat.detect().release < "0.7.0" else "0.6.1"
+    monkeypatch.setenv(SOURCE_VARIABLE, other if is_source else "installed")
+    like = [] if is_source else [f"+verl_compat.like={other}"]
+    with pytest.raises(ConfigError, match=f"maths of {other}.*--like installed"):
+        run_ppo(tiny_job(*like, "data.shuffle=True"), OwnRunner)
+    assert not started
+    run_ppo(tiny_job(*like), OwnRunner)
+    assert started == [OwnRunner]
 
 
 def test_a_dropped_setting_is_refused_unless_the_program_reads_it(started, tiny_job, monkeypatch):

@@ -153,3 +153,18 @@ def test_a_trainer_that_run_does_not_have_trains_on_a_queue_of_its_own(job):
     assert logged(job.console, "training/global_step") == [1, 2]
     (saved,) = job.saves.glob("global_step_*/actor/huggingface/config.json")
     assert "rope_theta" in json.loads(saved.read_text())
+
+
+@pytest.mark.sampled("0.9.1")
+@pytest.mark.parametrize("way", ["own_runner"])
+def test_a_trainer_of_the_programs_own_gets_other_maths(job):
+    if verl_compat.has("legacy_workers"):
+        pytest.skip("this verl logs the rate and the losses as 0.6.1 does")
+    warm_up = "actor_rollout_ref.actor.optim.lr_warmup_steps=1"
+    console = job.run("+verl_compat.like=0.6.1", warm_up, "algorithm.adv_estimator=gae", "trainer.save_freq=-1")
+    # The engine workers log the next step's rate, and a total loss that the legacy workers do not have.
+    assert logged(console, "actor/lr") == [0, 0.01]
+    assert len(logged(console, "actor/pg_loss")) == len(logged(console, "critic/vf_loss")) == 2
+    assert logged(console, "actor/loss") == logged(console, "critic/loss") == []
+    # Only 0.6.1 logs the work of the responses, which is far more than their lengths.
+    assert min(logged(console, "global_seqlen/min")) > 6 * 4096

@@ -61,8 +61,9 @@ def _mode(config: DictConfig, home: str) -> Mode | None:
     if home == _FULLY_ASYNC:
         return "fully_async"
     if home == _MAIN_SYNC:
-        # `run` has another trainer, so it takes over only for what this one would ignore.
-        return "colocated" if hosting.unreached(config) or OmegaConf.select(config, FILTER_GROUPS) else None
+        # `run` has another trainer, so it takes over only for other maths, and for what this one would ignore.
+        needs_run = hosting.unread_keys(config) or hosting.differing_rules(config)
+        return "colocated" if needs_run or OmegaConf.select(config, FILTER_GROUPS) else None
     return None if choices.uses_v1(config) and config.trainer.v1.trainer_mode != "sync" else "colocated"
 
 

@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from verl_compat.adapter_paths import PROJECT_FIXS
 from verl_compat.agent_loop import prompts
-from verl_compat.catalog.maths import INSTALLED, KEY, SOURCE_VARIABLE, Rule, describe, maths_of_source
+from verl_compat.catalog.maths import INSTALLED, KEY, SOURCE_VARIABLE, Rule
 from verl_compat.checkpoints import resuming, saving
 from verl_compat.cluster import watch as cluster_watch
 from verl_compat.errors import ConfigError
@@ -34,6 +34,7 @@ _OURS = ("verl_compat.workers.workers", "verl_compat.rollout.rollout", "verl_com
 _HAVE_ADAPTERS = {module.partition(".")[0] for module in PROJECT_FIXS}
 _FOLDERS = ("default_local_dir", "resume_from_path", "rollout_data_dir", "validation_data_dir")
 _TRAINER_NAME, _PINS = "async_training.trainer_name", "ray_pg_extra_resources"
+_DYNAMIC_CRITIC = "critic.use_dynamic_bsz"
 
 #: What the latest trainer of this process holds, until its `fit` ends or another trainer starts.
 _held = ExitStack()
@@ -58,26 +59,36 @@ def settle_in_place(config: DictConfig) -> DictConfig:
     """For a trainer on the installed verl's workers. It has the installed maths, unless the job asks for others."""
     with _written_for_installed_by_default():
         settling.settle(config, verl_loop="async_training" not in config, resumes=True)
-    refuse(*unreached(config))
+    refuse(*unread_keys(config))
+    if _reads_in_other_order(config):
+        _refuse_maths(config, "this trainer shuffles its data in the installed release's order", "data.shuffle=False")
     return config
 
 
-def unreached(config: DictConfig) -> list[str]:
-    """What the job asks for, and only `verl_compat.run` could do."""
-    problems = unread_keys(config)
+def differing_rules(config: DictConfig) -> frozenset[Rule]:
+    """Where the job's maths are not the installed release's."""
     with _written_for_installed_by_default():
         like.prepare(trial := copy.deepcopy(config), resumes=True)
-    installed, maths = maths_of_source(detect().release), choice.chosen(trial)
-    differing = set(maths.rules ^ installed.rules) if maths else set()
-    if OmegaConf.select(config, "actor_rollout_ref.actor.policy_loss.loss_mode") != "gspo":
-        differing.discard(Rule.GSPO_READS_AGG_MODE)
-    if differing:
-        problems.append(
-            f"The job is to have the maths of {OmegaConf.select(trial, KEY)}, and this trainer keeps those of verl "
-            f"{detect().release}. These differ: {describe(differing)}. Pass --like {INSTALLED} to "
-            "accept that, or train with verl_compat.run."
-        )
-    return problems
+    maths = choice.chosen(trial)
+    rules = maths.rules ^ choice.installed().rules if maths else frozenset()
+    is_gspo = OmegaConf.select(config, "actor_rollout_ref.actor.policy_loss.loss_mode") == "gspo"
+    return rules if is_gspo else rules - {Rule.GSPO_READS_AGG_MODE}
+
+
+def _reads_in_other_order(config: DictConfig) -> bool:
+    """A trainer has built its loader by the time that we see it."""
+    data = config.data
+    if not data.get("shuffle") or (data.get("sampler") or {}).get("class_path"):
+        return False
+    rules = differing_rules(config)
+    return Rule.STATEFUL_SAMPLER in rules or (Rule.DEFAULT_SEED_IS_ONE in rules and data.get("seed") is None)
+
+
+def _refuse_maths(config: DictConfig, cause: str, setting: str) -> None:
+    refuse(
+        f"The job is to have the maths of {OmegaConf.select(config, KEY)}, and {cause}. Set {setting}, pass "
+        f"--like {INSTALLED} to take those of verl {detect().release}, or train with verl_compat.run."
+    )
 
 
 def unread_keys(config: DictConfig) -> list[str]:
@@ -113,7 +124,11 @@ def _is_trainer(candidate: Any) -> bool:
 def _host(trainer: Any, settle: Callable[[DictConfig], DictConfig]) -> None:
     _held.close()
     _in_drivers_folder(trainer.config)
+    had_dynamic_critic = OmegaConf.select(trainer.config, _DYNAMIC_CRITIC)
     config = settle(trainer.config)
+    # An older trainer gets its maths from its adapters.
+    if not os.environ.get(SOURCE):
+        _give_maths(trainer, config, had_dynamic_critic)
     resuming.check(config)
     for name in ("train_dataset", "val_dataset"):
         if (dataset := getattr(trainer, name, None)) is not None:
@@ -128,6 +143,17 @@ def _host(trainer: Any, settle: Callable[[DictConfig], DictConfig]) -> None:
             _resume.on(trainer, trainer, False)
         _fit_in_stages.on(trainer, trainer, config, watch.watching)
     trainer._verl_compat_hosts = True
+
+
+def _give_maths(trainer: Any, config: DictConfig, had_dynamic_critic: object) -> None:
+    from verl_compat.trainer import hosted_maths
+
+    if OmegaConf.select(config, _DYNAMIC_CRITIC) != had_dynamic_critic:
+        _refuse_maths(config, "this trainer has read its critic's settings already", f"{_DYNAMIC_CRITIC}=True")
+    if OmegaConf.select(config, choice.SHUFFLE_SEED) is not None and not hosted_maths.inherits_order(trainer):
+        cause = "those shuffle the mini-batches in verl's _balance_batch, which this trainer does not inherit"
+        _refuse_maths(config, cause, "shuffle=False for the actor and the critic")
+    _held.enter_context(hosted_maths.install(trainer, config))
 
 
 def _in_drivers_folder(config: DictConfig) -> None:
