@@ -14,8 +14,10 @@ CHECKPOINT_ENGINES = {
     "object_store": "verl_compat.weight_sync.object_store:ObjectStoreEngine",
     "wpi": "verl_compat_adapters.wpi:WPICheckpointEngine",
 }
-#: Modules of other projects that `aliases.install()` fixes. Each function returns the names to replace in its module.
-PROJECT_FIXS = {
+#: The projects that have an adapter, by their top package.
+PROJECTS = ("rllm", "trinity")
+#: Their modules that `aliases.install()` patches. Each function takes the imported module, and returns the undo.
+PROJECT_PATCHES = {
     "rllm.trainer.verl.utils": "verl_compat_adapters.rllm.patches:in_utils",
     "rllm.trainer.verl.verl_backend": "verl_compat_adapters.rllm.patches:in_backend",
     "trinity.trainer.verl.config": "verl_compat_adapters.trinity.patches:in_config",

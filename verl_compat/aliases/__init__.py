@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
+from verl_compat.adapter_paths import PROJECT_PATCHES
 from verl_compat.aliases import propagation
 from verl_compat.aliases.finder import AliasFinder
 from verl_compat.catalog.releases import parse_release, read_ranges, span
@@ -15,7 +16,8 @@ from verl_compat.installed.source import ADAPTED, ALLOW_LOSS, ENTRY_POINTS, RUN,
 __all__ = ["install", "uninstall"]
 
 _HOOKS = "verl_compat.launch.hooks"
-_FOR_JOBS = {"ray._private.worker": f"{_HOOKS}:in_ray"}
+_ALWAYS = {**PROJECT_PATCHES, "ray._private.runtime_env.uv_runtime_env_hook": f"{_HOOKS}:in_uv_hook"}
+_FOR_JOBS = {**_ALWAYS, "ray._private.worker": f"{_HOOKS}:in_ray"}
 _UNDER_RUN = {
     **_FOR_JOBS,
     **dict.fromkeys(ENTRY_POINTS, "verl_compat.launch.entry_points:in_entry_point"),
@@ -38,7 +40,7 @@ def install(source: str | None = None) -> None:
     if release and not _finders()[0].source:
         os.environ[SOURCE] = release
         _finders()[0].keep_contracts_of(release)
-    _finders()[0].add_hooks(_UNDER_RUN if os.environ.get(RUN) else _FOR_JOBS if release else {})
+    _finders()[0].add_hooks(_UNDER_RUN if os.environ.get(RUN) else _FOR_JOBS if release else _ALWAYS)
 
 
 def uninstall() -> None:

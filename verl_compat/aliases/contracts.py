@@ -15,8 +15,7 @@ from verl_compat.catalog.stored import api
 from verl_compat.installed.source import ADAPTED, REWARD_IN_TRAINER, TOKENIZED_ROWS
 
 ADAPTERS = "verl_compat.legacy_api"
-#: Wraps `Hydra.compose_config` and `ConfigRepository.initialize_sources`.
-HYDRA = f"{ADAPTERS}.config_files:in_hydra"
+HYDRA = f"{ADAPTERS}.config_files:compose_older_config"
 
 
 class Contract(NamedTuple):

@@ -12,18 +12,14 @@ from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from pkgutil import resolve_name
 from types import ModuleType
-from typing import Any
 
-from verl_compat.adapter_paths import PROJECT_FIXS
 from verl_compat.aliases import contracts, view
 from verl_compat.aliases.resolve import Resolver, is_known, refusal
 from verl_compat.catalog.stable_names import RECIPE
 from verl_compat.catalog.stored import all_modules
-from verl_compat.cluster import environment
 from verl_compat.installed import lookup
 from verl_compat.installed.detection import detect
 
-_FIXS = {**PROJECT_FIXS, environment.MODULE: "verl_compat.aliases.propagation:in_uv_hook"}
 #: These load what a program asked for.
 _WANT_ALIASES = (lookup.__name__, __package__, contracts.ADAPTERS)
 
@@ -44,30 +40,29 @@ class AliasFinder(MetaPathFinder):
     def attach(self) -> None:
         sys.meta_path.insert(0, self)
         self._extend_loaded()
-        for name in _FIXS.keys() & sys.modules.keys():
-            self._fix(sys.modules[name])
 
     def keep_contracts_of(self, source: str) -> None:
         self.source = source
-        self._undo.enter_context(lookup.load(contracts.HYDRA)(source))
+        self._undo.push(resolve_name(contracts.HYDRA).apply(source))
         self._extend_loaded()
 
     def add_hooks(self, hooks: Mapping[str, str]) -> None:
-        """By module: the path of a function that takes the imported module, and returns its undo."""
+        """By module: the path of a function that takes the imported module, and returns its undo.
+
+        wrapt's post-import hooks cannot be taken away again, and neither can its finder.
+        """
         for name in hooks.keys() - self._hooks.keys():
             self._hooks[name] = hooks[name]
             if name in sys.modules:
                 self._hook(sys.modules[name])
 
     def _hook(self, module: ModuleType) -> None:
-        self._undo.enter_context(resolve_name(self._hooks[module.__name__])(module))
+        self._undo.push(resolve_name(self._hooks[module.__name__])(module))
 
     def _after_import(self, module: ModuleType) -> None:
         if module.__name__ in self._hooks:
             self._hook(module)
-        if module.__name__ in _FIXS:
-            self._fix(module)
-        elif _is_watched(module.__name__):
+        if _is_watched(module.__name__):
             self._extend(module)
 
     def _extend_loaded(self) -> None:
@@ -89,7 +84,7 @@ class AliasFinder(MetaPathFinder):
                 vars(module)["__getattr__"].remove(module)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if not _is_watched(name) and name not in _FIXS and name not in self._hooks:
+        if not _is_watched(name) and name not in self._hooks:
             return None
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         if spec := next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None):
@@ -100,15 +95,11 @@ class AliasFinder(MetaPathFinder):
             return None
         if name == "recipe" or self._has_contracts(name) or self._resolver.has_anything_of(name):
             return ModuleSpec(name, _StandInLoader(self._supply), is_package=True)
-        # importlib.util.find_spec asks whether a module is there, and None is the answer to that.
+        # An import must raise our message, and importlib.util.find_spec must get None. Both call this method with
+        # the same arguments, and a spec whose loader raises would tell the second that the module is there.
         if is_known(name) and sys._getframe(2).f_globals.get("__name__") != "importlib.util":
             raise refusal(name)
         return None
-
-    def _fix(self, module: ModuleType) -> None:
-        for name, value in resolve_name(_FIXS[module.__name__])(module).items():
-            self._undo.callback(setattr, module, name, getattr(module, name))
-            setattr(module, name, value)
 
     def _has_contracts(self, module: str) -> bool:
         return self.source is not None and contracts.lie_within(module, self.source)
@@ -155,7 +146,7 @@ class _MissingName:
         self._stand_in = stand_in
         self._places: dict[str, str] = {}
 
-    def __call__(self, name: str) -> Any:
+    def __call__(self, name: str) -> object:
         if self._original is not None:
             with suppress(AttributeError):
                 return self._original(name)
@@ -180,7 +171,7 @@ class _ThenLoader(Loader):
         self._loader = loader
         self._then = then
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._loader, name)  # runpy and pkgutil ask for code and data
 
     def exec_module(self, module: ModuleType) -> None:
@@ -198,8 +189,11 @@ class _StandInLoader(Loader):
         self._fill(module)
 
 
-def _asks_what_verl_has(namespace: dict[str, Any]) -> bool:
-    """Our patches probe with `getattr(module, name, None)`, and must get neither a stand-in nor a refusal."""
+def _asks_what_verl_has(namespace: Mapping[str, str]) -> bool:
+    """Our own code must get neither a stand-in nor a refusal when it looks for a name in verl.
+
+    It shares each module object with the program, and Python tells a module's `__getattr__` only the name.
+    """
     name = namespace.get("__name__", "")
     return name.startswith("verl_compat.") and not name.startswith(_WANT_ALIASES)
 

@@ -6,11 +6,9 @@ import os
 import sys
 from collections.abc import Mapping
 from pkgutil import resolve_name
-from types import ModuleType
 from typing import Any
 
 from verl_compat.catalog.maths import SOURCE_VARIABLE
-from verl_compat.cluster import environment as cluster_environment
 from verl_compat.cluster.environment import EXTERNAL_MODULES, join_modules, split_modules
 from verl_compat.errors import ConfigError
 from verl_compat.installed.source import ALLOW_LOSS, DRIVER_FOLDER, OWN_KEYS, RUN, SOURCE
@@ -48,16 +46,10 @@ def stop() -> None:
 def add_to_runtime_env(runtime_env: Mapping[str, Any] | None) -> dict[str, Any]:
     if earlier := os.environ.get(_EARLIER_HOOK):
         runtime_env = resolve_name(earlier)(runtime_env)
-    return _with_aliases(runtime_env)
+    return with_aliases(runtime_env)
 
 
-def in_uv_hook(module: ModuleType) -> dict[str, Any]:
-    """Under `uv run`, Ray calls that hook in place of ours."""
-    rays = cluster_environment.without_nulls(module.hook)
-    return {"hook": lambda runtime_env: _with_aliases(rays(runtime_env))}
-
-
-def _with_aliases(runtime_env: Mapping[str, Any] | None) -> dict[str, Any]:
+def with_aliases(runtime_env: Mapping[str, Any] | None) -> dict[str, Any]:
     extended = dict(runtime_env or {})
     ours = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
     variables = {DRIVER_FOLDER: os.getcwd(), **ours, **(extended.get("env_vars") or {})}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from verl_compat.adapter_paths import PROJECT_FIXS
+from verl_compat.adapter_paths import PROJECT_PATCHES
 from verl_compat.aliases.contracts import LEGACY_MODULES
 from verl_compat.catalog import KNOWN_RELEASES, span
 from verl_compat.catalog.releases import read_ranges
@@ -17,7 +17,7 @@ from verl_compat.launch import obstacles, program_files
 
 ABSORBS, LEAVES, DECIDES = "absorbs it", "leaves it", "decides at the start"
 _ALWAYS_TRANSLATED = ("moved-key", "override-prefix", "search-path")
-_FIXED_FILES = tuple(f"/{module.replace('.', '/')}.py" for module in PROJECT_FIXS)
+_FIXED_FILES = tuple(f"/{module.replace('.', '/')}.py" for module in PROJECT_PATCHES)
 
 
 class Forecast:

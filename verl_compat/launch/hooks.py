@@ -6,28 +6,37 @@ Each of Ray's workers loads this module, so it imports little.
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Mapping
 from contextlib import ExitStack
 from types import ModuleType
-from typing import Any
-from uuid import uuid4
 
+from verl_compat.aliases import propagation
 from verl_compat.cluster import shutdown
 from verl_compat.installed.patching import patch
+from verl_compat.installed.protocols import Original
 from verl_compat.installed.source import RUN, SOURCE
 
 
+@patch("ray._private.runtime_env.uv_runtime_env_hook:hook")
+def add_aliases(hook: Original, runtime_env: Mapping[str, object] | None) -> Mapping[str, object]:
+    """Under `uv run`, Ray calls this hook in place of the one that sends the aliases to its workers."""
+    # verl passes `working_dir=None`, which the hook takes for a path.
+    return propagation.with_aliases(
+        hook({key: value for key, value in (runtime_env or {}).items() if value is not None})
+    )
+
+
 @patch("ray._private.worker:disconnect")
-def show_last_lines(disconnect: Callable[..., None], *args: Any, **options: Any) -> None:
+def show_last_lines(disconnect: Original, *args: object, **options: object) -> None:
     """A program that calls `ray.shutdown` as its job ends would lose the last step's log."""
     shutdown.flush()
     disconnect(*args, **options)
 
 
 @patch("verl.single_controller.ray.base:RayWorkerGroup.__init__")
-def host_trainer(start: Callable[..., None], *args: Any, **options: Any) -> None:
-    """Every trainer starts its workers here, whatever its class and whoever has built it."""
-    # An older trainer has been taken hold of by now.
+def host_trainer(start: Original, *args: object, **options: object) -> None:
+    """A program's own trainer needs our stages, and every trainer starts its workers here, whatever its class."""
+    # An older trainer is hosted already, by `legacy_api.groups`.
     if os.environ.get(RUN) and not os.environ.get(SOURCE):
         from verl_compat.trainer import hosting
 
@@ -35,20 +44,8 @@ def host_trainer(start: Callable[..., None], *args: Any, **options: Any) -> None
     start(*args, **options)
 
 
-@patch("transfer_queue:init")
-def start_own_queue(init: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    """verl's v1 task runner would share its queue, and so its samples, with each other job on the cluster."""
-    # Only the call that starts a queue has a config.
-    if os.environ.get(RUN) and any(value is not None for value in (*args, *options.values())):
-        from verl_compat.trainer.loops import v1
-
-        if v1._NAMESPACE_VARIABLE not in os.environ:
-            v1._using(f"{v1._SHARED_NAMESPACE}_{uuid4().hex}")
-    return init(*args, **options)
-
-
-def in_transfer_queue(module: ModuleType) -> ExitStack:
-    return start_own_queue.on(module)
+def in_uv_hook(module: ModuleType) -> ExitStack:
+    return add_aliases.on(module)
 
 
 def in_ray(module: ModuleType) -> ExitStack:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from verl_compat import legacy_api
-from verl_compat.adapter_paths import PROJECT_FIXS
+from verl_compat.adapter_paths import PROJECTS
 from verl_compat.aliases import contracts
 from verl_compat.aliases.resolve import resolves_on
 from verl_compat.catalog import history
@@ -84,7 +84,7 @@ def judge(files: ProgramFiles, source: str, target: str, *, has_own_config: bool
 
 def has_adapter(files: ProgramFiles) -> bool:
     """Whether it is a program of rllm or Trinity, whose adapters answer for what has changed."""
-    return files.imports_any(*(module.partition(".")[0] for module in PROJECT_FIXS))
+    return files.imports_any(*PROJECTS)
 
 
 def drives_workers(files: ProgramFiles) -> bool:

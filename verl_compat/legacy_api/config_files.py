@@ -4,62 +4,50 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from hydra._internal.config_repository import ConfigRepository
-from hydra._internal.hydra import Hydra
 from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigResult, ConfigSource
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from verl_compat.catalog import config_files
 from verl_compat.config.composition import VerlFolder
 from verl_compat.config.tree import nest
+from verl_compat.installed.patching import patch
 
 _VERL_FOLDER = re.compile(r"(?:^|/)verl[/.]trainer[/.]config/?$")
 
 
-@contextmanager
-def in_hydra(source: str) -> Iterator[None]:
-    """Only for `hydra.main` and `hydra.compose`. Our own `build` goes past them, and gets the installed files."""
-    compose, initialize = Hydra.compose_config, ConfigRepository.initialize_sources
+@patch("hydra._internal.hydra:Hydra.compose_config")
+def compose_older_config(source: str, compose: Any, *args: object, **options: object) -> DictConfig:
+    """An older program's config and overrides need the YAML files of its own release.
 
-    def with_older_files(repository: Any) -> None:
-        repository.sources = [
-            _OlderFolder(folder, source) if _VERL_FOLDER.search(folder.path) else folder
-            for folder in repository.sources
-        ]
+    Only `hydra.main` and `hydra.compose` come here. Our own `build` goes past them, and gets the installed files.
+    """
+    from verl_compat.legacy_api import older_config
+    from verl_compat.trainer import hosting
 
-    def initialize_sources(repository: Any, search_path: Any) -> None:
-        initialize(repository, search_path)
-        with_older_files(repository)
-
-    def compose_config(hydra: Any, *args: Any, **options: Any) -> Any:
-        from verl_compat.legacy_api import older_config
-        from verl_compat.trainer import hosting
-
-        with_older_files(hydra.config_loader.repository)
-        with _replaced(ConfigRepository, "initialize_sources", initialize_sources):
-            config = compose(hydra, *args, **options)
-        if older_config.is_whole(config):
-            older_config.check_at_start(config)
-            hosting.refuse(*hosting.unread_keys(config))
-        return config
-
-    with _replaced(Hydra, "compose_config", compose_config):
-        yield
+    _use_older_files(compose.__self__.config_loader.repository, source)
+    with _keep_older_files.apply(source):
+        config = compose(*args, **options)
+    if older_config.is_whole(config):
+        older_config.check_at_start(config)
+        hosting.refuse(*hosting.unread_keys(config))
+    return config
 
 
-@contextmanager
-def _replaced(owner: type, name: str, method: Any) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, method)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
+@patch("hydra._internal.config_repository:ConfigRepository.initialize_sources")
+def _keep_older_files(source: str, initialize: Any, *args: object, **options: object) -> None:
+    """Hydra lists its folders again when a config has a search path of its own."""
+    initialize(*args, **options)
+    _use_older_files(initialize.__self__, source)
+
+
+def _use_older_files(repository: ConfigRepository, source: str) -> None:
+    repository.sources = [
+        _OlderFolder(folder, source) if _VERL_FOLDER.search(folder.path) else folder for folder in repository.sources
+    ]
 
 
 class _OlderFolder(ConfigSource):

@@ -14,7 +14,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from verl_compat.adapter_paths import PROJECT_FIXS
+from verl_compat.adapter_paths import PROJECTS
 from verl_compat.agent_loop import prompts
 from verl_compat.catalog.maths import INSTALLED, KEY, SOURCE_VARIABLE, Rule
 from verl_compat.checkpoints import resuming, saving
@@ -31,7 +31,6 @@ from verl_compat.workers import groups
 
 #: These start workers for `run`, `Workers` and `Rollout`, which go through the stages by themselves.
 _OURS = ("verl_compat.workers.workers", "verl_compat.rollout.rollout", "verl_compat.trainer.runner")
-_HAVE_ADAPTERS = {module.partition(".")[0] for module in PROJECT_FIXS}
 _FOLDERS = ("default_local_dir", "resume_from_path", "rollout_data_dir", "validation_data_dir")
 _TRAINER_NAME, _PINS = "async_training.trainer_name", "ray_pg_extra_resources"
 _DYNAMIC_CRITIC = "critic.use_dynamic_bsz"
@@ -113,7 +112,7 @@ def _written_for_installed_by_default() -> Iterator[None]:
 
 def _is_trainer(candidate: Any) -> bool:
     classes = type(candidate).__mro__
-    has_adapter = not os.environ.get(SOURCE) and any(c.__module__.partition(".")[0] in _HAVE_ADAPTERS for c in classes)
+    has_adapter = not os.environ.get(SOURCE) and any(c.__module__.partition(".")[0] in PROJECTS for c in classes)
     # The fully async rollouter extends the trainer's class, and saves into the trainer's folder.
     if has_adapter or not hasattr(type(candidate), "fit") or any("Rollouter" in c.__name__ for c in classes):
         return False

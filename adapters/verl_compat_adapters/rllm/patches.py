@@ -1,12 +1,13 @@
 """What `verl-compat run` changes in rllm's modules as they are imported. rllm's own code does the rest."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
 from types import ModuleType
-from typing import Any
-from unittest import mock
 
 from omegaconf import DictConfig, OmegaConf
 
+from verl_compat.installed.patching import patch
+from verl_compat.installed.protocols import Original
 from verl_compat.maths import changes
 from verl_compat_adapters.rllm.shared_keys import SHARED
 
@@ -14,18 +15,30 @@ from verl_compat_adapters.rllm.shared_keys import SHARED
 WRITTEN_FOR = "0.8.0"
 
 
-def in_utils(utils: ModuleType) -> dict[str, Any]:
-    """rllm's `sync_config` keeps its rules, and writes to the keys that this verl has."""
-    if not hasattr(utils, "_SHARED_KEYS"):
-        return {}
-    rllms = utils.sync_config
+def in_utils(utils: ModuleType) -> ExitStack:
+    return sync_installed_keys.on(utils, utils._SHARED_KEYS) if hasattr(utils, "_SHARED_KEYS") else ExitStack()
 
-    def sync_config(config: DictConfig, *args: Any, **options: Any) -> None:
-        with mock.patch.object(utils, "_SHARED_KEYS", list(_present(utils._SHARED_KEYS, config))):
-            rllms(config, *args, **options)
-        changes.follow(config, WRITTEN_FOR, "actor")
 
-    return {"sync_config": sync_config}
+def in_backend(backend: ModuleType) -> ExitStack:
+    manager = vars(backend).get("CheckpointEngineManager")
+    return accept_trainer.on(manager) if manager else ExitStack()
+
+
+@patch("rllm.trainer.verl.utils:sync_config")
+def sync_installed_keys(
+    pairs: list[tuple[str, str]], sync: Original, config: DictConfig, *args: object, **options: object
+) -> None:
+    """rllm writes `actor.router_replay.mode`, which 0.9.1 lacks and the engine of 0.8.0 does not read.
+
+    `pairs` is rllm's own list of shared keys. The unified trainer also gets its maths here.
+    """
+    as_written = pairs.copy()
+    pairs[:] = _present(as_written, config)
+    try:
+        sync(config, *args, **options)
+    finally:
+        pairs[:] = as_written
+    changes.follow(config, WRITTEN_FOR, "actor")
 
 
 def _present(pairs: list[tuple[str, str]], config: DictConfig) -> Iterator[tuple[str, str]]:
@@ -43,12 +56,9 @@ def _has(config: DictConfig, key: str) -> bool:
     return name in list(OmegaConf.select(config, section) or ())
 
 
-def in_backend(backend: ModuleType) -> dict[str, Any]:
-    if not hasattr(backend, "CheckpointEngineManager"):
-        return {}
-    original = backend.CheckpointEngineManager
-
-    def create(config: Any, trainer: Any, replicas: Any) -> Any:
-        return original(config, trainer, replicas)  # 0.9.0 renames the second parameter.
-
-    return {"CheckpointEngineManager": create}
+@patch("verl.checkpoint_engine.base:CheckpointEngineManager.__init__")
+def accept_trainer(create: Original, *args: object, **options: object) -> None:
+    """rllm passes `trainer=`, and 0.9.0 renames that parameter."""
+    if "trainer" in options:
+        args += tuple(options.pop(name) for name in ("config", "trainer") if name in options)
+    create(*args, **options)

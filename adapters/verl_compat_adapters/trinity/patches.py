@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
@@ -10,6 +11,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from verl_compat.config import build, translate
 from verl_compat.errors import ConfigError, VerlCompatWarning
+from verl_compat.installed.patching import patch
+from verl_compat.installed.protocols import Original
 from verl_compat.installed.source import ALLOW_LOSS
 from verl_compat.maths import changes
 
@@ -17,11 +20,18 @@ from verl_compat.maths import changes
 WRITTEN_FOR = "0.8.0"
 
 
-def in_config(module: ModuleType) -> dict[str, Any]:
-    if not hasattr(module, "build_verl_config"):
-        return {}
-    trinitys = module.build_verl_config
-    return {"build_verl_config": lambda global_config: for_installed_verl(trinitys(global_config))}
+def in_config(module: ModuleType) -> ExitStack:
+    return translate_config.on(module) if hasattr(module, "build_verl_config") else ExitStack()
+
+
+def in_engine_patches(module: ModuleType) -> ExitStack:
+    return add_pad_size.on(module) if hasattr(module, "prepare_model_inputs") else ExitStack()
+
+
+@patch("trinity.trainer.verl.config:build_verl_config")
+def translate_config(build_config: Original, *args: object, **options: object) -> DictConfig:
+    """Trinity builds settings that the workers of 0.9 refuse, and puts `grad_clip` where no engine reads it."""
+    return for_installed_verl(build_config(*args, **options))
 
 
 def for_installed_verl(config: DictConfig) -> DictConfig:
@@ -29,8 +39,8 @@ def for_installed_verl(config: DictConfig) -> DictConfig:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", VerlCompatWarning)
         result = translate(config, source=WRITTEN_FOR, strict=False)
-    if (losses := [change.message for change in result.changes if change.lost]) and not os.environ.get(ALLOW_LOSS):
-        raise ConfigError("\n".join([*losses, "Change that in Trinity's config, or pass --allow-loss."]))
+    if (notes := [change.message for change in result.changes if change.lost]) and not os.environ.get(ALLOW_LOSS):
+        raise ConfigError("\n".join([*notes, "Change that in Trinity's config, or pass --allow-loss."]))
     if config.critic.enable:
         # Trinity has its own policy loss. Only the critic's is verl's.
         whole = build().config
@@ -43,21 +53,14 @@ def for_installed_verl(config: DictConfig) -> DictConfig:
             # Trinity leaves it out, and from 0.9.0 the workers look into it.
             OmegaConf.update(flat, f"{role}.profiler.tool_config", {})
     if (clip := flat.actor.optim.clip_grad) != config.actor.optim.clip_grad:
-        losses.append(f"Gradients are clipped at trainer.grad_clip={clip}. Trinity alone would not pass that on.")
-    for note in losses:
+        notes.append(f"Gradients are clipped at trainer.grad_clip={clip}. Trinity alone would not pass that on.")
+    for note in notes:
         print(f"verl-compat: {note}", file=sys.stderr)
     return flat
 
 
-def in_engine_patches(module: ModuleType) -> dict[str, Any]:
-    """Trinity replaces this method of the engine, and verl's `prepare_model_outputs` reads what it returns."""
-    if not hasattr(module, "prepare_model_inputs"):
-        return {}
-    trinitys = module.prepare_model_inputs
-
-    def prepare_model_inputs(engine: Any, micro_batch: Any) -> tuple[Any, dict[str, Any]]:
-        inputs, for_outputs = trinitys(engine, micro_batch)
-        # From 0.9.0 it is read without sequence parallelism too. Trinity pads only with that.
-        return inputs, {"pad_size": 0, **for_outputs}
-
-    return {"prepare_model_inputs": prepare_model_inputs}
+@patch("trinity.trainer.verl.monkey_patch:prepare_model_inputs")
+def add_pad_size(prepare: Original, *args: object, **options: object) -> tuple[object, dict[str, object]]:
+    """Trinity's version of this engine method gives `pad_size` only with sequence parallelism. 0.9.0 always reads it."""
+    inputs, for_outputs = prepare(*args, **options)
+    return inputs, {"pad_size": 0, **for_outputs}

@@ -1,8 +1,9 @@
-"""The fixes, on small modules with rllm's names. `test_real_rllm.py` has rllm itself."""
+"""The patches, on small modules with rllm's names. `test_real_rllm.py` has rllm itself."""
 
 import importlib
 import sys
 from pathlib import Path
+from types import FunctionType
 
 import pytest
 
@@ -20,8 +21,8 @@ from omegaconf import OmegaConf
 _SHARED_KEYS = [("actor_rollout_ref.actor.router_replay.mode", "rllm.algorithm.router_replay")]
 
 def sync_config(config):
-    for original, rllms in _SHARED_KEYS:
-        OmegaConf.update(config, original, OmegaConf.select(config, rllms))
+    for key, rllm_key in _SHARED_KEYS:
+        OmegaConf.update(config, key, OmegaConf.select(config, rllm_key))
 """
 
 
@@ -58,6 +59,7 @@ def test_the_sync_manager_takes_rllms_arguments_until_uninstall(rllm):
     assert isinstance(manager, CheckpointEngineManager) and "wg" in vars(manager).values()
     aliases.uninstall()
     assert rllm("verl_backend").CheckpointEngineManager is CheckpointEngineManager
+    assert type(vars(CheckpointEngineManager)["__init__"]) is FunctionType
 
 
 def test_the_maths_are_those_of_0_8_unless_others_are_asked_for(monkeypatch):

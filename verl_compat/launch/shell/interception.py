@@ -9,13 +9,13 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from verl_compat.adapter_paths import PROJECT_FIXS
+from verl_compat.adapter_paths import PROJECTS
 from verl_compat.errors import ConfigError
 
 #: The options of `verl-compat run`, and the file to create when a job is seen, as JSON.
 SCRIPT = "VERL_COMPAT_SCRIPT"
 _PYTHON = re.compile(r"(?:.*/)?python[\d.]*")
-_PACKAGES = "|".join({"verl", "verl_compat", *(module.partition(".")[0] for module in PROJECT_FIXS)})
+_PACKAGES = "|".join(["verl", "verl_compat", *PROJECTS])
 _IMPORTS_VERL = re.compile(rf"^\s*(?:from|import)\s+(?:{_PACKAGES})\b".encode(), re.MULTILINE)
 
 
