@@ -16,12 +16,17 @@ CHECKPOINT_ENGINES = {
 }
 #: The projects that have an adapter, by their top package.
 PROJECTS = ("rllm", "trinity")
-#: Their modules that `aliases.install()` patches. Each function takes the imported module, and returns the undo.
-PROJECT_PATCHES = {
+#: Their modules that only work on the installed verl once they are patched.
+ADAPTED_MODULES = {
     "rllm.trainer.verl.utils": "verl_compat_adapters.rllm.patches:in_utils",
     "rllm.trainer.verl.verl_backend": "verl_compat_adapters.rllm.patches:in_backend",
     "trinity.trainer.verl.config": "verl_compat_adapters.trinity.patches:in_config",
     "trinity.trainer.verl.monkey_patch": "verl_compat_adapters.trinity.patches:in_engine_patches",
+}
+#: All that `aliases.install()` patches in them. Each function takes the imported module, and returns the undo.
+PROJECT_PATCHES = {
+    **ADAPTED_MODULES,
+    "rllm.trainer.verl.agent_workflow_trainer": "verl_compat_adapters.rllm.patches:in_workflow_trainer",
 }
 #: The upstream plugins that those engines replace.
 _REPLACED_PLUGINS = {"wpi_verl_plugin": "wpi"}

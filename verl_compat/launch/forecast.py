@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from verl_compat.adapter_paths import PROJECT_PATCHES
+from verl_compat.adapter_paths import ADAPTED_MODULES
 from verl_compat.aliases.contracts import LEGACY_MODULES
 from verl_compat.catalog import KNOWN_RELEASES, span
 from verl_compat.catalog.releases import read_ranges
@@ -17,7 +17,7 @@ from verl_compat.launch import obstacles, program_files
 
 ABSORBS, LEAVES, DECIDES = "absorbs it", "leaves it", "decides at the start"
 _ALWAYS_TRANSLATED = ("moved-key", "override-prefix", "search-path")
-_FIXED_FILES = tuple(f"/{module.replace('.', '/')}.py" for module in PROJECT_PATCHES)
+_ADAPTED_FILES = tuple(f"/{module.replace('.', '/')}.py" for module in ADAPTED_MODULES)
 
 
 class Forecast:
@@ -33,7 +33,7 @@ class Forecast:
         """None for a finding that is not about that release."""
         if self._target not in finding.fails_on:
             return None
-        if obstacles.aliases_absorb(finding, self._target) or finding.path.as_posix().endswith(_FIXED_FILES):
+        if obstacles.aliases_absorb(finding, self._target) or finding.path.as_posix().endswith(_ADAPTED_FILES):
             return ABSORBS
         if finding.path.suffix == ".py":
             is_kept = finding.rule in obstacles.CONFIG_RULES or obstacles.contracts_absorb(finding, self._source)

@@ -1,13 +1,17 @@
 """What `verl-compat run` changes in rllm's modules as they are imported. rllm's own code does the rest."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 from types import ModuleType
+from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from verl_compat.installed import traits
 from verl_compat.installed.patching import patch
 from verl_compat.installed.protocols import Original
+from verl_compat.installed.source import SOURCE
 from verl_compat.maths import changes
 from verl_compat_adapters.rllm.shared_keys import SHARED
 
@@ -22,6 +26,19 @@ def in_utils(utils: ModuleType) -> ExitStack:
 def in_backend(backend: ModuleType) -> ExitStack:
     manager = vars(backend).get("CheckpointEngineManager")
     return accept_trainer.on(manager) if manager else ExitStack()
+
+
+def in_workflow_trainer(module: ModuleType) -> ExitStack:
+    trainer = vars(module).get("AgentWorkflowPPOTrainer")
+    # An older rllm gets its maths with the older trainer.
+    return give_maths.on(trainer) if trainer and not os.environ.get(SOURCE) else ExitStack()
+
+
+@patch("rllm.trainer.verl.agent_workflow_trainer:AgentWorkflowPPOTrainer.init_workers", when=traits.SERVER_MANAGER)
+def give_maths(init_workers: Any) -> None:
+    """rllm's `agent_ppo_trainer` never calls `sync_config`, so it would have the installed release's maths."""
+    changes.follow(init_workers.__self__.config, WRITTEN_FOR, "actor")
+    init_workers()
 
 
 @patch("rllm.trainer.verl.utils:sync_config")

@@ -24,6 +24,11 @@ def sync_config(config):
     for key, rllm_key in _SHARED_KEYS:
         OmegaConf.update(config, key, OmegaConf.select(config, rllm_key))
 """
+TRAINER = """
+class AgentWorkflowPPOTrainer:
+    def init_workers(self):
+        self.calls.append("workers")
+"""
 
 
 @pytest.fixture
@@ -33,6 +38,7 @@ def rllm(project, monkeypatch):
     project.write("rllm/__init__.py", "")
     project.write("rllm/trainer/verl/utils.py", UTILS)
     project.write("rllm/trainer/verl/verl_backend.py", "from verl.checkpoint_engine import CheckpointEngineManager")
+    project.write("rllm/trainer/verl/agent_workflow_trainer.py", TRAINER)
     monkeypatch.syspath_prepend(Path.cwd())
     aliases.install()
     yield lambda name: importlib.import_module(f"rllm.trainer.verl.{name}")
@@ -60,6 +66,14 @@ def test_the_sync_manager_takes_rllms_arguments_until_uninstall(rllm):
     aliases.uninstall()
     assert rllm("verl_backend").CheckpointEngineManager is CheckpointEngineManager
     assert type(vars(CheckpointEngineManager)["__init__"]) is FunctionType
+
+
+def test_the_trainer_that_never_syncs_its_config_gets_its_maths_before_its_workers(rllm, monkeypatch):
+    trainer = rllm("agent_workflow_trainer").AgentWorkflowPPOTrainer()
+    trainer.config, trainer.calls = job(), []
+    monkeypatch.setattr(changes, "follow", lambda *arguments: trainer.calls.append(arguments))
+    trainer.init_workers()
+    assert trainer.calls == [(trainer.config, WRITTEN_FOR, "actor"), "workers"]
 
 
 def test_the_maths_are_those_of_0_8_unless_others_are_asked_for(monkeypatch):
