@@ -1,6 +1,7 @@
 """Shows a program the older release's contracts, while verl and the libraries go on seeing verl's own objects.
 
-A module's attribute is read in the frame that imports it, so that frame tells who is asking.
+Only the caller's frame can tell them apart. Both write `from verl.x import Name`, and Python has one module object for
+each name. A second module for the program would not get the program's patches to verl, or be found by pickle.
 """
 
 from __future__ import annotations
@@ -38,7 +39,7 @@ class _OlderName:
     def __init__(self, contract: contracts.Contract) -> None:
         self._contract = contract
 
-    def __get__(self, module: ModuleType | None, _: type | None = None) -> Any:
+    def __get__(self, module: ModuleType | None, _: type | None = None) -> object:
         if module is None:
             return self
         if _is_program(_asker().f_globals):
@@ -48,7 +49,7 @@ class _OlderName:
         except KeyError:
             raise AttributeError(self._contract.name) from None
 
-    def __set__(self, module: ModuleType, value: Any) -> None:
+    def __set__(self, module: ModuleType, value: object) -> None:
         caller = _asker()
         if _is_program(caller.f_globals):
             raise UnavailableError(

@@ -1,9 +1,8 @@
-"""Names that trainers import for features which are not carried. They import, and raise when they are used."""
+"""Names that trainers import for features that have no adapter. They import, and raise when they are used."""
 
 from __future__ import annotations
 
-import sys
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from verl_compat.errors import UnavailableError
 from verl_compat.installed.detection import detect
@@ -12,16 +11,12 @@ from verl_compat.installed.detection import detect
 class Absent:
     advice = "Turn the setting off that leads here, or port the trainer to verl_compat.run."
 
-    def __init__(self, *_: Any, **__: Any) -> None:
-        self.refuse(depth=2)
+    def __init__(self, *_: object, **__: object) -> None:
+        self.refuse()
 
     @classmethod
-    def refuse(cls, depth: int) -> NoReturn:
-        caller = sys._getframe(depth)
-        raise UnavailableError(
-            f"{caller.f_code.co_filename}:{caller.f_lineno}: {cls.__name__} cannot be carried to verl "
-            f"{detect().version}. {cls.advice}"
-        )
+    def refuse(cls) -> NoReturn:
+        raise UnavailableError(f"{cls.__name__} has no adapter on verl {detect().version}. {cls.advice}")
 
 
 class RewardModelWorker(Absent):

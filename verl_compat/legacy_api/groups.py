@@ -34,7 +34,7 @@ def create_colocated_worker_cls(class_dict: dict[str, Any]) -> Any:
     has_trainer = hosting.host_caller(_settle_for_trainer)
     for key, asked in class_dict.items():
         if issubclass(_class_of(asked), Absent):
-            _class_of(asked).refuse(depth=2)
+            _class_of(asked).refuse()
         if issubclass(_class_of(asked), _TRAINING):
             roles[key], classes[key] = _as_engine_worker(asked, has_trainer)
     colocated = base.create_colocated_worker_cls(classes)

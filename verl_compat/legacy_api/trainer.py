@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import sys
 from typing import Any
 
 import numpy
@@ -24,32 +23,7 @@ _TOKENS = ("input_ids", "attention_mask", "position_ids")
 _DATA = ("train_dataset", "val_dataset", "collate_fn", "train_sampler")
 
 
-class _TwoSided:
-    """An attribute that the program has in its older form, and verl's `fit` and `_validate` in today's."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, trainer: Any, _: type | None = None) -> Any:
-        if trainer is None:
-            return self
-        caller = sys._getframe(1)
-        if caller.f_globals is vars(ray_trainer) and caller.f_code.co_name in ("__init__", "fit", "_validate"):
-            return getattr(trainer._for_verl, self._name)
-        try:
-            return vars(trainer)[self._name]
-        except KeyError:
-            raise AttributeError(f"{type(trainer).__name__!r} object has no attribute {self._name!r}") from None
-
-    def __set__(self, trainer: Any, value: Any) -> None:
-        vars(trainer)[self._name] = value
-
-
 class RayPPOTrainer(ray_trainer.RayPPOTrainer):
-    config: Any = _TwoSided()
-    async_rollout_manager: Any = _TwoSided()
-    checkpoint_manager: Any = _TwoSided()
-    llm_server_manager: Any = _TwoSided()
     # For the subclasses that do not call our constructor.
     use_teacher_policy = False
     reward_fn: Any = None
@@ -73,11 +47,10 @@ class RayPPOTrainer(ray_trainer.RayPPOTrainer):
         self.reward_fn, self.val_reward_fn = (given.pop(name, None) for name in rewards) if rewards else (None, None)
         datasets = [given.pop(name, None) for name in _DATA]
         self.config = config
-        self._for_verl = _ForVerl(self)
-        # The data is loaded afterwards, when all that a subclass's version of this method may read is there.
-        self.__dict__["_create_dataloader"] = lambda *_: None
-        super().__init__(
-            self._for_verl.config,
+        view = _ViewForVerl(self)
+        ray_trainer.RayPPOTrainer.__init__(
+            view,
+            view.config,
             tokenizer,
             role_worker_mapping,
             resource_pool_manager,
@@ -85,8 +58,6 @@ class RayPPOTrainer(ray_trainer.RayPPOTrainer):
             processor,
             **given,
         )
-        del self.__dict__["_create_dataloader"]
-        self.config = config
         self.use_legacy_worker_impl = config.trainer.get("use_legacy_worker_impl", "auto")
         if rewards:
             self.use_reference_policy = (
@@ -163,13 +134,11 @@ class RayPPOTrainer(ray_trainer.RayPPOTrainer):
                 "verl's loop no longer updates a curriculum sampler. "
                 "Call its update(batch) from the on_batch hook of a verl_compat.Trainer."
             )
-        self._for_verl = _ForVerl(self)
         self._init_dump_executor()
-        super().fit()
+        ray_trainer.RayPPOTrainer.fit(_ViewForVerl(self))
 
     def _validate(self, *args: Any, **options: Any) -> Any:
-        self._for_verl = _ForVerl(self)
-        return super()._validate(*args, **options)
+        return ray_trainer.RayPPOTrainer._validate(_ViewForVerl(self), *args, **options)
 
     def _dump_generations(self, *args: Any, **options: Any) -> None:
         """verl writes in the background now, and an older loop would not wait for that."""
@@ -224,13 +193,31 @@ class RayPPOTrainer(ray_trainer.RayPPOTrainer):
         return batch, {}
 
 
-class _ForVerl:
-    """What verl's own loop finds on the trainer: today's config, and a rollout whose responses come scored."""
+class _ViewForVerl:
+    """The trainer as verl's `__init__`, `fit` and `_validate` need it: with today's config, and a rollout that scores.
+
+    All other attributes are the trainer's own. So each method that verl calls on this view runs on the trainer.
+    """
+
+    _trainer: RayPPOTrainer
+    _translation: DictConfig | None = None
+    config: DictConfig
 
     def __init__(self, trainer: RayPPOTrainer) -> None:
         self._trainer = trainer
-        self._translation: Any = None
         self._follow_config()
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._trainer, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in ("_trainer", "_translation", "config"):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._trainer, name, value)
+
+    def _create_dataloader(self, *_: object) -> None:
+        """The trainer loads its data later, when all that a subclass's version of this method may read is there."""
 
     def _follow_config(self) -> None:
         if (translation := older_config.translated(self._trainer.config)) is not self._translation:
