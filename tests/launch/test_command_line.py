@@ -146,6 +146,14 @@ class TestOwnConfig:
         config = self.composed(project, text, "trainer.nnodes=3")
         assert (config["trainer"]["nnodes"], config["size"]) == (3, 2)
 
+    def test_a_value_in_a_tree_of_its_own_is_converted(self, project):
+        project.write("app/main.py", OWN_PROGRAM)
+        rollout = "{multi_turn: {enable: true, tool_response_truncate_side: left}}"
+        project.write("app/conf/job.yaml", f"actor_rollout_ref: {{rollout: {rollout}}}")
+        job = translate_arguments(None, [], "0.7.1", "app/main.py")
+        side = {"actor_rollout_ref.rollout.multi_turn.tool_response_truncate_side": "right"}
+        assert (settings_in(job.arguments), job.losses) == (side if verl_compat.has("llm_server") else {}, [])
+
     def test_a_tree_of_its_own_loses_nothing(self, project):
         project.write("app/conf/data/a.yaml", "size: 1")
         project.write("app/conf/data/b.yaml", "size: 2")

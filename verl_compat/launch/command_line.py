@@ -23,6 +23,7 @@ from verl_compat.check.survey import Request, survey
 from verl_compat.config import Change, translate_overrides
 from verl_compat.config.composition import Composition
 from verl_compat.config.decisions import OWN_SECTION
+from verl_compat.config.dropped import changes_for_settings
 from verl_compat.config.moves import spellings
 from verl_compat.config.overrides import parse_overrides, spelled
 from verl_compat.config.schema import Schema
@@ -137,15 +138,19 @@ class _Translation:
         own = without_empty_sections(self.tree.own_values) if self.tree else {}
         if not own:
             return []
-        job = run_translation(dict(own), None, self.schema)
+        job = run_translation(dict(own), self.source, self.schema)
         hidden = {*self.values, *(name.key for key in self.values for name in spellings(key))}
         gone = [key for key in own if key not in job.values]
         staying = {key for key in gone if self._must_stay("", key)}
-        self._note([c for c in job.changes if c.key not in hidden and (c.lost or c.to)], staying)
+        # In a tree of the project's own, a value changes only where verl now has another word for it.
+        converted = {change.key for change in job.changes if change.kind == "meaning" and not change.lost}
+        changes = [c for c in changes_for_settings(job) if c.lost or c.to or c.key in converted]
+        self._note([change for change in changes if change.key not in hidden], staying)
         lines = [
             f"++{key}={spelled(value)}"
             for key, value in job.values.items()
-            if job.origin(key) not in hidden and (key not in own or (own[key] != value and not self.is_own_tree))
+            if job.origin(key) not in hidden
+            if key not in own or (own[key] != value and (key in converted or not self.is_own_tree))
         ]
         # verl's dataclasses refuse what is left behind. Hydra deletes no null, so that gets a value first.
         refused = dict.fromkeys(".".join(f) for key in gone if key not in staying and (f := self.schema.field(key)))
