@@ -8,6 +8,7 @@ from omegaconf import OmegaConf
 
 import verl_compat
 from verl_compat import ConfigError, UnavailableError
+from verl_compat.installed import lookup
 
 pytestmark = [pytest.mark.verl, pytest.mark.usefixtures("installed")]
 
@@ -79,7 +80,7 @@ def test_the_manager_is_verl_own_or_names_its_replacements():
 
     assert FullyAsyncAgentLoopManager is not verl_compat.AgentLoopManager
     assert issubclass(FullyAsyncAgentLoopManager, verl_compat.AgentLoopManager)
-    if verl_compat.has("fully_async") or verl_compat.probes.exists("recipe.fully_async_policy"):
+    if verl_compat.has("fully_async") or lookup.exists("recipe.fully_async_policy"):
         assert not FullyAsyncAgentLoopManager.__module__.startswith("verl_compat.")
         return
     for method in ("cancel", "resume", "generate_single_sample_async"):

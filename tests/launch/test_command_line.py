@@ -56,16 +56,16 @@ def test_only_verl_overrides_change(project):
 @pytest.mark.verl
 @pytest.mark.sampled("0.9.1")
 class TestTheJob:
-    def test_stops_on_a_loss_unless_it_is_allowed(self, project):
+    def test_stops_on_a_dropped_setting_unless_it_is_allowed(self, project):
         project.write("train.py", SHOW)
-        lossy = "trainer.use_legacy_worker_impl=enable" if verl_compat.has("llm_server") else "trainer.use_v1=True"
-        stopped = run("-m", "train", lossy, "data.shuffle=False")
+        dropped = "trainer.use_legacy_worker_impl=enable" if verl_compat.has("llm_server") else "trainer.use_v1=True"
+        stopped = run("-m", "train", dropped, "data.shuffle=False")
         assert (stopped.returncode, stopped.stdout) == (1, "")
-        assert f"lost: {lossy.partition('=')[0]}" in stopped.stderr
-        allowed = run("--allow-loss", "-m", "train", lossy, "data.shuffle=False")
+        assert f"problem: {dropped.partition('=')[0]}" in stopped.stderr
+        allowed = run("--allow-loss", "-m", "train", dropped, "data.shuffle=False")
         assert json.loads(allowed.stdout) == ["__main__", "data.shuffle=False"]
 
-    def test_stops_on_a_key_of_its_own_yaml_that_would_be_lost(self, project):
+    def test_stops_on_a_key_of_its_own_yaml_that_would_be_dropped(self, project):
         project.write("train.py", SHOW)
         project.write("conf/mine.yaml", "defaults: [ppo_trainer]\ntrainer:\n  nnodes: many")
         result = run("train.py", "--config-dir", "conf", "--config-name=mine")
@@ -131,7 +131,7 @@ class TestOwnConfig:
         assert result.returncode == 0, result.stderr
         return json.loads(result.stdout)
 
-    def test_its_keys_are_carried_over_and_those_that_it_reads_stay(self, project):
+    def test_its_keys_are_translated_and_those_that_it_reads_stay(self, project):
         project.write("app/conf/extra/small.yaml", "size: 2")
         text = f"hydra:\n  searchpath: ['file://{verl_compat.detect().path}/trainer/config']\n"
         text += "defaults: [ppo_trainer, _self_]\ncritic: {model: {fsdp_config: {param_offload: true}}}"
@@ -152,9 +152,9 @@ class TestOwnConfig:
         project.write("app/conf/job.yaml", f"actor_rollout_ref: {{rollout: {rollout}}}")
         job = translate_arguments(None, [], "0.7.1", "app/main.py")
         side = {"actor_rollout_ref.rollout.multi_turn.tool_response_truncate_side": "right"}
-        assert (settings_in(job.arguments), job.losses) == (side if verl_compat.has("llm_server") else {}, [])
+        assert (settings_in(job.arguments), job.problems) == (side if verl_compat.has("llm_server") else {}, [])
 
-    def test_a_tree_of_its_own_loses_nothing(self, project):
+    def test_a_tree_of_its_own_keeps_its_keys(self, project):
         project.write("app/conf/data/a.yaml", "size: 1")
         project.write("app/conf/data/b.yaml", "size: 2")
         text = "defaults: [data: a, _self_]\nreward_model: {}\nactor_rollout_ref: {actor: {grad_clip: 0.5}}"

@@ -115,7 +115,7 @@ def test_a_submitted_job_that_cannot_be_read_is_not_sent(project):
 def test_a_script_whose_job_would_start_unseen_is_refused(project, text):
     result = run(project, f"echo started\n{text}")
     assert (result.returncode, result.stdout) == (1, "")
-    assert "lost: train.sh:3: " in result.stderr
+    assert "problem: train.sh:3: " in result.stderr
 
 
 def test_the_script_gets_the_signals(project):

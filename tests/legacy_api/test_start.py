@@ -33,8 +33,10 @@ def mine(old_log_prob, log_prob, advantages, response_mask, loss_agg_mode, confi
 """
 
 
-def judged(*entries, source="0.6.1", like=False):
-    return obstacles.judge(program_files.reachable(entries), source, "0.9.1", has_own_config=False, like=like)
+def assessed(*entries, source="0.6.1", divides_losses=False):
+    return obstacles.assess(
+        program_files.reachable(entries), source, "0.9.1", has_own_config=False, divides_losses=divides_losses
+    )
 
 
 @pytest.mark.parametrize("contract", contracts.CONTRACTS, ids=lambda one: f"{one.path} {one.sources}")
@@ -44,7 +46,7 @@ def test_each_contract_is_of_something_that_its_releases_define(contract):
 
 @pytest.mark.parametrize("program", ["own_loop.py", "own_runner.py", "own_client.py", "plug_ins.py"])
 def test_a_trainer_that_can_be_adapted_has_no_obstacle(program):
-    assert judged(Path(__file__).with_name("older") / program)[:2] == (True, [])
+    assert assessed(Path(__file__).with_name("older") / program)[:2] == (True, [])
 
 
 @pytest.mark.parametrize(
@@ -57,7 +59,7 @@ def test_a_trainer_that_can_be_adapted_has_no_obstacle(program):
     ],
 )
 def test_a_program_that_works_without_the_contracts_does_not_get_them(project, text):
-    assert not judged(project.write("main.py", text)).needs_contracts
+    assert not assessed(project.write("main.py", text)).needs_contracts
 
 
 @pytest.mark.parametrize(
@@ -76,7 +78,7 @@ def test_a_program_that_works_without_the_contracts_does_not_get_them(project, t
 def test_an_obstacle_in_an_imported_file_has_its_line_and_a_next_step(project, text, start, advice):
     project.write("app/parts.py", text)
     project.write("app/unused.py", WORKER.format("update_actor", "pass"))
-    (obstacle,) = judged(project.write("app/main.py", "from . import parts")).obstacles
+    (obstacle,) = assessed(project.write("app/main.py", "from . import parts")).obstacles
     assert obstacle.startswith(f"app/parts.py:{start}")
     assert advice in obstacle
 
@@ -86,7 +88,11 @@ def test_an_obstacle_in_an_imported_file_has_its_line_and_a_next_step(project, t
     [
         ("return self.rank", "0.9.1", "absorbs every finding in Python"),
         ("return self.tokenizer", "0.9.1", "Fix them first:\n  main.py:5: Mine uses self.tokenizer"),
-        ("from verl.trainer.ppo.reward import compute_reward", "0.7.1", "gives import paths and overrides, and fixes"),
+        (
+            "from verl.trainer.ppo.reward import compute_reward",
+            "0.7.1",
+            "gives import paths and overrides, and patches",
+        ),
     ],
 )
 def test_the_forecast_of_a_project_says_what_run_leaves(project, body, target, expected):
@@ -113,8 +119,8 @@ def test_check_says_of_each_finding_what_run_does(project, target, of_reward):
     assert f"main.py:1:37 (run {of_reward})" in project.run("check", *arguments).stdout
 
 
-def test_like_carries_an_older_policy_loss(project):
-    assert not judged(project.write("main.py", LOSS), like=True).obstacles
+def test_like_divides_an_older_policy_loss(project):
+    assert not assessed(project.write("main.py", LOSS), divides_losses=True).obstacles
 
 
 def test_a_sync_that_would_stop_happening_is_found(project):
@@ -124,7 +130,7 @@ def test_a_sync_that_would_stop_happening_is_found(project):
         def fit(self):
             self._update_actor(self.async_rollout_manager.generate_sequences(None))
     """
-    (stale,) = judged(project.write("main.py", text), source="0.7.0").stale_weights
+    (stale,) = assessed(project.write("main.py", text), source="0.7.0").stale_weights
     assert stale.startswith("main.py:4: ")
 
 
@@ -146,7 +152,7 @@ class TestVerlEntryPoint:
         return plan(Program("verl.trainer.main_ppo", True), overrides, "0.6.1", None)
 
     @pytest.mark.parametrize(
-        ("overrides", "is_carried", "is_lost"),
+        ("overrides", "is_adapted", "is_dropped"),
         [
             (["trainer.nnodes=2"], False, False),
             (["reward_model.reward_manager=batch"], True, False),
@@ -157,35 +163,35 @@ class TestVerlEntryPoint:
             (["data.truncation=right", "actor_rollout_ref.actor.freeze_vision_tower=True"], False, True),
         ],
     )
-    def test_it_gets_the_older_trainer_only_for_what_it_would_lose(self, overrides, is_carried, is_lost):
+    def test_it_gets_the_older_trainer_only_for_what_it_would_drop(self, overrides, is_adapted, is_dropped):
         job, contracts = self.planned(*overrides)
-        assert (contracts == "0.6.1", bool(job.losses)) == (is_carried, is_lost)
+        assert (contracts == "0.6.1", bool(job.problems)) == (is_adapted, is_dropped)
 
     def test_a_file_that_cannot_be_loaded_stops_it_and_dead_code_does_not(self, project):
         gone = "from verl.tools.sandbox_fusion_tools import SandboxFusionTool"
         project.write("top.py", gone)
         project.write("inner.py", f"def unused():\n    {gone}")
-        (loss,) = self.planned("custom_reward_function.path=top.py").job.losses
-        assert loss.startswith("top.py:1: ") and "BaseTool" in loss
+        (problem,) = self.planned("custom_reward_function.path=top.py").job.problems
+        assert problem.startswith("top.py:1: ") and "BaseTool" in problem
         job = self.planned("custom_reward_function.path=inner.py").job
-        assert not job.losses and job.changes[-1].startswith("inner.py:2: ")
+        assert not job.problems and job.changes[-1].startswith("inner.py:2: ")
 
 
 @pytest.mark.verl
 @pytest.mark.sampled("0.7.1")
-def test_a_pair_of_releases_that_is_not_carried_is_refused():
+def test_a_pair_of_releases_without_adapters_is_refused():
     source = "0.5.0" if Source("0.6.1").can_be_adapted else "0.4.1"
-    with pytest.raises(ConfigError, match=r"Contracts are carried only from 0\.6\.0 to 0\.7\.1"):
+    with pytest.raises(ConfigError, match=r"Contracts have adapters only from 0\.6\.0 to 0\.7\.1"):
         aliases.install(source=source)
 
 
 @pytest.mark.verl
 @pytest.mark.sampled("0.7.1")
-def test_a_changed_contract_that_is_not_carried_stops_the_job(project):
+def test_a_changed_contract_without_adapters_stops_the_job(project):
     if Source("0.6.1").can_be_adapted or not verl_compat.has("reward_loop"):
         pytest.skip("this verl has the contract, or can be given it")
     project.write("main.py", "from verl.trainer.ppo.reward import compute_reward")
-    assert plan(Program("main.py", False), [], "0.6.1", None).job.losses[0].startswith("main.py:1: ")
+    assert plan(Program("main.py", False), [], "0.6.1", None).job.problems[0].startswith("main.py:1: ")
 
 
 @pytest.mark.verl
@@ -195,7 +201,7 @@ def test_an_older_policy_loss_is_refused_only_with_the_installed_maths(project, 
     if not Source("0.6.1").can_be_adapted:
         pytest.skip("the legacy workers divide the loss")
     project.write("main.py", LOSS)
-    assert bool(plan(Program("main.py", False), [], "0.6.1", like).job.losses) == is_refused
+    assert bool(plan(Program("main.py", False), [], "0.6.1", like).job.problems) == is_refused
 
 
 @pytest.mark.verl
@@ -203,7 +209,7 @@ def test_an_older_policy_loss_is_refused_only_with_the_installed_maths(project, 
 @pytest.mark.parametrize(("like", "is_refused"), [("stable", True), ("installed", False), (None, False)])
 def test_a_program_that_calls_the_workers_itself_cannot_have_other_maths(project, like, is_refused):
     project.write("main.py", "from verl.single_controller.ray import RayWorkerGroup")
-    assert bool(plan(Program("main.py", False), [], None, like).job.losses) == is_refused
+    assert bool(plan(Program("main.py", False), [], None, like).job.problems) == is_refused
 
 
 @pytest.mark.verl
@@ -229,7 +235,7 @@ class TestWithTheContracts:
         command = [sys.executable, "-m", "verl_compat", "run", "--from", "0.6.1", "main.py"]
         result = subprocess.run(command, capture_output=True, text=True)
         assert (result.returncode, result.stdout) == (1, "")
-        assert "lost: main.py:5: Mine overrides update_actor" in result.stderr
+        assert "problem: main.py:5: Mine overrides update_actor" in result.stderr
 
     def test_only_the_program_sees_them_and_only_until_uninstall(self):
         from verl.trainer.ppo import utils
@@ -239,7 +245,7 @@ class TestWithTheContracts:
         inside_verl = {"__name__": "verl.somewhere"}
         exec("from verl.trainer.ppo.utils import need_reference_policy", inside_verl)
         assert inside_verl["need_reference_policy"].__module__ == utils.__name__
-        with pytest.raises(UnavailableError, match=r"test_older_start.py:\d+: The program replaces"):
+        with pytest.raises(UnavailableError, match=r"test_start.py:\d+: The program replaces"):
             utils.need_reference_policy = None
         with pytest.raises(ConfigError, match="already has the contracts"):
             aliases.install(source="0.7.0")
@@ -262,7 +268,7 @@ class TestWithTheContracts:
         assert older_config.translated(section).actor.optim.clip_grad == 0.25
         assert config.actor_rollout_ref.actor.grad_clip == 1
 
-    def test_a_reference_to_a_key_of_the_programs_own_is_carried(self):
+    def test_a_reference_to_a_key_of_the_programs_own_is_resolved(self):
         from verl_compat.legacy_api import older_config
 
         config = self.compose(
@@ -281,7 +287,7 @@ class TestWithTheContracts:
             "actor_rollout_ref.actor.freeze_vision_tower",
         ],
     )
-    def test_a_setting_that_would_be_lost_is_refused_as_hydra_composes(self, key):
+    def test_a_setting_that_would_be_dropped_is_refused_as_hydra_composes(self, key):
         with pytest.raises(ConfigError, match=key):
             self.compose(f"{key}=True")
 

@@ -33,14 +33,15 @@ def install(source: str | None = None) -> None:
     release gets its contracts and its config: see docs/upgrading.md. Calling this again does nothing.
     """
     detect()
-    release = _release_to_carry(source) if source else os.environ.get(SOURCE)
+    release = _release_to_adapt(source) if source else os.environ.get(SOURCE)
     if not _finders():
         propagation.start()
         AliasFinder().attach()
-    if release and not _finders()[0].source:
+    finder = _finders()[0]
+    if release and not finder.source:
         os.environ[SOURCE] = release
-        _finders()[0].keep_contracts_of(release)
-    _finders()[0].add_hooks(_UNDER_RUN if os.environ.get(RUN) else _FOR_JOBS if release else _ALWAYS)
+        finder.keep_contracts_of(release)
+    finder.add_hooks(_UNDER_RUN if os.environ.get(RUN) else _FOR_JOBS if release else _ALWAYS)
 
 
 def uninstall() -> None:
@@ -51,7 +52,7 @@ def uninstall() -> None:
         os.environ.pop(SOURCE, None)
 
 
-def _release_to_carry(source: str) -> str | None:
+def _release_to_adapt(source: str) -> str | None:
     release, earlier = parse_release(source), os.environ.get(SOURCE)
     if earlier and earlier != release:
         raise ConfigError(f"This program already has the contracts of verl {earlier}. It cannot have {release}'s too.")
@@ -62,7 +63,7 @@ def _release_to_carry(source: str) -> str | None:
             return None
         raise ConfigError(
             f"The program cannot get the contracts of verl {release} on {detect().version}. "
-            f"Contracts are carried only from {span(read_ranges(ADAPTED))} to 0.8.0 and later. Fix what "
+            f"Contracts have adapters only from {span(read_ranges(ADAPTED))} to 0.8.0 and later. Fix what "
             f"`verl-compat check --from {release}` lists, and call install() with no source for the import paths."
         )
     if not earlier and propagation.ray_is_running():

@@ -132,7 +132,7 @@ CONTRACTS = (
         "0.6.1-0.7.1",
         _OLD_CONFIG,
     ),
-    # Not carried.
+    # These have no adapter.
     *_each(LEGACY_WORKERS, "RewardModelWorker", "absent", REWARD_IN_TRAINER, _OPTIONAL),
     *_each("workers.roles.critic", "CriticWorker", "absent", TOKENIZED_ROWS, _OPTIONAL),
     *_each("workers.roles.reward_model", "RewardModelWorker", "absent", "0.6.0-0.6.0", _OPTIONAL),

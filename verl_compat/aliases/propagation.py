@@ -1,4 +1,4 @@
-"""Carries the aliases into child processes and Ray workers, since an import hook belongs to one process."""
+"""Sends the aliases to child processes and Ray workers, since an import hook belongs to one process."""
 
 from __future__ import annotations
 
@@ -43,13 +43,13 @@ def stop() -> None:
         _set(_HOOK, os.environ.pop(_EARLIER_HOOK, None))
 
 
-def add_to_runtime_env(runtime_env: Mapping[str, Any] | None) -> dict[str, Any]:
+def add_to_runtime_env(runtime_env: Mapping[str, object] | None) -> dict[str, object]:
     if earlier := os.environ.get(_EARLIER_HOOK):
         runtime_env = resolve_name(earlier)(runtime_env)
     return with_aliases(runtime_env)
 
 
-def with_aliases(runtime_env: Mapping[str, Any] | None) -> dict[str, Any]:
+def with_aliases(runtime_env: Mapping[str, Any] | None) -> dict[str, object]:
     extended = dict(runtime_env or {})
     ours = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
     variables = {DRIVER_FOLDER: os.getcwd(), **ours, **(extended.get("env_vars") or {})}

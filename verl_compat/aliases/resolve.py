@@ -117,8 +117,8 @@ def refusal(path: str) -> UnavailableError:
 def _advice(path: str) -> str:
     release = detect().release
     now = KNOWN_RELEASES.index(release)
-    changes = [decision for decision in history.fate(path) if decision.kind != "identical"]
-    if past := [decision for decision in changes if KNOWN_RELEASES.index(decision.release) <= now]:
+    changes = [change for change in history.fate(path) if change.kind != "identical"]
+    if past := [change for change in changes if KNOWN_RELEASES.index(change.release) <= now]:
         return " ".join(map(str, past))
     forerunners = [
         row

@@ -9,7 +9,6 @@ from __future__ import annotations
 import os
 import sys
 from types import FrameType, ModuleType
-from typing import Any
 
 from verl_compat.aliases import contracts
 from verl_compat.errors import UnavailableError
@@ -71,7 +70,7 @@ def _asker() -> FrameType:
     return frame
 
 
-def _is_program(namespace: dict[str, Any]) -> bool:
+def _is_program(namespace: dict[str, object]) -> bool:
     # Under `python -m`, only the spec has the module's real name.
     name = getattr(namespace.get("__spec__"), "name", None) or namespace.get("__name__", "")
-    return name.partition(".")[0] not in _LIBRARIES
+    return str(name).partition(".")[0] not in _LIBRARIES

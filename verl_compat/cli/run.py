@@ -38,7 +38,7 @@ from verl_compat.maths.choice import VARIABLE as LIKE
     help="The release that the job was written for. It keeps its maths and defaults.",
 )
 @click.option("--like", metavar="MATHS", help="A release, `installed` or `stable`: whose steps and curves the job has.")
-@click.option("--allow-loss", is_flag=True, help="Start even if a setting's effect cannot be carried over.")
+@click.option("--allow-loss", is_flag=True, help="Start even if a setting would be dropped.")
 @click.option("-m", "is_module", is_flag=True, hidden=True)
 @click.argument("words", nargs=-1, metavar="[ARG]...", type=click.UNPROCESSED)
 def command(source: str | None, like: str | None, allow_loss: bool, is_module: bool, words: tuple[str, ...]) -> None:
@@ -63,18 +63,19 @@ def command(source: str | None, like: str | None, allow_loss: bool, is_module: b
         os.environ.pop(name, None)
     if not is_module and program.endswith(script.SUFFIXES):
         _run_script(program, arguments, source, like, allow_loss)
+    target = Program(program, is_module)
     start.search_like_python(None if is_module else program)
     version = detect().version
     if is_module and program.startswith("verl.") and not lookup.exists(program):
         raise UnavailableError(f"verl {version} has no {printable(program)}. {absence.advice(program)}")
-    translated, contracts = plan(Program(program, is_module), arguments, source, like)
+    translated, contracts = plan(target, arguments, source, like)
     _tell(*translated.changes)
-    _stop_on(translated.losses, allow_loss, f"on verl {version}")
+    _stop_on(translated.problems, allow_loss, f"on verl {version}")
     variables = {
         RUN: "1",
         LIKE: like,
         SOURCE: contracts,
-        SOURCE_VARIABLE: written_for(Program(program, is_module), source),
+        SOURCE_VARIABLE: written_for(target, source),
         OWN_KEYS: " ".join(translated.own_keys),
         ALLOW_LOSS: "1" if allow_loss else None,
     }
@@ -97,10 +98,10 @@ def _run_script(path: str, arguments: list[str], source: str | None, like: str |
     raise SystemExit(status or int(not saw_a_job and not allow_loss))
 
 
-def _stop_on(losses: list[str], allow_loss: bool, where: str) -> None:
-    _tell(*(f"lost: {loss}" for loss in losses))
-    if losses and not allow_loss:
-        _tell(f"Not started. The job would not mean the same {where}. Fix what is lost, or pass --allow-loss.")
+def _stop_on(problems: list[str], allow_loss: bool, where: str) -> None:
+    _tell(*(f"problem: {problem}" for problem in problems))
+    if problems and not allow_loss:
+        _tell(f"Not started. The job would not mean the same {where}. Fix each problem, or pass --allow-loss.")
         raise SystemExit(1)
 
 

@@ -1,4 +1,4 @@
-"""Translates the arguments of a job for the installed verl, and carries the keys of its own YAML over."""
+"""Translates the arguments of a job for the installed verl, and the keys of the project's own YAML."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from verl_compat.catalog import config_files, config_keys
 from verl_compat.catalog.maths import KEY, parse_like
@@ -38,11 +38,12 @@ _OVERRIDE = re.compile(r"(?:\+\+?|(~))?(\w+)[\w.]*(?(1)(?:=|$)|=)")
 class Translated(NamedTuple):
     arguments: list[str]
     changes: list[str]
-    losses: list[str]
+    #: Each of these stops the job, unless it has `--allow-loss`.
+    problems: list[str]
     #: The module to start in place of verl's.
     module: str | None = None
-    #: The settings that the losses are of, as far as the arguments and the composed config tell.
-    lost_keys: frozenset[str] = frozenset()
+    #: The settings that would be dropped, as far as the arguments and the composed config tell.
+    dropped_keys: frozenset[str] = frozenset()
     #: The settings that verl would drop, and the program's own code reads.
     own_keys: frozenset[str] = frozenset()
 
@@ -67,13 +68,15 @@ def translate_arguments(
     keys_read = cache(lambda: keys_read_under(file.parent) if file else set())
     name = (option(arguments, "--config-name", "-cn") or ENTRY_POINTS.get(module or "", "")).removesuffix(".yaml")
     choices = set(composed.choices if composed else ()) - {word for word in arguments if "model_engine" in word}
-    places = {place for place, argument in enumerate(arguments) if _is_verl(argument) and argument not in choices}
+    places = {
+        place for place, argument in enumerate(arguments) if _is_verl_override(argument) and argument not in choices
+    }
     given = [arguments[place] for place in sorted(places)]
     job = _Translation(given, source, name, tree, lambda key: is_read(key, keys_read()))
-    overrides = [*job.carried(), *job.translated()]
+    overrides = [*job.for_own_files(), *job.translated()]
     overrides += _search_path(composed, arguments) if composed else []
     changes = [change.message for change in job.changes if not change.lost]
-    losses = [change.message for change in job.changes if change.lost]
+    problems = [change.message for change in job.changes if change.lost]
     new = list(arguments)
     if overrides != given:
         new = [argument for place, argument in enumerate(arguments) if place not in places]
@@ -82,10 +85,10 @@ def translate_arguments(
         new[first:first] = overrides
         changes += _differences(given, overrides)
     if like and (tree or program.is_verl):
-        new = with_override(new, like, after=overrides)
-    losses += [] if tree else _faults_of_own_config(arguments, name)
-    lost_keys = frozenset(change.key for change in job.changes if change.lost)
-    return Translated(new, changes, losses, lost_keys=lost_keys, own_keys=frozenset(job.own_keys))
+        new = _with_like(new, like, after=overrides)
+    problems += [] if tree else _faults_of_own_config(arguments, name)
+    dropped_keys = frozenset(change.key for change in job.changes if change.lost)
+    return Translated(new, changes, problems, dropped_keys=dropped_keys, own_keys=frozenset(job.own_keys))
 
 
 class _Translation:
@@ -133,7 +136,7 @@ class _Translation:
             o.text if o.text in texts or self._takes(o.prefix, o.key) else "++" + o.text.lstrip("+") for o in written
         ]
 
-    def carried(self) -> list[str]:
+    def for_own_files(self) -> list[str]:
         """Overrides that do to the project's own YAML what translation would."""
         own = without_empty_sections(self.tree.own_values) if self.tree else {}
         if not own:
@@ -157,7 +160,7 @@ class _Translation:
         return lines + [line for key in refused for line in (f"++{key}=0",) * (own.get(key, 0) is None) + (f"~{key}",)]
 
     def _note(self, changes: list[Change], staying: set[str]) -> None:
-        """What the project's own code reads is not lost."""
+        """What the project's own code reads is not dropped."""
         self.own_keys |= {c.key for c in changes if c.lost and c.key in staying and self.reads(c.key)}
         self.changes += [c for c in changes if not (c.lost and c.key in self.own_keys)]
 
@@ -190,9 +193,9 @@ def _search_path(composed: Composed, arguments: Sequence[str]) -> list[str]:
     return [] if is_overridden or paths == list(composed.search_path) else [f"hydra.searchpath={spelled(paths)}"]
 
 
-def settings_in(arguments: Sequence[str]) -> dict[str, Any]:
+def settings_in(arguments: Sequence[str]) -> dict[str, object]:
     """The values that the overrides give to verl's keys."""
-    given = parse_overrides([word for word in arguments if _is_verl(word) and not word.startswith("~")])
+    given = parse_overrides([word for word in arguments if _is_verl_override(word) and not word.startswith("~")])
     return {key: value for override in given for key, value in override.values.items()}
 
 
@@ -201,7 +204,7 @@ def _is_trainer(module: str | None) -> bool:
     return entry is not None and entry.config_name.endswith("ppo_trainer")
 
 
-def _is_verl(argument: str) -> bool:
+def _is_verl_override(argument: str) -> bool:
     match = _OVERRIDE.match(argument)
     return bool(
         match and (match[2] == OWN_SECTION or match[2] in config_keys.sections() or match[2] in config_keys.all_keys())
@@ -214,7 +217,7 @@ def _differences(old: list[str], new: list[str]) -> list[str]:
 
 
 def _faults_of_own_config(arguments: Sequence[str], name: str) -> list[str]:
-    """For a config that could not be composed. What would need translating there is lost."""
+    """For a config that could not be composed. Nothing in it can be translated."""
     folders = option(arguments, "--config-path", "-cp"), option(arguments, "--config-dir", "-cd")
     files = (Path(folder, f"{name}.yaml") for folder in folders if folder)
     file = next((file for file in files if file.is_file()), None)
@@ -238,12 +241,12 @@ def check_like(text: str, arguments: Sequence[str]) -> str:
     return like
 
 
-def with_override(arguments: list[str], release: str, *, after: Sequence[str]) -> list[str]:
+def _with_like(arguments: list[str], like: str, *, after: Sequence[str]) -> list[str]:
     """Hydra wants all overrides side by side, so ours follows the others."""
     if any(map(_sets_key, arguments)):
         return arguments
     place = max((place + 1 for place, word in enumerate(arguments) if word in after), default=len(arguments))
-    return [*arguments[:place], f"++{KEY}={release}", *arguments[place:]]
+    return [*arguments[:place], f"++{KEY}={like}", *arguments[place:]]
 
 
 def _sets_key(word: str) -> bool:

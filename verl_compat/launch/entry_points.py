@@ -6,7 +6,7 @@ import copy
 import sys
 from contextlib import ExitStack
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 import wrapt
 from omegaconf import DictConfig, OmegaConf
@@ -19,10 +19,13 @@ from verl_compat.installed.choices import Mode, put
 from verl_compat.installed.source import ENTRY_POINTS
 from verl_compat.trainer import hosting, launcher, run
 
+if TYPE_CHECKING:
+    from ray.actor import ActorClass
+
 _MAIN, _MAIN_V0, _MAIN_SYNC, _FULLY_ASYNC = ENTRY_POINTS
 #: The stable name `TaskRunner`.
 _PLAIN_V0 = "verl_compat.trainer.loops.task_runner"
-_as_imported: dict[str, dict[str, Any]] = {}
+_as_imported: dict[str, dict[str, object]] = {}
 
 
 def in_entry_point(module: ModuleType) -> ExitStack:
@@ -35,7 +38,7 @@ def in_entry_point(module: ModuleType) -> ExitStack:
     return undo
 
 
-def run_ppo(config: DictConfig, task_runner_class: Any = None) -> None:
+def run_ppo(config: DictConfig, task_runner_class: ActorClass | None = None) -> None:
     """In place of `verl.trainer.main_ppo.run_ppo`."""
     config = copy.deepcopy(config)
     OmegaConf.set_readonly(config, False)
@@ -76,7 +79,7 @@ def _is_changed(module: ModuleType) -> bool:
     )
 
 
-def _names(module: ModuleType) -> dict[str, Any]:
+def _names(module: ModuleType) -> dict[str, object]:
     names = dict(vars(module))
     for name, value in vars(module).items():
         if isinstance(value, type) and value.__module__ == module.__name__:

@@ -26,8 +26,10 @@ class Forecast:
     def __init__(self, findings: Iterable[Finding], source: str, releases: Iterable[str]) -> None:
         self._source, self._target = source, max(releases, key=KNOWN_RELEASES.index, default=source)
         self._files = program_files.reachable({Path(one.path) for one in findings if one.path.suffix == ".py"})
-        self._decision = obstacles.judge(self._files, source, self._target, has_own_config=False, like=True)
-        self._is_carried = source in read_ranges(ADAPTED) and not api(self._target).find(LEGACY_MODULES[0])
+        self._assessment = obstacles.assess(
+            self._files, source, self._target, has_own_config=False, divides_losses=True
+        )
+        self._has_adapters = source in read_ranges(ADAPTED) and not api(self._target).find(LEGACY_MODULES[0])
 
     def of(self, finding: Finding) -> str | None:
         """None for a finding that is not about that release."""
@@ -37,24 +39,24 @@ class Forecast:
             return ABSORBS
         if finding.path.suffix == ".py":
             is_kept = finding.rule in obstacles.CONFIG_RULES or obstacles.contracts_absorb(finding, self._source)
-            return ABSORBS if is_kept and self._is_carried and self._decision.needs_contracts else LEAVES
+            return ABSORBS if is_kept and self._has_adapters and self._assessment.needs_contracts else LEAVES
         if finding.rule in _ALWAYS_TRANSLATED or (finding.rule == "inert-key" and spellings(finding.subject)):
             return ABSORBS
-        # Whether such a setting is lost depends on its value, and on the job's other settings.
+        # Whether such a setting is dropped depends on its value, and on the job's other settings.
         return DECIDES if finding.rule in obstacles.CONFIG_RULES else LEAVES
 
     def lines(self) -> Iterator[str]:
-        """The decision for the project."""
+        """What it would do with the project as a whole."""
         if self._target == self._source or not self._files.trees:
             return
         start = f"On {self._target}, `verl-compat run --from {self._source}`"
-        if not self._is_carried:
-            yield f"{start} gives import paths and overrides, and fixes rllm and Trinity."
-            yield f"It carries other trainers from {span(read_ranges(ADAPTED))} to 0.8.0 and later."
-        elif not self._decision.needs_contracts:
+        if not self._has_adapters:
+            yield f"{start} gives import paths and overrides, and patches rllm and Trinity."
+            yield f"It adapts other trainers from {span(read_ranges(ADAPTED))} to 0.8.0 and later."
+        elif not self._assessment.needs_contracts:
             yield f"{start} gives this project import paths and overrides, and no older trainer."
-        elif self._decision.obstacles:
+        elif self._assessment.obstacles:
             yield f"{start} absorbs the findings in Python, except these. Fix them first:"
-            yield from (f"  {obstacle}" for obstacle in self._decision.obstacles)
+            yield from (f"  {obstacle}" for obstacle in self._assessment.obstacles)
         else:
             yield f"{start} absorbs every finding in Python. It checks the config as the job starts."

@@ -9,6 +9,7 @@ import os
 from collections.abc import Mapping
 from contextlib import ExitStack
 from types import ModuleType
+from uuid import uuid4
 
 from verl_compat.aliases import propagation
 from verl_compat.cluster import shutdown
@@ -21,9 +22,8 @@ from verl_compat.installed.source import RUN, SOURCE
 def add_aliases(hook: Original, runtime_env: Mapping[str, object] | None) -> Mapping[str, object]:
     """Under `uv run`, Ray calls this hook in place of the one that sends the aliases to its workers."""
     # verl passes `working_dir=None`, which the hook takes for a path.
-    return propagation.with_aliases(
-        hook({key: value for key, value in (runtime_env or {}).items() if value is not None})
-    )
+    given = {key: value for key, value in (runtime_env or {}).items() if value is not None}
+    return propagation.with_aliases(hook(given))
 
 
 @patch("ray._private.worker:disconnect")
@@ -42,6 +42,22 @@ def host_trainer(start: Original, *args: object, **options: object) -> None:
 
         hosting.host_caller(hosting.settle_in_place)
     start(*args, **options)
+
+
+@patch("transfer_queue:init")
+def start_own_queue(init: Original, *args: object, **options: object) -> object:
+    """verl's v1 task runner would share its queue, and so its samples, with each other job on the cluster."""
+    # Only the call that starts a queue has a config.
+    if os.environ.get(RUN) and any(value is not None for value in (*args, *options.values())):
+        from verl_compat.trainer.loops import v1
+
+        if v1._NAMESPACE_VARIABLE not in os.environ:
+            v1._using(f"{v1._SHARED_NAMESPACE}_{uuid4().hex}")
+    return init(*args, **options)
+
+
+def in_transfer_queue(module: ModuleType) -> ExitStack:
+    return start_own_queue.on(module)
 
 
 def in_uv_hook(module: ModuleType) -> ExitStack:

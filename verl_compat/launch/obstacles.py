@@ -1,4 +1,4 @@
-"""Whether a program needs an older release's contracts, and what in it they cannot carry. It needs no verl."""
+"""Whether a program needs an older release's contracts, and what in it they do not cover. It needs no verl."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _ROW_FIELDS = (
 #: A trainer calls these only under a setting that the translation refuses.
 _BEHIND_A_SWITCH = ("compute_rm_score", "dump_memory_snapshot")
 _OLD_REGISTRY = "verl.workers.reward_manager.registry.register"
-#: Programs that use these are written for the installed verl's own config, or have trainers that we do not carry.
+#: Programs that use these are written for the installed verl's own config, or have trainers that have no adapter.
 _NOT_OLDER = (
     "verl_compat",
     "verl_compat_adapters",
@@ -46,7 +46,7 @@ _SETTERS = ("setattr", "patch.object")
 _STARTERS = ("verl.trainer.main_ppo", "verl.trainer.ppo.ray_trainer.RayPPOTrainer")
 
 
-class Decision(NamedTuple):
+class Assessment(NamedTuple):
     needs_contracts: bool
     #: What stops the job even with them, each with its file, its line and the next step.
     obstacles: list[str]
@@ -58,15 +58,16 @@ class Decision(NamedTuple):
     changed: list[str]
 
 
-def judge(files: ProgramFiles, source: str, target: str, *, has_own_config: bool, like: bool) -> Decision:
+def assess(files: ProgramFiles, source: str, target: str, *, has_own_config: bool, divides_losses: bool) -> Assessment:
+    """`divides_losses` says that the job's maths divide an older policy loss among the micro-batches."""
     findings = survey(files.trees, Request(frozenset([target]), since=source)).findings
     serious = [one for one in findings if one.severity == "error" or one.rule in _SILENT_RULES]
     left = [one for one in serious if one.rule not in CONFIG_RULES and not aliases_absorb(one, target)]
     absorbed = [one for one in left if contracts_absorb(one, source)]
     subclasses = [*_in_subclasses(files, source), *_in_patches(files, source)]
     obstacles = [*subclasses, *(_worded(one) for one in left if one not in absorbed)]
-    losses = [] if like else list(_in_policy_losses(files))
-    obstacles += losses
+    too_large = [] if divides_losses else list(_in_policy_losses(files))
+    obstacles += too_large
     is_needed = any(not one.subject.startswith("verl.trainer.main_ppo.") for one in absorbed)
     is_needed = is_needed or (has_own_config and files.imports_any(*_STARTERS)) or _has_own_trainer(files)
     generating = [one for one in left if one.subject.endswith("generate_sequences") and one.rule != "missing-member"]
@@ -79,7 +80,7 @@ def judge(files: ProgramFiles, source: str, target: str, *, has_own_config: bool
         for one in (left if is_older and not has_adapter(files) else ())
         if (one in absorbed or one.rule in _SILENT_RULES) and not one.subject.startswith("verl.trainer.main_ppo.")
     ]
-    return Decision(is_needed and is_older, obstacles, stale, failing, changed + losses)
+    return Assessment(is_needed and is_older, obstacles, stale, failing, changed + too_large)
 
 
 def has_adapter(files: ProgramFiles) -> bool:
@@ -88,7 +89,7 @@ def has_adapter(files: ProgramFiles) -> bool:
 
 
 def drives_workers(files: ProgramFiles) -> bool:
-    """Whether it calls verl's workers with no trainer that our stages could take hold of."""
+    """Whether it calls verl's workers with no trainer that our stages could host."""
     nodes = (node for tree in files.trees.values() for node in ast.walk(tree))
     has_fit = any(isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name == "fit" for node in nodes)
     is_reached = has_fit or has_adapter(files) or files.imports_any(*_STARTERS, *_NOT_OLDER)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
-from torch.utils.data import Sampler, SequentialSampler
+from torch.utils.data import Dataset, Sampler, SequentialSampler
 from verl.utils.dataset import rl_dataset
 from verl.utils.import_utils import load_extern_object
 from verl.utils.model import compute_position_id_with_mask
@@ -17,22 +17,34 @@ from verl_compat.errors import UnavailableError
 from verl_compat.installed import source
 from verl_compat.maths import order
 
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+    from transformers import PreTrainedTokenizerBase
+    from verl import DataProto
+
 
 class RLHFDataset(rl_dataset.RLHFDataset):
     """For text. The installed class reads and filters the files."""
 
-    def __init__(self, data_files: Any, tokenizer: Any, config: Any, processor: Any = None, max_samples: int = -1):
+    def __init__(
+        self,
+        data_files: str | list[str],
+        tokenizer: PreTrainedTokenizerBase,
+        config: DictConfig,
+        processor: object = None,
+        max_samples: int = -1,
+    ):
         if processor is not None:
             raise UnavailableError(
-                f"The dataset of verl {source.current().release} is carried only for models that take text, and this "
+                f"The dataset of verl {source.current().release} is adapted only for models that take text, and this "
                 f"one has a {type(processor).__name__}. Port the trainer to verl_compat.run."
             )
         super().__init__(data_files, tokenizer, config, processor, max_samples)
 
-    def _build_messages(self, example: dict[str, Any]) -> Any:
+    def _build_messages(self, example: dict[str, object]) -> object:
         return example.pop(self.prompt_key)
 
-    def __getitem__(self, item: int) -> dict[str, Any]:
+    def __getitem__(self, item: int) -> dict[str, object]:
         row = self.dataframe[item]
         messages = self._build_messages(row)
         text = self.tokenizer.apply_chat_template(
@@ -63,13 +75,18 @@ class AbstractSampler(Sampler):
 
 class AbstractCurriculumSampler(AbstractSampler):
     @abstractmethod
-    def update(self, batch: Any) -> None:
+    def update(self, batch: DataProto) -> None:
         """The trainer's loop calls it after each step."""
 
 
 def create_rl_dataset(
-    data_paths: Any, data_config: Any, tokenizer: Any, processor: Any, is_train: bool = True, max_samples: int = -1
-) -> Any:
+    data_paths: str | list[str],
+    data_config: DictConfig,
+    tokenizer: PreTrainedTokenizerBase,
+    processor: object,
+    is_train: bool = True,
+    max_samples: int = -1,
+) -> Dataset:
     dataset = rl_dataset.get_dataset_class(data_config)
     if dataset is rl_dataset.RLHFDataset and source.current().tokenizes_rows:
         dataset = RLHFDataset
@@ -78,7 +95,7 @@ def create_rl_dataset(
     return dataset(data_files=data_paths, tokenizer=tokenizer, processor=processor, config=data_config, **limit)
 
 
-def create_rl_sampler(data_config: Any, dataset: Any) -> Any:
+def create_rl_sampler(data_config: DictConfig, dataset: Dataset) -> Sampler:
     chosen = data_config.get("sampler") or {}
     if chosen.get("class_path"):
         return load_extern_object(chosen["class_path"], chosen["class_name"])(

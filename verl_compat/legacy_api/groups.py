@@ -6,6 +6,7 @@ import ast
 import copy
 import inspect
 import linecache
+from collections.abc import Iterable
 from typing import Any
 
 from omegaconf import DictConfig
@@ -20,7 +21,7 @@ from verl_compat.job_config.settling import checked_copy
 from verl_compat.legacy_api import internals, older_config, workers
 from verl_compat.legacy_api.absent import Absent
 from verl_compat.legacy_api.roles import Role, RoleGroup, Team
-from verl_compat.maths import trainer
+from verl_compat.maths import trainer as maths_trainer
 from verl_compat.trainer import hosting
 from verl_compat.workers import engine, groups as workers_groups
 
@@ -28,14 +29,14 @@ _OURS = (workers.ActorRolloutRefWorker, workers.CriticWorker)
 _TRAINING = (engine_workers.ActorRolloutRefWorker, workers.CriticWorker)
 
 
-def create_colocated_worker_cls(class_dict: dict[str, Any]) -> Any:
+def create_colocated_worker_cls(class_dict: dict[str, base.RayClassWithInitArgs]) -> base.RayClassWithInitArgs:
     """Workers of the program's own making pass through as they are."""
     roles, classes = {}, dict(class_dict)
     has_trainer = hosting.host_caller(_settle_for_trainer)
     for key, asked in class_dict.items():
-        if issubclass(_class_of(asked), Absent):
-            _class_of(asked).refuse()
-        if issubclass(_class_of(asked), _TRAINING):
+        if issubclass(worker := _class_of(asked), Absent):
+            worker.refuse()
+        if issubclass(worker, _TRAINING):
             roles[key], classes[key] = _as_engine_worker(asked, has_trainer)
     colocated = base.create_colocated_worker_cls(classes)
     colocated.older_roles = roles
@@ -43,7 +44,13 @@ def create_colocated_worker_cls(class_dict: dict[str, Any]) -> Any:
 
 
 class RayWorkerGroup(base.RayWorkerGroup):
-    def __new__(cls, resource_pool: Any = None, ray_cls_with_init: Any = None, *args: Any, **options: Any) -> Any:
+    def __new__(
+        cls,
+        resource_pool: object = None,
+        ray_cls_with_init: base.RayClassWithInitArgs | None = None,
+        *args: object,
+        **options: object,
+    ) -> Any:
         if resource_pool is None or ray_cls_with_init is None:
             return super().__new__(cls)
         if not issubclass(_class_of(ray_cls_with_init), (*_TRAINING, Absent)):
@@ -52,7 +59,7 @@ class RayWorkerGroup(base.RayWorkerGroup):
         alone = create_colocated_worker_cls({"only": ray_cls_with_init})
         return cls(resource_pool, alone, *args, **options).spawn(["only"])["only"]
 
-    def spawn(self, prefix_set: Any) -> dict[str, Any]:
+    def spawn(self, prefix_set: Iterable[str]) -> dict[str, object]:
         groups = super().spawn(prefix_set)
         roles = {key: role for key, role in getattr(self.ray_cls_with_init, "older_roles", {}).items() if key in groups}
         if not roles:
@@ -70,15 +77,15 @@ def _settle_for_trainer(older: DictConfig) -> DictConfig:
     # The trainer saves by its own config.
     output_folder.settle(older)
     config = checked_copy(older_config.translated(older), resumes=True)
-    trainer.install(config)
+    maths_trainer.install(config)
     return config
 
 
-def _class_of(asked: Any) -> Any:
+def _class_of(asked: base.RayClassWithInitArgs) -> type:
     return getattr(asked.cls, "__ray_actor_class__", asked.cls)
 
 
-def _as_engine_worker(asked: Any, resumes: bool) -> tuple[Role, Any]:
+def _as_engine_worker(asked: base.RayClassWithInitArgs, resumes: bool) -> tuple[Role, base.RayClassWithInitArgs]:
     worker = _class_of(asked)
     _refuse_internals(worker)
     arguments = dict(zip(("config", "role"), asked.args, strict=False), **asked.kwargs)
@@ -90,7 +97,7 @@ def _as_engine_worker(asked: Any, resumes: bool) -> tuple[Role, Any]:
         role, arguments["config"] = Role("critic", config, critic=critic), engine.value_worker(critic)
     else:
         if arguments["role"] == "rollout":
-            raise UnavailableError("A worker that only generates cannot be carried. Use verl_compat.Rollout.create.")
+            raise UnavailableError("A worker that only generates has no adapter. Use verl_compat.Rollout.create.")
         older = older_config.whole(older)
         config = checked_copy(older_config.translated(older), resumes=resumes)
         role = Role(arguments["role"], config, is_sync=older_config.is_sync(older), older=older)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import hydra
+from omegaconf import DictConfig
 
 
-def main(config: Any) -> None:
+def main(config: DictConfig) -> None:
     from verl_compat.legacy_api.entry import run_ppo
 
     run_ppo(config)

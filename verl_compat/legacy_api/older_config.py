@@ -7,8 +7,9 @@ import os
 import sys
 import warnings
 from collections import ChainMap
+from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -17,6 +18,7 @@ from verl_compat.config.decisions import ROLLOUT
 from verl_compat.config.interpolation import referent, resolve
 from verl_compat.config.translation import schema_for
 from verl_compat.config.tree import Flat, flatten, lineage, nest
+from verl_compat.config.typos import is_typo
 from verl_compat.errors import ConfigError, VerlCompatWarning
 from verl_compat.installed import source
 from verl_compat.installed.detection import detect
@@ -38,6 +40,8 @@ _OURS_IF_TRAINER_SCORES = ("reward_model.reward_manager", "reward_model.reward_k
 #: What `taken_over` reads.
 SWITCHES = (f"{ROLLOUT}.mode", "reward_model.use_reward_loop")
 
+#: OmegaConf's flag on a config that is a translation.
+_TRANSLATED = "verl_compat_translated"
 _PORT = "Turn it off, or port the trainer to verl_compat.run."
 #: Switches whose feature the adapters lack: the key, the releases' trait that makes it so, and the next step.
 _NOT_ADAPTED = (
@@ -68,26 +72,26 @@ class _Snapshot:
         return isinstance(other, _Snapshot) and self.values == other.values
 
 
-def is_whole(config: Any) -> bool:
-    return OmegaConf.is_dict(config) and all(name in config for name in ("actor_rollout_ref", "trainer"))
+def is_whole(config: object) -> bool:
+    return isinstance(config, DictConfig) and all(name in config for name in ("actor_rollout_ref", "trainer"))
 
 
-def is_older(config: Any) -> bool:
+def is_older(config: object) -> bool:
     """Whether it is the program's whole config or a section of it, and not a translation."""
-    if not OmegaConf.is_dict(config):
+    if not isinstance(config, DictConfig):
         return False
     root = config._get_root()
-    return is_whole(root) and not root._get_flag("verl_compat_translated")
+    return is_whole(root) and not root._get_flag(_TRANSLATED)
 
 
-def whole(part: Any) -> DictConfig:
+def whole(part: DictConfig) -> DictConfig:
     """The config that `part` is a section of. A program may have changed a copy of the section, and that counts."""
     if not is_older(part):
         raise ConfigError(
             "Expected the job's config or one of its sections, such as config.actor_rollout_ref. "
             "A section that was built by itself cannot be translated: use copy.deepcopy of the job's own."
         )
-    root, key = part._get_root(), part._get_full_key(None)
+    root, key = cast(DictConfig, part._get_root()), part._get_full_key(None)
     if key and OmegaConf.select(root, key) is not part:
         root = copy.deepcopy(root)
         OmegaConf.set_readonly(root, False)
@@ -95,7 +99,7 @@ def whole(part: Any) -> DictConfig:
     return root
 
 
-def translated(part: Any) -> Any:
+def translated(part: DictConfig) -> DictConfig:
     """The installed verl's form of the config or of one of its sections. It is shared: copy it to change it."""
     config = _translate(_Snapshot(flatten(whole(part))), source.current()).config
     key = part._get_full_key(None)
@@ -107,14 +111,14 @@ def is_sync(config: DictConfig, written_for: source.Source | None = None) -> boo
 
 
 def loops_score(config: DictConfig, written_for: source.Source | None = None) -> bool:
-    """Whether agent loops scored each response by themselves, so that the trainer's `reward_fn` only read the scores."""
+    """Whether agent loops scored each response, so that the trainer's `reward_fn` only read the scores."""
     if (written_for or source.current()).release == "0.6.0":
         return False  # They did, but with the trainer's own kind of manager, which only the trainer has now.
     return not is_sync(config, written_for) and OmegaConf.select(config, "reward_model.use_reward_loop") is not False
 
 
 def taken_over(config: DictConfig, written_for: source.Source) -> set[str]:
-    """The keys and sections that the older trainer carries out, so that the installed verl need not."""
+    """The keys and sections that the older trainer acts on, so that the installed verl need not."""
     ours = {*_OURS, *(_OURS_IF_SYNC if is_sync(config, written_for) else ())}
     if written_for.scores_in_trainer and not loops_score(config, written_for):
         ours.update(_OURS_IF_TRAINER_SCORES)
@@ -124,7 +128,7 @@ def taken_over(config: DictConfig, written_for: source.Source) -> set[str]:
 def check_at_start(config: DictConfig) -> None:
     """Refuses before Ray starts, and tells what will mean something else."""
     changes = _translate(_Snapshot(flatten(config)), source.current()).changes
-    notes = [f"{'lost: ' * change.lost}{change}" for change in changes if change.lost or change.kind == "meaning"]
+    notes = [f"{'dropped: ' * change.lost}{change}" for change in changes if change.lost or change.kind == "meaning"]
     asked, read = (
         OmegaConf.select(config, f"reward_model.{section}.enable")
         for section in ("overlong_buffer", "reward_kwargs.overlong_buffer_cfg")
@@ -141,7 +145,7 @@ def check_at_start(config: DictConfig) -> None:
 @lru_cache(maxsize=4)
 def _translate(snapshot: _Snapshot, written_for: source.Source) -> _Translated:
     values = snapshot.values
-    older: Any = OmegaConf.create(nest(values))
+    older = OmegaConf.create(nest(values))
     _refuse_switches(older, written_for)
     ours = taken_over(older, written_for)
     schema = schema_for(values, written_for.release, None)
@@ -156,23 +160,25 @@ def _translate(snapshot: _Snapshot, written_for: source.Source) -> _Translated:
         result = build(nest(chosen), source=written_for.release, strict=False, pin_defaults=True, config_name=name)
     is_profiled = OmegaConf.select(older, "global_profiler.steps") is not None
     changes = [change for change in result.changes if _matters(change, is_profiled)]
-    if (losses := [change.message for change in changes if change.lost]) and not os.environ.get(source.ALLOW_LOSS):
-        advice = f"The job would not mean the same on verl {detect().version}. Fix what is lost, or pass --allow-loss."
-        raise ConfigError("\n".join([*losses, advice]))
+    if (problems := [change.message for change in changes if change.lost]) and not os.environ.get(source.ALLOW_LOSS):
+        advice = (
+            f"The job would not mean the same on verl {detect().version}. Change these settings, or pass --allow-loss."
+        )
+        raise ConfigError("\n".join([*problems, advice]))
     if written_for.scores_in_trainer:
         # Each agent loop worker had a scorer of its own.
         result.config.reward.num_workers = result.config.actor_rollout_ref.rollout.agent.num_workers
-    result.config._set_flag("verl_compat_translated", True)
+    result.config._set_flag(_TRANSLATED, True)
     return _Translated(result.config, changes)
 
 
-def _resolved(config: DictConfig, key: str) -> Any:
+def _resolved(config: DictConfig, key: str) -> object:
     """For a reference to a key that the translation will not have."""
     value = OmegaConf.select(config, key)
     return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
 
 
-def _is_default(key: str, values: Flat, defaults: Any) -> bool:
+def _is_default(key: str, values: Flat, defaults: Mapping[str, object]) -> bool:
     """What only repeats the older default is left to `pin_defaults`, which knows the ones that must not be kept."""
     if key not in defaults:
         # Resolving turns a section that refers to another into a copy of it.
@@ -185,9 +191,8 @@ def _is_default(key: str, values: Flat, defaults: Any) -> bool:
 
 
 def _matters(change: Change, is_profiled: bool) -> bool:
-    # The program has its own keys, so a key that only looks like one of verl's is no slip.
-    is_own = change.kind == "invalid" and "Did you mean" in change.message
-    return not is_own and (is_profiled or ".profiler." not in change.key)
+    # The program has its own keys, so a key that only looks like one of verl's is no typo.
+    return not is_typo(change) and (is_profiled or ".profiler." not in change.key)
 
 
 def _refuse_switches(config: DictConfig, written_for: source.Source) -> None:

@@ -5,24 +5,30 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
-from omegaconf import OmegaConf
-from verl.trainer.ppo import reward as original
+from omegaconf import DictConfig, OmegaConf
+from verl.trainer.ppo import reward as installed
 from verl.utils.import_utils import load_extern_object
 from verl.workers.reward_manager import get_reward_manager_cls
 
 from verl_compat.legacy_api import older_config
 from verl_compat.reward import contract
 
+if TYPE_CHECKING:
+    from torch import Tensor
+    from verl import DataProto
 
-def load_reward_manager(config: Any, tokenizer: Any, num_examine: int, **reward_kwargs: Any) -> Any:
+    from verl_compat.installed.protocols import Original
+
+
+def load_reward_manager(config: DictConfig, tokenizer: object, num_examine: int, **reward_kwargs: object) -> Original:
     # The installed verl chooses the scoring function: the config's own, the sandbox, or the built-in one.
     plain = copy.deepcopy(older_config.translated(config))
     plain.reward.reward_manager.update(source="register", name="naive")
     reward_kwargs.update(
-        tokenizer=tokenizer, compute_score=original.load_reward_manager(plain, tokenizer).compute_score
+        tokenizer=tokenizer, compute_score=installed.load_reward_manager(plain, tokenizer).compute_score
     )
     manager = _manager_class(config)
     if hasattr(manager, "run_single"):
@@ -37,7 +43,7 @@ def load_reward_manager(config: Any, tokenizer: Any, num_examine: int, **reward_
     return scorer
 
 
-def _manager_class(config: Any) -> Any:
+def _manager_class(config: DictConfig) -> type:
     # Only 0.7.0 has this section.
     chosen = OmegaConf.select(config, "reward_manager") or {}
     if chosen.get("source") == "importlib":
@@ -45,7 +51,7 @@ def _manager_class(config: Any) -> Any:
     return get_reward_manager_cls(chosen.get("name") or config.reward_model.get("reward_manager", "naive"))
 
 
-def compute_reward(data: Any, reward_fn: Any) -> tuple[Any, dict[str, Any]]:
+def compute_reward(data: DataProto, reward_fn: Original) -> tuple[Tensor, dict[str, object]]:
     """The scores of each token, and the reward's other columns."""
     try:
         inspect.signature(reward_fn).bind(data, return_dict=True)
@@ -57,7 +63,9 @@ def compute_reward(data: Any, reward_fn: Any) -> tuple[Any, dict[str, Any]]:
     return result, {}
 
 
-def _in_a_task(data: Any, config: Any = None, tokenizer: Any = None, reward_fn: Any = None) -> Any:
+def _in_a_task(
+    data: DataProto, config: Any = None, tokenizer: object = None, reward_fn: Original | None = None
+) -> tuple[Tensor, dict[str, object]]:
     if reward_fn is None:
         reward_fn = load_reward_manager(config, tokenizer, 0, **config.reward_model.get("reward_kwargs", {}))
     return compute_reward(data, reward_fn)

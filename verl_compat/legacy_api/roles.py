@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from verl import DataProto
 
@@ -17,6 +17,9 @@ from verl_compat.legacy_api.servers import TokenRollout
 from verl_compat.reward import contract
 from verl_compat.workers import Workers
 
+if TYPE_CHECKING:
+    from verl.single_controller.ray import RayResourcePool, RayWorkerGroup
+
 
 @dataclass(frozen=True)
 class Role:
@@ -24,7 +27,7 @@ class Role:
     name: str
     #: The translation of the whole config. A critic may be given its dataclass alone.
     config: Any
-    critic: Any = None
+    critic: object = None
     older: Any = None
     is_sync: bool = False
 
@@ -49,9 +52,7 @@ class Team:
         """Roles on different pools are started apart, so they join the latest team unless it has one of them."""
         parts = [part for role in roles for part in role.parts]
         if len(set(parts)) < len(parts):
-            raise ConfigError(
-                "Two workers of one role in the same processes cannot be carried. Give each its own pool."
-            )
+            raise ConfigError("Two workers of one role in the same processes have no adapter. Give each its own pool.")
         team = cls._latest() if cls._latest else None
         if team is None or team.taken.intersection(parts):
             team = cls()
@@ -78,16 +79,16 @@ class Team:
 class RoleGroup:
     """verl's own group is `native`. It answers for all that is not here, and takes any batch that is no DataProto."""
 
-    def __init__(self, native: Any, role: Role, team: Team, pool: Any) -> None:
+    def __init__(self, native: RayWorkerGroup, role: Role, team: Team, pool: RayResourcePool) -> None:
         self.native, self.role, self.team, self.resource_pool = native, role, team, pool
         self._tokens: TokenRollout | None = None
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name == "native":
             raise AttributeError(name)
         return getattr(self.native, name)
 
-    def init_model(self) -> Any:
+    def init_model(self) -> object:
         result = self.native.init_model()
         if self.role.critic is not None:
             from verl.workers.utils.losses import value_loss
@@ -99,7 +100,7 @@ class RoleGroup:
             self._tokens = TokenRollout(servers.for_tokens(self.role.config, self.team.workers), self.role.older)
         return result
 
-    def generate_sequences(self, prompts: Any) -> Any:
+    def generate_sequences(self, prompts: DataProto) -> DataProto:
         if self._tokens is None:
             raise ConfigError(
                 "A worker group generates only with actor_rollout_ref.rollout.mode=sync, once init_model() has run. "
@@ -107,7 +108,7 @@ class RoleGroup:
             )
         return self._tokens.generate_sequences(prompts)
 
-    def compute_log_prob(self, data: Any) -> Any:
+    def compute_log_prob(self, data: DataProto) -> DataProto:
         if not isinstance(data, DataProto):
             return self.native.compute_log_prob(data)
         workers = self.team.workers
@@ -117,15 +118,15 @@ class RoleGroup:
         output.meta_info["temperature"] = workers.config.actor_rollout_ref.rollout.temperature
         return output
 
-    def compute_ref_log_prob(self, data: Any) -> Any:
+    def compute_ref_log_prob(self, data: DataProto) -> DataProto:
         if not isinstance(data, DataProto):
             return self.native.compute_ref_log_prob(data)
         return self.team.workers.ref_log_probs(data)
 
-    def compute_values(self, data: Any) -> Any:
+    def compute_values(self, data: DataProto) -> DataProto:
         return self.team.workers.values(data)
 
-    def update_actor(self, data: Any) -> Any:
+    def update_actor(self, data: DataProto) -> DataProto:
         if not isinstance(data, DataProto):
             return self.native.update_actor(data)
         workers = self.team.workers
@@ -138,14 +139,14 @@ class RoleGroup:
         contract.require_finite_batch(data)
         return _reported(workers.update_actor(data))
 
-    def update_critic(self, data: Any) -> Any:
+    def update_critic(self, data: DataProto) -> DataProto:
         contract.require_finite_batch(data)
         return _reported(self.team.workers.update_critic(data))
 
-    def load_checkpoint(self, local_path: str | None, *args: Any, **options: Any) -> Any:
+    def load_checkpoint(self, local_path: str | None, *args: object, **options: object) -> object:
         # With None, 0.6.1 only offloaded the models. The engine does that as it builds them.
         return None if local_path is None else self.native.load_checkpoint(local_path, *args, **options)
 
 
-def _reported(metrics: dict[str, float]) -> Any:
+def _reported(metrics: dict[str, float]) -> DataProto:
     return DataProto(meta_info={"metrics": {name: [value] for name, value in metrics.items()}})

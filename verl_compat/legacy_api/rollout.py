@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from verl.utils.ray_utils import auto_await
 
@@ -13,28 +13,33 @@ from verl_compat.legacy_api import older_config, servers
 from verl_compat.legacy_api.roles import RoleGroup
 from verl_compat.legacy_api.translated import RewardLoopManager
 
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+    from ray.actor import ActorHandle
+    from verl import DataProto
+
 
 class AgentLoopManager:
     """Its `verl_compat.Rollout` is `rollout`."""
 
     def __init__(
         self,
-        config: Any,
-        worker_group: Any = None,
-        rollout_resource_pool: Any = None,
-        reward_loop_worker_handles: list[Any] | None = None,
+        config: DictConfig,
+        worker_group: object = None,
+        rollout_resource_pool: object = None,
+        reward_loop_worker_handles: list[ActorHandle] | None = None,
         *,
-        rm_wg: Any = None,
-        rm_resource_pool: Any = None,
+        rm_wg: object = None,
+        rm_resource_pool: object = None,
     ) -> None:
         if type(self) is not AgentLoopManager:
             raise UnavailableError(
-                f"{type(self).__module__}.{type(self).__name__} extends AgentLoopManager, whose internals cannot be "
-                "carried. Write an agent loop with verl_compat.register_agent_loop."
+                f"{type(self).__module__}.{type(self).__name__} extends AgentLoopManager, whose internals have "
+                "changed. Write an agent loop with verl_compat.register_agent_loop."
             )
         if not isinstance(worker_group, RoleGroup):
             raise UnavailableError(
-                "AgentLoopManager is carried only over the group of an ActorRolloutRefWorker. "
+                "AgentLoopManager works only over the group of an ActorRolloutRefWorker. "
                 "For servers of their own, use verl_compat.Rollout.create(config)."
             )
         self.config, self.worker_group = config, worker_group
@@ -58,10 +63,10 @@ class AgentLoopManager:
         return await asyncio.to_thread(cls, *args, **options)
 
     @auto_await
-    async def generate_sequences(self, prompts: Any) -> Any:
+    async def generate_sequences(self, prompts: DataProto) -> DataProto:
         return await self.rollout.agenerate_sequences(prompts)
 
-    def _generate_with_new_weights(self, prompts: Any) -> Any:
+    def _generate_with_new_weights(self, prompts: DataProto) -> DataProto:
         self.rollout.sync_weights(prompts.meta_info.get("global_steps"))
         output = self.rollout.generate_sequences(prompts)
         self.rollout.sleep()
@@ -78,7 +83,7 @@ class AgentLoopManager:
         await asyncio.gather(*(replica.clear_kv_cache() for replica in self.rollout_replicas))
 
     @auto_await
-    async def start_profile(self, **options: Any) -> None:
+    async def start_profile(self, **options: object) -> None:
         await asyncio.gather(*(replica.start_profile(**options) for replica in self.rollout_replicas))
 
     @auto_await
@@ -87,10 +92,10 @@ class AgentLoopManager:
 
 
 class CheckpointEngineManager:
-    def __init__(self, config: Any, trainer: Any, replicas: list[Any]) -> None:
+    def __init__(self, config: DictConfig, trainer: object, replicas: object) -> None:
         if not isinstance(replicas, servers.Replicas):
             raise UnavailableError(
-                "CheckpointEngineManager is carried only for the rollout_replicas of an AgentLoopManager, as they "
+                "CheckpointEngineManager works only with the rollout_replicas of an AgentLoopManager, as they "
                 "are. For servers on other GPUs, use verl_compat.run(mode='separate')."
             )
         self.config, self.trainer, self.replicas = config, trainer, replicas

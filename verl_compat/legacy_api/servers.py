@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import time
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
 import torch
@@ -20,9 +21,21 @@ from verl_compat.rollout import Rollout, layout, scoring, servers
 from verl_compat.rollout.threads import blocking
 from verl_compat.workers import Workers
 
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+    from ray.actor import ActorHandle
+    from tensordict import TensorDict
+    from verl.workers.rollout.replica import TokenOutput
+
+    from verl_compat.installed.protocols import Replica
+
+_SAMPLING = ("temperature", "top_p", "top_k")
+_OPTIONAL = ("ignore_eos", "repetition_penalty")
+_GREEDY = {"temperature": 0, "top_p": 1.0, "top_k": -1}
+
 
 @blocking
-def start(config: Any, workers: Workers, scorers: list[Any] | None = None) -> Rollout:
+def start(config: DictConfig, workers: Workers, scorers: list[ActorHandle] | None = None) -> Rollout:
     """As `Rollout.create`, but only `scorers` score. The servers sleep until they get their first weights."""
     config = checked_copy(config)
     layout.check_hybrid(config, workers.actor.world_size)
@@ -33,14 +46,14 @@ def start(config: Any, workers: Workers, scorers: list[Any] | None = None) -> Ro
         return Rollout(config, workers, parts, reward, cleanup.pop_all())
 
 
-def for_tokens(config: Any, workers: Workers) -> Rollout:
+def for_tokens(config: DictConfig, workers: Workers) -> Rollout:
     """No agent loop will run, but verl's manager needs one worker."""
     config = checked_copy(config)
     config.actor_rollout_ref.rollout.agent.num_workers = 1
     return start(config, workers)
 
 
-class Replicas(list[Any]):
+class Replicas(list["_Replica"]):
     """A trainer hands them to its CheckpointEngineManager, which so finds the rollout."""
 
     def __init__(self, rollout: Rollout) -> None:
@@ -51,7 +64,7 @@ class Replicas(list[Any]):
 class _Replica:
     """verl's replica is `native`. Woken by itself, it would have no weights, so all wake and sleep together."""
 
-    def __init__(self, native: Any, rollout: Rollout) -> None:
+    def __init__(self, native: Replica, rollout: Rollout) -> None:
         self.native, self._rollout = native, rollout
 
     def __getattr__(self, name: str) -> Any:
@@ -68,7 +81,7 @@ class _Replica:
         await asyncio.to_thread(self._rollout.sleep)
 
 
-class ServerHandles(list[Any]):
+class ServerHandles(list["ActorHandle"]):
     """A trainer builds its client from them."""
 
     def __init__(self, rollout: Rollout) -> None:
@@ -76,13 +89,10 @@ class ServerHandles(list[Any]):
         self.client = rollout.client
 
 
-_SAMPLING = ("temperature", "top_p", "top_k")
-_OPTIONAL = ("ignore_eos", "repetition_penalty")
-_GREEDY = {"temperature": 0, "top_p": 1.0, "top_k": -1}
-
-
 class TokenRollout:
-    def __init__(self, rollout: Rollout, older: Any) -> None:
+    """`rollout.mode=sync` of 0.6: it continues token ids, with no agent loop."""
+
+    def __init__(self, rollout: Rollout, older: DictConfig) -> None:
         self.rollout = rollout
         self._section = section = rollout.config.actor_rollout_ref.rollout
         asked = older.actor_rollout_ref.rollout
@@ -93,11 +103,11 @@ class TokenRollout:
         self._ends = getattr(model.generation_config, "eos_token_id", None) or model.tokenizer.eos_token_id
 
     @blocking
-    def generate_sequences(self, prompts: Any) -> Any:
+    def generate_sequences(self, prompts: DataProto) -> DataProto:
         """The servers get the actor's weights before each batch, and give their memory back after it."""
         columns = dict(prompts.non_tensor_batch)
         if "multi_modal_data" in columns:
-            raise UnavailableError("Pictures cannot be carried with rollout.mode=sync. Use verl_compat.Rollout.")
+            raise UnavailableError("Pictures have no adapter with rollout.mode=sync. Use verl_compat.Rollout.")
         rows = columns.pop("raw_prompt_ids", None)
         if rows is None:
             masks = prompts.batch["attention_mask"].bool()
@@ -114,13 +124,13 @@ class TokenRollout:
         self.rollout.sleep()
         return DataProto.from_dict(self._tensors(prompts.batch, outputs), columns, {"timing": timing})
 
-    async def _ask(self, requests: list[tuple[list[int], dict[str, Any]]]) -> list[Any]:
+    async def _ask(self, requests: Sequence[tuple[list[int], Mapping[str, object]]]) -> list[TokenOutput]:
         generate = self.rollout.client.generate
         return await asyncio.gather(
-            *(generate(uuid4().hex, prompt_ids=ids, sampling_params=self._options | how) for ids, how in requests)
+            *(generate(uuid4().hex, prompt_ids=ids, sampling_params={**self._options, **how}) for ids, how in requests)
         )
 
-    def _tensors(self, prompts: Any, outputs: list[Any]) -> dict[str, Any]:
+    def _tensors(self, prompts: TensorDict, outputs: list[TokenOutput]) -> dict[str, torch.Tensor]:
         width, attention, positions = self._section.response_length, prompts["attention_mask"], prompts["position_ids"]
         responses = _filled([output.token_ids for output in outputs], width, self._pad).to(prompts["input_ids"].dtype)
         is_token = torch.arange(width) < torch.tensor([[len(output.token_ids)] for output in outputs])
@@ -138,5 +148,5 @@ class TokenRollout:
         return tensors
 
 
-def _filled(rows: list[list[Any]], width: int, filler: Any) -> Any:
+def _filled(rows: list[list[float]], width: int, filler: float) -> torch.Tensor:
     return torch.tensor([[*row, *[filler] * (width - len(row))] for row in rows])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy
 import torch
@@ -19,6 +19,14 @@ from verl_compat.legacy_api.translated import RewardLoopManager
 from verl_compat.maths import choice, order
 from verl_compat.workers import batches, groups as workers_groups
 
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+    from ray.actor import ActorClass
+    from torch.utils.data import Dataset, Sampler
+    from transformers import PreTrainedTokenizerBase
+    from verl import DataProto
+    from verl.single_controller.ray import ResourcePoolManager
+
 _TOKENS = ("input_ids", "attention_mask", "position_ids")
 _DATA = ("train_dataset", "val_dataset", "collate_fn", "train_sampler")
 
@@ -28,18 +36,18 @@ class RayPPOTrainer(ray_trainer.RayPPOTrainer):
     use_teacher_policy = False
     reward_fn: Any = None
     val_reward_fn: Any = None
-    rm_wg: Any = None
+    rm_wg = None
 
     def __init__(
         self,
-        config: Any,
-        tokenizer: Any,
-        role_worker_mapping: Any,
-        resource_pool_manager: Any,
-        ray_worker_group_cls: Any = groups.RayWorkerGroup,
-        processor: Any = None,
-        *args: Any,
-        **options: Any,
+        config: DictConfig,
+        tokenizer: PreTrainedTokenizerBase,
+        role_worker_mapping: dict[Role, ActorClass],
+        resource_pool_manager: ResourcePoolManager,
+        ray_worker_group_cls: type = groups.RayWorkerGroup,
+        processor: object = None,
+        *args: object,
+        **options: object,
     ) -> None:
         rewards = ("reward_fn", "val_reward_fn") if source.current().scores_in_trainer else ()
         names = (*rewards, *_DATA, "device_name")
@@ -67,13 +75,19 @@ class RayPPOTrainer(ray_trainer.RayPPOTrainer):
         self._create_dataloader(*datasets)
 
     @property
-    def _actor_role(self) -> Any:
+    def _actor_role(self) -> Role:
         return Role.ActorRolloutRef if Role.ActorRolloutRef in self.role_worker_mapping else Role.ActorRollout
 
-    def _create_dataloader(self, train_dataset: Any, val_dataset: Any, collate_fn: Any, train_sampler: Any) -> None:
+    def _create_dataloader(
+        self,
+        train_dataset: Dataset | None,
+        val_dataset: Dataset | None,
+        collate_fn: object,
+        train_sampler: Sampler | None,
+    ) -> None:
         section = self.config.data
 
-        def load(split: str) -> Any:
+        def load(split: str) -> Dataset:
             most = section.get(f"{split}_max_samples", -1)
             return data.create_rl_dataset(
                 section[f"{split}_files"], section, self.tokenizer, self.processor, True, most
@@ -92,7 +106,7 @@ class RayPPOTrainer(ray_trainer.RayPPOTrainer):
         if self.use_reference_policy and Role.RefPolicy in self.role_worker_mapping and not self.ref_in_actor:
             asked[Role.RefPolicy] = {"config": config.actor_rollout_ref, "role": "ref"}
         pools.create_resource_pool()
-        self.resource_pool_to_cls: dict[Any, Any] = {}
+        self.resource_pool_to_cls: dict[object, dict[str, RayClassWithInitArgs]] = {}
         for role, arguments in asked.items():
             worker = RayClassWithInitArgs(self.role_worker_mapping[role], **arguments)
             self.resource_pool_to_cls.setdefault(pools.get_resource_pool(role), {})[str(role)] = worker
@@ -137,22 +151,22 @@ class RayPPOTrainer(ray_trainer.RayPPOTrainer):
         self._init_dump_executor()
         ray_trainer.RayPPOTrainer.fit(_ViewForVerl(self))
 
-    def _validate(self, *args: Any, **options: Any) -> Any:
+    def _validate(self, *args: object, **options: object) -> object:
         return ray_trainer.RayPPOTrainer._validate(_ViewForVerl(self), *args, **options)
 
-    def _dump_generations(self, *args: Any, **options: Any) -> None:
+    def _dump_generations(self, *args: object, **options: object) -> None:
         """verl writes in the background now, and an older loop would not wait for that."""
         self._init_dump_executor()
         super()._dump_generations(*args, **options)
         self._shutdown_dump_executor()
 
-    def _get_gen_batch(self, batch: Any) -> Any:
+    def _get_gen_batch(self, batch: DataProto) -> DataProto:
         prompts = super()._get_gen_batch(batch)
         if source.current().tokenizes_rows:
             prompts.batch = batch.pop(batch_keys=list(_TOKENS)).batch
         return prompts
 
-    def _balance_batch(self, batch: Any, metrics: dict[str, Any], *args: Any, **options: Any) -> None:
+    def _balance_batch(self, batch: DataProto, metrics: dict[str, object], *args: object, **options: object) -> None:
         maths = choice.chosen(self.actor_rollout_wg.team.workers.config)
         if maths is None or args or options:
             super()._balance_batch(batch, metrics, *args, **options)
@@ -162,7 +176,7 @@ class RayPPOTrainer(ray_trainer.RayPPOTrainer):
         metrics.update(logged)
 
     def _compute_or_extract_reward(
-        self, batch: Any, reward_fn: Any = None, return_dict: bool = False, sum_reward: bool = False
+        self, batch: DataProto, reward_fn: Any = None, return_dict: bool = False, sum_reward: bool = False
     ) -> Any:
         if "rm_scores" in batch.batch and not source.current().tokenizes_rows:
             scores, columns = ray_trainer.extract_reward(batch)
@@ -173,22 +187,24 @@ class RayPPOTrainer(ray_trainer.RayPPOTrainer):
             return {"reward_tensor": scores, "reward_extra_info": columns}
         return scores if sum_reward else (scores, columns)
 
-    def _compute_old_log_prob(self, batch: Any) -> tuple[Any, float]:
+    def _compute_old_log_prob(self, batch: DataProto) -> tuple[DataProto, float]:
         return self.actor_rollout_wg.compute_log_prob(batch), 0
 
-    def _compute_ref_log_prob(self, batch: Any) -> Any:
+    def _compute_ref_log_prob(self, batch: DataProto) -> DataProto:
         return (self.actor_rollout_wg if self.ref_in_actor else self.ref_policy_wg).compute_ref_log_prob(batch)
 
-    def _compute_values(self, batch: Any) -> Any:
+    def _compute_values(self, batch: DataProto) -> DataProto:
         return self.critic_wg.compute_values(batch)
 
-    def _update_actor(self, batch: Any) -> Any:
+    def _update_actor(self, batch: DataProto) -> DataProto:
         return self.actor_rollout_wg.update_actor(batch)
 
-    def _update_critic(self, batch: Any) -> Any:
+    def _update_critic(self, batch: DataProto) -> DataProto:
         return self.critic_wg.update_critic(batch)
 
-    def compute_rollout_importance_weights_and_add_to_batch(self, batch: Any) -> tuple[Any, dict[str, Any]]:
+    def compute_rollout_importance_weights_and_add_to_batch(
+        self, batch: DataProto
+    ) -> tuple[DataProto, dict[str, float]]:
         """Of 0.6.0, where it did nothing without algorithm.rollout_is_threshold. That setting is refused."""
         return batch, {}
 
@@ -228,19 +244,19 @@ class _ViewForVerl:
                 self.config.trainer.update(val_before_train=False, test_freq=-1)
 
     @property
-    def async_rollout_manager(self) -> Any:
+    def async_rollout_manager(self) -> object:
         return self
 
     @property
-    def checkpoint_manager(self) -> Any:
+    def checkpoint_manager(self) -> object:
         return _SyncedByGenerating() if source.current().scores_in_trainer else self._trainer.checkpoint_manager
 
     @property
-    def llm_server_manager(self) -> Any:
+    def llm_server_manager(self) -> object:
         """verl's loop uses it only to profile."""
         return _SyncedByGenerating() if source.current().scores_in_trainer else self._trainer.async_rollout_manager
 
-    def generate_sequences(self, prompts: Any) -> Any:
+    def generate_sequences(self, prompts: DataProto) -> DataProto:
         trainer = self._trainer
         self._follow_config()
         rollout = trainer.async_rollout_manager if trainer.async_rollout_mode else trainer.actor_rollout_wg
@@ -250,7 +266,7 @@ class _ViewForVerl:
             self._score(output, prompts.meta_info)
         return output
 
-    def _score(self, output: Any, meta_info: dict[str, Any]) -> None:
+    def _score(self, output: DataProto, meta_info: dict[str, object]) -> None:
         trainer, batch = self._trainer, batches.shallow_copy(output)
         batch.meta_info.update(meta_info)
         batch.batch.setdefault("response_mask", batches.response_attention(batch))
@@ -263,7 +279,7 @@ class _ViewForVerl:
 class _SyncedByGenerating:
     """Each batch brings the weights, and puts the servers to sleep after it. So these have nothing left to do."""
 
-    def _nothing(self, *_: Any) -> None:
+    def _nothing(self, *_: object) -> None:
         pass
 
     update_weights = sleep_replicas = start_profile = stop_profile = _nothing

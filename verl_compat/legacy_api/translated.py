@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from verl.utils import config as verl_config
 
@@ -12,9 +12,13 @@ from verl_compat.installed import lookup
 from verl_compat.legacy_api import older_config
 from verl_compat.reward import reward_loop
 
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+    from verl.experimental.reward_loop import RewardLoopManager as VerlManager
 
-def _translating(path: str) -> Callable[..., Any]:
-    def call(*args: Any, **options: Any) -> Any:
+
+def _translating(path: str) -> Callable[..., object]:
+    def call(*args: object, **options: object) -> object:
         return lookup.load(path)(*map(_as_installed, args), **{k: _as_installed(v) for k, v in options.items()})
 
     call.__name__ = call.__qualname__ = path.partition(":")[2]
@@ -32,16 +36,16 @@ compute_rollout_correction_and_add_to_batch = _translating(
 )
 
 
-def omega_conf_to_dataclass(config: Any, dataclass_type: type | None = None) -> Any:
+def omega_conf_to_dataclass(config: DictConfig, dataclass_type: type | None = None) -> object:
     named = config.get("_target_", "") if older_config.is_older(config) else ""
     is_verl = (dataclass_type.__module__ if dataclass_type else named).startswith("verl.")
     return verl_config.omega_conf_to_dataclass(_as_installed(config) if is_verl else config, dataclass_type)
 
 
-def RewardLoopManager(config: Any, rm_resource_pool: Any = None) -> Any:
-    from verl.experimental import reward_loop as original
+def RewardLoopManager(config: DictConfig, rm_resource_pool: object = None) -> VerlManager:
+    from verl.experimental import reward_loop as installed
 
     config = copy.deepcopy(_as_installed(config))
-    manager = original.RewardLoopManager(config=config, rm_resource_pool=rm_resource_pool)
+    manager = installed.RewardLoopManager(config=config, rm_resource_pool=rm_resource_pool)
     reward_loop.fix(manager, config)
     return manager

@@ -9,8 +9,8 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, TypeGuard
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -22,6 +22,7 @@ from verl_compat.cluster import watch as cluster_watch
 from verl_compat.errors import ConfigError
 from verl_compat.installed.detection import detect
 from verl_compat.installed.patching import patch
+from verl_compat.installed.protocols import Original, VerlTrainer
 from verl_compat.installed.source import ALLOW_LOSS, DRIVER_FOLDER, SOURCE
 from verl_compat.job_config import like, settling
 from verl_compat.maths import choice
@@ -42,7 +43,7 @@ _held = ExitStack()
 def host_caller(settle: Callable[[DictConfig], DictConfig]) -> bool:
     """For the trainer that is starting its workers now, if there is one. `settle` takes the trainer's config.
 
-    Only the call stack leads to it: a copy of verl's trainer shares no class with verl's.
+    Only the call stack leads to it: a copy of verl's trainer shares no class with verl's, and never hands itself over.
     """
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_globals.get("__name__", "").startswith(_OURS):
@@ -110,14 +111,14 @@ def _written_for_installed_by_default() -> Iterator[None]:
         yield
 
 
-def _is_trainer(candidate: Any) -> bool:
+def _is_trainer(candidate: object) -> TypeGuard[VerlTrainer]:
     classes = type(candidate).__mro__
     has_adapter = not os.environ.get(SOURCE) and any(c.__module__.partition(".")[0] in PROJECTS for c in classes)
     # The fully async rollouter extends the trainer's class, and saves into the trainer's folder.
     if has_adapter or not hasattr(type(candidate), "fit") or any("Rollouter" in c.__name__ for c in classes):
         return False
-    config: Any = getattr(candidate, "config", None)
-    return OmegaConf.is_dict(config) and "actor_rollout_ref" in config and "trainer" in config
+    config = getattr(candidate, "config", None)
+    return isinstance(config, DictConfig) and "actor_rollout_ref" in config and "trainer" in config
 
 
 def _host(trainer: Any, settle: Callable[[DictConfig], DictConfig]) -> None:
@@ -144,7 +145,7 @@ def _host(trainer: Any, settle: Callable[[DictConfig], DictConfig]) -> None:
     trainer._verl_compat_hosts = True
 
 
-def _give_maths(trainer: Any, config: DictConfig, had_dynamic_critic: object) -> None:
+def _give_maths(trainer: VerlTrainer, config: DictConfig, had_dynamic_critic: object) -> None:
     from verl_compat.trainer import hosted_maths
 
     if OmegaConf.select(config, _DYNAMIC_CRITIC) != had_dynamic_critic:
@@ -163,12 +164,12 @@ def _in_drivers_folder(config: DictConfig) -> None:
             config.trainer[key] = next(filter(os.path.exists, places), places[1])
 
 
-def _resumes_in_fit(trainer: Any) -> bool:
+def _resumes_in_fit(trainer: VerlTrainer) -> bool:
     """The v1 trainer does not, and has no `init_workers`."""
     return hasattr(trainer, "_load_checkpoint") and hasattr(trainer, "init_workers")
 
 
-def _has_verl_loader(trainer: Any) -> bool:
+def _has_verl_loader(trainer: VerlTrainer) -> bool:
     from torchdata.stateful_dataloader import StatefulDataLoader
 
     loader = getattr(trainer, "train_dataloader", None)
@@ -177,8 +178,13 @@ def _has_verl_loader(trainer: Any) -> bool:
 
 @patch("verl.trainer.ppo.ray_trainer:RayPPOTrainer.fit")
 def _fit_in_stages(
-    trainer: Any, config: DictConfig, watching: Callable[[], Any], fit: Callable[..., Any], *args: Any, **options: Any
-) -> Any:
+    trainer: VerlTrainer,
+    config: DictConfig,
+    watching: Callable[[], AbstractContextManager[object]],
+    fit: Original,
+    *args: object,
+    **options: object,
+) -> object:
     """verl's loops train on NaN scores, and some wait for a dead actor for ever."""
     with _held, watching() if threading.current_thread() is threading.main_thread() else nullcontext():
         if _resumes_in_fit(trainer):
@@ -198,7 +204,7 @@ def _fit_in_stages(
 
 
 @patch("verl.trainer.ppo.ray_trainer:RayPPOTrainer._load_checkpoint")
-def _resume(trainer: Any, may_end: bool, load: Callable[..., Any], *args: Any, **options: Any) -> Any:
+def _resume(trainer: VerlTrainer, may_end: bool, load: Original, *args: object, **options: object) -> object:
     """verl can lose the place in the data, and takes one more step when it resumes a finished job."""
     from verl_compat.checkpoints import place_in_data
 
@@ -212,7 +218,7 @@ def _resume(trainer: Any, may_end: bool, load: Callable[..., Any], *args: Any, *
     return results[0]
 
 
-def _end_if_finished(trainer: Any) -> None:
+def _end_if_finished(trainer: VerlTrainer) -> None:
     last = getattr(trainer, "total_training_steps", None)
     if last and getattr(trainer, "global_steps", 0) >= last and not trainer.config.trainer.get("val_only"):
         raise Finished

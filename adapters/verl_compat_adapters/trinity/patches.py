@@ -61,6 +61,6 @@ def for_installed_verl(config: DictConfig) -> DictConfig:
 
 @patch("trinity.trainer.verl.monkey_patch:prepare_model_inputs")
 def add_pad_size(prepare: Original, *args: object, **options: object) -> tuple[object, dict[str, object]]:
-    """Trinity's version of this engine method gives `pad_size` only with sequence parallelism. 0.9.0 always reads it."""
+    """Trinity's version of this engine method gives `pad_size` only with sequence parallelism. 0.9 always reads it."""
     inputs, for_outputs = prepare(*args, **options)
     return inputs, {"pad_size": 0, **for_outputs}

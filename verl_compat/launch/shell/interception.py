@@ -93,6 +93,6 @@ def _submitted(command: list[str], options: list[str]) -> list[str] | None:
         if Path(word).name in ("bash", "sh") and rest and rest[0].endswith((".sh", ".bash")):
             return [*command[:place], "python3", *run, *rest]
     raise ConfigError(
-        "The entry point of `ray job submit` is neither `python ...` nor `bash SCRIPT.sh`, so it cannot be carried. "
-        "Write `verl-compat run` for the Python in it."
+        "The entry point of `ray job submit` is neither `python ...` nor `bash SCRIPT.sh`, so its job cannot be "
+        "translated. Write `verl-compat run` for the Python in it."
     )
