@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import verl_compat
+from verl_compat.installed import choices
 
 pytestmark = [pytest.mark.cluster, pytest.mark.engines]
 ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{section}" for section in ("actor", "model", "rollout"))
@@ -65,7 +66,7 @@ def test_lora_merged_and_under_megatrons_keys(train, job):
     config = job(f"{ACTOR}.use_kl_loss=true")
     if verl_compat.detect().release in ("0.6.0", "0.6.1", "0.7.0"):
         pytest.skip("this release has no lora.merge")
-    verl_compat.job_config.modes.put(config, f"{MODEL}.lora", {"rank": 8, "merge": True})
+    choices.put(config, f"{MODEL}.lora", {"rank": 8, "merge": True})
     # Were all the weights trained, the actor would equal itself without an adapter, or have none to turn off.
     assert train(config)[-1]["actor/kl_loss"] > 1e-3
 

@@ -21,10 +21,10 @@ WARM = {f"{ROLLOUT}.temperature": 0.7, f"{ROLLOUT}.calculate_log_probs": True}
 SAVES = {f"{ACTOR}.checkpoint.async_save": True}
 
 
-def changes(fix, config, **options):
+def changes(adjust, config, **options):
     before = flatten(OmegaConf.to_container(config))
     OmegaConf.set_struct(config, True)
-    fix(config, **options)
+    adjust(config, **options)
     return {key: value for key, value in flatten(OmegaConf.to_container(config)).items() if before.get(key) != value}
 
 
@@ -56,7 +56,7 @@ def changes(fix, config, **options):
     ],
 )
 def test_every_job(catalogued_job, release, given, changed):
-    assert changes(engines.fix, catalogued_job(release, given)) == changed
+    assert changes(engines.adjust, catalogued_job(release, given)) == changed
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_every_job(catalogued_job, release, given, changed):
     ],
 )
 def test_servers_on_their_own_gpus(catalogued_job, release, given, changed):
-    assert changes(engines.fix_for_syncs_across_gpus, catalogued_job(release, given)) == changed
+    assert changes(engines.adjust_for_own_gpus, catalogued_job(release, given)) == changed
 
 
 def test_servers_get_each_rows_messages(catalogued_job):
@@ -92,7 +92,7 @@ def test_megatron_saves_in_the_background_only_where_that_finishes(catalogued_jo
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        engines.fix(config, **options)
+        engines.adjust(config, **options)
 
     assert config.actor_rollout_ref.actor.checkpoint.async_save is kept
     assert any("async_save" in str(warning.message) for warning in caught) is not kept
@@ -103,10 +103,10 @@ def test_sglang_servers_are_refused_with_a_uvicorn_that_closes_their_port(catalo
     (tmp_path / "uvicorn-0.41.dist-info/METADATA").write_text("Name: uvicorn\nVersion: 0.41\n")
     monkeypatch.syspath_prepend(tmp_path)
 
-    assert changes(engines.fix, catalogued_job("0.7.1", SGLANG)) == {}
-    assert changes(engines.fix, catalogued_job("0.6.1", SGLANG)) == {}
+    assert changes(engines.adjust, catalogued_job("0.7.1", SGLANG)) == {}
+    assert changes(engines.adjust, catalogued_job("0.6.1", SGLANG)) == {}
     with pytest.raises(ConfigError, match="uvicorn"):
-        engines.fix(catalogued_job("0.7.0", SGLANG))
+        engines.adjust(catalogued_job("0.7.0", SGLANG))
 
 
 @pytest.mark.verl
@@ -118,7 +118,7 @@ def test_a_bucket_of_0_7_1_grows_to_hold_the_embedding(catalogued_job, tmp_path,
     (tmp_path / "config.json").write_text(json.dumps({"text_config": sizes} if nested else sizes))
     given = {f"{MODEL}.path": str(tmp_path), f"{ACTOR}.strategy": "fsdp2", "trainer.use_legacy_worker_impl": workers}
 
-    changed = changes(engines.fix, catalogued_job("0.7.1", given))
+    changed = changes(engines.adjust, catalogued_job("0.7.1", given))
 
     assert changed == {f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes": megabytes}
 
@@ -135,4 +135,4 @@ def test_the_seed_of_a_subset_keeps_the_order_of_a_job_with_no_seed():
 def test_rollout_correction_is_refused_with_a_vllm_that_has_only_raw_log_probs(catalogued_job, monkeypatch):
     monkeypatch.setattr(engines.metadata, "distributions", lambda name: [SimpleNamespace(version="0.10.0")])
     with pytest.raises(ConfigError, match=r"vLLM 0\.10\.2 or later"):
-        engines.fix(catalogued_job("0.6.1", WARM | {"algorithm.rollout_correction.rollout_is": "token"}))
+        engines.adjust(catalogued_job("0.6.1", WARM | {"algorithm.rollout_correction.rollout_is": "token"}))

@@ -4,7 +4,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from verl_compat import ConfigError, VerlCompatWarning
-from verl_compat.job_config import modes
+from verl_compat.job_config import algorithm, modes
 
 pytestmark = pytest.mark.filterwarnings("error::verl_compat.VerlCompatWarning")
 
@@ -17,7 +17,7 @@ BATCH = {"data.train_batch_size": 12, "actor_rollout_ref.actor.ppo_mini_batch_si
 def for_mode(catalogued_job, monkeypatch):
     monkeypatch.setattr(modes, "LOOPS", {})
     # It looks for the trainer's class in the installed verl.
-    monkeypatch.setattr(modes.loops, "require", lambda mode: None)
+    monkeypatch.setattr(modes, "_require_loop", lambda mode: None)
     return lambda mode, given, release="0.8.0": modes.for_mode(catalogued_job(release, BATCH | given), mode)
 
 
@@ -137,14 +137,33 @@ def test_what_a_mode_cannot_do_is_refused(for_mode, mode, given, named):
     ],
 )
 def test_what_v1_gets_wrong_goes_to_the_earlier_trainer(for_mode, monkeypatch, given, uses_v1):
-    monkeypatch.setattr(modes.loops, "find_spec", bool)
+    monkeypatch.setattr(modes, "find_spec", bool)
     assert for_mode("colocated", given, "0.9.1").trainer.use_v1 is uses_v1
 
 
-def test_the_optimal_token_baseline_is_refused_where_verl_would_fail_late(catalogued_job):
+def test_the_optimal_token_baseline_is_refused_where_verl_would_fail_late(for_mode):
     with pytest.raises(ConfigError, match=r"0\.8\.0 or later"):
-        modes.loops.prepare_estimator(catalogued_job("0.7.1", {"algorithm.adv_estimator": "optimal_token_baseline"}))
+        for_mode("colocated", {"algorithm.adv_estimator": "optimal_token_baseline", f"{ROLLOUT}.name": "cpu"}, "0.7.1")
 
 
 def test_colocated_mode_keeps_the_workers_that_the_config_chose(for_mode):
     assert for_mode("colocated", {f"{ROLLOUT}.name": "a plug-in"}, "0.7.1").trainer.use_legacy_worker_impl == "auto"
+
+
+def test_what_run_was_given_is_settled_with_the_rest(catalogued_job):
+    settings = {"data.gen_batch_size": 24, "trainer.val_before_train": False, "trainer.balance_batch": False}
+    given = algorithm.Given(keep_group=True, train_dataset=True, sampler=True)
+    expected = {
+        f"{ROLLOUT}.mode": "async",
+        "data.gen_batch_size": 12,
+        algorithm.BATCHES_PER_ROUND: 2,
+        "data.train_files": "<train_dataset>",
+        "data.val_files": "<train_dataset>",
+        "data.dataloader_num_workers": 0,
+        "trainer.balance_batch": True,
+        algorithm.BALANCES: False,
+    }
+
+    config = modes.for_mode(catalogued_job("0.6.1", BATCH | settings), "colocated", given)
+
+    assert selected(config, expected) == expected

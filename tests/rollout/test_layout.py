@@ -3,6 +3,7 @@
 import pytest
 
 from verl_compat import ConfigError
+from verl_compat.job_config import settling
 from verl_compat.rollout import layout
 
 ROLLOUT = "actor_rollout_ref.rollout"
@@ -35,7 +36,7 @@ def test_a_rollout_that_cannot_share_the_workers_gpus_is_refused(catalogued_job,
 def test_standalone_servers_take_their_own_nodes_or_else_the_trainers(catalogued_job, release, settings, gpus, shape):
     config = catalogued_job(release, TRAINER | settings)
 
-    assert layout.place_standalone(config) == gpus
+    assert settling.place_standalone(config) == gpus
 
     rollout = config.actor_rollout_ref.rollout
     assert (rollout.get("nnodes"), rollout.get("n_gpus_per_node")) == shape
@@ -43,4 +44,4 @@ def test_standalone_servers_take_their_own_nodes_or_else_the_trainers(catalogued
 
 def test_standalone_servers_leave_no_gpu_over(catalogued_job):
     with pytest.raises(ConfigError, match="tensor_model_parallel_size"):
-        layout.place_standalone(catalogued_job("0.8.0", {"trainer.n_gpus_per_node": 3}))
+        settling.place_standalone(catalogued_job("0.8.0", {"trainer.n_gpus_per_node": 3}))

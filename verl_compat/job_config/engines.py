@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import warnings
 from importlib import metadata
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from omegaconf import DictConfig, OmegaConf
 from packaging.version import Version
 
 from verl_compat.catalog import maths
@@ -16,10 +17,6 @@ from verl_compat.installed import choices, traits
 from verl_compat.installed.choices import followed_release, put
 from verl_compat.installed.detection import detect
 from verl_compat.weight_sync import lora
-
-if TYPE_CHECKING:
-    from omegaconf import DictConfig
-
 
 ROLLOUT = "actor_rollout_ref.rollout"
 #: The seed of a new torch.Generator, and so of the shuffled order of a job that sets none.
@@ -31,7 +28,7 @@ _CORRECTIONS = (
 )
 
 
-def fix(config: DictConfig, *, verl_loop: bool = False) -> None:
+def adjust(config: DictConfig, *, verl_loop: bool = False) -> None:
     """For every job. `verl_loop` says that verl's own colocated or separate trainer drives the workers."""
     lora.fix_keys(config)
     _finish_saves(config, verl_loop)
@@ -60,8 +57,8 @@ def use_servers(config: DictConfig) -> None:
     put(config, "data.return_raw_chat", True)
 
 
-def fix_for_syncs_across_gpus(config: DictConfig) -> None:
-    """For servers that have GPUs of their own and get the trainer's weights. It comes before `fix`."""
+def adjust_for_own_gpus(config: DictConfig) -> None:
+    """For servers that have GPUs of their own and get the trainer's weights. It comes before `adjust`."""
     if choices.rollout_name(config) != "sglang":
         if not traits.CLEARS_KV_CACHE:
             # Nothing empties a standalone server's cache here, and it would outlive the weights that filled it.
@@ -70,7 +67,7 @@ def fix_for_syncs_across_gpus(config: DictConfig) -> None:
         # Each sync ends by waking the servers, and SGLang fails unless they slept.
         put(config, f"{ROLLOUT}.free_cache_engine", True)
     if choices.uses_lora(config) and traits.PUSHES_WEIGHTS:
-        # A checkpoint engine carries no adapter.
+        # A checkpoint engine cannot send an adapter.
         put(config, "actor_rollout_ref.model.lora.merge", True)
 
 
@@ -105,8 +102,6 @@ def _seed_subsets(config: DictConfig) -> None:
 
 def _match_log_probs(config: DictConfig) -> None:
     """On 0.6 vLLM gives the log-probs from before temperature, top_p and top_k, and later those from after."""
-    from omegaconf import OmegaConf
-
     rollout, flag = config.actor_rollout_ref.rollout, f"{ROLLOUT}.engine_kwargs.vllm.logprobs_mode"
     corrects = any(OmegaConf.select(config, f"algorithm.{key}") for key in _CORRECTIONS)
     is_shaped = rollout.temperature != 1 or rollout.top_p < 1 or rollout.top_k > 0
@@ -128,8 +123,6 @@ def _match_log_probs(config: DictConfig) -> None:
 
 
 def _finish_saves(config: DictConfig, verl_loop: bool) -> None:
-    from omegaconf import OmegaConf
-
     # 0.7.0 has the method too, but records a finished save only if a rank runs on Ray's head node.
     if verl_loop and traits.FINISHES_ASYNC_SAVES and traits.PUSHES_WEIGHTS and not choices.uses_engine(config):
         return
@@ -155,8 +148,6 @@ def _check_uvicorn() -> None:
 
 def _turn_prefix_cache_off(config: DictConfig) -> None:
     """verl leaves a false flag off vLLM's command line, and vLLM's default for this one is true."""
-    from omegaconf import OmegaConf
-
     flags = f"{ROLLOUT}.engine_kwargs.vllm"
     asked = [OmegaConf.select(config, f"{section}.enable_prefix_caching") for section in (ROLLOUT, flags)]
     # The synchronous rollout of 0.6 has no command line.
@@ -181,8 +172,6 @@ def _turn_chunked_prefill_off(config: DictConfig) -> None:
 
 def _share_longer_context(config: DictConfig) -> None:
     """From 0.7.0 verl sizes the server by the overridden model. vLLM reads the model's file, and refuses the size."""
-    from omegaconf import OmegaConf
-
     name, rollout = "max_position_embeddings", config.actor_rollout_ref.rollout
     longest = OmegaConf.select(config, f"actor_rollout_ref.model.override_config.{name}")
     # Ours would take the place of the overrides that verl makes for quantization.

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from omegaconf import DictConfig, OmegaConf
 
 from verl_compat.catalog.maths import INSTALLED, KEY, SETTLED, Maths, Rule, describe
 from verl_compat.checkpoints import resuming
@@ -15,16 +16,12 @@ from verl_compat.maths import choice, correction
 from verl_compat.maths.choice import SHUFFLE_SEED, chosen
 from verl_compat.maths.plan import NORM_MODE, Plan, differing_rules, plan_for, section_of, trained_roles
 
-if TYPE_CHECKING:
-    from omegaconf import DictConfig
-
-
 #: True if the user did not choose the maths, so that a checkpoint may.
 IMPLIED = f"{SETTLED}.implied"
 
 
 def prepare(config: DictConfig, *, resumes: bool = False) -> None:
-    """Changes `config` in place, before any worker is built from it. `resumes` is as in `stages.settle`."""
+    """Changes `config` in place, before any worker is built from it. `resumes` is as in `settling.settle`."""
     if (name := choice.asked_for(config)) is None:
         checkpoint = resuming.checkpoint(config) if resumes else None
         name = choice.implied(config, checkpoint if checkpoint and checkpoint.is_dir() else None)
@@ -46,16 +43,12 @@ def prepare(config: DictConfig, *, resumes: bool = False) -> None:
 
 def of_checkpoint(config: DictConfig, folder: Path) -> str | None:
     """The maths that running workers must change to as they load `folder`, if any."""
-    from omegaconf import OmegaConf
-
     name = choice.implied(config, folder) if OmegaConf.select(config, IMPLIED) else None
     return None if name == OmegaConf.select(config, KEY) else name
 
 
 def with_implied(config: DictConfig, name: str) -> DictConfig:
     """A copy of a config that is not settled."""
-    from omegaconf import OmegaConf
-
     OmegaConf.set_readonly(config := copy.deepcopy(config), False)
     put(config, KEY, name)
     put(config, IMPLIED, True)
@@ -88,8 +81,6 @@ def _fit_section(config: DictConfig, maths: Maths, role: str) -> None:
 
 
 def _obstacle(config: DictConfig, plan: Plan) -> str | None:
-    from omegaconf import OmegaConf
-
     section, rules = section_of(config, plan.role), plan.maths.rules
     name = "actor_rollout_ref.actor" if plan.role == "actor" else "critic"
     if section.loss_agg_mode == "token-sum" and Rule.WHOLE_BATCH_VALUE_LOSS not in rules:

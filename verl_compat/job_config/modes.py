@@ -1,23 +1,24 @@
-"""The keys that each mode needs, and the settings that it cannot honour."""
+"""Settles a config for `run`: the keys that each mode needs, which of verl's loops runs it, and what they cannot do."""
 
 import warnings
 from copy import deepcopy
-from typing import Any, get_args
+from importlib.util import find_spec
+from typing import get_args
 
 from omegaconf import DictConfig, OmegaConf
 
 from verl_compat.agent_loop.registry import LOOPS
 from verl_compat.config.building import rebuild
-from verl_compat.errors import ConfigError, VerlCompatWarning
-from verl_compat.installed import choices
+from verl_compat.errors import ConfigError, UnavailableError, VerlCompatWarning
+from verl_compat.installed import choices, lookup, traits
 from verl_compat.installed.choices import Mode, put, replica_size
-from verl_compat.job_config import engines, loops, settling
-from verl_compat.job_config.engines import use_servers
+from verl_compat.installed.detection import detect
+from verl_compat.job_config import algorithm, engines, settling
+from verl_compat.job_config.algorithm import ESTIMATOR, SUM_PI_SQUARED, TOKEN_BASELINES, Given
+from verl_compat.job_config.engines import ROLLOUT, use_servers
 from verl_compat.reward import checks
-from verl_compat.weight_sync import engines as weight_sync_engines
-from verl_compat.weight_sync.engines import engine_key, engine_module
+from verl_compat.weight_sync.engines import DEFAULT_BACKEND, engine_key, engine_module
 
-ROLLOUT = "actor_rollout_ref.rollout"
 _ASYNC_DEFAULTS = {
     "async_training.staleness_threshold": 0.1,
     # verl's own file has 4. A job that was not written for this mode syncs after every step, as elsewhere.
@@ -26,10 +27,22 @@ _ASYNC_DEFAULTS = {
     "async_training.use_trainer_do_validate": False,
     "rollout.total_rollout_steps": None,
 }
+#: What only RayPPOTrainer honours: a key, and its values, or None for any that is set.
+_NOT_IN_V1 = (
+    # v1 generates no greedy baseline.
+    (ESTIMATOR, ("remax",)),
+    # It gives the estimator neither the entries of the reward's dict nor the actor's sums.
+    (ESTIMATOR, ("gdpo", *TOKEN_BASELINES)),
+    (SUM_PI_SQUARED, None),
+    # It writes the advantages of the resampled responses to the responses that had those places.
+    ("algorithm.use_pf_ppo", None),
+    # It always builds verl's own class.
+    (f"{ROLLOUT}.checkpoint_manager_class", None),
+)
 
 
-def for_mode(config: DictConfig, mode: Mode) -> DictConfig:
-    """A resolved copy of the config with the mode's keys set."""
+def for_mode(config: DictConfig, mode: Mode, given: Given | None = None) -> DictConfig:
+    """A settled copy of the config."""
     if mode not in get_args(Mode):
         raise ConfigError(f"There is no mode {mode!r}. Choose one of {', '.join(get_args(Mode))}.")
     if not isinstance(config, DictConfig) or OmegaConf.select(config, f"{ROLLOUT}.name") is None:
@@ -37,16 +50,26 @@ def for_mode(config: DictConfig, mode: Mode) -> DictConfig:
             f"run takes the installed verl's complete config, with {ROLLOUT}.name set. "
             "Make one with verl_compat.config.build(settings).config."
         )
-    loops.require(mode)
+    _require_loop(mode)
     config = deepcopy(config) if mode == "colocated" else _with_engine_workers(config)
     OmegaConf.set_readonly(config, False)
     if (steps := config.trainer.total_training_steps) is not None:
         _count("trainer.total_training_steps", steps)
     {"colocated": _colocated, "separate": _separate, "fully_async": _fully_async}[mode](config)
-    loops.choose(config, mode)
+    given = given or Given()
+    if given.needs_early_scores(config) and not choices.uses_servers(config):
+        use_servers(config)
+    _choose_loop(config, mode)
     checks.require_router(config)
     settling.settle(config, verl_loop=mode != "fully_async", resumes=True)
+    algorithm.prepare(config, mode, given)
     return config
+
+
+def switch_to_servers(config: DictConfig) -> None:
+    """For a settled job on 0.6 whose rows name agent loops. Only the job's actor reads the data, and finds that out."""
+    use_servers(config)
+    engines.adjust(config, verl_loop=True)
 
 
 def _colocated(config: DictConfig) -> None:
@@ -120,10 +143,10 @@ def _own_rollout_gpus(config: DictConfig) -> None:
     _rollout_layout(config)
     use_servers(config)
     if OmegaConf.select(config, key := f"{engine_key()}.backend") in (None, "naive"):
-        put(config, key, weight_sync_engines.DEFAULT_BACKEND)
+        put(config, key, DEFAULT_BACKEND)
     if "custom_backend_module" in (rollout.get("checkpoint_engine") or {}):
         put(config, f"{engine_key()}.custom_backend_module", engine_module(config))
-    engines.fix_for_syncs_across_gpus(config)
+    engines.adjust_for_own_gpus(config)
 
 
 def _rollout_layout(config: DictConfig) -> None:
@@ -144,6 +167,61 @@ def _rollout_layout(config: DictConfig) -> None:
         )
 
 
+def _require_loop(mode: Mode) -> None:
+    if mode == "fully_async" and not traits.ASYNC_TRAINER:
+        raise UnavailableError(
+            f"mode='fully_async' needs verl's fully async trainer, which this verl {detect().version} does not "
+            f"contain. It is in the wheels from {lookup.releases_of(traits.ASYNC_TRAINER.probe)}, and in a 0.7.1 "
+            "checkout. Install one of those, or use another mode."
+        )
+    if mode == "separate":
+        lookup.find_stable("SeparateRayPPOTrainer")
+
+
+def _choose_loop(config: DictConfig, mode: Mode) -> None:
+    """Set the keys that choose the loop, and refuse what it cannot do."""
+    remax, reward_model = config.algorithm.adv_estimator == "remax", choices.needs_reward_model(config)
+    if mode == "colocated":
+        _choose_colocated_loop(config)
+    if mode == "separate" and reward_model and not traits.PUSHES_WEIGHTS:
+        raise ConfigError(
+            f"Separate mode cannot use a reward model on verl {detect().version}. "
+            "Use colocated mode, or verl 0.7.1 or later."
+        )
+    if remax and reward_model and traits.PUSHES_WEIGHTS and not traits.GREEDY_ROWS:
+        raise ConfigError(
+            f"With a reward model, ReMax on verl {detect().version} would take the baseline's score "
+            "for every response's. Score with a function, or move to verl 0.8.0 or later."
+        )
+
+
+def _not_in_v1(config: DictConfig) -> str | None:
+    for key, values in _NOT_IN_V1:
+        if (value := OmegaConf.select(config, key)) and (values is None or value in values):
+            return f"{key}={value}"
+    return None
+
+
+def _choose_colocated_loop(config: DictConfig) -> None:
+    if choices.uses_v1(config) and (v1_mode := config.trainer.v1.trainer_mode) != "sync":
+        raise ConfigError(
+            f"trainer.v1.trainer_mode={v1_mode} does not exist on other releases, and hooks cannot "
+            "follow it. Leave it at sync, and choose mode='separate' or mode='fully_async' in run."
+        )
+    if (setting := _not_in_v1(config)) and choices.uses_v1(config):
+        put(config, "trainer.use_v1", False)
+    if not choices.uses_v1(config) and not traits.RAY_TRAINER:
+        raise UnavailableError(
+            f"{setting or 'trainer.use_v1=false'} needs RayPPOTrainer, which "
+            f"verl {detect().version} no longer has. It is in {lookup.releases_of(traits.RAY_TRAINER.probe)}."
+        )
+    if choices.uses_v1(config) and find_spec("transfer_queue") is None:
+        raise UnavailableError(
+            f"The default trainer of verl {detect().version} needs TransferQueue. "
+            "Run `pip install TransferQueue`, or set trainer.use_v1=false."
+        )
+
+
 def _with_engine_workers(config: DictConfig) -> DictConfig:
     """A copy. Engine workers read other keys than legacy ones."""
     if not choices.must_switch_workers(config):
@@ -151,7 +229,7 @@ def _with_engine_workers(config: DictConfig) -> DictConfig:
     return rebuild(config, [f"{choices.WORKER_CHOICE}=disable"])
 
 
-def _count(key: str, value: Any) -> int:
+def _count(key: str, value: object) -> int:
     if type(value) is not int or value < 1:
         raise ConfigError(f"{key} is {value!r}. Set it to a whole number above 0.")
     return value

@@ -1,21 +1,23 @@
-"""The one function that settles a config, and the checked copy that `Workers` and `Rollout` take."""
+"""The one function that settles a config, and the settled copies that `Workers` and `Rollout` take."""
 
 from __future__ import annotations
 
 import copy
 import os
-from typing import TYPE_CHECKING
+
+from omegaconf import DictConfig, OmegaConf
 
 from verl_compat.checkpoints import output_folder
 from verl_compat.cluster.placement import pool_shape
 from verl_compat.errors import ConfigError
-from verl_compat.installed.choices import needs_critic, needs_reference_policy
+from verl_compat.installed.choices import PARALLEL_SIZES, needs_critic, needs_reference_policy, replica_size
 from verl_compat.installed.detection import detect
 from verl_compat.installed.source import ALLOW_LOSS, OWN_KEYS
 from verl_compat.job_config import engines, like
+from verl_compat.job_config.engines import ROLLOUT
 
-if TYPE_CHECKING:
-    from omegaconf import DictConfig
+# Megatron's scheduler insists on a length, even when the rate is constant.
+ENDLESS = 2**31
 
 
 def settle(config: DictConfig, *, verl_loop: bool = False, resumes: bool = False) -> None:
@@ -24,8 +26,6 @@ def settle(config: DictConfig, *, verl_loop: bool = False, resumes: bool = False
     `verl_loop` says that verl's colocated or separate trainer drives the workers. `resumes` says that the job
     follows `trainer.resume_mode`, which `Workers` does not.
     """
-    from omegaconf import OmegaConf
-
     from verl_compat.config import refuse_losses
     from verl_compat.config.tree import flatten, nest
 
@@ -35,17 +35,11 @@ def settle(config: DictConfig, *, verl_loop: bool = False, resumes: bool = False
     OmegaConf.resolve(config)
     output_folder.settle(config)
     like.prepare(config, resumes=resumes)
-    engines.fix(config, verl_loop=verl_loop)
-
-
-# Megatron's scheduler insists on a length, even when the rate is constant.
-ENDLESS = 2**31
+    engines.adjust(config, verl_loop=verl_loop)
 
 
 def checked_copy(config: DictConfig, *, rollout: bool = True, resumes: bool = False) -> DictConfig:
     """A resolved copy of `config`, once it is known that Workers and Rollout would honour it."""
-    from omegaconf import OmegaConf
-
     if not OmegaConf.is_dict(config) or "actor_rollout_ref" not in config:
         raise ConfigError(
             f"Expected verl's complete config, got {type(config).__name__}. Pass verl_compat.config.build(...).config."
@@ -62,8 +56,6 @@ def checked_copy(config: DictConfig, *, rollout: bool = True, resumes: bool = Fa
 
 
 def check_servers(config: DictConfig) -> None:
-    from omegaconf import OmegaConf
-
     section = config.actor_rollout_ref.rollout
     if section.mode != "async":
         raise ConfigError(
@@ -74,12 +66,37 @@ def check_servers(config: DictConfig) -> None:
         raise ConfigError("Set actor_rollout_ref.rollout.name to the inference engine: vllm or sglang, say.")
 
 
-def prepare_training(config: DictConfig) -> None:
-    """Check the training settings, and give the optimizers the length of the run as verl's trainer does."""
+def place_standalone(config: DictConfig) -> int:
+    """Servers with no trainer take the rollout's nodes if it names any, or the trainer's. Returns their GPUs."""
+    section = config.actor_rollout_ref.rollout
+    if section.get("nnodes"):
+        shape = pool_shape(section, ROLLOUT)
+    else:
+        shape = pool_shape(config.trainer, "trainer")
+        # From 0.7.1 verl reads these, and not the trainer's.
+        if "nnodes" in section:
+            section.nnodes, section.n_gpus_per_node = len(shape), shape[0]
+    check_replicas(section, sum(shape))
+    engines.load_from_disk(config)
+    return sum(shape)
+
+
+def check_replicas(section: DictConfig, gpus: int) -> None:
+    # verl rounds the number of replicas down, even to none.
+    if gpus % (size := replica_size(section)):
+        raise ConfigError(
+            f"{gpus} GPUs cannot be divided into replicas of {size}. "
+            f"Change the number of GPUs, or {', '.join(PARALLEL_SIZES)} under {ROLLOUT}."
+        )
+
+
+def for_training(config: DictConfig) -> DictConfig:
+    """A checked copy to build workers from. Its optimizers have the length of the run, as under verl's trainer."""
     from hydra.errors import InstantiationException
     from verl.utils.config import validate_config
 
     pool_shape(config.trainer, "trainer")
+    config = copy.deepcopy(config)
     trained = {"actor_rollout_ref.actor": config.actor_rollout_ref.actor}
     if needs_critic(config):
         trained["critic"] = config.critic
@@ -95,6 +112,7 @@ def prepare_training(config: DictConfig) -> None:
         validate_config(trial, use_reference_policy=needs_reference_policy(config), use_critic=needs_critic(config))
     except (AssertionError, ValueError, InstantiationException) as error:
         raise ConfigError(f"verl {detect().version} refuses this config: {error}") from error
+    return config
 
 
 def _set_schedule_length(optim: DictConfig, role: str, steps: int | None) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from verl.experimental.agent_loop.agent_loop import AgentLoopManager
 
@@ -29,7 +29,7 @@ class FullyAsyncAgentLoopManager(AgentLoopManager):
 
 
 def _refusing(method: str, replacement: str) -> Callable[..., NoReturn]:
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    def refuse(*_: object, **__: object) -> NoReturn:
         raise UnavailableError(
             f"verl {detect().version} has no FullyAsyncAgentLoopManager.{method}. Use {replacement}."
         )

@@ -5,37 +5,39 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from verl_compat.agent_loop import with_agent_loops
-from verl_compat.cluster import placement, pools, shutdown
+from verl_compat.cluster import placement, pools, shipping, shutdown
 from verl_compat.cluster.placement import own_replicas
 from verl_compat.errors import VerlCompatError, WeightSyncError
-from verl_compat.job_config import engines, settling
+from verl_compat.job_config import settling
 from verl_compat.reward import checks
-from verl_compat.rollout import layout, parts as rollout_parts, scoring as rollout_scoring, servers as rollout_servers
-from verl_compat.rollout.parts import Parts
+from verl_compat.rollout import layout, scoring
+from verl_compat.rollout.servers import Parts, start_servers
 from verl_compat.rollout.threads import Gate, blocking, in_new_thread
-from verl_compat.workers import Workers, batches, groups
+from verl_compat.workers import Workers, batches, patches
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
+    from verl import DataProto
+    from verl.single_controller.ray import RayWorkerGroup
 
 
 @blocking
 def init_agent_loop_manager(config: DictConfig) -> Rollout:
     """Start the workers and a rollout on their GPUs, and sync the weights. Closing the rollout closes both."""
+    settled = settling.checked_copy(config)
     # The rollout's own checks would otherwise come after the models have loaded.
-    checked = settling.checked_copy(config)
-    gpus = sum(placement.pool_shape(checked.trainer, "trainer"))
-    layout.check_hybrid(checked, gpus)
-    gpus += checks.check(checked, has_pool=True)
-    settling.prepare_training(checked)
-    pools.check_cluster(checked, gpus=gpus)
+    gpus = sum(placement.pool_shape(settled.trainer, "trainer"))
+    layout.check_hybrid(settled, gpus)
+    gpus += checks.check(settled, has_pool=True)
+    for_training = settling.for_training(settled)
+    pools.check_cluster(settled, gpus=gpus)
 
     with ExitStack() as cleanup:
-        workers = cleanup.enter_context(Workers.create(config))
-        rollout = Rollout.create(config, workers)
+        workers = cleanup.enter_context(Workers._start(config, settled, for_training))
+        rollout = Rollout._start(settled, workers)
         cleanup.push(rollout._cleanup)
         rollout.sync_weights(0)
         rollout._cleanup = cleanup.pop_all()
@@ -55,7 +57,7 @@ class Rollout:
         config: DictConfig,
         workers: Workers | None,
         parts: Parts,
-        scoring: rollout_scoring.Reward,
+        reward: scoring.Reward,
         cleanup: ExitStack,
     ) -> None:
         self.config = config
@@ -64,7 +66,7 @@ class Rollout:
         # verl's token-level client: `await client.generate(request_id, prompt_ids=..., sampling_params=...)`.
         self.client = parts.client
         self.addresses: list[str] = [replica.server_address for replica in parts.replicas]
-        self._parts, self._reward, self._cleanup = parts, scoring, cleanup
+        self._parts, self._reward, self._cleanup = parts, reward, cleanup
         self._workers_outlive = workers is not None
         self._awake = workers is None
         self._step = 0
@@ -73,46 +75,50 @@ class Rollout:
 
     @classmethod
     @blocking
-    def create(cls, config: DictConfig, workers: Any = None) -> Rollout:
+    def create(cls, config: DictConfig, workers: Workers | RayWorkerGroup | None = None) -> Rollout:
         """Start servers on the GPUs of `workers`, which is `Workers` or the actor's worker group.
 
         With none, the servers are standalone: they take GPUs of their own and load the model from its path.
         """
+        settled = settling.checked_copy(config)
         if workers is not None and not isinstance(workers, Workers):
-            workers = Workers(config, actor=workers, pool=getattr(workers, "resource_pool", None))
-        config = settling.checked_copy(config)
+            pool = getattr(workers, "resource_pool", None)
+            workers = Workers.__new__(Workers)._set_up(config, settled, pool, actor=workers)
+        return cls._start(settled, workers)
+
+    @classmethod
+    def _start(cls, config: DictConfig, workers: Workers | None) -> Rollout:
         group, pool = (None, None) if workers is None else (workers._group("actor"), workers.pool)
         gpus = checks.check(config, has_pool=pool is not None)
-        earlier = None if group is None else rollout_parts.earlier_servers(group)
+        earlier = None if group is None else layout.earlier_servers(group)
         if group is None:
-            gpus += layout.place_standalone(config)
-            engines.load_from_disk(config)
+            gpus += settling.place_standalone(config)
         else:
             layout.check_hybrid(config, group.world_size)
         if earlier:
-            rollout_parts.check_takeover(earlier, config)
+            layout.check_takeover(earlier, config)
         pools.check_cluster(config, gpus=gpus, new_servers=not (earlier and earlier.replicas))
         if group is None:
             placement.require_pools(layout.standalone_pools(config))
         config = with_agent_loops(config)
 
-        if earlier and not earlier.replicas:
-            groups.forget_servers(group)
+        if group is not None and earlier and not earlier.replicas:
+            shipping.run_in(group, patches.forget_server, role="actor")
         with shutdown.clean_up() as cleanup:
             with placement.owning_leftovers(cleanup):
-                scoring = rollout_scoring.start(config, pool, cleanup)
-                parts = rollout_servers.start_servers(config, group, pool, scoring, cleanup)
+                reward = scoring.start(config, pool, cleanup)
+                parts = start_servers(config, group, pool, reward, cleanup)
             if workers is not None:
-                stays = rollout_parts.stays_in_workers(config)
-                servers = rollout_parts.Servers(config.actor_rollout_ref.rollout, parts.replicas if stays else None)
-                rollout_parts.remember(group, servers)
+                stays = layout.stays_in_workers(config)
+                servers = layout.Servers(config.actor_rollout_ref.rollout, parts.replicas if stays else None)
+                layout.remember(workers.actor, servers)
                 cleanup.callback(servers.release)
                 if stays and not earlier:
                     own_replicas(parts.replicas, workers._cleanup)
-            return cls(config, workers, parts, scoring, cleanup.pop_all())
+            return cls(config, workers, parts, reward, cleanup.pop_all())
 
     @blocking
-    def generate_sequences(self, prompts: Any) -> Any:
+    def generate_sequences(self, prompts: DataProto) -> DataProto:
         """Run each row's agent loop. The result has verl's tensors, `rm_scores` and the prompts' own columns."""
         prompts = batches.shallow_copy(prompts)
         with self._gate.shared(self._wake):
@@ -129,7 +135,7 @@ class Rollout:
             output.meta_info.update(scores.meta_info)
         return output
 
-    async def agenerate_sequences(self, prompts: Any) -> Any:
+    async def agenerate_sequences(self, prompts: DataProto) -> DataProto:
         """`generate_sequences` to await. Any number may be in flight."""
         return await asyncio.wrap_future(in_new_thread(lambda: self.generate_sequences(prompts)))
 
@@ -177,7 +183,7 @@ class Rollout:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """A copy sent to another process drives the same servers, and does not own them."""
         return {**vars(self), "_cleanup": ExitStack(), "_workers_outlive": False}
 

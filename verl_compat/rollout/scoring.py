@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from verl_compat.cluster import placement, pools
 from verl_compat.cluster.placement import own_replicas
@@ -16,24 +16,29 @@ from verl_compat.workers import batches, groups, legacy as workers_legacy
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
+    from ray.actor import ActorHandle
+    from verl.single_controller.ray import RayResourcePool, RayWorkerGroup
+
+    from verl_compat.installed.protocols import Batch
 
 
 @dataclass(frozen=True)
 class Reward:
     # verl's reward workers, if they are to score each response as it ends.
-    streaming_workers: list[Any] | None = None
+    streaming_workers: list[ActorHandle] | None = None
     # For scoring a batch after generation.
-    score: Callable[[Any], Any] | None = None
+    score: Callable[[Batch], Batch] | None = None
     # Whether `score` needs the memory that the rollout holds while it is awake.
     shares_gpus: bool = False
 
 
-def start(config: DictConfig, trainer_pool: Any, cleanup: ExitStack) -> Reward:
+def start(config: DictConfig, trainer_pool: RayResourcePool, cleanup: ExitStack) -> Reward:
     name, model = choices.reward_model_section(config)
     shares_gpus = model.enable and not model.enable_resource_pool
     pool = None
     if shares_gpus:
         pool = trainer_pool
+        # Only the running pool knows its shape.
         model.nnodes, model.n_gpus_per_node = len(pool.store), pool.store[0]
     elif model.enable:
         pool = pools.create_pool("reward_pool", placement.pool_shape(model, name), cleanup)
@@ -57,11 +62,11 @@ def start(config: DictConfig, trainer_pool: Any, cleanup: ExitStack) -> Reward:
     return Reward(score=partial(batches.evenly, manager.compute_rm_score, len(scorers)), shares_gpus=shares_gpus)
 
 
-def _start_worker(config: DictConfig, pool: Any, cleanup: ExitStack) -> Callable[[Any], Any]:
+def _start_worker(config: DictConfig, pool: RayResourcePool, cleanup: ExitStack) -> Callable[[Batch], Batch]:
     from verl.single_controller.ray import RayClassWithInitArgs
 
     worker = workers_legacy.worker_class("RewardModelWorker", config.reward_model.strategy)
     roles = {"rm": RayClassWithInitArgs(worker, config=config.reward_model)}
-    group = groups.start_group(config, pool, roles, cleanup)["rm"]
+    group: RayWorkerGroup = groups.start_group(config, pool, roles, cleanup)["rm"]
     group.init_model()
     return partial(batches.evenly, group.compute_rm_score, group.world_size)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -14,29 +14,33 @@ from verl_compat.algorithms.functions import BatchReward
 from verl_compat.algorithms.registry import chosen_advantage, chosen_policy_loss
 from verl_compat.cluster import shipping
 from verl_compat.errors import AlgorithmError, ConfigError
-from verl_compat.installed import choices
 from verl_compat.installed.choices import Mode
-from verl_compat.job_config import engines, loops
+from verl_compat.job_config.algorithm import BATCHES_PER_ROUND, FILTER, filters_by_metric
 from verl_compat.reward import checks, function
 from verl_compat.trainer.base import Trainer, find_trainer, overrides
 from verl_compat.trainer.data import Data
 
 if TYPE_CHECKING:
-    from omegaconf import DictConfig
+    from verl import DataProto
+
+    from verl_compat.installed.protocols import Batch
+
+#: The names that verl and its DAPO recipe have for a response's score.
+_SCORE_NAMES = ("reward", "seq_reward", "seq_final_reward")
+# With no cap, so many rounds, and a whole pass over the data, may go by with no group kept.
+_PATIENCE = 10
 
 
 class Algorithm:
-    """Making one changes `config` in place, for the parts that need other settings."""
-
     def __init__(
         self,
         config: DictConfig,
         mode: Mode,
         trainer: type | Trainer,
         *,
-        reward: Callable[..., Any] | None = None,
-        batch_reward: Callable[[Any], Any] | None = None,
-        **data: Any,
+        reward: Callable[..., object] | None = None,
+        batch_reward: Callable[[DataProto], object] | None = None,
+        **data: object,
     ) -> None:
         for name, given in (("reward", reward), ("batch_reward", batch_reward)):
             if given is not None and not callable(given):
@@ -48,19 +52,16 @@ class Algorithm:
             reward = _unscored
         self._reward = None if reward is None else shipping.pickled(reward)
         self.batch_reward = None if batch_reward is None else BatchReward(batch_reward)
-        filters = is_on(config) or overrides(trainer, "keep_group")
-        if filters or batch_reward is not None:
-            _require_early_scores(config, mode, filters)
+        filters = filters_by_metric(config) or overrides(trainer, "keep_group")
         self.group_filter = GroupFilter(config) if filters else None
         self.data = Data(config, mode, needs_answers=not only_batch_reward, **data)
         self.advantage, self.policy_loss = chosen_advantage(config), chosen_policy_loss(config)
-        if self.advantage is None:
-            loops.prepare_estimator(config)
         readers = (self.group_filter, self.batch_reward, self.advantage, data.get("sampler"))
         #: Whether a function of the user's gets the batch, which must then have the dataset's columns.
         self.reads_batch = overrides(trainer, "on_batch") or any(reader is not None for reader in readers)
 
     def start(self, config: DictConfig, reward_key: str) -> None:
+        """In the job's actor. The config can name the reward only now, by its key in Ray's store."""
         if self._reward is not None:
             shipping.write(reward_key, self._reward)
             function.point_config_at(config, reward_key)
@@ -78,59 +79,24 @@ def require_lock(trainer: type | Trainer = Trainer) -> None:
             )
 
 
-def _require_early_scores(config: DictConfig, mode: Mode, filters: bool) -> None:
-    what = f"Filtering groups (keep_group or {KEY})" if filters else "batch_reward"
-    if filters and mode == "fully_async":
-        raise ConfigError(
-            f"{what} does not work in fully_async mode, whose rollout stops when it has sampled enough for the next "
-            "sync. Use colocated or separate mode."
-        )
-    if config.algorithm.adv_estimator == "remax":
-        raise ConfigError(f"{what} cannot be used with ReMax, whose baseline is sampled and scored apart.")
-    if advice := checks.why_scores_come_late(config):
-        raise ConfigError(f"{what} needs each response's score as soon as it is sampled. {advice}")
-    if not choices.uses_servers(config):
-        engines.use_servers(config)
-        engines.fix(config, verl_loop=True)
-
-
-def _unscored(**_: Any) -> float:
+def _unscored(**_: object) -> float:
     return 0.0
 
 
-KEY = "algorithm.filter_groups"
-#: The names that verl and its DAPO recipe have for a response's score.
-_SCORE_NAMES = ("reward", "seq_reward", "seq_final_reward")
-# With no cap, so many rounds, and a whole pass over the data, may go by with no group kept.
-_PATIENCE = 10
-
-
 class GroupFilter:
-    """Reads the job's settings, and sets `data.gen_batch_size` so that verl's loader gives one training batch."""
+    """Dynamic sampling: drops the groups that teach nothing, and samples until a step is full."""
 
     def __init__(self, config: DictConfig) -> None:
         self.size = config.data.train_batch_size
-        self.cap = OmegaConf.select(config, f"{KEY}.max_num_gen_batches") or 0
-        self.metric = OmegaConf.select(config, f"{KEY}.metric") if is_on(config) else None
-        if is_on(config) and not self.metric:
-            raise ConfigError(f"Set {KEY}.metric to seq_reward, or to an entry of the reward's dict, such as acc.")
-        if self.metric == "seq_final_reward" and config.algorithm.use_kl_in_reward:
-            raise ConfigError(f"Groups are filtered before the KL penalty is known. Set {KEY}.metric=seq_reward.")
-        prompts = config.data.get("gen_batch_size") or self.size
-        #: The loader's batches in one round of sampling.
-        self.batches_per_round, rest = divmod(prompts, self.size)
-        if rest:
-            raise ConfigError(
-                f"data.gen_batch_size ({prompts}) must be a multiple of data.train_batch_size ({self.size})."
-            )
-        if "gen_batch_size" in config.data:
-            config.data.gen_batch_size = self.size
+        self.cap = OmegaConf.select(config, f"{FILTER}.max_num_gen_batches") or 0
+        self.metric = OmegaConf.select(config, f"{FILTER}.metric") if filters_by_metric(config) else None
+        self.batches_per_round: int = OmegaConf.select(config, BATCHES_PER_ROUND, default=1)
 
     def fill(
-        self, sample: Callable[[], Any], keep_group: Callable[[Any], bool], batches_per_epoch: int
-    ) -> tuple[set[Any], dict[str, float]]:
+        self, sample: Callable[[], Batch], keep_group: Callable[[Batch], bool], batches_per_epoch: int
+    ) -> tuple[set[str], dict[str, float]]:
         """Calls `sample` for scored responses until the step is full. Returns the uids to train on, and metrics."""
-        kept: list[Any] = []
+        kept: list[str] = []
         seen = last_find = 0
         for rounds in itertools.count(1):
             batch, groups = sample(), defaultdict(list)
@@ -146,13 +112,13 @@ class GroupFilter:
             is_stuck = rounds - last_find >= max(_PATIENCE, batches_per_epoch / self.batches_per_round)
             if rounds >= self.cap if self.cap > 0 else is_stuck:
                 raise AlgorithmError(
-                    f"After {rounds} rounds of sampling, keep_group and {KEY} have kept {len(kept)} of {seen} "
+                    f"After {rounds} rounds of sampling, keep_group and {FILTER} have kept {len(kept)} of {seen} "
                     f"groups, and a step needs {self.size}. The prompts may be too easy or too hard. To try longer, "
-                    f"set {KEY}.max_num_gen_batches above {rounds}."
+                    f"set {FILTER}.max_num_gen_batches above {rounds}."
                 )
         return set(kept[: self.size]), {"train/num_gen_batches": rounds, "train/kept_groups_ratio": len(kept) / seen}
 
-    def _varies(self, group: Any) -> bool:
+    def _varies(self, group: Batch) -> bool:
         """A group whose responses all do equally well teaches nothing."""
         if self.metric is None or len(group) == 1:
             return True
@@ -165,9 +131,5 @@ class GroupFilter:
             return len(group.batch["rm_scores"].sum(-1).unique()) > 1
         entries = ", ".join(group.meta_info.get("reward_extra_keys", ())) or "none"
         raise ConfigError(
-            f"{KEY}.metric is {self.metric!r}, and the reward's dict has no such entry. It has {entries}."
+            f"{FILTER}.metric is {self.metric!r}, and the reward's dict has no such entry. It has {entries}."
         )
-
-
-def is_on(config: DictConfig) -> bool:
-    return bool(OmegaConf.select(config, f"{KEY}.enable"))

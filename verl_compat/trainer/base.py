@@ -16,12 +16,19 @@ from verl_compat.errors import ConfigError
 from verl_compat.installed.choices import Mode
 
 if TYPE_CHECKING:
-    from omegaconf import DictConfig
+    from verl import DataProto
 
-    from verl_compat.installed.choices import Mode
 
 Metrics = dict[str, Any]
 Done = Awaitable[None] | None
+T = TypeVar("T", bound="type[Trainer]")
+
+_SHIPPED = {
+    **TRAINERS,
+    # The default of trainer_name in the llm-d fork of verl, where it means no hooks.
+    "fully_async": "verl_compat.trainer.base:Trainer",
+}
+_registered: dict[str, type[Trainer]] = {}
 
 
 class Trainer:
@@ -56,7 +63,7 @@ class Trainer:
         """The trainer is about to wait for this step's responses."""
         return None
 
-    def keep_group(self, group: Any) -> Awaitable[bool] | bool:
+    def keep_group(self, group: DataProto) -> Awaitable[bool] | bool:
         """Gets one prompt's scored responses as a DataProto. `False` drops them, and more prompts are sampled."""
         return True
 
@@ -64,7 +71,7 @@ class Trainer:
         """The responses are in, and training on them follows."""
         return None
 
-    def on_batch(self, step: int, batch: Any) -> Done:
+    def on_batch(self, step: int, batch: DataProto) -> Done:
         """The step's DataProto, with its advantages. The update follows, and takes changes to the per-token tensors."""
         return None
 
@@ -128,16 +135,6 @@ def overrides(trainer: type | Trainer, hook: str) -> bool:
     method = getattr(trainer, hook, None)
     is_ours = issubclass(trainer, Trainer) if isinstance(trainer, type) else True
     return is_ours and getattr(method, "__func__", method) is not getattr(Trainer, hook)
-
-
-T = TypeVar("T", bound=type[Trainer])
-
-_SHIPPED = {
-    **TRAINERS,
-    # The default of trainer_name in the llm-d fork of verl, where it means no hooks.
-    "fully_async": "verl_compat.trainer.base:Trainer",
-}
-_registered: dict[str, type[Trainer]] = {}
 
 
 def register_trainer(name: str) -> Callable[[T], T]:

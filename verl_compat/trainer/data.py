@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Iterable, Mapping, Sized
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sized
 from copy import deepcopy
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -13,12 +14,15 @@ from omegaconf import DictConfig, OmegaConf
 from verl_compat.agent_loop import prompts
 from verl_compat.cluster import shipping
 from verl_compat.errors import ConfigError
-from verl_compat.installed import lookup, replacing
+from verl_compat.installed import lookup
 from verl_compat.installed.choices import Mode
+from verl_compat.installed.patching import patch
 from verl_compat.maths import choice, order
 
 if TYPE_CHECKING:
-    from omegaconf import DictConfig
+    from torch.utils.data import Dataset
+
+    from verl_compat.installed.protocols import Original
 
 
 class Rows:
@@ -36,7 +40,7 @@ class Rows:
         self.name, self.dataset, self._prompt_key = name, dataset, config.data.prompt_key
         answers = {config.data.reward_fn_key: name, "data_source": name, "reward_model": {"ground_truth": None}}
         self._required = [self._prompt_key, *(answers if needs_answers else ())]
-        self._defaults: dict[str, Any] = dict(answers)
+        self._defaults: dict[str, object] = dict(answers)
         # Any other dataset may make its rows slowly, so those are checked as they are read.
         for number in range(len(dataset) if isinstance(dataset, list | tuple) else 1):
             self._defaults = {**dict.fromkeys(self._checked(number)), **self._defaults}
@@ -65,7 +69,7 @@ class Rows:
 
 
 class Data:
-    """Checks them, and puts a mark in `config` for each dataset, in place of its files."""
+    """Checks them, and takes them to the job's actor."""
 
     def __init__(
         self,
@@ -73,46 +77,39 @@ class Data:
         mode: Mode,
         *,
         needs_answers: bool = True,
-        train_dataset: Any = None,
-        val_dataset: Any = None,
-        sampler: Any = None,
+        train_dataset: object = None,
+        val_dataset: object = None,
+        sampler: object = None,
     ) -> None:
-        rows = {}
-        for split, dataset in (("train", train_dataset), ("val", val_dataset)):
-            if dataset is not None:
-                _refuse_file_settings(config, split)
-                rows[split] = Rows(f"{split}_dataset", dataset, config, needs_answers=needs_answers)
-        if "train" in rows and len(train_dataset) < config.data.train_batch_size:
+        # By what the config has in place of each split's files.
+        rows = {
+            str(config.data[f"{split}_files"]): Rows(f"{split}_dataset", dataset, config, needs_answers=needs_answers)
+            for split, dataset in (("train", train_dataset), ("val", val_dataset))
+            if dataset is not None
+        }
+        self._train_files = str(config.data.train_files)
+        if train_dataset is not None and (size := len(rows[self._train_files])) < config.data.train_batch_size:
             raise ConfigError(
-                f"train_dataset has {len(train_dataset)} rows, fewer than data.train_batch_size "
-                f"({config.data.train_batch_size})."
+                f"train_dataset has {size} rows, fewer than data.train_batch_size ({config.data.train_batch_size})."
             )
-        if "train" in rows and not (config.trainer.val_before_train or config.trainer.test_freq > 0):
-            # verl loads validation data even if it never validates.
-            rows.setdefault("val", rows["train"])
-        for split in rows:
-            config.data[f"{split}_files"] = _mark(split)
         if sampler is not None:
             _check_sampler(sampler, config, mode)
-            # A loader's own processes would read ahead of the sampler's updates.
-            config.data.dataloader_num_workers = 0
-        parts = ({_mark(split): each for split, each in rows.items()}, sampler)
         # Together, so that a sampler still refers to the dataset that it was given.
-        self._pickled = shipping.pickled(parts, train_dataset, val_dataset, sampler)
+        self._pickled = shipping.pickled((rows, sampler), train_dataset, val_dataset, sampler)
         self._sampler: Any = None
 
     @cached_property
     def _parts(self) -> tuple[dict[str, Rows], Any]:
         return pickle.loads(self._pickled)
 
-    def rows_for(self, files: Any) -> Rows | None:
-        return self._parts[0].get(files) if isinstance(files, str) else None
+    def rows_for(self, files: object) -> Rows | None:
+        return self._parts[0].get(str(files))
 
-    def sampler_for(self, dataset: Any) -> Any:
+    def sampler_for(self, dataset: Sized) -> object:
         rows, sampler = self._parts
         if _is_factory(sampler):
             sampler = sampler(dataset)
-        elif sampler is not None and len(dataset) < len(rows.get(_mark("train"), dataset)):
+        elif sampler is not None and len(dataset) < len(rows.get(self._train_files, dataset)):
             raise ConfigError(
                 "data.filter_overlong_prompts has removed rows, so the sampler's numbers would name other rows. "
                 "Remove the long prompts from train_dataset, or pass a function that makes the sampler."
@@ -127,21 +124,11 @@ class Data:
         return self._sampler if wants_batch else None
 
 
-def _mark(split: str) -> str:
-    return f"<{split}_dataset>"
-
-
-def _is_factory(sampler: Any) -> bool:
+def _is_factory(sampler: object) -> bool:
     return isinstance(sampler, type) or (callable(sampler) and not isinstance(sampler, Iterable))
 
 
-def _refuse_file_settings(config: DictConfig, split: str) -> None:
-    for key in ("data.custom_cls.path", f"data.{split}_max_samples"):
-        if OmegaConf.select(config, key) not in (None, -1):
-            raise ConfigError(f"{key} applies to files, and would be ignored for {split}_dataset. Unset it.")
-
-
-def _check_sampler(sampler: Any, config: DictConfig, mode: Mode) -> None:
+def _check_sampler(sampler: object, config: DictConfig, mode: Mode) -> None:
     if not (_is_factory(sampler) or (isinstance(sampler, Iterable) and isinstance(sampler, Sized))):
         raise TypeError(
             "sampler must have __iter__ and __len__, as a torch Sampler does, or be a function that makes one from "
@@ -158,39 +145,55 @@ def _check_sampler(sampler: Any, config: DictConfig, mode: Mode) -> None:
 
 def provide(data: Data, config: DictConfig) -> None:
     """For the process that is about to make the data loaders. Each trainer does that in a place of its own."""
-    read_files, make_sampler = map(lookup.load_stable, ("create_rl_dataset", "create_rl_sampler"))
+    for name, change in (("create_rl_dataset", _read_given_rows), ("create_rl_sampler", _use_given_sampler)):
+        # Up to 0.8.0 they are in main_ppo.
+        change.on(sys.modules[lookup.load_stable(name).__module__], data, config)
+
+
+@patch("verl.trainer.ppo.utils:create_rl_dataset")
+def _read_given_rows(
+    data: Data,
+    config: DictConfig,
+    read_files: Original,
+    files: object,
+    data_config: DictConfig,
+    tokenizer: object,
+    processor: object,
+    **options: object,
+) -> Dataset:
+    """The v1 trainer and the fully async rollouter take no dataset, and no trainer checks the prompts of its files."""
+    if (rows := data.rows_for(files)) is None:
+        dataset = read_files(files, data_config, tokenizer, processor, **options)
+    else:
+        dataset = _as_verl(rows, data_config, tokenizer, processor)
+    prompts.check_dataset(dataset, config)
+    return dataset
+
+
+@patch("verl.trainer.ppo.utils:create_rl_sampler")
+def _use_given_sampler(
+    data: Data, config: DictConfig, make_sampler: Original, data_config: DictConfig, dataset: Dataset
+) -> object:
+    """The v1 trainer and the fully async rollouter take no sampler, and releases shuffle in different orders."""
+    if (sampler := data.sampler_for(dataset)) is not None:
+        return sampler
     maths = choice.chosen(config)
-
-    def create_rl_dataset(files: Any, data_config: DictConfig, tokenizer: Any, processor: Any, **options: Any) -> Any:
-        if (rows := data.rows_for(files)) is None:
-            dataset = read_files(files, data_config, tokenizer, processor, **options)
-        else:
-            dataset = _as_verl(rows, data_config, tokenizer, processor)
-        prompts.check_dataset(dataset, config)
-        return dataset
-
-    def create_rl_sampler(data_config: DictConfig, dataset: Any) -> Any:
-        if (sampler := data.sampler_for(dataset)) is not None:
-            return sampler
-        if maths and data_config.shuffle and not (data_config.get("sampler") or {}).get("class_path"):
-            return order.sampler(data_config, dataset, maths)
-        return make_sampler(data_config, dataset)
-
-    replacing.everywhere(read_files, create_rl_dataset)
-    replacing.everywhere(make_sampler, create_rl_sampler)
+    if maths and data_config.shuffle and not (data_config.get("sampler") or {}).get("class_path"):
+        return order.sampler(data_config, dataset, maths)
+    return make_sampler(data_config, dataset)
 
 
-def verl_updates(sampler: Any) -> bool:
+def verl_updates(sampler: object) -> bool:
     """Up to 0.7.1 verl's trainer calls `update` itself, for a subclass of its own curriculum sampler."""
     return any(base.__name__ == "AbstractCurriculumSampler" for base in type(sampler).__mro__)
 
 
-def _as_verl(rows: Any, config: DictConfig, tokenizer: Any, processor: Any) -> Any:
+def _as_verl(rows: Rows, config: DictConfig, tokenizer: object, processor: object) -> Dataset:
     """verl's dataset class, which adds the fields that its release's trainer wants."""
     from verl.utils.dataset.rl_dataset import RLHFDataset
 
     class OwnRows(RLHFDataset):
-        def _download(self, *_: Any, **__: Any) -> None:
+        def _download(self, *_: object, **__: object) -> None:
             """There is no file."""
 
         def _read_files_and_tokenize(self) -> None:
@@ -205,7 +208,7 @@ def _as_verl(rows: Any, config: DictConfig, tokenizer: Any, processor: Any) -> A
 class _Frame:
     """As much of a Hugging Face dataset as verl's class uses."""
 
-    def __init__(self, rows: Any, kept: range | list[int]) -> None:
+    def __init__(self, rows: Rows, kept: range | list[int]) -> None:
         self._rows, self._kept = rows, kept
         #: The user's dataset, whole.
         self.given = rows.dataset
@@ -217,5 +220,5 @@ class _Frame:
         # verl changes the row that it gets.
         return deepcopy(self._rows[self._kept[place]])
 
-    def filter(self, keeps: Any, **_: Any) -> _Frame:
+    def filter(self, keeps: Callable[[dict[str, Any]], bool], **_: object) -> _Frame:
         return _Frame(self._rows, [row for place, row in enumerate(self._kept) if keeps(self[place])])

@@ -1,9 +1,11 @@
 """`run`: checks a job, starts its actor through verl's own launcher, and clears up after it."""
 
+from __future__ import annotations
+
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -11,18 +13,22 @@ from verl_compat.adapter_paths import job_variables
 from verl_compat.agent_loop import with_agent_loops
 from verl_compat.checkpoints import resuming
 from verl_compat.cluster import pinning, placement, pools, shipping, shutdown
-from verl_compat.cluster.shipping import pickled
 from verl_compat.cluster.watch import SAVE_SECONDS
 from verl_compat.errors import ConfigError, VerlCompatError
 from verl_compat.installed import lookup
 from verl_compat.installed.choices import Mode
 from verl_compat.installed.detection import detect
 from verl_compat.job_config import modes
+from verl_compat.job_config.algorithm import Given
 from verl_compat.trainer import launcher
 from verl_compat.trainer.algorithm import Algorithm
-from verl_compat.trainer.base import Metrics, Trainer, find_trainer
+from verl_compat.trainer.base import Metrics, Trainer, find_trainer, overrides
 from verl_compat.trainer.runner import Orders, Runner
 from verl_compat.weight_sync import engines
+
+if TYPE_CHECKING:
+    from ray import ObjectRef
+    from verl import DataProto
 
 GRACE_SECONDS = SAVE_SECONDS + 15
 
@@ -34,11 +40,11 @@ def run(
     trainer: type | Trainer | str | None = None,
     mode: Mode = "colocated",
     *,
-    reward: Callable[..., Any] | None = None,
-    batch_reward: Callable[[Any], Any] | None = None,
-    train_dataset: Any = None,
-    val_dataset: Any = None,
-    sampler: Any = None,
+    reward: Callable[..., object] | None = None,
+    batch_reward: Callable[[DataProto], object] | None = None,
+    train_dataset: object = None,
+    val_dataset: object = None,
+    sampler: object = None,
 ) -> Metrics:
     """Train with verl's own loop, and return the last step's metrics. `config` is left as it is.
 
@@ -50,8 +56,15 @@ def run(
     `Dataset` or a torch one. `sampler` gives the order of the training rows. See docs/algorithms.md.
     """
     detect()
-    config = modes.for_mode(config, mode)
     chosen = _choose(trainer, config, mode)
+    given = Given(
+        keep_group=overrides(chosen, "keep_group"),
+        batch_reward=batch_reward is not None,
+        train_dataset=train_dataset is not None,
+        val_dataset=val_dataset is not None,
+        sampler=sampler is not None,
+    )
+    config = modes.for_mode(config, mode, given)
     data = {"train_dataset": train_dataset, "val_dataset": val_dataset, "sampler": sampler}
     algorithm = Algorithm(config, mode, chosen, reward=reward, batch_reward=batch_reward, **data)
     pinning.check_names(pinning.read_pins(config), pools.job_pools(config, mode))
@@ -62,7 +75,7 @@ def run(
     with shutdown.clean_up() as stack:
         orders = Orders(
             mode=mode,
-            trainer=pickled(chosen),
+            trainer=shipping.pickled(chosen),
             variables=job_variables(),
             stop_key=stack.enter_context(shipping.slot()),
             reward_key=stack.enter_context(shipping.slot()),
@@ -84,7 +97,8 @@ def run(
 
 
 def _choose(trainer: type | Trainer | str | None, config: DictConfig, mode: Mode) -> type | Trainer:
-    name = OmegaConf.select(config, "async_training.trainer_name")
+    # What is no config is refused as it is settled.
+    name = OmegaConf.select(config, "async_training.trainer_name") if OmegaConf.is_dict(config) else None
     named = find_trainer(name) if name else Trainer
     if isinstance(trainer, str):
         trainer = find_trainer(trainer)
@@ -112,7 +126,7 @@ class _Launch:
 
     def __init__(self, orders: Orders, cleanup: ExitStack) -> None:
         self._orders, self._cleanup = orders, cleanup
-        self._result: Any = None
+        self._result: ObjectRef | None = None
 
     def through_verl(self, config: DictConfig) -> Metrics:
         import ray
@@ -122,7 +136,7 @@ class _Launch:
         launcher.launch(config, self._start)
         return ray.get(self._result)
 
-    def _start(self, config: DictConfig, runtime_env: dict[str, Any]) -> Any:
+    def _start(self, config: DictConfig, runtime_env: dict[str, object]) -> ObjectRef:
         import ray
 
         self._cleanup.enter_context(shutdown.exiting_on_sigterm())

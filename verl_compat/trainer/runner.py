@@ -8,7 +8,7 @@ import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from omegaconf import DictConfig
 
@@ -18,17 +18,14 @@ from verl_compat.cluster.watch import Watch
 from verl_compat.installed import choices
 from verl_compat.installed.choices import Mode
 from verl_compat.installed.source import RUN
-from verl_compat.trainer import data, session as trainer_session
+from verl_compat.trainer import data
 from verl_compat.trainer.algorithm import Algorithm
 from verl_compat.trainer.base import Metrics, Trainer
-from verl_compat.trainer.session import Session
+from verl_compat.trainer.session import Session, log_plain_values
 from verl_compat.workers import groups
 
 if TYPE_CHECKING:
-    from omegaconf import DictConfig
-
-    from verl_compat.installed.choices import Mode
-    from verl_compat.trainer.session import Session
+    from verl_compat.installed.protocols import VerlTrainer
 
 
 @dataclass(frozen=True)
@@ -39,8 +36,8 @@ class Orders:
     trainer: bytes
     variables: dict[str, str]
     stop_key: str
-    reward_key: str | None
-    algorithm: Algorithm | None = None
+    reward_key: str
+    algorithm: Algorithm
 
 
 class Runner:
@@ -52,12 +49,10 @@ class Runner:
         native_subclass = isinstance(chosen, type) and not issubclass(chosen, Trainer)
         watch = cluster_watch.watch(orders.stop_key)
         session = _GuardedSession(_with_config(Trainer if native_subclass else chosen, config, orders.mode))
-        session.watch = watch
+        session.watch, session.algorithm = watch, orders.algorithm
         with saving.save(config, watch) as session.guard_saves, session.running(), watch.watching():
             pools.pin(config)
-            if orders.algorithm and orders.reward_key:
-                session.algorithm = orders.algorithm
-                orders.algorithm.start(config, orders.reward_key)
+            orders.algorithm.start(config, orders.reward_key)
             _train(config, session, *([chosen] if native_subclass else []))
         return session.last_metrics
 
@@ -66,9 +61,9 @@ class _GuardedSession(Session):
     """Keeps a stop from cutting off a save, or the release of the lock."""
 
     watch: Watch
-    guard_saves: Callable[[Any], None]
+    guard_saves: Callable[[VerlTrainer], None]
 
-    def begin_init(self, native: Any) -> None:
+    def begin_init(self, native: VerlTrainer) -> None:
         """Every loop hands over verl's trainer here, before it starts a worker."""
         groups.start_workers(native, native.config)
         self.guard_saves(native)
@@ -93,5 +88,5 @@ def _train(config: DictConfig, session: Session, *subclass: type) -> None:
     name = "v1" if mode == "colocated" and choices.uses_v1(config) else mode
     loop = import_module(f"{__package__}.loops.{name}")
     data.provide(session.algorithm.data, config)
-    trainer_session.log_plain_values.apply()
+    log_plain_values.apply()
     loop.train(config, session, *subclass)

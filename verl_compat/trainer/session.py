@@ -1,18 +1,23 @@
 """One run's hooks and GPU lock. Each of verl's loops reports its progress here, so all fire alike."""
 
+from __future__ import annotations
+
 import asyncio
 import inspect
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from verl_compat._background import BackgroundLoop
 from verl_compat.errors import AlgorithmError
 from verl_compat.installed.patching import patch
 from verl_compat.trainer.algorithm import Algorithm
 from verl_compat.trainer.base import Finished, Metrics, Trainer, overrides
+
+if TYPE_CHECKING:
+    from verl_compat.installed.protocols import Batch, Original, VerlTrainer
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +71,7 @@ class Session:
         yield
         self.take_gpus()
 
-    def begin_init(self, native: Any) -> None:
+    def begin_init(self, native: VerlTrainer) -> None:
         self.trainer.native = native
         self.take_gpus()
         self._call("on_init_workers_begin")
@@ -101,14 +106,14 @@ class Session:
             self.take_gpus()
             self._call("on_sample_end")
 
-    def fill(self, sample: Callable[[], Any], batches_per_epoch: int) -> set[Any]:
+    def fill(self, sample: Callable[[], Batch], batches_per_epoch: int) -> set[str]:
         """Calls `sample` for scored responses until enough groups are kept. Returns their uids."""
         assert self.algorithm.group_filter is not None
         kept, metrics = self.algorithm.group_filter.fill(sample, self._keeps, batches_per_epoch)
         Trainer.log(self.trainer, metrics)
         return kept
 
-    def _keeps(self, group: Any) -> bool:
+    def _keeps(self, group: Batch) -> bool:
         group.batch["token_level_scores"] = group.batch["rm_scores"]
         answer = self._call("keep_group", group)
         answer = answer.item() if getattr(answer, "ndim", None) == 0 else answer
@@ -122,7 +127,7 @@ class Session:
         algorithm = self.algorithm
         return bool(algorithm.advantage) or overrides(self.trainer, "on_batch") or algorithm.data.curriculum is not None
 
-    def learn_from(self, batch: Any) -> None:
+    def learn_from(self, batch: Batch) -> None:
         """Between the scores and the update. The batch has verl's advantages, unless the user's take their place."""
         if advantage := self.algorithm.advantage:
             Trainer.log(self.trainer, advantage(batch))
@@ -185,7 +190,7 @@ class Session:
         self.last_metrics = plain(metrics)
         self._call("on_step_end", step, dict(self.last_metrics))
 
-    def _call(self, hook: str, *args: Any) -> Any:
+    def _call(self, hook: str, *args: object) -> Any:
         with _outside_event_loop():
             result = getattr(self.trainer, hook)(*args)
         return self._hook_loop.run(result) if inspect.isawaitable(result) else result
@@ -220,6 +225,6 @@ def plain(metrics: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @patch("verl.utils.tracking:Tracking.log")
-def log_plain_values(log: Any, data: Mapping[str, Any], *args: Any, **options: Any) -> None:
+def log_plain_values(log: Original, data: Mapping[str, Any], *args: object, **options: object) -> None:
     """The file logger fails on the NumPy integers of a validation, and the console leaves tensors out."""
     log(plain(data), *args, **options)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from verl_compat.errors import ConfigError
 from verl_compat.installed import choices, traits
@@ -14,6 +14,12 @@ from verl_compat.workers.groups import start_group
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
+    from tensordict import TensorDict
+    from verl.single_controller.ray import RayResourcePool, RayWorkerGroup
+    from verl.workers.config import CriticConfig
+    from verl.workers.engine_workers import TrainingWorkerConfig
+
+    from verl_compat.installed.protocols import Batch, WorkerGroup
 
 
 def refuse_wrong_log_probs(config: DictConfig) -> None:
@@ -27,7 +33,7 @@ def refuse_wrong_log_probs(config: DictConfig) -> None:
         )
 
 
-def start(config: DictConfig, pool: Any, cleanup: ExitStack) -> dict[str, Any]:
+def start(config: DictConfig, pool: RayResourcePool, cleanup: ExitStack) -> dict[str, WorkerGroup | None]:
     import ray
     from verl.single_controller.ray import RayClassWithInitArgs
     from verl.utils.config import omega_conf_to_dataclass
@@ -54,14 +60,14 @@ def start(config: DictConfig, pool: Any, cleanup: ExitStack) -> dict[str, Any]:
     return {"actor": groups[policies[-1]], "ref": groups[policies[0]] if has_ref else None, "critic": critic}
 
 
-def build_critic(group: Any, critic: Any) -> None:
+def build_critic(group: RayWorkerGroup, critic: CriticConfig) -> None:
     from verl.workers.utils.losses import value_loss
 
     group.reset()
     group.set_loss_fn(partial(value_loss, config=critic))
 
 
-def value_worker(critic: Any) -> Any:
+def value_worker(critic: CriticConfig) -> TrainingWorkerConfig:
     from verl.workers.engine_workers import TrainingWorkerConfig
 
     if hasattr(critic.model, "fsdp_config"):
@@ -93,11 +99,11 @@ def _with_value_head(architectures: list[str]) -> list[str]:
 class Calls:
     """Padded DataProto in and out. Distillation is not driven from here."""
 
-    def __init__(self, config: DictConfig, actor: Any, ref: Any, critic: Any) -> None:
+    def __init__(self, config: DictConfig, actor: WorkerGroup, ref: WorkerGroup, critic: WorkerGroup) -> None:
         refuse_wrong_log_probs(config)
         self.config, self.actor, self.ref, self.critic = config, actor, ref, critic
 
-    def log_probs(self, batch: Any) -> Any:
+    def log_probs(self, batch: Batch) -> Batch:
         squares = self.config.actor_rollout_ref.actor.get("calculate_sum_pi_squared", False)
         rows = _unpadded(batch, compute_loss=False, calculate_entropy=True, calculate_sum_pi_squared=squares)
         output = self.actor.compute_log_prob(rows)
@@ -106,17 +112,17 @@ class Calls:
             result.batch["routed_experts"] = experts
         return result
 
-    def ref_log_probs(self, batch: Any) -> Any:
+    def ref_log_probs(self, batch: Batch) -> Batch:
         in_actor = self.ref is self.actor and choices.ref_is_base_model(self.config)
         rows = _unpadded(batch, compute_loss=False, calculate_entropy=False, no_lora_adapter=in_actor)
         compute = self.actor.compute_log_prob if in_actor else self.ref.compute_ref_log_prob
         return _padded(compute(rows), rows, log_probs="ref_log_prob")
 
-    def values(self, batch: Any) -> Any:
+    def values(self, batch: Batch) -> Batch:
         rows = _unpadded(batch, compute_loss=False)
         return _padded(self.critic.infer_batch(rows).get(), rows, values="values")
 
-    def update_actor(self, batch: Any) -> dict[str, list[float]]:
+    def update_actor(self, batch: Batch) -> dict[str, list[float]]:
         actor = self.config.actor_rollout_ref.actor
         entropy = bool(actor.entropy_coeff or actor.get("calculate_entropy"))
         rows = self._mini_batches(batch, actor, calculate_entropy=entropy)
@@ -127,10 +133,10 @@ class Calls:
             batches.add_up_losses(samples, divisor=ranks * len(samples["actor/grad_norm"]))
         return samples
 
-    def update_critic(self, batch: Any) -> dict[str, list[float]]:
+    def update_critic(self, batch: Batch) -> dict[str, list[float]]:
         return _samples(self.critic.train_mini_batch(self._mini_batches(batch, self.config.critic)).get(), "critic")
 
-    def _mini_batches(self, batch: Any, role: DictConfig, **flags: Any) -> Any:
+    def _mini_batches(self, batch: Batch, role: DictConfig, **flags: object) -> TensorDict:
         rollout = self.config.actor_rollout_ref.rollout
         size = role.ppo_mini_batch_size * rollout.n
         return _unpadded(
@@ -145,7 +151,7 @@ class Calls:
         )
 
 
-def _unpadded(batch: Any, **flags: Any) -> Any:
+def _unpadded(batch: Batch, **flags: object) -> TensorDict:
     from verl.utils.tensordict_utils import assign_non_tensor
     from verl.workers.utils.padding import left_right_2_no_padding
 
@@ -154,7 +160,7 @@ def _unpadded(batch: Any, **flags: Any) -> Any:
     return rows
 
 
-def _padded(output: Any, rows: Any, **names: str) -> Any:
+def _padded(output: TensorDict, rows: TensorDict, **names: str) -> Batch:
     """Those of the output's tensors that `names` renames, each as wide as the responses."""
     from verl import DataProto
     from verl.workers.utils.padding import no_padding_2_padding
@@ -165,7 +171,7 @@ def _padded(output: Any, rows: Any, **names: str) -> Any:
     )
 
 
-def _samples(output: Any, role: str) -> dict[str, list[float]]:
+def _samples(output: TensorDict, role: str) -> dict[str, list[float]]:
     from verl.utils import tensordict_utils
 
     reported = batches.flattened(tensordict_utils.get(output, "metrics"))

@@ -6,7 +6,7 @@ import copy
 import importlib
 import math
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from verl_compat.errors import ConfigError
 from verl_compat.installed import choices, traits
@@ -16,9 +16,13 @@ from verl_compat.workers.groups import start_group
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
+    from ray.actor import ActorClass
+    from verl.single_controller.ray import RayResourcePool
+
+    from verl_compat.installed.protocols import Batch, WorkerGroup
 
 
-def worker_class(name: str, strategy: str) -> Any:
+def worker_class(name: str, strategy: str) -> ActorClass:
     import ray
 
     if strategy not in (*choices.FSDP, "megatron"):
@@ -30,7 +34,7 @@ def worker_class(name: str, strategy: str) -> Any:
     return ray.remote(getattr(importlib.import_module(f"verl.workers.{module}"), name))
 
 
-def start(config: DictConfig, pool: Any, cleanup: ExitStack) -> dict[str, Any]:
+def start(config: DictConfig, pool: RayResourcePool, cleanup: ExitStack) -> dict[str, WorkerGroup | None]:
     from verl.single_controller.ray import RayClassWithInitArgs
     from verl.utils.config import omega_conf_to_dataclass
 
@@ -75,29 +79,29 @@ def _actor_section(config: DictConfig) -> DictConfig:
 
 
 class Calls:
-    def __init__(self, config: DictConfig, actor: Any, ref: Any, critic: Any) -> None:
+    def __init__(self, config: DictConfig, actor: WorkerGroup, ref: WorkerGroup, critic: WorkerGroup) -> None:
         self.config, self.actor, self.ref, self.critic = config, actor, ref, critic
 
-    def log_probs(self, batch: Any) -> Any:
+    def log_probs(self, batch: Batch) -> Batch:
         return self.actor.compute_log_prob(batch)
 
-    def ref_log_probs(self, batch: Any) -> Any:
+    def ref_log_probs(self, batch: Batch) -> Batch:
         return self.ref.compute_ref_log_prob(batch)
 
-    def values(self, batch: Any) -> Any:
+    def values(self, batch: Batch) -> Batch:
         return self.critic.compute_values(batch)
 
-    def update_actor(self, batch: Any) -> dict[str, list[float]]:
+    def update_actor(self, batch: Batch) -> dict[str, list[float]]:
         batch.meta_info["multi_turn"] = self.config.actor_rollout_ref.rollout.multi_turn.enable
         strategy = self.config.actor_rollout_ref.actor.strategy
         return _per_step(self.actor.update_actor(batch), "actor", strategy)
 
-    def update_critic(self, batch: Any) -> dict[str, list[float]]:
+    def update_critic(self, batch: Batch) -> dict[str, list[float]]:
         return _per_step(self.critic.update_critic(batch), "critic", self.config.critic.strategy)
 
 
-def _per_step(output: Any, role: str, strategy: str) -> dict[str, list[float]]:
-    samples = batches.samples(output)
+def _per_step(output: Batch, role: str, strategy: str) -> dict[str, list[float]]:
+    samples = batches.flattened(output.meta_info["metrics"])
     if strategy in choices.FSDP:
         # 0.6 lists each micro-batch's share of the loss, and 0.7 adds up all the optimizer steps.
         batches.add_up_losses(samples, divisor=len(samples[f"{role}/grad_norm"]))

@@ -15,8 +15,10 @@ from verl_compat.maths.changes import Changes, changes_for, send
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
+    from ray import ObjectRef
 
     from verl_compat.algorithms.functions import PolicyLoss
+    from verl_compat.installed.protocols import WorkerGroup
 
 #: The attribute of a worker group that says what its workers have been given.
 _GIVEN = "verl_compat_changes"
@@ -25,19 +27,21 @@ _GIVEN = "verl_compat_changes"
 class Losses:
     """Where the workers are right as they are, it never calls one."""
 
-    def __init__(self, config: DictConfig, policy_loss: PolicyLoss | None, **groups: Any) -> None:
+    def __init__(self, config: DictConfig, policy_loss: PolicyLoss | None, **groups: WorkerGroup | None) -> None:
         """`groups` are `actor` and `critic`, with their models built."""
         self._config, self._has_own_loss = config, policy_loss is not None
         self._groups = {role: group for role, group in groups.items() if group is not None}
         if policy_loss is not None:
             name = config.actor_rollout_ref.actor.policy_loss.loss_mode
-            shipping.in_actor_workers(groups["actor"], partial(functions.install_policy_loss, name, policy_loss))
+            shipping.run_in(
+                self._groups["actor"], partial(functions.install_policy_loss, name, policy_loss), role="actor"
+            )
         maths = choice.chosen(config)
         self._changes = {role: changes_for(config, maths, role, aggregates=self._has_own_loss) for role in self._groups}
         self._logs_next_rate = bool(maths and Rule.LOGS_NEXT_RATE in maths.rules)
         own_logs_next = Rule.LOGS_NEXT_RATE in choice.installed().rules or not choice.has_default_workers(config)
         self._corrects_rate = maths is not None and self._logs_next_rate != own_logs_next
-        self._rates: dict[str, Any] = {}
+        self._rates: dict[str, ObjectRef] = {}
 
     def install(self, *roles: str) -> None:
         for role in self._groups.keys() & roles:
@@ -63,7 +67,7 @@ class Losses:
                 rate = ray.get(self._rates.pop(role, None) or self._ask_for_rate(role))
                 metrics.update({} if rate is None else {f"{role}/lr": rate})
             if plan := self._changes[role].plan:
-                ranks = shipping.in_each(self._groups[role].workers, partial(_take_steps, role))
+                ranks = shipping.run_in(self._groups[role], _take_steps, role)
                 # Under pipeline parallelism only the last stage has losses.
                 if ranks := [steps for steps in ranks if any(steps)]:
                     logged.rewrite(metrics, ranks, plan, self._config)
@@ -71,7 +75,7 @@ class Losses:
             for name in functions.PLACEHOLDERS:
                 metrics.pop(name, None)
             values = defaultdict(list)
-            for of_rank in shipping.in_each(self._groups["actor"].workers, functions.take_metrics):
+            for of_rank in shipping.run_in(self._groups["actor"], functions.take_metrics):
                 for name, value in of_rank:
                     values[name].append(value)
             metrics.update({name: fmean(each) for name, each in values.items()})
@@ -82,18 +86,18 @@ class Losses:
             send(group, role, changes)
             vars(group)[_GIVEN] = changes
 
-    def _ask_for_rate(self, role: str) -> Any:
+    def _ask_for_rate(self, role: str) -> ObjectRef:
         """Ray's reference to the answer, so that a step does not wait for it."""
-        return self._groups[role].workers[0].__ray_call__.remote(shipping.on_role(role, partial(_learning_rate, role)))
+        return shipping.start_in(self._groups[role].workers[:1], _learning_rate, role, role=role)[0]
 
 
-def _take_steps(role: str, process: Any) -> logged.Steps:
+def _take_steps(_process: object, role: str) -> logged.Steps:
     from verl_compat.maths.workers import take_steps
 
     return take_steps(role)
 
 
-def _learning_rate(role: str, worker: Any) -> float | None:
+def _learning_rate(worker: object, role: str) -> float | None:
     from verl_compat.maths.workers import learning_rate
 
     return learning_rate(worker, role)

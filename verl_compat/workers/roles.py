@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable, Mapping
 from copy import deepcopy
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -13,6 +13,13 @@ from verl_compat.config.building import refuse_losses
 from verl_compat.errors import ConfigError, VerlCompatWarning
 from verl_compat.installed import choices, lookup, traits
 from verl_compat.installed.detection import detect
+
+if TYPE_CHECKING:
+    from ray.actor import ActorClass
+    from verl.trainer.ppo.ray_trainer import ResourcePoolManager
+    from verl.trainer.ppo.utils import Role
+
+_TRAINER_ROLES = ("Actor", "ActorRollout", "ActorRolloutRef", "Critic", "RefPolicy")
 
 
 def need_reference_policy(config: DictConfig) -> bool:
@@ -27,7 +34,7 @@ def need_reward_model(config: DictConfig) -> bool:
     return choices.needs_reward_model(config)
 
 
-def create_role_worker_mapping(config: DictConfig) -> tuple[dict[Any, Any], type]:
+def create_role_worker_mapping(config: DictConfig) -> tuple[dict[Role, ActorClass], type]:
     """The actor class of each training role of a SeparateRayPPOTrainer, and the worker group class.
 
     Rollout and the reward model run as servers, so they have no worker class.
@@ -48,15 +55,12 @@ def create_role_worker_mapping(config: DictConfig) -> tuple[dict[Any, Any], type
     return worker_classes(config)
 
 
-def _refuse_role_mapping(config: Any, function: str) -> None:
+def _refuse_role_mapping(config: object, function: str) -> None:
     if isinstance(config, Mapping) and not isinstance(config, DictConfig):
         raise TypeError(f"{function} takes the job's DictConfig on every release, not a role mapping or a dict.")
 
 
-_TRAINER_ROLES = ("Actor", "ActorRollout", "ActorRolloutRef", "Critic", "RefPolicy")
-
-
-def create_resource_pool_manager(config: DictConfig, roles: Iterable[Any]) -> Any:
+def create_resource_pool_manager(config: DictConfig, roles: Iterable[Role]) -> ResourcePoolManager:
     """verl's ResourcePoolManager with a pool for every one of ``roles``, or a ConfigError.
 
     Training roles share ``trainer_pool``. ``Role.Rollout`` gets ``rollout_pool``, so leave it out when
@@ -71,7 +75,7 @@ def create_resource_pool_manager(config: DictConfig, roles: Iterable[Any]) -> An
     return lookup.load_stable("ResourcePoolManager")(resource_pool_spec=sizes, mapping=mapping)
 
 
-def worker_classes(config: DictConfig) -> tuple[dict[Any, Any], type]:
+def worker_classes(config: DictConfig) -> tuple[dict[Role, ActorClass], type]:
     """The actor class of each training role, and the worker group class."""
     home = (
         "verl.experimental.separation.utils" if traits.PUSHES_WEIGHTS else "verl_compat.trainer.loops.backport.workers"
@@ -81,13 +85,13 @@ def worker_classes(config: DictConfig) -> tuple[dict[Any, Any], type]:
 
 
 class _WorkerClasses(dict[Any, Any]):
-    def __missing__(self, role: Any) -> NoReturn:
+    def __missing__(self, role: Role) -> NoReturn:
         if getattr(role, "name", None) in ("Rollout", "RewardModel"):
             raise KeyError(f"Role.{role.name} runs as servers and has no worker class. Use verl_compat.Rollout.create.")
         raise KeyError(role)
 
 
-def _pool_of(role: Any, config: DictConfig) -> tuple[str, str]:
+def _pool_of(role: Role, config: DictConfig) -> tuple[str, str]:
     """The pool's name, and the config section that gives its size."""
     name = getattr(role, "name", None)
     if name == "Rollout":
@@ -103,7 +107,7 @@ def _pool_of(role: Any, config: DictConfig) -> tuple[str, str]:
     raise ConfigError(f"There is no pool for {role!r}. Ask for any of {known}, or build a ResourcePoolManager.")
 
 
-def _count(config: DictConfig, key: str, role: Any) -> int:
+def _count(config: DictConfig, key: str, role: Role) -> int:
     value = OmegaConf.select(config, key)
     if type(value) is not int or value < 1:
         found = "is not set" if value is None else f"is {value!r}"

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from verl_compat.algorithms.registry import chosen_policy_loss
 from verl_compat.catalog.maths import Rule
@@ -22,6 +22,10 @@ from verl_compat.workers.losses import Losses
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
+    from verl import DataProto
+    from verl.single_controller.ray import RayResourcePool, RayWorkerGroup
+
+    from verl_compat.installed.protocols import Batch, WorkerGroup
 
 
 HOW_TO_GET = {
@@ -38,44 +42,68 @@ class Workers:
     """
 
     def __init__(
-        self, config: DictConfig, *, actor: Any, ref: Any = None, critic: Any = None, pool: Any = None
+        self,
+        config: DictConfig,
+        *,
+        actor: RayWorkerGroup,
+        ref: RayWorkerGroup | None = None,
+        critic: RayWorkerGroup | None = None,
+        pool: RayResourcePool | None = None,
     ) -> None:
-        self.actor, self.ref, self.critic, self.pool = actor, ref, critic, pool
-        self._use(settling.checked_copy(config, rollout=False))
-        self._asked_for = copy.deepcopy(config)
-        self._cleanup = ExitStack()
-        self._closed = self._is_as_configured = False
+        self._set_up(config, settling.checked_copy(config, rollout=False), pool, actor, ref, critic)
 
     @classmethod
     def create(cls, config: DictConfig) -> Workers:
         """Start the roles that `config` needs, on `trainer.nnodes` x `trainer.n_gpus_per_node` GPUs."""
-        checked = settling.checked_copy(config, rollout=False)
-        if checked.actor_rollout_ref.hybrid_engine:
-            settling.check_servers(checked)
-        settling.prepare_training(checked)
-        pools.connect(checked)
+        settled = settling.checked_copy(config, rollout=False)
+        if settled.actor_rollout_ref.hybrid_engine:
+            settling.check_servers(settled)
+        return cls._start(config, settled, settling.for_training(settled))
+
+    @classmethod
+    def _start(cls, asked_for: DictConfig, settled: DictConfig, for_training: DictConfig) -> Workers:
+        pools.connect(settled)
         with ExitStack() as cleanup:
-            pool = pools.create_pool("global_pool", placement.pool_shape(checked.trainer, "trainer"), cleanup)
-            workers = cls(config, pool=pool, **_start_groups(checked, pool, cleanup))
+            pool = pools.create_pool("global_pool", placement.pool_shape(settled.trainer, "trainer"), cleanup)
+            groups = (engine if choices.uses_engine(settled) else legacy).start(for_training, pool, cleanup)
+            workers = cls.__new__(cls)._set_up(asked_for, settled, pool, **groups)
             workers._cleanup, workers._is_as_configured = cleanup.pop_all(), True
         return workers
 
+    def _set_up(
+        self,
+        asked_for: DictConfig,
+        settled: DictConfig,
+        pool: RayResourcePool | None,
+        actor: RayWorkerGroup,
+        ref: RayWorkerGroup | None = None,
+        critic: RayWorkerGroup | None = None,
+    ) -> Workers:
+        """The constructor's work, for a config that is settled already."""
+        self.actor, self.ref, self.critic, self.pool = actor, ref, critic, pool
+        self._use(settled)
+        # A checkpoint that names other maths has this settled again.
+        self._asked_for = copy.deepcopy(asked_for)
+        self._cleanup = ExitStack()
+        self._closed = self._is_as_configured = False
+        return self
+
     @property
-    def native(self) -> Any:
+    def native(self) -> RayWorkerGroup:
         """verl's worker group of the actor."""
         return self.actor
 
-    def log_probs(self, batch: Any) -> Any:
+    def log_probs(self, batch: DataProto) -> DataProto:
         """`old_log_probs` and `entropys` of the responses under the actor, zero at padding."""
         section = self.config.actor_rollout_ref.rollout
         return self._infer("actor", self._calls.log_probs, batch, section.log_prob_micro_batch_size_per_gpu)
 
-    def ref_log_probs(self, batch: Any) -> Any:
+    def ref_log_probs(self, batch: DataProto) -> DataProto:
         """`ref_log_prob` of the responses under the reference policy, zero at padding."""
         section = self.config.actor_rollout_ref.ref
         return self._infer("ref", self._calls.ref_log_probs, batch, section.log_prob_micro_batch_size_per_gpu)
 
-    def values(self, batch: Any) -> Any:
+    def values(self, batch: DataProto) -> DataProto:
         """The critic's `values`, zero where `response_mask` is."""
         micro_batch = self.config.critic.ppo_micro_batch_size_per_gpu
         output = self._infer("critic", self._calls.values, batch, micro_batch)
@@ -83,7 +111,7 @@ class Workers:
             output.batch["values"] *= batch.batch["response_mask"]
         return output
 
-    def update_actor(self, batch: Any) -> dict[str, float]:
+    def update_actor(self, batch: DataProto) -> dict[str, float]:
         """Train on `old_log_probs` and `advantages`, and on `ref_log_prob` if there is a KL loss."""
         self._group("actor")
         actor = self.config.actor_rollout_ref.actor
@@ -91,7 +119,7 @@ class Workers:
         batch = self._whole_mini_batches(batch, needed, "actor_rollout_ref.actor", actor.ppo_mini_batch_size)
         return self._update("actor", self._calls.update_actor, batch)
 
-    def update_critic(self, batch: Any) -> dict[str, float]:
+    def update_critic(self, batch: DataProto) -> dict[str, float]:
         """Train on `values` and `returns`."""
         self._group("critic")
         size = self.config.critic.ppo_mini_batch_size
@@ -107,7 +135,8 @@ class Workers:
         groups = self._trained_groups()
         folder = of_groups.check(self.config, groups, _absolute(path), as_configured=self._is_as_configured)
         if (name := like.of_checkpoint(self.config, folder)) is not None:
-            self._use(like.switched(self.config, self._settled_with(name), folder))
+            settled = settling.checked_copy(like.with_implied(self._asked_for, name), rollout=False)
+            self._use(like.switched(self.config, settled, folder))
         of_groups.load(groups, folder)
 
     def close(self) -> None:
@@ -125,11 +154,11 @@ class Workers:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """A copy sent to another process uses the same workers, and does not own them."""
         return {**vars(self), "_cleanup": ExitStack()}
 
-    def _group(self, role: str) -> Any:
+    def _group(self, role: str) -> WorkerGroup:
         if self._closed:
             raise VerlCompatError("These Workers are closed. Create new ones.")
         if (group := getattr(self, role)) is None:
@@ -138,13 +167,14 @@ class Workers:
 
     def _use(self, config: DictConfig) -> None:
         self.config = config
-        self._calls = _calls_for(config, self.actor, self.ref, self.critic)
+        # The group decides, not the config: projects bring workers of their own.
+        calls: Callable[..., engine.Calls | legacy.Calls] = (
+            engine.Calls if hasattr(self.actor, "set_loss_fn") else legacy.Calls
+        )
+        self._calls = calls(config, self.actor, self.ref, self.critic)
         self._losses = Losses(config, chosen_policy_loss(config), actor=self.actor, critic=self.critic)
 
-    def _settled_with(self, maths: str) -> DictConfig:
-        return settling.checked_copy(like.with_implied(self._asked_for, maths), rollout=False)
-
-    def _update(self, role: str, update: Callable[[Any], dict[str, list[float]]], batch: Any) -> dict[str, float]:
+    def _update(self, role: str, update: Callable[[Batch], dict[str, list[float]]], batch: Batch) -> dict[str, float]:
         if (maths := choice.chosen(self.config)) and Rule.FIXED_MINI_BATCHES in maths.rules:
             lengths, groups = batch.batch["attention_mask"].sum(-1).tolist(), {role: self._group(role)}
             rows, _ = order.deal(lengths, groups, self.config, maths, balanced=self.config.trainer.balance_batch)
@@ -154,7 +184,7 @@ class Workers:
         self._losses.complete(logged, role)
         return logged
 
-    def _infer(self, role: str, call: Callable[[Any], Any], batch: Any, micro_batch: int | None) -> Any:
+    def _infer(self, role: str, call: Callable[[Batch], Batch], batch: Batch, micro_batch: int | None) -> Batch:
         # Engine workers take only whole micro-batches.
         multiple = self._group(role).world_size * (micro_batch or 1)
         batch = batches.for_workers(batch, self.config.actor_rollout_ref.rollout.temperature)
@@ -165,7 +195,7 @@ class Workers:
         output.meta_info = {}
         return output
 
-    def _whole_mini_batches(self, batch: Any, needed: list[str], section: str, prompts: int) -> Any:
+    def _whole_mini_batches(self, batch: Batch, needed: list[str], section: str, prompts: int) -> Batch:
         rollout = self.config.actor_rollout_ref.rollout
         batch = batches.for_workers(batch, rollout.temperature, needed)
         # Engine workers fail on a short mini-batch, and legacy ones quietly shrink its gradient.
@@ -176,20 +206,10 @@ class Workers:
             )
         return batch
 
-    def _trained_groups(self) -> dict[str, Any]:
+    def _trained_groups(self) -> dict[str, WorkerGroup]:
         return {role: self._group(role) for role in (["actor"] if self.critic is None else ["actor", "critic"])}
 
 
 def _absolute(path: str | os.PathLike[str]) -> Path:
     """The workers have another working directory."""
     return Path(path).expanduser().absolute()
-
-
-def _start_groups(config: DictConfig, pool: Any, cleanup: ExitStack) -> dict[str, Any]:
-    """The groups `actor`, `ref` and `critic`, with their models built."""
-    return (engine if choices.uses_engine(config) else legacy).start(config, pool, cleanup)
-
-
-def _calls_for(config: DictConfig, actor: Any, ref: Any, critic: Any) -> engine.Calls | legacy.Calls:
-    """The group decides, not the config: projects bring workers of their own."""
-    return (engine if hasattr(actor, "set_loss_fn") else legacy).Calls(config, actor, ref, critic)

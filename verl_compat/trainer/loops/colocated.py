@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from omegaconf import DictConfig
 from verl.trainer.ppo.ray_trainer import RayPPOTrainer
 
-from verl_compat.job_config import engines
+from verl_compat.installed import choices
+from verl_compat.job_config import modes
 from verl_compat.reward import legacy
 from verl_compat.trainer.loops import parts
 from verl_compat.trainer.loops.lockstep import Lockstep
@@ -26,9 +27,8 @@ class ColocatedTrainer(Lockstep, RayPPOTrainer):
 
 def train(config: DictConfig, session: Session) -> None:
     arguments = parts.data_and_rewards(config)
-    if config.actor_rollout_ref.rollout.mode != "async" and _names_agent_loops(arguments):
-        engines.use_servers(config)
-        engines.fix(config, verl_loop=True)
+    if not choices.uses_servers(config) and _names_agent_loops(arguments):
+        modes.switch_to_servers(config)
         arguments = parts.data_and_rewards(config)
     runner = TaskRunner()
     actor_class, group_class = runner.add_actor_rollout_worker(config)
@@ -39,6 +39,7 @@ def train(config: DictConfig, session: Session) -> None:
     runner.add_ref_policy_worker(config, actor_class)
     parts.validate(config)
     manager = runner.init_resource_pool_mgr(config)
+    # Only now, since the pools are made from the key that this changes.
     legacy.keep_from_agent_loops(config)
     ColocatedTrainer(
         role_worker_mapping=runner.role_worker_mapping,

@@ -6,8 +6,7 @@ import asyncio
 import inspect
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-from unittest import mock
+from typing import TYPE_CHECKING
 
 import ray
 from omegaconf import DictConfig
@@ -17,16 +16,22 @@ from verl.experimental.separation.ray_trainer import SeparateRayPPOTrainer
 from verl.utils.debug import marked_timer
 
 from verl_compat.checkpoints.resuming import STEP_FILE
+from verl_compat.cluster import shipping
 from verl_compat.errors import ConfigError, VerlCompatError
 from verl_compat.installed import choices, traits
+from verl_compat.installed.patching import patch
 from verl_compat.trainer.base import Finished
 from verl_compat.trainer.loops import parts
-from verl_compat.trainer.loops.engine_roles import EngineRoles
 from verl_compat.trainer.loops.learning import Learning
-from verl_compat.trainer.loops.rollouter import AlgorithmRollouter
-from verl_compat.workers import groups, roles
+from verl_compat.trainer.loops.rollouter import Rollouter
+from verl_compat.trainer.loops.wiring import EngineRoles
+from verl_compat.workers import groups, patches, roles
 
 if TYPE_CHECKING:
+    from ray.actor import ActorHandle
+
+    from verl_compat.installed.protocols import Batch, Original
+    from verl_compat.trainer.base import Metrics
     from verl_compat.trainer.session import Session
 
 
@@ -35,19 +40,19 @@ class AsyncTrainer(Learning, EngineRoles, FullyAsyncTrainer.__ray_actor_class__)
     current_param_version: int
     local_trigger_step: int
 
-    async def train(self, session: Session, processor: Any) -> None:
+    async def train(self, session: Session, processor: object) -> None:
         self.session = session
-        self._validation: dict[str, Any] = {}
+        self._validation: Metrics = {}
         options = self.config.async_training
         self._samples_here = bool(options.get("use_dynamic_resource_scheduling"))
         self._validates_here = self._samples_here or options.use_trainer_do_validate
 
         session.begin_init(self)
         rollouter = self._count_steps(processor)
-        with groups.fixing_new_groups(self.config):
-            await self.init_workers()
+        await self.init_workers()
         groups.send_merged_lora(self.actor_wg, self.config, own_gpus=True)
-        groups.copy_snapshots(self.actor_wg, self.config)
+        if choices.uses_fsdp(self.config):
+            shipping.run_in(self.actor_wg, patches.copy_snapshots, role="actor")
         self._prepare_learning(self.actor_wg)
         with session.awaiting_rollout(on_own_gpus=not self._validates_here):
             self._start_rollouter(rollouter)
@@ -72,13 +77,13 @@ class AsyncTrainer(Learning, EngineRoles, FullyAsyncTrainer.__ray_actor_class__)
             except Finished:
                 self.progress_bar.close()
 
-    def _count_steps(self, processor: Any) -> Any:
+    def _count_steps(self, processor: object) -> ActorHandle:
         """Returns the rollouter, which has read the data and holds no GPU yet."""
         arguments = {"tokenizer": self.tokenizer, "processor": processor, "device_name": self.device_name}
         if traits.ROLLOUTER_TAKES_ROLES:
             manager = roles.create_resource_pool_manager(self.config, [])
             arguments |= {"role_worker_mapping": None, "resource_pool_manager": manager}
-        actor_class = ray.remote(num_cpus=1, max_concurrency=100)(AlgorithmRollouter)
+        actor_class = ray.remote(num_cpus=1, max_concurrency=100)(Rollouter)
         rollouter = actor_class.remote(self.config, self.session.algorithm, **arguments)
         self.last_step = ray.get(rollouter.limit_steps.remote())
         if self.last_step == 0:
@@ -86,13 +91,13 @@ class AsyncTrainer(Learning, EngineRoles, FullyAsyncTrainer.__ray_actor_class__)
                 f"A step takes {self.required_samples} prompts, but the data, trainer.total_epochs and "
                 "rollout.total_rollout_steps allow fewer."
             )
-        # As in the other modes. verl sets it only after the schedulers are built.
+        # Only the data gives this number. verl would set it after the schedulers are built.
         for role in ("actor_rollout_ref.actor", "critic"):
             steps = self.config.trainer.total_training_steps or self.last_step
             choices.put(self.config, f"{role}.optim.total_training_steps", steps)
         return rollouter
 
-    def _start_rollouter(self, rollouter: Any) -> None:
+    def _start_rollouter(self, rollouter: ActorHandle) -> None:
         if self._validates_here:
             ray.get(rollouter.set_hybrid_worker_group.remote(self.actor_wg))
         ray.get(rollouter.init_workers.remote())
@@ -121,7 +126,7 @@ class AsyncTrainer(Learning, EngineRoles, FullyAsyncTrainer.__ray_actor_class__)
     def _on_last_step(self) -> bool:
         return self.global_steps >= self.last_step or self.session.stopping
 
-    async def fit_step(self, batch_dict: Any = None) -> None:
+    async def fit_step(self, batch_dict: object = None) -> None:
         self.session.begin_step(self.global_steps, self.last_step)
         self._validation = {}
         try:
@@ -134,7 +139,7 @@ class AsyncTrainer(Learning, EngineRoles, FullyAsyncTrainer.__ray_actor_class__)
             ) from None
         own = set(self.metrics) | set(self._validation)
 
-        def log_others(metrics: dict[str, Any]) -> None:
+        def log_others(metrics: Metrics) -> None:
             # verl logs its own once for each sync, as their means.
             if others := {name: value for name, value in metrics.items() if name not in {*own, *self._validation}}:
                 self.logger.log(data=others, step=self.current_param_version)
@@ -159,16 +164,16 @@ class AsyncTrainer(Learning, EngineRoles, FullyAsyncTrainer.__ray_actor_class__)
         self._fit_save_checkpoint()
         raise Finished
 
-    def _fit_compute_reward(self, batch: Any) -> Any:
+    def _fit_compute_reward(self, batch: Batch) -> Batch:
         if batch_reward := self.session.algorithm.batch_reward:
             batch_reward(batch)
         return super()._fit_compute_reward(batch)
 
-    def _fit_collect_metrics(self, batch: Any) -> None:
+    def _fit_collect_metrics(self, batch: Batch) -> None:
         super()._fit_collect_metrics(batch)
         self._complete_metrics(self.metrics)
 
-    async def _get_samples_from_queue(self) -> Any:
+    async def _get_samples_from_queue(self) -> tuple[int | None, Batch | None]:
         self.session.begin_sample(on_own_gpus=not self._samples_here)
         samples = asyncio.ensure_future(super()._get_samples_from_queue())
         while not samples.done():
@@ -180,12 +185,12 @@ class AsyncTrainer(Learning, EngineRoles, FullyAsyncTrainer.__ray_actor_class__)
             self.session.end_sample()
         return samples.result()
 
-    def _balance_batch(self, *args: Any, **kwargs: Any) -> Any:
+    def _balance_batch(self, batch: Batch, metrics: Metrics, *args: object, **kwargs: object) -> object:
         # Called while the samples are assembled, and asks the workers for their layout.
         self.session.end_sample()
-        return super()._balance_batch(*args, **kwargs)
+        return super()._balance_batch(batch, metrics, *args, **kwargs)
 
-    def _compute_old_log_prob(self, batch: Any) -> Any:
+    def _compute_old_log_prob(self, batch: Batch) -> tuple[Batch, float]:
         if self.trigger_parameter_sync_step == 1:
             # verl's snapshot of the weights would never be read.
             return SeparateRayPPOTrainer._compute_old_log_prob(self, batch)
@@ -197,7 +202,7 @@ class AsyncTrainer(Learning, EngineRoles, FullyAsyncTrainer.__ray_actor_class__)
             self.local_trigger_step = self.trigger_parameter_sync_step
         super()._fit_update_local_step()
 
-    async def _fit_update_weights(self) -> Any:
+    async def _fit_update_weights(self) -> object:
         with self.session.updating_weights(synced=self.local_trigger_step == 1):
             return await super()._fit_update_weights()
 
@@ -209,15 +214,11 @@ class AsyncTrainer(Learning, EngineRoles, FullyAsyncTrainer.__ray_actor_class__)
     async def _fit_validate(self, val_before_train: bool = False) -> None:
         if not (val_before_train or self._is_due(self.config.trainer.test_freq)):
             return
-        log = self.logger.log
-        with self.session.validating(on_own_gpus=not self._validates_here) as self._validation:
-
-            def log_and_keep(data: dict[str, Any], step: int) -> None:
-                self._validation.update(data)
-                log(data=data, step=step)
-
-            with mock.patch.object(self.logger, "log", log_and_keep):
-                await super()._fit_validate(val_before_train=True)
+        with (
+            self.session.validating(on_own_gpus=not self._validates_here) as self._validation,
+            _keep_validation.on(self.logger, self._validation),
+        ):
+            await super()._fit_validate(val_before_train=True)
 
     def _fit_save_checkpoint(self, force: bool = False) -> None:
         if self._is_due(self.config.trainer.save_freq) and self.current_param_version != self.last_ckpt_version:
@@ -233,6 +234,13 @@ class AsyncTrainer(Learning, EngineRoles, FullyAsyncTrainer.__ray_actor_class__)
             self._checkpoint_folder().mkdir(parents=True, exist_ok=True)
             (self._checkpoint_folder() / STEP_FILE).write_text(str(self.global_steps))
             super()._save_checkpoint()
+
+
+@patch("verl.utils.tracking:Tracking.log")
+def _keep_validation(metrics: Metrics, log: Original, data: Metrics, step: int) -> None:
+    """The fully async trainer logs a validation's metrics, and never returns them."""
+    metrics.update(data)
+    log(data=data, step=step)
 
 
 def train(config: DictConfig, session: Session) -> None:

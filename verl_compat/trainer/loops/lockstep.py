@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
-
-from verl.utils.tracking import Tracking
 
 from verl_compat.checkpoints import place_in_data
 from verl_compat.installed import traits
+from verl_compat.installed.patching import patch
 from verl_compat.trainer.base import Finished
 from verl_compat.trainer.loops import parts, refilling
 from verl_compat.trainer.loops.learning import Learning
 from verl_compat.workers import groups
 
 if TYPE_CHECKING:
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    from verl_compat.installed.protocols import Batch, Original
+    from verl_compat.trainer.base import Metrics
     from verl_compat.trainer.session import Session
 
 
@@ -30,96 +33,36 @@ class Lockstep(Learning):
     def train(self, session: Session) -> None:
         self.session = session
         session.begin_init(self)
-        with groups.fixing_new_groups(self.config):
-            self.init_workers()
+        self.init_workers()
         self._patch_workers()
         session.end_init()
         self._watch_sampling()
-        self._watch_weight_sync()
-        self._watch_logging()
+        if (manager := getattr(self, "checkpoint_manager", None)) is not None:
+            _sync_with_hooks.on(manager, session)
+        _log_and_end_step.apply(self)
         with parts.closing_tracker(self):
             try:
                 self.fit()
             except Finished:
                 self._finish_writing()
                 return
-            self._settle_weights()
+            self._sync_if_due()
 
     def _patch_workers(self) -> None:
         groups.send_merged_lora(self.actor_rollout_wg, self.config, own_gpus=self.rollout_on_own_gpus)
-        parts.fix_reward_model(self)
+        parts.prepare_scoring(self)
         self._prepare_learning(self.actor_rollout_wg)
         if self.config.algorithm.adv_estimator == "remax" and not traits.GREEDY_ROWS and self.async_rollout_mode:
-            parts.fix_baseline(self)
+            parts.use_greedy_baseline(self)
 
     def _watch_sampling(self) -> None:
-        sampler = self.async_rollout_manager if self.async_rollout_mode else self.actor_rollout_wg
-        generate, algorithm = sampler.generate_sequences, self.session.algorithm
+        _sample_with_hooks.on(self.async_rollout_manager if self.async_rollout_mode else self.actor_rollout_wg, self)
 
-        def generate_and_score(prompts: Any, *args: Any, **kwargs: Any) -> Any:
-            columns = dict(prompts.non_tensor_batch)
-            responses = generate(prompts, *args, **kwargs)
-            if self.session.sample_due and algorithm.reads_batch:
-                # verl keeps only some of the dataset's columns in the step's batch.
-                for name in columns.keys() - self._prompts.non_tensor_batch.keys():
-                    responses.non_tensor_batch.setdefault(name, columns[name])
-            if algorithm.batch_reward:
-                parts.score_responses(algorithm.batch_reward, columns, responses)
-            return responses
-
-        def generate_with_hooks(prompts: Any, *args: Any, **kwargs: Any) -> Any:
-            # Validation and ReMax's baseline generate too.
-            if not self.session.sample_due:
-                return generate_and_score(prompts, *args, **kwargs)
-            self.session.begin_sample(self.rollout_on_own_gpus)
-            if algorithm.group_filter:
-                responses = refilling.sample_full_batch(self, self.session, self._prompts, prompts, generate_and_score)
-            else:
-                responses = generate_and_score(prompts, *args, **kwargs)
-            self.session.end_sample()
-            return responses
-
-        sampler.generate_sequences = generate_with_hooks
-
-    def _get_gen_batch(self, batch: Any) -> Any:
+    def _get_gen_batch(self, batch: Batch) -> Batch:
         self._prompts = batch
         return super()._get_gen_batch(batch)
 
-    def _watch_weight_sync(self) -> None:
-        if (manager := getattr(self, "checkpoint_manager", None)) is None:
-            return
-        update: Callable[..., Any] = manager.update_weights
-
-        def update_with_hooks(*args: Any, **kwargs: Any) -> Any:
-            # verl also calls this just to wake a rollout that it put to sleep.
-            if not self.session.sync_due:
-                return update(*args, **kwargs)
-            with self.session.updating_weights():
-                return update(*args, **kwargs)
-
-        manager.update_weights = update_with_hooks
-
-    def _watch_logging(self) -> None:
-        """A step's metrics exist only as a local of `fit`, which makes its own tracker. The process is ours."""
-        log = Tracking.log
-
-        def log_and_end_step(tracker: Any, data: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-            if self.session.step is None or "training/global_step" not in data:
-                log(tracker, data, *args, **kwargs)
-                return
-            # RayPPOTrainer does not keep it, and it must be finished.
-            self.logger: Any = getattr(self, "logger", tracker)
-            self._settle_weights()
-            self._complete_metrics(data)
-            if not self.session.stopping:
-                self._save_if_postponed(data)
-            self.session.log_and_end_step(data, lambda metrics: log(tracker, metrics, *args, **kwargs), self._end_early)
-            if self.session.stopping and self.global_steps < self.total_training_steps:
-                raise Finished
-
-        Tracking.log = log_and_end_step
-
-    def _end_early(self) -> dict[str, Any]:
+    def _end_early(self) -> Metrics:
         trainer, metrics = self.config.trainer, {}
         if trainer.test_freq > 0 and self._validated_step != self.global_steps:
             metrics.update(self._validate())
@@ -141,16 +84,18 @@ class Lockstep(Learning):
     def _load_checkpoint(self) -> None:
         place_in_data.resume(self, super()._load_checkpoint, counts_epochs=True)
         if group_filter := self.session.algorithm.group_filter:
-            self.train_dataloader: Any = refilling.EndlessLoader(self.train_dataloader, group_filter.batches_per_round)
+            self.train_dataloader: StatefulDataLoader = refilling.EndlessLoader(
+                self.train_dataloader, group_filter.batches_per_round
+            )
         self.session.begin_training()
 
-    def _start_profiling(self, *args: Any, **kwargs: Any) -> None:
-        self._settle_weights()
+    def _start_profiling(self, *args: object, **kwargs: object) -> None:
+        self._sync_if_due()
         self.session.begin_step(self.global_steps, self.total_training_steps)
         super()._start_profiling(*args, **kwargs)
 
-    def _validate(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        self._settle_weights()
+    def _validate(self, *args: object, **kwargs: object) -> Metrics:
+        self._sync_if_due()
         with self.session.validating(self.rollout_on_own_gpus and not getattr(self, "use_rm", False)) as metrics:
             metrics.update(super()._validate(*args, **kwargs))
         self._validated_step = self.global_steps
@@ -168,7 +113,7 @@ class Lockstep(Learning):
             if not self._save_postponed and self._may_save():
                 super()._save_checkpoint()
             return
-        self._settle_weights()
+        self._sync_if_due()
         if self._may_save():
             super()._save_checkpoint()
 
@@ -179,7 +124,7 @@ class Lockstep(Learning):
             self._saved_step = self.global_steps
         return allowed
 
-    def _save_if_postponed(self, metrics: dict[str, Any]) -> None:
+    def _save_if_postponed(self, metrics: Metrics) -> None:
         postponed, self._save_postponed = self._save_postponed, False
         if postponed and self._may_save():
             started = time.perf_counter()
@@ -189,7 +134,7 @@ class Lockstep(Learning):
             self.checkpoint_manager.update_weights(self.global_steps)
             metrics["timing_s/save_checkpoint"] = time.perf_counter() - started
 
-    def _settle_weights(self) -> None:
+    def _sync_if_due(self) -> None:
         """Fire the weight hooks where verl has gone past the sync without one."""
         if not self.session.sync_due:
             return
@@ -197,9 +142,65 @@ class Lockstep(Learning):
             # During critic warm-up; 0.7.1 would leave its rollout asleep.
             self.checkpoint_manager.update_weights(self.global_steps)
             return
-        # Up to 0.7.0 the weights travel when the rollout wakes to generate.
+        # Up to 0.7.0 the weights are sent when the rollout wakes to generate.
         with self.session.updating_weights():
             if self.async_rollout_mode and not self.config.actor_rollout_ref.rollout.free_cache_engine:
                 # 0.6 then never wakes it, and would sample from the first weights for ever.
                 self.async_rollout_manager.wake_up()
                 self.async_rollout_manager.sleep()
+
+
+@patch("verl.experimental.agent_loop.agent_loop:AgentLoopManager.generate_sequences")
+def _sample_with_hooks(
+    trainer: Lockstep, generate: Original, prompts: Batch, *args: object, **options: object
+) -> Batch:
+    """`fit` is one block, so the sample hooks, the filter and the batch reward go around this call."""
+    session, algorithm = trainer.session, trainer.session.algorithm
+
+    def generate_and_score(requests: Batch) -> Batch:
+        columns = dict(requests.non_tensor_batch)
+        responses = generate(requests, *args, **options)
+        if session.sample_due and algorithm.reads_batch:
+            # verl keeps only some of the dataset's columns in the step's batch.
+            for name in columns.keys() - trainer._prompts.non_tensor_batch.keys():
+                responses.non_tensor_batch.setdefault(name, columns[name])
+        if algorithm.batch_reward:
+            parts.score_responses(algorithm.batch_reward, columns, responses)
+        return responses
+
+    # Validation and ReMax's baseline generate too.
+    if not session.sample_due:
+        return generate_and_score(prompts)
+    session.begin_sample(trainer.rollout_on_own_gpus)
+    if algorithm.group_filter:
+        responses = refilling.sample_full_batch(trainer, session, trainer._prompts, prompts, generate_and_score)
+    else:
+        responses = generate_and_score(prompts)
+    session.end_sample()
+    return responses
+
+
+@patch("verl.checkpoint_engine.base:CheckpointEngineManager.update_weights")
+def _sync_with_hooks(session: Session, update: Original, *args: object, **options: object) -> object:
+    """The weight hooks fire around this call."""
+    # verl also calls this just to wake a rollout that it put to sleep.
+    with session.updating_weights() if session.sync_due else nullcontext():
+        return update(*args, **options)
+
+
+@patch("verl.utils.tracking:Tracking.log")
+def _log_and_end_step(trainer: Lockstep, log: Any, data: Metrics, *args: object, **options: object) -> None:
+    """A step's metrics exist only as a local variable of `fit`, which makes its own tracker."""
+    session = trainer.session
+    if session.step is None or "training/global_step" not in data:
+        log(data, *args, **options)
+        return
+    # RayPPOTrainer does not keep its tracker, which must be finished.
+    trainer.logger = getattr(trainer, "logger", log.__self__)
+    trainer._sync_if_due()
+    trainer._complete_metrics(data)
+    if not session.stopping:
+        trainer._save_if_postponed(data)
+    session.log_and_end_step(data, lambda metrics: log(metrics, *args, **options), trainer._end_early)
+    if session.stopping and trainer.global_steps < trainer.total_training_steps:
+        raise Finished

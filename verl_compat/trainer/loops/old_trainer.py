@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from verl.trainer.ppo import metric_utils
 
 from verl_compat.errors import ConfigError
 from verl_compat.installed import lookup, traits
 from verl_compat.installed.detection import detect
+
+if TYPE_CHECKING:
+    from verl_compat.installed.protocols import Batch
+    from verl_compat.trainer.base import Metrics
 
 SeparateRayPPOTrainer: Any = lookup.load_stable("SeparateRayPPOTrainer")
 
@@ -32,7 +36,7 @@ class FullyAsyncRayPPOTrainer(SeparateRayPPOTrainer):
     # Subclasses often skip the base constructor, which would set this.
     max_steps_duration = 0.0
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         for step, stage in RETIRED_STEPS.items():
             # Ray wraps each method of an actor class.
@@ -42,7 +46,7 @@ class FullyAsyncRayPPOTrainer(SeparateRayPPOTrainer):
                     f"{cls.__name__} overrides {step}, which the inherited fit never calls. Override {stage}."
                 )
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         given = inspect.signature(super().__init__).bind(*args, **kwargs).arguments
         reward_functions = given.get("reward_fn"), given.get("val_reward_fn")
         if not traits.TRAINER_TAKES_REWARD and _inherits_fit(type(self)) and reward_functions != (None, None):
@@ -53,7 +57,9 @@ class FullyAsyncRayPPOTrainer(SeparateRayPPOTrainer):
         super().__init__(*args, **kwargs)
         self.reward_fn, self.val_reward_fn = reward_functions
 
-    def _log_rollout(self, batch: Any, reward_extra_infos_dict: dict[str, Any], timing_raw: dict[str, float]) -> None:
+    def _log_rollout(
+        self, batch: Batch, reward_extra_infos_dict: dict[str, object], timing_raw: dict[str, float]
+    ) -> None:
         if folder := self.config.trainer.get("rollout_data_dir"):
             # From 0.8.0 a thread writes the file. The old helper had written it when it returned.
             in_background = hasattr(self, "_init_dump_executor")
@@ -64,7 +70,7 @@ class FullyAsyncRayPPOTrainer(SeparateRayPPOTrainer):
                 for write in self._dump_futures:
                     write.result()
 
-    def _collect_metrics(self, batch: Any, epoch: int, metrics: dict[str, Any], timing_raw: dict[str, float]) -> None:
+    def _collect_metrics(self, batch: Batch, epoch: int, metrics: Metrics, timing_raw: dict[str, float]) -> None:
         self.max_steps_duration = max(self.max_steps_duration, timing_raw["step"])
         gpus = self.resource_pool_manager.get_n_gpus()
         metrics |= {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 from uuid import uuid4
 
 import numpy as np
@@ -14,44 +14,51 @@ from verl import DataProto
 from verl_compat.workers.batches import shallow_copy
 
 if TYPE_CHECKING:
+    from torchdata.stateful_dataloader import StatefulDataLoader
+    from verl.trainer.ppo.ray_trainer import RayPPOTrainer
+
+    from verl_compat.installed.protocols import Batch
     from verl_compat.trainer.session import Session
 
 
 class EndlessLoader:
     """Stands for the data loader. An epoch of `fit` keeps its number of steps, however many prompts each takes."""
 
-    def __init__(self, loader: Any, batches_per_round: int) -> None:
+    def __init__(self, loader: StatefulDataLoader, batches_per_round: int) -> None:
         self._loader, self._batches_per_round = loader, batches_per_round
         self._batches = self._for_ever()
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._loader, name)
 
     def __len__(self) -> int:
         return len(self._loader)
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
+    def __iter__(self) -> Iterator[dict[str, torch.Tensor | np.ndarray]]:
         return (self.next_round() for _ in range(len(self)))
 
-    def next_round(self) -> dict[str, Any]:
+    def next_round(self) -> dict[str, torch.Tensor | np.ndarray]:
         batches = [next(self._batches) for _ in range(self._batches_per_round)]
         join = {True: torch.cat, False: np.concatenate}
         return {
             key: join[torch.is_tensor(first)]([batch[key] for batch in batches]) for key, first in batches[0].items()
         }
 
-    def _for_ever(self) -> Iterator[dict[str, Any]]:
+    def _for_ever(self) -> Iterator[dict[str, torch.Tensor | np.ndarray]]:
         while True:
             yield from self._loader
 
 
-def sample_full_batch(trainer: Any, session: Session, step: Any, requests: Any, generate: Callable[[Any], Any]) -> Any:
+def sample_full_batch(
+    trainer: RayPPOTrainer, session: Session, step: DataProto, requests: DataProto, generate: Callable[[Batch], Batch]
+) -> Batch:
     """The kept groups' responses. `step` holds the prompts that `fit` will join them with, and is changed to match."""
     samples = trainer.config.actor_rollout_ref.rollout.n
-    rounds: list[tuple[Any, Any]] = []
+    rounds: list[tuple[Batch, Batch]] = []
 
-    def sample() -> Any:
-        prompts, repeated = shallow_copy(step), requests
+    def sample() -> Batch:
+        prompts: DataProto = shallow_copy(step)
+        repeated = requests
         if rounds:
             prompts = DataProto.from_single_dict(trainer.train_dataloader.next_round())
             prompts.non_tensor_batch["uid"] = np.array([str(uuid4()) for _ in range(len(prompts))], dtype=object)
@@ -70,7 +77,7 @@ def sample_full_batch(trainer: Any, session: Session, step: Any, requests: Any, 
     return _join([responses for _, responses in rounds], [mask.repeat(samples) for mask in masks])
 
 
-def _join(batches: list[Any], masks: list[Any]) -> Any:
+def _join(batches: list[Batch], masks: list[np.ndarray]) -> Batch:
     """DataProto.concat wants the same columns and `meta_info` in each, and agent loops add what they like."""
     parts = [
         batch.select_idxs(mask.nonzero()[0].tolist()) for batch, mask in zip(batches, masks, strict=True) if mask.any()

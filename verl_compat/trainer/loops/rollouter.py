@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from omegaconf import DictConfig
@@ -16,12 +16,14 @@ from verl_compat.checkpoints import place_in_data
 from verl_compat.checkpoints.loader_state import Untrained
 from verl_compat.cluster import pools
 from verl_compat.errors import ConfigError
+from verl_compat.installed.patching import patch
 from verl_compat.trainer import data
 from verl_compat.trainer.loops import parts
 
 if TYPE_CHECKING:
-    from omegaconf import DictConfig
+    from verl.experimental.fully_async_policy.detach_utils import RolloutSample
 
+    from verl_compat.installed.protocols import Batch, Original
     from verl_compat.trainer.algorithm import Algorithm
 
 
@@ -32,9 +34,16 @@ _OWN_LOOP = "__agent_name__"
 class Rollouter(FullyAsyncRollouter.__ray_actor_class__):
     total_rollout_steps: int
 
-    def __init__(self, config: DictConfig, **arguments: Any) -> None:
-        pools.pin(config)
-        super().__init__(config=config, **arguments)
+    def __init__(self, config: DictConfig, algorithm: Algorithm, **arguments: object) -> None:
+        data.provide(algorithm.data, config)
+        self._algorithm = algorithm
+        self._refusal: ConfigError | None = None
+        try:
+            pools.pin(config)
+            super().__init__(config=config, **arguments)
+        except ConfigError as error:
+            # Ray would turn it into the actor's death.
+            self._refusal = error
         self._ended = asyncio.Event()
         self._failure: BaseException | None = None
         self._untrained = Untrained()
@@ -42,11 +51,16 @@ class Rollouter(FullyAsyncRollouter.__ray_actor_class__):
     async def init_workers(self) -> None:
         await super().init_workers()
         # On a thread, since waking starts an event loop.
-        await asyncio.to_thread(parts.fix_reward_model, self)
+        await asyncio.to_thread(parts.prepare_scoring, self)
+        if self._algorithm.reads_batch:
+            _keep_columns.on(self.async_rollout_manager)
+        if batch_reward := self._algorithm.batch_reward:
+            _score_validation.on(self.async_rollout_manager, batch_reward)
 
     def limit_steps(self) -> int:
         """Stop at whole training batches, within every limit of the config. Returns how many."""
-        # Not in the constructor, whose errors Ray turns into the actor's death.
+        if self._refusal:
+            raise self._refusal
         place_in_data.check(self.train_dataloader, self.config)
         steps = self.total_rollout_steps // self.required_samples
         steps = min(steps, self.config.trainer.total_training_steps or steps)
@@ -61,7 +75,7 @@ class Rollouter(FullyAsyncRollouter.__ray_actor_class__):
         self._untrained = Untrained(place_in_data.resume(self, load, counts_epochs=False))
         self.global_steps = step * self.required_samples + 1
 
-    def _create_continuous_iterator(self) -> Iterator[tuple[int, Any]]:
+    def _create_continuous_iterator(self) -> Iterator[tuple[int, dict[str, object]]]:
         loader = self.train_dataloader
         before = loader.state_dict()
         # verl's own checkpoints are ahead by the prompts that were queued, so a resumed run could run dry.
@@ -72,7 +86,7 @@ class Rollouter(FullyAsyncRollouter.__ray_actor_class__):
                 if is_due:
                     yield epoch, {**batch, _OWN_LOOP: batch["agent_name"]} if "agent_name" in batch else batch
 
-    async def _process_single_sample_streaming(self, rollout_sample: Any) -> None:
+    async def _process_single_sample_streaming(self, rollout_sample: RolloutSample) -> None:
         columns = rollout_sample.full_batch.non_tensor_batch
         columns.pop("agent_name", None)
         if _OWN_LOOP in columns:
@@ -80,7 +94,7 @@ class Rollouter(FullyAsyncRollouter.__ray_actor_class__):
         await super()._process_single_sample_streaming(rollout_sample)
         self._untrained.queue(int(rollout_sample.sample_id.rpartition("_")[2]))
 
-    async def reset_staleness(self, *args: Any, **kwargs: Any) -> Any:
+    async def reset_staleness(self, *args: object, **kwargs: object) -> object:
         # After each sync, so that a job that seldom saves does not keep a state for every prompt.
         await self._count_taken()
         return await super().reset_staleness(*args, **kwargs)
@@ -111,38 +125,19 @@ class Rollouter(FullyAsyncRollouter.__ray_actor_class__):
             raise self._failure
 
 
-class AlgorithmRollouter(Rollouter):
-    def __init__(self, config: DictConfig, algorithm: Algorithm, **arguments: Any) -> None:
-        data.provide(algorithm.data, config)
-        self._algorithm = algorithm
-        self._refusal: ConfigError | None = None
-        try:
-            super().__init__(config, **arguments)
-        except ConfigError as error:
-            # Ray would turn it into the actor's death.
-            self._refusal = error
+@patch(
+    "verl.experimental.fully_async_policy.fully_async_rollouter:FullyAsyncAgentLoopManager.generate_sequences_single"
+)
+async def _keep_columns(generate: Original, prompts: Batch) -> Batch:
+    """The rollouter drops the dataset's columns, which the user's functions read."""
+    columns, responses = dict(prompts.non_tensor_batch), await generate(prompts)
+    responses.non_tensor_batch = {**columns, **responses.non_tensor_batch}
+    return responses
 
-    def limit_steps(self) -> int:
-        if self._refusal:
-            raise self._refusal
-        return super().limit_steps()
 
-    async def init_workers(self) -> None:
-        await super().init_workers()
-        manager, batch_reward = self.async_rollout_manager, self._algorithm.batch_reward
-        for_training, for_validation = manager.generate_sequences_single, manager.generate_sequences
-
-        async def generate_with_columns(prompts: Any) -> Any:
-            columns, responses = dict(prompts.non_tensor_batch), await for_training(prompts)
-            responses.non_tensor_batch = {**columns, **responses.non_tensor_batch}
-            return responses
-
-        def generate_and_score(prompts: Any) -> Any:
-            columns, responses = dict(prompts.non_tensor_batch), for_validation(prompts)
-            parts.score_responses(batch_reward, columns, responses)
-            return responses
-
-        if self._algorithm.reads_batch:
-            manager.generate_sequences_single = generate_with_columns
-        if batch_reward:
-            manager.generate_sequences = generate_and_score
+@patch("verl.experimental.agent_loop.agent_loop:AgentLoopManager.generate_sequences")
+def _score_validation(batch_reward: Callable[[Batch], None], generate: Original, prompts: Batch) -> Batch:
+    """The rollouter would validate with no batch reward."""
+    columns, responses = dict(prompts.non_tensor_batch), generate(prompts)
+    parts.score_responses(batch_reward, columns, responses)
+    return responses

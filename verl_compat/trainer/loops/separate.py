@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from verl_compat.trainer.session import Session
 
 if TYPE_CHECKING or traits.PUSHES_WEIGHTS:
-    from verl_compat.trainer.loops.separate_wiring import WiredSeparateTrainer as Wired
+    from verl_compat.trainer.loops.wiring import WiredSeparateTrainer as Wired
 else:
     from verl_compat.trainer.loops.backport.ray_trainer import SeparateRayPPOTrainer as Wired
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -11,6 +11,13 @@ import transfer_queue
 from torch.nn.utils.rnn import pad_sequence
 from verl import DataProto
 from verl.utils import tensordict_utils
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+    from tensordict import TensorDict
+    from transfer_queue import KVBatchMeta
+
+    from verl_compat.installed.protocols import Batch
 
 #: The tensors that have one value for each response token.
 PER_TOKEN = ("response_mask", "rm_scores", "rollout_log_probs", "old_log_probs", "ref_log_prob", "values")
@@ -21,13 +28,13 @@ _INTERNAL = ("input_ids", "position_ids", "loss_mask", "log_probs", "entropy", "
 class Responses:
     """One round of sampling. It is read once, since each visit to the queue takes tens of milliseconds."""
 
-    def __init__(self, rollout: Any, pad_token: int) -> None:
+    def __init__(self, rollout: DictConfig, pad_token: int) -> None:
         """`rollout` is that section of the config."""
         self._rollout, self._pad_token = rollout, pad_token
         self._rows: dict[str, int] = {}
 
-    def read(self, keys: Any) -> Any:
-        """`keys` is verl's KVBatchMeta. What the workers have added since the first call may be missing."""
+    def read(self, keys: KVBatchMeta) -> Batch:
+        """What the workers have added since the first call may be missing."""
         if not self._rows.keys() >= set(keys.keys):
             stored = transfer_queue.kv_batch_get(keys=keys.keys, partition_id=keys.partition_id)
             self._fields = [row or {} for row in _values(stored, "extra_fields")]
@@ -37,7 +44,7 @@ class Responses:
             return self._batch
         return self._batch.select_idxs([self._rows[key] for key in keys.keys])
 
-    def rescore(self, keys: Any, score: Callable[[Any], None]) -> None:
+    def rescore(self, keys: KVBatchMeta, score: Callable[[Batch], None]) -> None:
         """`score` changes the batch in place. This comes before any other read."""
         score(batch := self.read(keys))
         extras = {name: batch.non_tensor_batch[name].tolist() for name in batch.meta_info["reward_extra_keys"]}
@@ -48,10 +55,10 @@ class Responses:
         write(keys, {"rm_scores": batch.batch["rm_scores"]}, extra_fields=fields)
 
 
-def _as_batch(stored: Any, fields: list[dict[str, Any]], rollout: Any, pad_token: int) -> Any:
+def _as_batch(stored: TensorDict, fields: list[dict[str, Any]], rollout: DictConfig, pad_token: int) -> Batch:
     prompts, responses = stored.pop("prompts").unbind(), stored.pop("responses").unbind()
 
-    def on_left(rows: Iterable[Any], value: int = 0) -> Any:
+    def on_left(rows: Iterable[torch.Tensor], value: int = 0) -> torch.Tensor:
         return padded([row.flip(0) for row in rows], rollout.prompt_length, value).flip(1)
 
     width = rollout.response_length
@@ -73,7 +80,7 @@ def _as_batch(stored: Any, fields: list[dict[str, Any]], rollout: Any, pad_token
     return DataProto.from_dict(tensors, arrays, {"reward_extra_keys": _names(extras)})
 
 
-def write(keys: Any, tensors: dict[str, Any], **columns: list[Any]) -> None:
+def write(keys: KVBatchMeta, tensors: dict[str, torch.Tensor], **columns: object) -> None:
     """`tensors` are padded, with one value for each response token."""
     lengths = [tag["response_len"] for tag in keys.tags]
     fields = {
@@ -88,12 +95,12 @@ def write(keys: Any, tensors: dict[str, Any], **columns: list[Any]) -> None:
     transfer_queue.kv_batch_put(keys=keys.keys, partition_id=keys.partition_id, fields=stored)
 
 
-def padded(rows: Iterable[Any], width: int, value: int = 0) -> Any:
+def padded(rows: Iterable[torch.Tensor], width: int, value: int = 0) -> torch.Tensor:
     tensor = pad_sequence(list(rows), batch_first=True, padding_value=value)
     return torch.nn.functional.pad(tensor, (0, max(width - tensor.shape[1], 0)), value=value)
 
 
-def _values(stored: Any, key: str) -> list[Any]:
+def _values(stored: TensorDict, key: str) -> list[Any]:
     column = stored.get(key)
     if torch.is_tensor(column):
         return [row.item() if row.ndim == 0 else row for row in column.unbind()]

@@ -1,6 +1,9 @@
 """SeparateRayPPOTrainer for the releases that lack it: their algorithms, in the stages of verl 0.7.1."""
 
-from typing import Any
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
 from uuid import uuid4
 
 import numpy as np
@@ -18,34 +21,41 @@ from verl.utils.debug import marked_timer
 from verl.utils.debug.metrics import calculate_debug_metrics
 from verl.utils.metric import reduce_metrics
 
+from verl_compat.installed import choices
 from verl_compat.reward import legacy
 from verl_compat.trainer.loops.backport import set_up
 from verl_compat.trainer.loops.backport.set_up import SetUp
 from verl_compat.trainer.loops.backport.workers import detached
 
+if TYPE_CHECKING:
+    from ray.actor import ActorClass
+    from torch import Tensor
+
+    from verl_compat.trainer.base import Metrics
+
 
 class SeparateRayPPOTrainer(SetUp):
     """Trains on one set of GPUs and samples on another. It takes RayPPOTrainer's arguments."""
 
-    def __init__(self, config: DictConfig, tokenizer: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, config: DictConfig, tokenizer: object, *args: object, **kwargs: object) -> None:
         super().__init__(config, tokenizer, *args, **kwargs)
         actor = detached(self.role_worker_mapping[Role.ActorRollout])
-        self.role_worker_mapping: dict[Role, Any] = {**self.role_worker_mapping, Role.ActorRollout: actor}
+        self.role_worker_mapping: dict[Role, ActorClass] = {**self.role_worker_mapping, Role.ActorRollout: actor}
         # verl's class scores by the config alone, so a portable caller passes no function.
-        self.reward_fn: Any = self.reward_fn or legacy.manager(config, tokenizer)
-        self.val_reward_fn: Any = self.val_reward_fn or legacy.manager(config, tokenizer, validation=True)
+        self.reward_fn: object = self.reward_fn or legacy.manager(config, tokenizer)
+        self.val_reward_fn: object = self.val_reward_fn or legacy.manager(config, tokenizer, validation=True)
         self.global_steps = self.epoch = 0
         self.max_steps_duration = 0.0
         self.is_last_step = False
         self.prev_step_profile = self.curr_step_profile = self.next_step_profile = False
-        self.last_val_metrics: dict[str, Any] = {}
+        self.last_val_metrics: Metrics = {}
         self._reset_step()
 
     def _reset_step(self) -> None:
-        self.metrics: dict[str, Any] = {"training/global_step": self.global_steps, "training/epoch": self.epoch}
+        self.metrics: Metrics = {"training/global_step": self.global_steps, "training/epoch": self.epoch}
         self.timing_raw: dict[str, float] = {}
-        self.reward_tensor: Any = None
-        self.reward_extra_infos_dict: dict[str, Any] = {}
+        self.reward_tensor: Tensor | None = None
+        self.reward_extra_infos_dict: dict[str, object] = {}
 
     def fit(self) -> None:
         trainer = self.config.trainer
@@ -74,7 +84,7 @@ class SeparateRayPPOTrainer(SetUp):
                 if self.is_last_step:
                     return
 
-    def fit_step(self, batch_dict: Any = None) -> None:
+    def fit_step(self, batch_dict: object = None) -> None:
         self._reset_step()
         self._fit_prepare_step()
         self._fit_start_profile()
@@ -101,7 +111,7 @@ class SeparateRayPPOTrainer(SetUp):
         self._fit_experimental(batch)
         self._fit_postprocess_step()
 
-    def _timed(self, name: str) -> Any:
+    def _timed(self, name: str) -> AbstractContextManager[None]:
         return marked_timer(name, self.timing_raw)
 
     def _is_due(self, every: int) -> bool:
@@ -123,7 +133,7 @@ class SeparateRayPPOTrainer(SetUp):
         with self._timed("start_profile"):
             self._start_profiling(self.curr_step_profile and not continued)
 
-    def _fit_get_batch(self, batch_dict: dict[str, Any]) -> DataProto:
+    def _fit_get_batch(self, batch_dict: object) -> DataProto:
         batch = DataProto.from_single_dict(batch_dict)
         batch.meta_info["temperature"] = self.config.actor_rollout_ref.rollout.temperature
         batch.non_tensor_batch["uid"] = np.array([str(uuid4()) for _ in range(len(batch))], dtype=object)
@@ -158,7 +168,7 @@ class SeparateRayPPOTrainer(SetUp):
         return batch
 
     def _fit_compute_log_prob(self, batch: DataProto) -> DataProto:
-        if set_up.bypasses_old_log_probs(self.config):
+        if choices.bypasses(self.config):
             set_up.use_rollout_log_probs(self.config, batch)
             return batch
         actor = self.config.actor_rollout_ref.actor

@@ -1,10 +1,12 @@
 """Builds the workers and the rollout of the separate trainer on 0.6.0 to 0.7.0, and makes its calls to them."""
 
+from __future__ import annotations
+
 from contextlib import ExitStack
 from copy import deepcopy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from verl.single_controller.ray import RayClassWithInitArgs
 from verl.single_controller.ray.base import create_colocated_worker_cls
 from verl.trainer.ppo.ray_trainer import RayPPOTrainer
@@ -14,33 +16,39 @@ from verl.utils.config import omega_conf_to_dataclass
 from verl_compat.errors import ConfigError
 from verl_compat.installed import choices, traits
 from verl_compat.installed.detection import detect
-from verl_compat.rollout import implicit_sync
+from verl_compat.rollout import servers
 from verl_compat.weight_sync import lora
 from verl_compat.weight_sync.backport import CheckpointEngineManager
 from verl_compat.workers import engine, groups
-from verl_compat.workers.groups import group_options
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from verl.single_controller.ray import RayResourcePool, RayWorkerGroup
+
+    from verl_compat.installed.protocols import Batch
+    from verl_compat.trainer.base import Metrics
 
 
 class DirectCalls(RayPPOTrainer):
     """0.6 calls its workers from within `fit`. These are the methods that 0.7.0 made of those calls."""
 
-    def _compute_old_log_prob(self, batch: Any) -> tuple[Any, float]:
+    def _compute_old_log_prob(self, batch: Batch) -> tuple[Batch, float]:
         return self.actor_rollout_wg.compute_log_prob(batch), 0
 
-    def _compute_ref_log_prob(self, batch: Any) -> Any:
+    def _compute_ref_log_prob(self, batch: Batch) -> Batch:
         return (self.actor_rollout_wg if self.ref_in_actor else self.ref_policy_wg).compute_ref_log_prob(batch)
 
-    def _compute_values(self, batch: Any) -> Any:
+    def _compute_values(self, batch: Batch) -> Batch:
         return self.critic_wg.compute_values(batch)
 
-    def _update_critic(self, batch: Any) -> Any:
+    def _update_critic(self, batch: Batch) -> Batch:
         return self.critic_wg.update_critic(batch)
 
-    def _update_actor(self, batch: Any) -> Any:
+    def _update_actor(self, batch: Batch) -> Batch:
         batch.meta_info["multi_turn"] = self.config.actor_rollout_ref.rollout.multi_turn.enable
         return self.actor_rollout_wg.update_actor(batch)
 
-    def _compute_or_extract_reward(self, batch: Any, reward_fn: Any) -> tuple[Any, dict[str, Any]]:
+    def _compute_or_extract_reward(self, batch: Batch, reward_fn: object) -> tuple[Tensor, dict[str, object]]:
         from verl.trainer.ppo.reward import compute_reward
 
         return compute_reward(batch, reward_fn)
@@ -49,11 +57,7 @@ class DirectCalls(RayPPOTrainer):
 BaseTrainer: Any = RayPPOTrainer if traits.TRAINER_HAS_STAGES else DirectCalls
 
 
-def bypasses_old_log_probs(config: Any) -> bool:
-    return bool((config.algorithm.get("rollout_correction") or {}).get("bypass_mode"))
-
-
-def use_rollout_log_probs(config: Any, batch: Any) -> None:
+def use_rollout_log_probs(config: DictConfig, batch: Batch) -> None:
     from verl.trainer.ppo import rollout_corr_helper as helper
 
     apply = getattr(helper, "apply_bypass_mode", None) or helper.apply_rollout_correction
@@ -64,12 +68,12 @@ def use_rollout_log_probs(config: Any, batch: Any) -> None:
     )
 
 
-def correct_for_rollout(trainer: Any, batch: Any) -> tuple[Any, dict[str, Any]]:
+def correct_for_rollout(trainer: RayPPOTrainer, batch: Batch) -> tuple[Batch, Metrics]:
     """Importance weights and rejection for the gap between the rollout's policy and the trainer's."""
     if not traits.ROLLOUT_CORRECTION:
         return trainer.compute_rollout_importance_weights_and_add_to_batch(batch)
     correction = trainer.config.algorithm.get("rollout_correction")
-    if correction is None or "rollout_log_probs" not in batch.batch or bypasses_old_log_probs(trainer.config):
+    if correction is None or "rollout_log_probs" not in batch.batch or choices.bypasses(trainer.config):
         return batch, {}
 
     from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_add_to_batch
@@ -92,7 +96,7 @@ class SetUp(BaseTrainer):
     def _init_resource_pools(self) -> None:
         self.resource_pool_manager.create_resource_pool()
         pools = self.resource_pool_manager.resource_pool_dict.values()
-        self.resource_pool_to_cls: dict[Any, dict[str, Any]] = {pool: {} for pool in pools}
+        self.resource_pool_to_cls: dict[RayResourcePool, dict[str, RayClassWithInitArgs]] = {pool: {} for pool in pools}
 
     def _create_worker_classes(self) -> None:
         self._create_actor_rollout_classes()
@@ -100,7 +104,7 @@ class SetUp(BaseTrainer):
         self._create_reference_policy_class()
         self._create_reward_model_class()
 
-    def _add_worker(self, of_role: Role, **arguments: Any) -> None:
+    def _add_worker(self, of_role: Role, **arguments: object) -> None:
         pool = self.resource_pool_manager.get_resource_pool(of_role)
         worker = RayClassWithInitArgs(cls=self.role_worker_mapping[of_role], **arguments)
         self.resource_pool_to_cls[pool][str(of_role)] = worker
@@ -132,8 +136,8 @@ class SetUp(BaseTrainer):
             )
 
     def _init_worker_groups(self) -> None:
-        options = {**group_options(self.config), "device_name": self.device_name}
-        self.all_wg: dict[str, Any] = {}
+        options = {**groups.group_options(self.config), "device_name": self.device_name}
+        self.all_wg: dict[str, RayWorkerGroup] = {}
         for pool, workers in self.resource_pool_to_cls.items():
             if workers:
                 fused = create_colocated_worker_cls(class_dict=workers)
@@ -165,4 +169,4 @@ class SetUp(BaseTrainer):
         lora.hide_from_servers(config)
         self.async_rollout_mode = True
         # Nothing to clean up: what this starts ends with the trainer's actor.
-        self.async_rollout_manager = implicit_sync.start_agent_loops(config, None, ExitStack())
+        self.async_rollout_manager = servers.start_early_manager(config, None, ExitStack())

@@ -1,5 +1,7 @@
 """Training workers that send their weights to a checkpoint engine instead of a rollout."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
@@ -17,6 +19,8 @@ from verl_compat.installed.detection import detect
 from verl_compat.trainer.loops.task_runner import TaskRunner
 
 if TYPE_CHECKING:
+    from ray.actor import ActorClass
+    from torch import Tensor
     from verl.workers.fsdp_workers import AsyncActorRolloutRefWorker as Native
 else:
     Native = object
@@ -24,7 +28,7 @@ else:
 _SENDER = "verl_compat_sender"
 
 
-def create_role_worker_mapping(config: DictConfig) -> tuple[dict[Any, Any], type]:
+def create_role_worker_mapping(config: DictConfig) -> tuple[dict[Role, ActorClass], type]:
     """The actor class of each training role, and the worker group class, as verl 0.7.1 gives them."""
     config = deepcopy(config)
     config.actor_rollout_ref.rollout.mode = "async"
@@ -40,7 +44,7 @@ def create_role_worker_mapping(config: DictConfig) -> tuple[dict[Any, Any], type
     return workers, RayWorkerGroup
 
 
-def detached(actor_class: Any) -> Any:
+def detached(actor_class: ActorClass) -> ActorClass:
     """The worker with a checkpoint engine, which all of verl's have from 0.7.1."""
     worker = actor_class.__ray_actor_class__
     if issubclass(worker, Detached):
@@ -51,7 +55,7 @@ def detached(actor_class: Any) -> Any:
 class Detached(Native):
     """verl gathers and renames weights only while it wakes a rollout, so the actor gets one that sends."""
 
-    def __init__(self, config: DictConfig, role: str, **options: Any) -> None:
+    def __init__(self, config: DictConfig, role: str, **options: object) -> None:
         if "rollout" in role:
             raise ConfigError(
                 f"On verl {detect().version} SeparateRayPPOTrainer needs a rollout on its own GPUs. "
@@ -74,15 +78,15 @@ class Detached(Native):
         super().__init__(config, role, **options)
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
-    def create_checkpoint_engine(self, engine_class: type, options: dict[str, Any]) -> None:
+    def create_checkpoint_engine(self, engine_class: type, options: dict[str, object]) -> None:
         self.rollout.engine = engine_class(is_master=self.rank == 0, **options)
 
     @register(dispatch_mode=Dispatch.DP_COMPUTE, blocking=False)
-    def execute_checkpoint_engine(self, method: str, **arguments: Any) -> Any:
+    def execute_checkpoint_engine(self, method: str, **arguments: object) -> object:
         return getattr(self.rollout.engine, method)(**arguments)
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL, blocking=False)
-    async def update_weights(self, global_steps: int | None = None) -> Any:
+    async def update_weights(self, global_steps: int | None = None) -> object:
         self.rollout.global_steps = global_steps
         await self.wake_up()
         await self.sleep()
@@ -92,7 +96,7 @@ class Detached(Native):
 class Sender(rollout_base.BaseRollout):
     engine: Any
     global_steps: int | None = None
-    metrics: Any = None
+    metrics: object = None
 
     async def resume(self, tags: list[str]) -> None:
         """There is no cache to bring back."""
@@ -100,7 +104,9 @@ class Sender(rollout_base.BaseRollout):
     async def release(self) -> None:
         """There is no cache to free."""
 
-    async def update_weights(self, weights: Iterable[Any], peft_config: Any = None, **_: Any) -> None:
+    async def update_weights(
+        self, weights: Iterable[tuple[str, Tensor]], peft_config: object = None, **_: object
+    ) -> None:
         if peft_config is not None:
-            raise ConfigError("A checkpoint engine carries no LoRA adapter. Train LoRA in colocated mode.")
+            raise ConfigError("A checkpoint engine cannot send a LoRA adapter. Train LoRA in colocated mode.")
         self.metrics = await self.engine.send_weights(weights, global_steps=self.global_steps)
