@@ -17,6 +17,8 @@ from verl_compat.installed.source import Source
 from verl_compat.launch import forecast, obstacles, program_files
 from verl_compat.launch.plan import plan
 
+BATCH = "reward_model.reward_manager=batch"
+NORM = "actor_rollout_ref.actor.loss_agg_mode=seq-mean-token-sum-norm"
 WORKER = """
 from verl.workers.fsdp_workers import ActorRolloutRefWorker as Base
 
@@ -155,12 +157,14 @@ class TestVerlEntryPoint:
         ("overrides", "is_adapted", "is_dropped"),
         [
             (["trainer.nnodes=2"], False, False),
-            (["reward_model.reward_manager=batch"], True, False),
-            (["data.truncation=right"], True, False),
-            (["--multirun", "data.truncation=right", "trainer.nnodes=1,2"], True, False),
-            (["data.truncation=right", "actor_rollout_ref.rollout.mode=async"], False, True),
-            (["data.truncation=right", "+mine.mode=async", "actor_rollout_ref.rollout.mode=${mine.mode}"], False, True),
-            (["data.truncation=right", "actor_rollout_ref.actor.freeze_vision_tower=True"], False, True),
+            ([BATCH], True, False),
+            (["--multirun", BATCH, "trainer.nnodes=1,2"], True, False),
+            ([BATCH, "actor_rollout_ref.rollout.mode=async"], False, True),
+            ([BATCH, "+mine.mode=async", "actor_rollout_ref.rollout.mode=${mine.mode}"], False, True),
+            ([BATCH, "actor_rollout_ref.actor.freeze_vision_tower=True"], False, True),
+            (["data.truncation=right"], False, False),
+            ([NORM], False, False),
+            ([NORM, "+verl_compat.like=installed"], False, True),
         ],
     )
     def test_it_gets_the_older_trainer_only_for_what_it_would_drop(self, overrides, is_adapted, is_dropped):

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from verl_compat.catalog import config_files, config_keys
-from verl_compat.catalog.maths import KEY, parse_like
+from verl_compat.catalog.maths import INSTALLED, KEY, parse_like
 from verl_compat.check.launch import jobs
 from verl_compat.check.launch.configs import CHECKOUT_PATH, Composed, Configs, Program
 from verl_compat.check.launch.keys import Setting, hydra_takes, schema_of
@@ -22,7 +22,7 @@ from verl_compat.check.output import shown
 from verl_compat.check.survey import Request, survey
 from verl_compat.config import Change, translate_overrides
 from verl_compat.config.composition import Composition
-from verl_compat.config.decisions import OWN_SECTION
+from verl_compat.config.decisions import BY_MATHS, BY_OUR_JOBS, OWN_SECTION
 from verl_compat.config.dropped import changes_for_settings
 from verl_compat.config.moves import spellings
 from verl_compat.config.overrides import parse_overrides, spelled
@@ -72,7 +72,7 @@ def translate_arguments(
         place for place, argument in enumerate(arguments) if _is_verl_override(argument) and argument not in choices
     }
     given = [arguments[place] for place in sorted(places)]
-    job = _Translation(given, source, name, tree, lambda key: is_read(key, keys_read()))
+    job = _Translation(given, source, like, name, tree, lambda key: is_read(key, keys_read()))
     overrides = [*job.for_own_files(), *job.translated()]
     overrides += _search_path(composed, arguments) if composed else []
     changes = [change.message for change in job.changes if not change.lost]
@@ -93,7 +93,13 @@ def translate_arguments(
 
 class _Translation:
     def __init__(
-        self, given: list[str], source: str | None, name: str, tree: Composition | None, reads: Callable[[str], bool]
+        self,
+        given: list[str],
+        source: str | None,
+        like: str | None,
+        name: str,
+        tree: Composition | None,
+        reads: Callable[[str], bool],
     ) -> None:
         self.given, self.source, self.tree, self.reads = parse_overrides(given), source, tree, reads
         self.values = {key: value for override in self.given for key, value in override.values.items()}
@@ -106,6 +112,9 @@ class _Translation:
             if tree
             else schema_for(self.values, None, name if name in CONFIG_NAMES else None)
         )
+        maths = like or self.values.get(KEY) or (tree.values.get(KEY) if tree else None) or source or INSTALLED
+        #: By key and kind. A translation by itself is for plain verl, but this job goes through our stages.
+        self.kept_by_us = {*BY_OUR_JOBS, *(() if maths == INSTALLED else BY_MATHS)}
         self.changes: list[Change] = []
         self.own_keys: set[str] = set()
 
@@ -160,7 +169,8 @@ class _Translation:
         return lines + [line for key in refused for line in (f"++{key}=0",) * (own.get(key, 0) is None) + (f"~{key}",)]
 
     def _note(self, changes: list[Change], staying: set[str]) -> None:
-        """What the project's own code reads is not dropped."""
+        """What the project's own code reads, or our stages act on, is not dropped."""
+        changes = [change for change in changes if (change.key, change.kind) not in self.kept_by_us]
         self.own_keys |= {c.key for c in changes if c.lost and c.key in staying and self.reads(c.key)}
         self.changes += [c for c in changes if not (c.lost and c.key in self.own_keys)]
 
