@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from importlib.util import find_spec
-from typing import Any
 
 from verl_compat.installed.patching import patch
+from verl_compat.installed.protocols import Original
 
 #: verl imports each module in this comma-separated list when it is itself imported.
 EXTERNAL_MODULES = "VERL_USE_EXTERNAL_MODULES"
 #: Under `uv run`, Ray passes the runtime environment through this module's `hook`.
 MODULE = "ray._private.runtime_env.uv_runtime_env_hook"
-
-Hook = Callable[[Mapping[str, object] | None], dict[str, Any]]
 
 
 def split_modules(listed: str | None) -> list[str]:
@@ -35,10 +33,6 @@ def with_external_module(module: str) -> dict[str, str]:
     return {EXTERNAL_MODULES: join_modules(of_job.get(EXTERNAL_MODULES, os.environ.get(EXTERNAL_MODULES)), module)}
 
 
-def without_nulls(hook: Hook) -> Hook:
-    return _drop_nulls.around(hook)
-
-
 def taking_verl_runtime_env() -> ExitStack:
     """Inside this block, `ray.init` accepts verl's runtime environment."""
     # Older Rays know nothing of uv.
@@ -46,6 +40,6 @@ def taking_verl_runtime_env() -> ExitStack:
 
 
 @patch("ray._private.runtime_env.uv_runtime_env_hook:hook", only_there=True)
-def _drop_nulls(hook: Hook, runtime_env: Mapping[str, object] | None) -> dict[str, Any]:
+def _drop_nulls(hook: Original, runtime_env: Mapping[str, object] | None) -> object:
     """verl passes `working_dir=None`, which Ray takes for a path under `uv run`."""
     return hook({key: value for key, value in (runtime_env or {}).items() if value is not None})
