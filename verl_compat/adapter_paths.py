@@ -30,7 +30,7 @@ PROJECT_PATCHES = {
 }
 #: The upstream plugins that those engines replace.
 _REPLACED_PLUGINS = {"wpi_verl_plugin": "wpi"}
-#: Modules with a `job_variables()` and a `pinning_required_by()`.
+#: Modules with the functions that are called below.
 _SETTINGS = ("verl_compat_adapters.timeslice.settings",)
 
 
@@ -49,6 +49,12 @@ def job_variables() -> dict[str, str]:
 def pinning_required_by() -> str | None:
     """The name of an adapter's setting that demands a pin for every pool, if one is on."""
     return next(filter(None, (import_module(module).pinning_required_by() for module in _settings())), None)
+
+
+def refuse_shared_gpus() -> None:
+    """For a job that takes no lock. An adapter's variables may say that other jobs use its GPUs too."""
+    for module in _settings():
+        import_module(module).refuse_job_without_lock()
 
 
 def _settings() -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from verl_compat.catalog import history, span
 from verl_compat.catalog.api import Api
-from verl_compat.catalog.decisions import STAND_INS, public_definitions, rows
+from verl_compat.catalog.decisions import ALIASES, public_definitions, rows
 from verl_compat.catalog.releases import KNOWN_RELEASES
 from verl_compat.catalog.stable_names import FULLY_ASYNC, RECIPE, is_ours, is_present
 from verl_compat.catalog.stored import all_modules, api
@@ -24,7 +24,7 @@ class Resolver:
     def name(self, path: str) -> str | None:
         """The path to load in place of ``module:Name``; None if nothing means the same."""
         packaged = in_package(path)
-        listed = STAND_INS.get(packaged) or (
+        listed = ALIASES.get(packaged) or (
             packaged,
             *history.equivalents(packaged, self.release),
             _in_recipe(packaged),
@@ -36,7 +36,7 @@ class Resolver:
         inside = f"{in_package(module)}."
         if self.twin(module):
             return True
-        modules = {*all_modules(), *(path.partition(":")[0] for path in STAND_INS)}
+        modules = {*all_modules(), *(path.partition(":")[0] for path in ALIASES)}
         return any(self.name(path) for other in modules if f"{other}.".startswith(inside) for path in _defined(other))
 
     def moved_module(self, module: str) -> str | None:
@@ -76,7 +76,7 @@ def resolves_on(path: str, release: str) -> bool:
 def is_known(path: str) -> bool:
     """Whether any verl has had this module, or this name as one of its own."""
     path = in_package(path)
-    if any(listed == path or f"{listed.partition(':')[0]}.".startswith(f"{path}.") for listed in STAND_INS):
+    if any(listed == path or f"{listed.partition(':')[0]}.".startswith(f"{path}.") for listed in ALIASES):
         return True
     return any((symbol := api(release).find(path)) and symbol.kind != "foreign" for release in KNOWN_RELEASES)
 
@@ -94,7 +94,7 @@ def _swap(path: str, old: str, new: str) -> str:
 
 
 def _defined(module: str) -> Iterator[str]:
-    yield from (path for path in STAND_INS if path.startswith(f"{module}:"))
+    yield from (path for path in ALIASES if path.startswith(f"{module}:"))
     for release in history.releases_with(module):
         yield from public_definitions(module, release)
 

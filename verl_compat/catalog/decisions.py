@@ -35,7 +35,6 @@ ALIASES: dict[str, tuple[str, ...]] = {
     path: tuple(place for word in words.split() for place in STABLE_NAMES.get(word, (word,)))
     for path, words in (SAME_CONTRACT | _section("aliases")).items()
 }
-STAND_INS = ALIASES
 ADVICE = _section("advice")
 RECIPE_RPCS: list[str] = _CURATED["recipe worker methods"]
 GONE_NAMES = _section("transformers names")

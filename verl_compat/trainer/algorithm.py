@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from omegaconf import DictConfig, OmegaConf
 
-from verl_compat.adapter_paths import TRAINERS, job_variables
+from verl_compat.adapter_paths import refuse_shared_gpus
 from verl_compat.algorithms.functions import BatchReward
 from verl_compat.algorithms.registry import chosen_advantage, chosen_policy_loss
 from verl_compat.cluster import shipping
@@ -17,7 +17,7 @@ from verl_compat.errors import AlgorithmError, ConfigError
 from verl_compat.installed.choices import Mode
 from verl_compat.job_config.algorithm import BATCHES_PER_ROUND, FILTER, filters_by_metric
 from verl_compat.reward import checks, function
-from verl_compat.trainer.base import Trainer, find_trainer, overrides
+from verl_compat.trainer.base import Trainer, overrides
 from verl_compat.trainer.data import Data
 
 if TYPE_CHECKING:
@@ -45,7 +45,8 @@ class Algorithm:
         for name, given in (("reward", reward), ("batch_reward", batch_reward)):
             if given is not None and not callable(given):
                 raise TypeError(f"{name} must be callable, not {given!r}.")
-        require_lock(trainer)
+        if not overrides(trainer, "gpu_lock"):
+            refuse_shared_gpus()
         checks.check_function_beside_model(config, mode, reward)
         if only_batch_reward := batch_reward is not None and reward is None and not checks.has_source(config):
             # verl would look for a scorer of its own for each response's data source.
@@ -65,18 +66,6 @@ class Algorithm:
         if self._reward is not None:
             shipping.write(reward_key, self._reward)
             function.point_config_at(config, reward_key)
-
-
-def require_lock(trainer: type | Trainer = Trainer) -> None:
-    """Refuse a job that takes no lock, where an adapter's variables say that it shares its GPUs."""
-    if not job_variables() or overrides(trainer, "gpu_lock"):
-        return
-    for name in TRAINERS:
-        if setting := getattr(find_trainer(name), "required_by", lambda: None)():
-            raise ConfigError(
-                f"{setting} is set, but this job would use the shared GPUs without their lock. Train with "
-                f"+async_training.trainer_name={name}, or with a subclass of that trainer. Or unset {setting}."
-            )
 
 
 def _unscored(**_: object) -> float:

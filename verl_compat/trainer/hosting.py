@@ -14,7 +14,7 @@ from typing import Any, TypeGuard
 
 from omegaconf import DictConfig, OmegaConf
 
-from verl_compat.adapter_paths import PROJECTS
+from verl_compat.adapter_paths import PROJECTS, refuse_shared_gpus
 from verl_compat.agent_loop import prompts
 from verl_compat.catalog.maths import INSTALLED, KEY, SOURCE_VARIABLE, Rule
 from verl_compat.checkpoints import resuming, saving
@@ -28,6 +28,7 @@ from verl_compat.job_config import like, settling
 from verl_compat.maths import choice
 from verl_compat.reward import contract
 from verl_compat.trainer.base import Finished
+from verl_compat.trainer.session import log_plain_values
 from verl_compat.workers import groups
 
 #: These start workers for `run`, `Workers` and `Rollout`, which go through the stages by themselves.
@@ -123,6 +124,8 @@ def _is_trainer(candidate: object) -> TypeGuard[VerlTrainer]:
 
 def _host(trainer: Any, settle: Callable[[DictConfig], DictConfig]) -> None:
     _held.close()
+    refuse_shared_gpus()
+    log_plain_values.apply()
     _in_drivers_folder(trainer.config)
     had_dynamic_critic = OmegaConf.select(trainer.config, _DYNAMIC_CRITIC)
     config = settle(trainer.config)

@@ -9,9 +9,10 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from verl_compat.adapter_paths import refuse_shared_gpus
 from verl_compat.algorithms.registry import chosen_policy_loss
 from verl_compat.catalog.maths import Rule
-from verl_compat.checkpoints import of_groups
+from verl_compat.checkpoints import of_groups, saved_models
 from verl_compat.cluster import placement, pools
 from verl_compat.errors import ConfigError, VerlCompatError
 from verl_compat.installed import choices
@@ -62,6 +63,8 @@ class Workers:
 
     @classmethod
     def _start(cls, asked_for: DictConfig, settled: DictConfig, for_training: DictConfig) -> Workers:
+        refuse_shared_gpus()
+        saved_models.refuse_misread(settled)
         pools.connect(settled)
         with ExitStack() as cleanup:
             pool = pools.create_pool("global_pool", placement.pool_shape(settled.trainer, "trainer"), cleanup)

@@ -50,6 +50,10 @@ def allows_unpinned_pools() -> bool:
     return os.environ.get(REQUIRE_PINNING, "").strip().lower() in ("0", "false", "no", "off")
 
 
-def lock_required_by() -> str | None:
+def refuse_job_without_lock() -> None:
     named = next((variable for variable in _VARIABLES if os.environ.get(variable, "").strip()), None)
-    return named if read_switch("TIMESLICE_FULLY_ASYNC", default=True) else None
+    if named and read_switch("TIMESLICE_FULLY_ASYNC", default=True):
+        raise ConfigError(
+            f"{named} is set, but this job would use the shared GPUs without their lock. Train through verl_compat.run "
+            f"with +async_training.trainer_name=timeslice, or with a subclass of that trainer. Or unset {named}."
+        )

@@ -14,7 +14,6 @@ from verl_compat import ConfigError, Trainer, UnavailableError, VerlCompatWarnin
 from verl_compat_adapters.timeslice.settings import (
     REQUIRE_PINNING,
     allows_unpinned_pools,
-    lock_required_by,
     read_settings,
     read_switch,
 )
@@ -28,9 +27,6 @@ _ENGINE = "actor_rollout_ref.rollout.checkpoint_engine"
 @register_trainer("timeslice")
 class TimesliceTrainer(Trainer):
     """Takes turns with the other jobs of its group. A subclass may override any hook and stays locked."""
-
-    #: The variable that says that this job shares its GPUs. `run` then refuses a trainer with no lock.
-    required_by = staticmethod(lock_required_by)
 
     def gpu_lock(self) -> AbstractContextManager[object]:
         return nullcontext() if self._group_lock is None else self._group_lock.turn()

@@ -2,7 +2,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from verl_compat import ConfigError, VerlCompatWarning
-from verl_compat.trainer.algorithm import require_lock
+from verl_compat.adapter_paths import refuse_shared_gpus
 from verl_compat_adapters.timeslice import TimesliceTrainer
 
 
@@ -62,11 +62,10 @@ def test_a_rollout_on_its_own_gpus_must_be_pinned(trainer):
 
 
 def test_the_variables_refuse_a_trainer_with_no_lock(trainer, monkeypatch):
-    require_lock(trainer)
     with pytest.raises(ConfigError, match=r"TIMESLICE_ORCH_ADDR is set.*trainer_name=timeslice"):
-        require_lock()
+        refuse_shared_gpus()
     monkeypatch.setenv("TIMESLICE_FULLY_ASYNC", "0")
-    require_lock()
+    refuse_shared_gpus()
 
 
 def test_only_an_explicit_switch_runs_unlocked(trainer, group, monkeypatch):

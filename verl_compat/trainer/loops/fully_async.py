@@ -231,8 +231,6 @@ class AsyncTrainer(Learning, EngineRoles, FullyAsyncTrainer.__ray_actor_class__)
 
     def _save_checkpoint(self) -> None:
         if self.session.may_save(self._on_last_step):
-            self._checkpoint_folder().mkdir(parents=True, exist_ok=True)
-            (self._checkpoint_folder() / STEP_FILE).write_text(str(self.global_steps))
             super()._save_checkpoint()
 
 
