@@ -9,12 +9,12 @@ from functools import cache
 
 from verl_compat.aliases.resolve import in_package, is_known, resolves_on
 from verl_compat.catalog import KNOWN_RELEASES, RELEASES, history, span
+from verl_compat.catalog.decisions import ALIASES, SAME_CONTRACT, public_definitions
 from verl_compat.catalog.history import releases_with_any
 from verl_compat.catalog.stable_names import STABLE_NAMES, is_ours
 from verl_compat.catalog.stored import all_modules, api
-from verl_compat.catalog.verdicts import ALIASES, SAME_CONTRACT, public_definitions
 from verl_compat.config.history import history as key_history, known_keys
-from verl_compat.features import FEATURES, paths_of
+from verl_compat.installed.lookup import FEATURES, paths_of
 
 _LONGEST_NAME = 300  # the search for near names is quadratic in this
 
@@ -40,7 +40,7 @@ def near_names(name: str) -> list[str]:
     keys = known_keys()
     dotted = [path.replace(":", ".") for paths in _definitions().values() for path in paths]
     near = get_close_matches(name, {*STABLE_NAMES, *FEATURES, *_definitions(), *all_modules(), *dotted, *keys}, 5, 0.8)
-    # The right name in the wrong place is as common as a slip of the finger.
+    # The right name in the wrong place is as common as a typo.
     last = f".{name.rpartition('.')[2]}"
     return list(dict.fromkeys([*near[:3], *(other for other in (*dotted, *keys) if other.endswith(last))]))[:6]
 

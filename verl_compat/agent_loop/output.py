@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from verl_compat.native import agent_loops, prompts
+from verl_compat.agent_loop import in_verl, prompts
+
+if TYPE_CHECKING:
+    from verl.experimental.agent_loop.agent_loop import AgentLoopOutput
 
 
 @dataclass(kw_only=True)
@@ -39,7 +42,7 @@ class AgentOutput:
                 )
 
 
-def to_native(output: AgentOutput, prompt_length: int, response_length: int, pad_token: int) -> Any:
+def to_native(output: AgentOutput, prompt_length: int, response_length: int, pad_token: int) -> AgentLoopOutput:
     values = {name: value for name, value in vars(output).items() if value is not None}
     # The response was sampled from this prompt, so it is too late to cut.
     values["prompt_ids"] = prompts.fit(list(output.prompt_ids), prompt_length, "error")
@@ -48,4 +51,4 @@ def to_native(output: AgentOutput, prompt_length: int, response_length: int, pad
         values[name] = list(values[name][:response_length]) or [pad_token if name == "response_ids" else 0]
     if output.routed_experts is not None:
         values["routed_experts"] = output.routed_experts[: len(output.prompt_ids) + response_length]
-    return agent_loops.build_output({**values, "multi_modal_data": dict(output.multi_modal_data or {})})
+    return in_verl.build_output({**values, "multi_modal_data": dict(output.multi_modal_data or {})})

@@ -5,20 +5,22 @@ from __future__ import annotations
 import os
 import sys
 
+from verl_compat.adapter_paths import PROJECT_PATCHES
 from verl_compat.aliases import propagation
 from verl_compat.aliases.finder import AliasFinder
-from verl_compat.aliases.source import ALLOW_LOSS, CARRIED, ENTRY_POINTS, RUN, SOURCE, Source
 from verl_compat.catalog.releases import parse_release, read_ranges, span
-from verl_compat.detection import detect
 from verl_compat.errors import ConfigError
+from verl_compat.installed.detection import detect
+from verl_compat.installed.source import ADAPTED, ALLOW_LOSS, ENTRY_POINTS, RUN, SOURCE, Source
 
 __all__ = ["install", "uninstall"]
 
-_HOOKS = "verl_compat.running.hooks"
-_FOR_JOBS = {"ray._private.worker": f"{_HOOKS}:in_ray"}
+_HOOKS = "verl_compat.launch.hooks"
+_ALWAYS = {**PROJECT_PATCHES, "ray._private.runtime_env.uv_runtime_env_hook": f"{_HOOKS}:in_uv_hook"}
+_FOR_JOBS = {**_ALWAYS, "ray._private.worker": f"{_HOOKS}:in_ray"}
 _UNDER_RUN = {
     **_FOR_JOBS,
-    **dict.fromkeys(ENTRY_POINTS, "verl_compat.running.entry_points:in_entry_point"),
+    **dict.fromkeys(ENTRY_POINTS, "verl_compat.launch.entry_points:in_entry_point"),
     "verl.single_controller.ray.base": f"{_HOOKS}:in_worker_groups",
     "transfer_queue": f"{_HOOKS}:in_transfer_queue",
 }
@@ -31,14 +33,15 @@ def install(source: str | None = None) -> None:
     release gets its contracts and its config: see docs/upgrading.md. Calling this again does nothing.
     """
     detect()
-    release = _release_to_carry(source) if source else os.environ.get(SOURCE)
+    release = _release_to_adapt(source) if source else os.environ.get(SOURCE)
     if not _finders():
         propagation.start()
         AliasFinder().attach()
-    if release and not _finders()[0].source:
+    finder = _finders()[0]
+    if release and not finder.source:
         os.environ[SOURCE] = release
-        _finders()[0].keep_contracts_of(release)
-    _finders()[0].add_hooks(_UNDER_RUN if os.environ.get(RUN) else _FOR_JOBS if release else {})
+        finder.keep_contracts_of(release)
+    finder.add_hooks(_UNDER_RUN if os.environ.get(RUN) else _FOR_JOBS if release else _ALWAYS)
 
 
 def uninstall() -> None:
@@ -49,18 +52,18 @@ def uninstall() -> None:
         os.environ.pop(SOURCE, None)
 
 
-def _release_to_carry(source: str) -> str | None:
+def _release_to_adapt(source: str) -> str | None:
     release, earlier = parse_release(source), os.environ.get(SOURCE)
     if earlier and earlier != release:
         raise ConfigError(f"This program already has the contracts of verl {earlier}. It cannot have {release}'s too.")
     if release == detect().release:
         return None
-    if not Source(release).can_be_carried:
+    if not Source(release).can_be_adapted:
         if os.environ.get(ALLOW_LOSS):
             return None
         raise ConfigError(
             f"The program cannot get the contracts of verl {release} on {detect().version}. "
-            f"Contracts are carried only from {span(read_ranges(CARRIED))} to 0.8.0 and later. Fix what "
+            f"Contracts have adapters only from {span(read_ranges(ADAPTED))} to 0.8.0 and later. Fix what "
             f"`verl-compat check --from {release}` lists, and call install() with no source for the import paths."
         )
     if not earlier and propagation.ray_is_running():

@@ -1,4 +1,4 @@
-"""Carries the aliases into child processes and Ray workers, since an import hook belongs to one process."""
+"""Sends the aliases to child processes and Ray workers, since an import hook belongs to one process."""
 
 from __future__ import annotations
 
@@ -6,15 +6,13 @@ import os
 import sys
 from collections.abc import Mapping
 from pkgutil import resolve_name
-from types import ModuleType
 from typing import Any
 
-from verl_compat.aliases.source import ALLOW_LOSS, DRIVER_FOLDER, OWN_KEYS, RUN, SOURCE
 from verl_compat.catalog.maths import SOURCE_VARIABLE
-from verl_compat.cluster import uv_run
 from verl_compat.cluster.environment import EXTERNAL_MODULES, join_modules, split_modules
 from verl_compat.errors import ConfigError
-from verl_compat.native.like.settings import VARIABLE as LIKE
+from verl_compat.installed.source import ALLOW_LOSS, DRIVER_FOLDER, OWN_KEYS, RUN, SOURCE
+from verl_compat.maths.choice import VARIABLE as LIKE
 
 _AUTOLOAD = "verl_compat.aliases.autoload"
 # The workers of a running cluster do not inherit our environment. ray.init passes its runtime_env through this hook.
@@ -45,19 +43,13 @@ def stop() -> None:
         _set(_HOOK, os.environ.pop(_EARLIER_HOOK, None))
 
 
-def add_to_runtime_env(runtime_env: Mapping[str, Any] | None) -> dict[str, Any]:
+def add_to_runtime_env(runtime_env: Mapping[str, object] | None) -> dict[str, object]:
     if earlier := os.environ.get(_EARLIER_HOOK):
         runtime_env = resolve_name(earlier)(runtime_env)
-    return _with_aliases(runtime_env)
+    return with_aliases(runtime_env)
 
 
-def in_uv_hook(module: ModuleType) -> dict[str, Any]:
-    """Under `uv run`, Ray calls that hook in place of ours."""
-    rays = uv_run.without_nulls(module.hook)
-    return {"hook": lambda runtime_env: _with_aliases(rays(runtime_env))}
-
-
-def _with_aliases(runtime_env: Mapping[str, Any] | None) -> dict[str, Any]:
+def with_aliases(runtime_env: Mapping[str, Any] | None) -> dict[str, object]:
     extended = dict(runtime_env or {})
     ours = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
     variables = {DRIVER_FOLDER: os.getcwd(), **ours, **(extended.get("env_vars") or {})}

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from verl_compat.aliases.table import STAND_INS
-from verl_compat.catalog import history
+from verl_compat.catalog import history, span
 from verl_compat.catalog.api import Api
+from verl_compat.catalog.decisions import ALIASES, public_definitions, rows
 from verl_compat.catalog.releases import KNOWN_RELEASES
 from verl_compat.catalog.stable_names import FULLY_ASYNC, RECIPE, is_ours, is_present
 from verl_compat.catalog.stored import all_modules, api
-from verl_compat.catalog.verdicts import public_definitions
+from verl_compat.errors import UnavailableError
+from verl_compat.installed.detection import detect
 
 
 class Resolver:
@@ -23,7 +24,7 @@ class Resolver:
     def name(self, path: str) -> str | None:
         """The path to load in place of ``module:Name``; None if nothing means the same."""
         packaged = in_package(path)
-        listed = STAND_INS.get(packaged) or (
+        listed = ALIASES.get(packaged) or (
             packaged,
             *history.equivalents(packaged, self.release),
             _in_recipe(packaged),
@@ -35,7 +36,7 @@ class Resolver:
         inside = f"{in_package(module)}."
         if self.twin(module):
             return True
-        modules = {*all_modules(), *(path.partition(":")[0] for path in STAND_INS)}
+        modules = {*all_modules(), *(path.partition(":")[0] for path in ALIASES)}
         return any(self.name(path) for other in modules if f"{other}.".startswith(inside) for path in _defined(other))
 
     def moved_module(self, module: str) -> str | None:
@@ -75,7 +76,7 @@ def resolves_on(path: str, release: str) -> bool:
 def is_known(path: str) -> bool:
     """Whether any verl has had this module, or this name as one of its own."""
     path = in_package(path)
-    if any(listed == path or f"{listed.partition(':')[0]}.".startswith(f"{path}.") for listed in STAND_INS):
+    if any(listed == path or f"{listed.partition(':')[0]}.".startswith(f"{path}.") for listed in ALIASES):
         return True
     return any((symbol := api(release).find(path)) and symbol.kind != "foreign" for release in KNOWN_RELEASES)
 
@@ -93,6 +94,35 @@ def _swap(path: str, old: str, new: str) -> str:
 
 
 def _defined(module: str) -> Iterator[str]:
-    yield from (path for path in STAND_INS if path.startswith(f"{module}:"))
+    yield from (path for path in ALIASES if path.startswith(f"{module}:"))
     for release in history.releases_with(module):
         yield from public_definitions(module, release)
+
+
+class UnavailableModuleError(UnavailableError, ModuleNotFoundError):
+    """Also a ModuleNotFoundError, so that a program's own guards still catch it."""
+
+
+def refusal(path: str) -> UnavailableError:
+    catalogued = in_package(path)
+    releases = history.releases_with(catalogued)
+    dotted = path.replace(":", ".")
+    where = f"It is in {span(releases)}." if releases else "It was only ever in verl's source repository."
+    advice = _advice(catalogued) or f"Install such a release, or test verl_compat.has({dotted!r}) first."
+    error = UnavailableError if ":" in path else UnavailableModuleError
+    # No name= here: with it, `from package import module` would swap this text for Python's own.
+    return error(f"verl {detect().version} has no {dotted}, and nothing that means the same. {where} {advice}")
+
+
+def _advice(path: str) -> str:
+    release = detect().release
+    now = KNOWN_RELEASES.index(release)
+    changes = [change for change in history.fate(path) if change.kind != "identical"]
+    if past := [change for change in changes if KNOWN_RELEASES.index(change.release) <= now]:
+        return " ".join(map(str, past))
+    forerunners = [
+        row
+        for row in rows().values()
+        if row.kind == "changed" and row.successor == path and ":" in path and api(release).find(row.path)
+    ]
+    return " ".join(f"Here, see {row.path.replace(':', '.')}: {row}" for row in forerunners[:1])

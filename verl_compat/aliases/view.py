@@ -1,6 +1,7 @@
 """Shows a program the older release's contracts, while verl and the libraries go on seeing verl's own objects.
 
-A module's attribute is read in the frame that imports it, so that frame tells who is asking.
+Only the caller's frame can tell them apart. Both write `from verl.x import Name`, and Python has one module object for
+each name. A second module for the program would not get the program's patches to verl, or be found by pickle.
 """
 
 from __future__ import annotations
@@ -8,11 +9,10 @@ from __future__ import annotations
 import os
 import sys
 from types import FrameType, ModuleType
-from typing import Any
 
 from verl_compat.aliases import contracts
 from verl_compat.errors import UnavailableError
-from verl_compat.native import lookup
+from verl_compat.installed import lookup
 
 # The picklers look an object up by its name, to see that they get the same one back.
 _LIBRARIES = sys.stdlib_module_names | {"verl", "verl_compat", "ray", "cloudpickle", "dill", "multiprocess"}
@@ -38,7 +38,7 @@ class _OlderName:
     def __init__(self, contract: contracts.Contract) -> None:
         self._contract = contract
 
-    def __get__(self, module: ModuleType | None, _: type | None = None) -> Any:
+    def __get__(self, module: ModuleType | None, _: type | None = None) -> object:
         if module is None:
             return self
         if _is_program(_asker().f_globals):
@@ -48,7 +48,7 @@ class _OlderName:
         except KeyError:
             raise AttributeError(self._contract.name) from None
 
-    def __set__(self, module: ModuleType, value: Any) -> None:
+    def __set__(self, module: ModuleType, value: object) -> None:
         caller = _asker()
         if _is_program(caller.f_globals):
             raise UnavailableError(
@@ -70,7 +70,7 @@ def _asker() -> FrameType:
     return frame
 
 
-def _is_program(namespace: dict[str, Any]) -> bool:
+def _is_program(namespace: dict[str, object]) -> bool:
     # Under `python -m`, only the spec has the module's real name.
     name = getattr(namespace.get("__spec__"), "name", None) or namespace.get("__name__", "")
-    return name.partition(".")[0] not in _LIBRARIES
+    return str(name).partition(".")[0] not in _LIBRARIES

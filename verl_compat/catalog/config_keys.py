@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
 
-from verl_compat.catalog.releases import DATA, KNOWN_RELEASES, read_ranges
+from verl_compat.catalog.releases import DATA, in_order, read_ranges
 
 VARIANTS = ("fsdp", "megatron", "fully_async", "fully_async_megatron")
 
@@ -33,10 +33,15 @@ def defaults(release: str, variant: str | None = None) -> Mapping[str, Any]:
     }
 
 
-def rows(key: str) -> Iterator[tuple[list[str], tuple[str, ...], Any]]:
+def rows(key: str) -> Iterator[tuple[list[str], tuple[str, ...], object]]:
     """Each default that ``key`` has had, as (variants, releases, default)."""
     for variants, ranges, default in _table("config_keys.json").get(key, ()):
         yield variants.split(), _in_order(ranges), default
+
+
+def all_defaults(key: str) -> list[object]:
+    """Each default that ``key`` has had, in any release."""
+    return [default for _, _, default in rows(key)]
 
 
 def releases_with(key: str, variant: str | None = None) -> set[str]:
@@ -59,7 +64,7 @@ def releases_with_field(dataclass: str, field: str) -> set[str]:
 
 @cache
 def _in_order(ranges: str) -> tuple[str, ...]:
-    return tuple(filter(read_ranges(ranges).__contains__, KNOWN_RELEASES))
+    return tuple(in_order(read_ranges(ranges)))
 
 
 @cache

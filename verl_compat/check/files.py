@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from verl_compat.catalog.source import decode
 from verl_compat.check.findings import UnreadableError
 
 if TYPE_CHECKING:
@@ -43,6 +44,10 @@ def read_bytes(file: Path) -> bytes:
     if b"\0" in data:
         raise UnreadableError("it holds NUL bytes, as UTF-16 and binary files do. Save it as UTF-8")
     return data
+
+
+def read_text(file: Path) -> str:
+    return decode(read_bytes(file))
 
 
 def kind_of(file: Path, data: bytes) -> str:
@@ -122,15 +127,15 @@ def _is_verl(folder: Path) -> bool:
 
 def _is_ignored(path: Path, suffix: str, ignores: Ignores) -> bool:
     for folder, spec in reversed(ignores):
-        verdict = spec.check_file(path.relative_to(folder).as_posix() + suffix).include
-        if verdict is not None:
-            return verdict
+        is_ignored = spec.check_file(path.relative_to(folder).as_posix() + suffix).include
+        if is_ignored is not None:
+            return is_ignored
     return False
 
 
 def _ignores_in(folder: Path) -> Ignores:
     try:
-        return [(folder, patterns(read_bytes(folder / ".gitignore").decode("utf-8-sig", "replace").splitlines()))]
+        return [(folder, patterns(read_text(folder / ".gitignore").splitlines()))]
     except UnreadableError:
         return []
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import shlex
@@ -14,13 +13,11 @@ import click
 
 from verl_compat.catalog import config_keys
 from verl_compat.config import Change, translate_overrides
-from verl_compat.config.comments import package_of, with_comments
 from verl_compat.config.dropped import changes_for_settings
 from verl_compat.config.overrides import apply_overrides
-from verl_compat.config.state import Opaque
 from verl_compat.config.translation import read_settings, run_translation, schema_for
-from verl_compat.config.tree import nest
-from verl_compat.config.yaml_file import MAX_BYTES, dump_yaml, parse_yaml
+from verl_compat.config.tree import Opaque, nest
+from verl_compat.config.yaml_file import MAX_BYTES, dump_yaml, package_of, parse_yaml, text_of, with_comments
 from verl_compat.errors import ConfigError, VerlCompatWarning
 
 
@@ -34,7 +31,7 @@ def command(arguments: tuple[str, ...], **options: Any) -> None:
     """Translate a YAML file or Hydra overrides to one release.
 
     The result goes to stdout: YAML if there is a FILE (- for stdin), and otherwise one shell-quoted override a
-    line. The report goes to stderr. The exit status is 1 if a setting's effect is lost.
+    line. The report goes to stderr. The exit status is 1 if a setting is dropped.
     """
     first, *rest = arguments
     if os.path.exists(first) or ("=" not in first and not first.startswith("~")):
@@ -64,7 +61,7 @@ def _translate_file(
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from error
     settings = parse_yaml(data, "stdin" if path == "-" else path)
-    text = data.decode(json.detect_encoding(data))
+    text = text_of(data)
     package = package_of(text) or ""
     prefix = f"{package}." if package in config_keys.sections() else ""
     try:

@@ -1,11 +1,19 @@
-"""The variables that a job's Ray workers get."""
+"""The variables and the runtime environment that Ray's workers start with."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from importlib.util import find_spec
+
+from verl_compat.installed.patching import patch
+from verl_compat.installed.protocols import Original
 
 #: verl imports each module in this comma-separated list when it is itself imported.
 EXTERNAL_MODULES = "VERL_USE_EXTERNAL_MODULES"
+#: Under `uv run`, Ray passes the runtime environment through this module's `hook`.
+MODULE = "ray._private.runtime_env.uv_runtime_env_hook"
 
 
 def split_modules(listed: str | None) -> list[str]:
@@ -23,3 +31,15 @@ def with_external_module(module: str) -> dict[str, str]:
 
     of_job = ray.get_runtime_context().runtime_env.get("env_vars", {})
     return {EXTERNAL_MODULES: join_modules(of_job.get(EXTERNAL_MODULES, os.environ.get(EXTERNAL_MODULES)), module)}
+
+
+def taking_verl_runtime_env() -> ExitStack:
+    """Inside this block, `ray.init` accepts verl's runtime environment."""
+    # Older Rays know nothing of uv.
+    return _drop_nulls.apply() if find_spec(MODULE) else ExitStack()
+
+
+@patch("ray._private.runtime_env.uv_runtime_env_hook:hook", only_there=True)
+def _drop_nulls(hook: Original, runtime_env: Mapping[str, object] | None) -> object:
+    """verl passes `working_dir=None`, which Ray takes for a path under `uv run`."""
+    return hook({key: value for key, value in (runtime_env or {}).items() if value is not None})

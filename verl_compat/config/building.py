@@ -3,37 +3,48 @@
 from __future__ import annotations
 
 import copy
+import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
+from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from verl_compat.adapter_paths import CHECKPOINT_ENGINES, engine_module
 from verl_compat.catalog import config_keys
 from verl_compat.catalog.maths import INSTALLED, SOURCE_KEY, SOURCE_VARIABLE
 from verl_compat.cluster import environment
 from verl_compat.config.conversions import EXTERNAL_MODULES
-from verl_compat.config.data_files import rows_name_their_loop
-from verl_compat.config.dropped import changes_for_job
+from verl_compat.config.decisions import ASYNC_SECTIONS, MODEL, MULTI_TURN, REF
+from verl_compat.config.dropped import changes_for_job, is_unused_model
 from verl_compat.config.interpolation import has_reference, referent, resolve
-from verl_compat.config.model_files import misread_models
 from verl_compat.config.moves import home, homes, spellings
 from verl_compat.config.overrides import apply_overrides, parse_overrides
 from verl_compat.config.report import Change, Translation, announce_dropped
-from verl_compat.config.schema import ASYNC_SECTIONS, Schema
-from verl_compat.config.state import Opaque, TranslationState
+from verl_compat.config.schema import Schema
+from verl_compat.config.state import TranslationState
 from verl_compat.config.translation import CONFIG_NAMES, read_settings, run_translation, schema_for, to_omegaconf
-from verl_compat.config.tree import Flat, is_index, leaves, lineage, nest
+from verl_compat.config.tree import Flat, Opaque, is_index, leaves, lineage, nest
 from verl_compat.config.typos import report_typos
-from verl_compat.config.verdicts import MULTI_TURN, REF
-from verl_compat.detection import detect
 from verl_compat.errors import ConfigError
-from verl_compat.shipped import CHECKPOINT_ENGINES, engine_module
+from verl_compat.installed.detection import detect
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+
+#: Each model's path, with the section that overrides its config.json.
+_MODEL_PATHS = {
+    f"{MODEL}.path": f"{MODEL}.override_config",
+    "critic.model.path": "critic.model.override_config",
+    "reward_model.model.path": "",
+    "reward.reward_model.model_path": "",
+}
 
 
 def build(
-    settings: Any = None,
+    settings: object = None,
     overrides: Iterable[str] = (),
     *,
     source: str | None = None,
@@ -55,7 +66,7 @@ def build(
     return Translation(_complete(tree, state), changes)
 
 
-def rebuild(config: Any, overrides: Iterable[str]) -> Any:
+def rebuild(config: DictConfig, overrides: Iterable[str]) -> DictConfig:
     """A complete config of the installed verl, with overrides. The release that it was written for stays."""
     state, tree = _translate_onto_installed(config, overrides, detect().release, False, None)
     if dropped := [change.message for change in changes_for_job(state) if change.lost]:
@@ -64,7 +75,7 @@ def rebuild(config: Any, overrides: Iterable[str]) -> Any:
 
 
 def _translate_onto_installed(
-    settings: Any, overrides: Iterable[str], source: str | None, pin_defaults: bool | None, config_name: str | None
+    settings: object, overrides: Iterable[str], source: str | None, pin_defaults: bool | None, config_name: str | None
 ) -> tuple[TranslationState, dict[str, Any]]:
     values = read_settings({} if settings is None else settings)
     extended = _take_hydra_keys(values)
@@ -94,51 +105,13 @@ def _written_for(values: Flat) -> str | None:
     return str(release) if is_named else None
 
 
-def _complete(tree: dict[str, Any], state: TranslationState) -> Any:
+def _complete(tree: dict[str, Any], state: TranslationState) -> DictConfig:
     _serve_both_workers(state)
     if EXTERNAL_MODULES in state.origins and (inherited := os.environ.get(environment.EXTERNAL_MODULES)):
         # Ray's runtime environment would hide the value that the workers inherit.
         state.values[EXTERNAL_MODULES] = environment.join_modules(inherited, state.values[EXTERNAL_MODULES])
     _lay_over(tree, state)
     return to_omegaconf(tree, struct=True)
-
-
-def refuse_losses(config: Any) -> None:
-    """Raises ConfigError if the installed verl would ignore or misread a setting of a complete config."""
-    values = read_settings(config)
-    schema = schema_for(values, None, None)
-    state = run_translation(values, schema.release, schema)
-    problems = [
-        f"{change.message} `verl_compat.config.build` carries it over." if change.to else change.message
-        for change in changes_for_job(state)
-        if change.lost
-        or _holds_refused_value(state, change)
-        or (any(_was_missed(state, key) for key in change.to) and _must_refuse(state, change))
-    ]
-    problems += misread_models(state)
-    if problems:
-        raise ConfigError("\n".join(problems))
-
-
-def _holds_refused_value(state: TranslationState, change: Change) -> bool:
-    """`build` replaces such a value, but this config still has it."""
-    return change.kind == "invalid" and replace(change, lost=True) in state.changes
-
-
-def _must_refuse(state: TranslationState, change: Change) -> bool:
-    """False where the job does what the setting says, although the config lacks what `build` would add."""
-    if change.key.rpartition(".")[0].endswith(".model.lora"):
-        return False  # `run` and `Workers` carry these over themselves.
-    # Rows that cannot be read from here may have no agent_name, and then their tools would never be called.
-    return change.key != MULTI_TURN or not rows_name_their_loop(state)
-
-
-def _was_missed(state: TranslationState, key: str) -> bool:
-    before = TranslationState(state.given, None, state.target).value(key)
-    is_our_engine = before is None and state.value(key) in map(engine_module, CHECKPOINT_ENGINES)
-    if key.endswith("._target_") or key == EXTERNAL_MODULES or is_our_engine:
-        return False  # The program may import the engine by itself.
-    return bool(before != state.value(key))
 
 
 def _take_hydra_keys(values: Flat) -> str | None:
@@ -193,7 +166,7 @@ def _serve_both_workers(state: TranslationState) -> None:
     for option in ("strategy", "use_torch_compile"):
         # The legacy reference policy follows the actor in these, and its engine's section does not.
         key = f"{REF}.fsdp_config.{option}"
-        if key in target.defaults and key not in state.explicit and (key not in state.values or state.is_default(key)):
+        if key in target.defaults and key not in state.explicit and not state.is_chosen(key):
             state.values[key] = state.value(f"{REF}.{option}")
 
 
@@ -214,7 +187,7 @@ def _under(section: str, state: TranslationState) -> list[str]:
     return [key for key in (*state.target.defaults, *state.values) if key.startswith(f"{section}.")]
 
 
-def _delete(tree: Any, key: str) -> None:
+def _delete(tree: object, key: str) -> None:
     *sections, name = key.split(".")
     for section in sections:
         tree = tree.get(section) if isinstance(tree, dict) else None
@@ -222,3 +195,81 @@ def _delete(tree: Any, key: str) -> None:
         tree.pop(name, None)
     elif isinstance(tree, list) and is_index(name):
         del tree[int(name) : int(name) + 1 or None]
+
+
+def refuse_losses(config: object) -> None:
+    """Raises ConfigError if the installed verl would ignore or misread a setting of a complete config."""
+    values = read_settings(config)
+    schema = schema_for(values, None, None)
+    state = run_translation(values, schema.release, schema)
+    problems = [
+        f"{change.message} `verl_compat.config.build` translates it." if change.to else change.message
+        for change in changes_for_job(state)
+        if change.lost
+        or _holds_refused_value(state, change)
+        or (any(_was_missed(state, key) for key in change.to) and _must_refuse(state, change))
+    ]
+    problems += _misread_models(state)
+    if problems:
+        raise ConfigError("\n".join(problems))
+
+
+def _holds_refused_value(state: TranslationState, change: Change) -> bool:
+    """`build` replaces such a value, but this config still has it."""
+    return change.kind == "invalid" and replace(change, lost=True) in state.changes
+
+
+def _must_refuse(state: TranslationState, change: Change) -> bool:
+    """False where the job does what the setting says, although the config lacks what `build` would add."""
+    if change.key.rpartition(".")[0].endswith(".model.lora"):
+        return False  # `run` and `Workers` translate these themselves.
+    # Rows that cannot be read from here may have no agent_name, and then their tools would never be called.
+    return change.key != MULTI_TURN or not _rows_name_their_loop(state)
+
+
+def _was_missed(state: TranslationState, key: str) -> bool:
+    before = TranslationState(state.given, None, state.target).value(key)
+    is_our_engine = before is None and state.value(key) in map(engine_module, CHECKPOINT_ENGINES)
+    if key.endswith("._target_") or key == EXTERNAL_MODULES or is_our_engine:
+        return False  # The program may import the engine by itself.
+    return bool(before != state.value(key))
+
+
+def _rows_name_their_loop(state: TranslationState) -> bool:
+    """Whether the training rows have an `agent_name`. False if that cannot be seen from here."""
+    files = state.value("data.train_files")
+    if not files or state.value("data.custom_cls.path"):
+        return False
+    try:
+        from pyarrow.parquet import read_schema
+
+        paths = [
+            Path(file).expanduser().resolve(strict=True) for file in ([files] if isinstance(files, str) else files)
+        ]
+        return any("agent_name" in read_schema(path).names for path in paths)
+    except (ImportError, OSError, TypeError, ValueError):
+        return False  # a remote file, or another format
+
+
+def _misread_models(state: TranslationState) -> Iterator[str]:
+    """transformers 5 saves the rotary base only inside `rope_parameters`, which 4 does not look at."""
+    for key, overridden in _MODEL_PATHS.items():
+        folder = state.value(key)
+        if not isinstance(folder, str) or is_unused_model(state, key) or state.value(f"{overridden}.rope_theta"):
+            continue
+        file = Path(folder, "config.json").expanduser()
+        if _has_only_new_rope(file) and (version := metadata.version("transformers")).startswith("4."):
+            yield (
+                f"{key}: transformers 5 saved {file}, and transformers {version} ignores its rope_parameters. "
+                "The model would run with the default rope_theta. Copy rope_theta, and any scaling as "
+                "rope_scaling, out of rope_parameters in that file."
+            )
+
+
+def _has_only_new_rope(file: Path) -> bool:
+    try:
+        saved = json.loads(file.read_bytes())
+        parts = (saved, saved.get("text_config") or {})
+        return any(part.get("rope_parameters") and "rope_theta" not in part for part in parts)
+    except (OSError, ValueError, AttributeError):
+        return False  # a hub name, or a fault that loading the model reports

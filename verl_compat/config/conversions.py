@@ -1,17 +1,17 @@
-"""Settings whose values change along with their names. `verdicts.CONVERTED` lists them."""
+"""Settings whose values change along with their names. `decisions.CONVERTED` lists them."""
 
 from __future__ import annotations
 
 import math
 from typing import Any
 
-from verl_compat.catalog.generations import REWARD_SECTION
+from verl_compat.adapter_paths import engine_module
+from verl_compat.catalog.releases import REWARD_SECTION
 from verl_compat.cluster import environment
+from verl_compat.config.decisions import ACTOR, CORRECTION, REJECTION_LEVELS, ROLLOUT
 from verl_compat.config.report import SettingError
 from verl_compat.config.schema import Schema
 from verl_compat.config.state import TranslationState
-from verl_compat.config.verdicts import ACTOR, CORRECTION, REJECTION_LEVELS, ROLLOUT
-from verl_compat.shipped import engine_module
 
 IS, IS_THRESHOLD = f"{CORRECTION}.rollout_is", f"{CORRECTION}.rollout_is_threshold"
 RS, RS_UPPER, RS_LOWER = (f"{CORRECTION}.rollout_rs{end}" for end in ("", "_threshold", "_threshold_lower"))
@@ -62,9 +62,9 @@ def _convert_correction(state: TranslationState) -> None:
         state.drop(IS_THRESHOLD)
 
 
-def _set(state: TranslationState, key: str, value: Any, because_of: str) -> None:
+def _set(state: TranslationState, key: str, value: object, because_of: str) -> None:
     """Writes ``key``, unless the user gave it another value under its new name."""
-    if state.values.get(key) not in (None, value) and (key in state.explicit or not state.is_default(key)):
+    if state.values.get(key) not in (None, value) and state.is_chosen(key):
         raise SettingError(
             state.origin(because_of),
             f"{state.origin(because_of)} asks for {key}={value!r}, but {key}={state.values[key]!r} is set too. "
@@ -171,7 +171,7 @@ def _rejection_sampling_back(state: TranslationState) -> None:
     elif isinstance(level, str) and level not in REJECTION_LEVELS:
         for key in (RS, RS_UPPER):
             if key in state.values:
-                text = f"is lost: verl {release} cannot reject by {level}. It takes {', '.join(REJECTION_LEVELS)}."
+                text = f"is dropped: verl {release} cannot reject by {level}. It takes {', '.join(REJECTION_LEVELS)}."
                 state.report(key, "invalid", text, lost=True)
                 state.drop(key)
         return

@@ -6,16 +6,15 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
 
 from verl_compat.catalog import config_keys
+from verl_compat.config.decisions import ASYNC_SECTIONS
 from verl_compat.config.dropped import changes_for_settings
 from verl_compat.config.moves import spellings
 from verl_compat.config.report import TranslatedOverrides, announce_dropped
-from verl_compat.config.schema import ASYNC_SECTIONS
-from verl_compat.config.state import Opaque, TranslationState
+from verl_compat.config.state import TranslationState
 from verl_compat.config.translation import run_translation, schema_for
-from verl_compat.config.tree import MAX_DEPTH, Flat, is_index, leaves, lineage, nest
+from verl_compat.config.tree import MAX_DEPTH, Flat, Opaque, is_index, leaves, lineage, nest
 from verl_compat.errors import ConfigError
 
 # Hydra reads these as text too, apart from the constants.
@@ -74,23 +73,19 @@ def apply_overrides(values: Flat, overrides: Iterable[str]) -> set[str]:
     return explicit
 
 
-def _set_item(values: Flat, key: str, value: Any) -> str | None:
+def _set_item(values: Flat, key: str, value: object) -> str | None:
     """If ``key`` leads into a list that is set, under any of its names, changes that list and gives its key."""
     for outer, inner in pairwise(reversed(list(lineage(key)))):
         names = (outer, *(name.key for name in spellings(outer)))
         holder = next((name for name in names if isinstance(values.get(name), list)), None)
         if holder and is_index(inner.rpartition(".")[2]):
-            is_deleted = isinstance(value, Opaque)
-            try:
-                items = nest({f"list{key[len(outer) :]}": value}, nest({"list": values[holder]}))["list"]
-            except ConfigError as error:
-                raise ConfigError(outer + str(error).removeprefix("list")) from None
-            values[holder] = _without_deleted(items) if is_deleted else items
+            ((_, items),) = leaves(nest({key: value}, nest({outer: values[holder]})))
+            values[holder] = _without_deleted(items) if isinstance(value, Opaque) else items
             return holder
     return None
 
 
-def _without_deleted(node: Any) -> Any:
+def _without_deleted(node: object) -> object:
     if isinstance(node, dict):
         return {name: _without_deleted(item) for name, item in node.items() if not isinstance(item, Opaque)}
     return [_without_deleted(item) for item in node if not isinstance(item, Opaque)] if isinstance(node, list) else node
@@ -121,9 +116,10 @@ def _parse(text: str) -> Override:
         choices = tuple(override.sweep_iterator()) if override.is_choice_sweep() else ()
         choices = tuple(getattr(choice, "text", choice) for choice in choices)
         return Override(text, prefix, key, {key: Opaque(text.partition("=")[2], override.is_delete(), choices)})
-    value: Any = override.value()
-    is_section = isinstance(value, dict) and value and all(isinstance(n, str) and "." not in n for n in value)
-    return Override(text, prefix, key, dict(leaves(value, f"{key}.")) if is_section else {key: value})
+    value = override.value()
+    if isinstance(value, dict) and value and all(isinstance(name, str) and "." not in name for name in value):
+        return Override(text, prefix, key, dict(leaves(value, f"{key}.")))
+    return Override(text, prefix, key, {key: value})
 
 
 def _names_option(text: str, key: str) -> bool:
@@ -175,9 +171,9 @@ def _write(parsed: list[Override], state: TranslationState) -> list[str]:
     return lines + [_line(state, key, value, unasked, deleted) for key, value in results.get(None, {}).items()]
 
 
-def _line(state: TranslationState, key: str, value: Any, override: Override, deleted: set[str]) -> str:
+def _line(state: TranslationState, key: str, value: object, override: Override, deleted: set[str]) -> str:
     same = override.key in override.values and repr(override.values[override.key]) == repr(value)
-    text = override.text.partition("=")[2] if same else _spell(value)
+    text = override.text.partition("=")[2] if same else spelled(value)
     is_bare_deletion = override.prefix == "~" and not text
     return _prefix(state, key, override, deleted) + (key if is_bare_deletion else f"{key}={text}")
 
@@ -193,22 +189,18 @@ def _prefix(state: TranslationState, key: str, override: Override, deleted: set[
     if key not in override.values:
         return "+"
     # A key that needed no plus although verl lacked it comes from the project's own primary config.
-    was_verls = state.source.declares(key) if state.source else key in config_keys.all_keys()
-    return "+" if was_verls or (key in config_keys.all_keys() and state.target.is_free_form(key)) else override.prefix
+    was_verl = state.source.declares(key) if state.source else key in config_keys.all_keys()
+    return "+" if was_verl or (key in config_keys.all_keys() and state.target.is_free_form(key)) else override.prefix
 
 
-def spelled(value: Any) -> str:
+def spelled(value: object) -> str:
     """A value as it is written in an override."""
-    return _spell(value)
-
-
-def _spell(value: Any) -> str:
     from hydra.core.override_parser.types import Quote, QuotedString
 
     if isinstance(value, str):
         return value if _BARE.fullmatch(value) else QuotedString(value, Quote.single).with_quotes()
     if isinstance(value, list):
-        return f"[{','.join(map(_spell, value))}]"
+        return f"[{','.join(map(spelled, value))}]"
     if isinstance(value, dict):
-        return "{" + ",".join(f"{name}:{_spell(item)}" for name, item in value.items()) + "}"
+        return "{" + ",".join(f"{name}:{spelled(item)}" for name, item in value.items()) + "}"
     return "null" if value is None else repr(value)

@@ -8,22 +8,16 @@ from functools import cache, cached_property
 from typing import Any
 
 from verl_compat.catalog import config_keys
-from verl_compat.catalog.generations import ENGINE_WORKERS, LEGACY_WORKERS, REWARD_SECTION
-from verl_compat.catalog.releases import read_ranges
+from verl_compat.catalog.releases import ENGINE_WORKERS, LEGACY_WORKERS, REWARD_SECTION, read_ranges
+from verl_compat.config.decisions import INSTANTIATED, OLD_REWARD, WORKERS
 from verl_compat.config.interpolation import referent, resolve
 from verl_compat.config.tree import lineage
-from verl_compat.config.verdicts import ASYNC_SECTIONS as ASYNC_SECTIONS, INSTANTIATED, OLD_REWARD, WORKERS
-
-
-@cache
-def version(release: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in release.split("."))
 
 
 @cache
 def _is_plain_dict(section: str) -> bool:
     """Whether some release has it as `{}`. It takes any key also where the YAML has come to list a few."""
-    defaults = [default for _, _, default in config_keys.rows(section)]
+    defaults = config_keys.all_defaults(section)
     shared = filter(None, (referent(default, section) for default in defaults))
     return {} in defaults or any(map(_is_plain_dict, shared))
 
@@ -67,7 +61,7 @@ class Schema:
         return self.meets(ENGINE_WORKERS) and (impl == "disable" or not self.meets(LEGACY_WORKERS))
 
     def meets(self, condition: str) -> bool:
-        """Evaluates a condition of `verdicts.py`."""
+        """Evaluates a condition of `decisions.py`."""
         if condition not in self._met:
             self._met[condition] = any(all(map(self._meets_term, terms.split())) for terms in condition.split("|"))
         return self._met[condition]
@@ -94,7 +88,7 @@ class Schema:
     def declares(self, key: str) -> bool:
         return key in self.defaults or key in self.sections
 
-    def default(self, key: str) -> Any:
+    def default(self, key: str) -> object:
         return resolve(key, self.defaults)
 
     def is_free_form(self, key: str) -> bool:

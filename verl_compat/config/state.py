@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from verl_compat.catalog import config_keys
+from verl_compat.config.decisions import Meaning
 from verl_compat.config.interpolation import has_reference, resolve
 from verl_compat.config.report import Change, Kind
 from verl_compat.config.schema import Schema
-from verl_compat.config.tree import Flat, Opaque as Opaque
-from verl_compat.config.verdicts import Meaning
+from verl_compat.config.tree import Flat, Opaque
 
 # With fewer keys than this, the settings were written one by one, and each is meant.
 _WHOLE_CONFIG = 100
@@ -30,7 +30,7 @@ class TranslationState:
     origins: dict[str, str] = field(default_factory=dict)
     #: The values of the keys that were taken out and have no successor.
     dropped: Flat = field(default_factory=dict)
-    #: The verdict behind each change that says that a value means something else.
+    #: The decision behind each change that says that a value means something else.
     meanings: dict[Change, Meaning] = field(default_factory=dict)
     retracted: set[tuple[str, str]] = field(default_factory=set)
 
@@ -51,7 +51,7 @@ class TranslationState:
         # A reference may name a key that has moved since.
         return resolve(key, ChainMap(own, self.values, self.given, self.target.defaults))  # type: ignore[arg-type]
 
-    def value_among(self, key: str, values: tuple[Any, ...]) -> Any:
+    def value_among(self, key: str, values: tuple[object, ...]) -> object:
         """The value of ``key``, or one of those that it sweeps, if ``values`` has it. Otherwise None."""
         value = self.value(key) if key in self.values else None
         return next((v for v in (value.choices if isinstance(value, Opaque) else [value]) if v in values), None)
@@ -61,7 +61,7 @@ class TranslationState:
         value = self.value(key)
         return not (isinstance(value, Opaque) or has_reference(value))
 
-    def write(self, key: str, value: Any, because_of: str) -> None:
+    def write(self, key: str, value: object, because_of: str) -> None:
         if key not in self.values:
             self.origins[key] = self.origin(because_of)
         self.values[key] = value
@@ -87,7 +87,11 @@ class TranslationState:
             return written.deletes
         return written in self._defaults_of(origin, any_release=has_reference(written))
 
-    def _defaults_of(self, key: str, any_release: bool) -> Iterator[Any]:
+    def is_chosen(self, key: str) -> bool:
+        """Whether the user set ``key`` on purpose, and did not only copy its default."""
+        return key in self.values and (key in self.explicit or not self.is_default(key))
+
+    def _defaults_of(self, key: str, any_release: bool) -> Iterator[object]:
         rows = list(config_keys.rows(key))
         # What the fully async configs set in the common keys is a choice, such as bypass_mode, and no default.
         rows = [row for row in rows if "async" not in row[0][0]] or rows
@@ -99,6 +103,3 @@ class TranslationState:
             yield table[key]
             # A default that refers to another key, as it is in a config that has been resolved.
             yield resolve(key, ChainMap({key: table[key]}, self.given, table))  # type: ignore[arg-type]
-
-
-Job = TranslationState  # its released name

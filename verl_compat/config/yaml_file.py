@@ -1,14 +1,17 @@
-"""Config files, read as OmegaConf reads them, but quickly and within limits."""
+"""Config files: read as OmegaConf reads them, within limits, and written back with their comments."""
 
 from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import IO, Any, NoReturn
+from typing import Any, NoReturn
 
 import yaml
+from yaml.reader import Reader, ReaderError
 
+from verl_compat.catalog.source import decode
 from verl_compat.config.tree import MAX_DEPTH, MAX_VALUES
 from verl_compat.errors import ConfigError
 
@@ -41,11 +44,7 @@ for _side in (_Loader, _Dumper):
 def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The settings in a YAML file. Raises OSError if it cannot be read, and ConfigError if it is no config."""
     with open(path, "rb") as file:
-        return read_stream(file, os.fspath(path))
-
-
-def read_stream(file: IO[bytes], name: str) -> dict[str, Any]:
-    return parse_yaml(file.read(MAX_BYTES + 1), name)
+        return parse_yaml(file.read(MAX_BYTES + 1), os.fspath(path))
 
 
 def parse_yaml(text: bytes, name: str) -> dict[str, Any]:
@@ -58,7 +57,7 @@ def parse_yaml(text: bytes, name: str) -> dict[str, Any]:
         where = f"{name}, line {error.problem_mark.line + 1}" if error.problem_mark else name
         context = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
         raise ConfigError(f"{where}: {error.problem}{context}.{_excerpt(text, error.problem_mark)}") from error
-    except yaml.reader.ReaderError as error:
+    except ReaderError as error:
         line = text.count(b"\n", 0, error.position) + 1
         raise ConfigError(f"{name}, line {line}: {error.reason}. Save the file as UTF-8 text.") from error
     except (ValueError, KeyError, AttributeError) as error:
@@ -68,13 +67,18 @@ def parse_yaml(text: bytes, name: str) -> dict[str, Any]:
     return settings or {}
 
 
-def _excerpt(text: bytes, mark: Any) -> str:
+def text_of(data: bytes) -> str:
+    """The text of a file that `parse_yaml` has accepted. YAML may be UTF-16 too."""
+    return decode(data, Reader(data).encoding).removeprefix("\ufeff")
+
+
+def _excerpt(text: bytes, mark: yaml.Mark | None) -> str:
     """The line and the one before it, quoted so that a tab or a no-break space shows."""
-    lines = text.decode(errors="replace").splitlines()[max(mark.line - 1, 0) : mark.line + 1] if mark else []
+    lines = decode(text).splitlines()[max(mark.line - 1, 0) : mark.line + 1] if mark else []
     return "".join(f"\n  {line[:100]!r}" for line in lines)
 
 
-def dump_yaml(settings: dict[str, Any]) -> str:
+def dump_yaml(settings: Mapping[str, object]) -> str:
     return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1 << 20)
 
 
@@ -130,3 +134,78 @@ def _is_key(event: yaml.NodeEvent, parent: _Collection) -> bool:
 
 def _refuse(problem: str, event: Any) -> NoReturn:
     raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+
+
+def package_of(text: str) -> str | None:
+    """What the ``# @package`` header says. Hydra reads it only among the comments at the top."""
+    top = re.match(r"\ufeff?(?:[ \t]*(?:#[^\r\n]*)?\r?\n)*", text)
+    header = re.search(r"#\s*@package[ \t]+(\S+)", top[0] if top else "")
+    return header[1] if header else None
+
+
+def with_comments(new: str, old: str, homes: Mapping[str, str]) -> str:
+    """``new`` with each comment of ``old`` above or beside its key, which ``homes`` may have renamed.
+
+    The comments at the top stay there. Those of a key that is gone go to the next key.
+    """
+    old_lines, new_lines = _lines(old), _lines(new.rstrip("\n"))
+    old_keys, comments = _read(old, old_lines)
+    places = {key: line for line, key in _read(new, new_lines)[0].items()}
+    first = min(old_keys, default=len(old_lines))
+    top = [comments.pop(line) for line in sorted(comments) if line < first]
+    above: dict[int, list[str]] = {}
+    waiting: list[str] = []
+    for line in sorted({*old_keys, *comments}):
+        waiting += [comments[line]] if line in comments else []
+        key = old_keys.get(line)
+        place = None if key is None else places.get(homes.get(key, key))
+        if place is not None:
+            # After the first line of a quoted text, a comment would be a part of it.
+            if line in comments and not re.search(r": ['\"]| #", new_lines[place]):
+                new_lines[place] += f"  {waiting.pop()}"
+            above.setdefault(place, []).extend(waiting)
+            waiting = []
+    lines = list(top)
+    for place, line_text in enumerate(new_lines):
+        indent = line_text[: len(line_text) - len(line_text.lstrip())]
+        lines += [*(indent + comment for comment in above.get(place, ())), line_text]
+    return "\n".join([*lines, *waiting, ""])
+
+
+def _lines(text: str) -> list[str]:
+    return re.split("\r\n|[\r\n\x85\u2028\u2029]", text)
+
+
+def _read(text: str, lines: list[str]) -> tuple[dict[int, str], dict[int, str]]:
+    """The dotted key that begins each line, and the comment that ends it."""
+    keys: dict[int, str] = {}
+    text_ends: dict[int, int] = {}
+    for key, event in _scalars(text):
+        start, end = event.start_mark, event.end_mark
+        if key:
+            keys.setdefault(start.line, key)
+        is_block = event.style in ("|", ">")
+        text_ends.update((line, len(lines[line])) for line in range(start.line + is_block, end.line))
+        text_ends[end.line] = end.column
+    found = {number: re.search(r"(?<!\S)#.*", line[text_ends.get(number, 0) :]) for number, line in enumerate(lines)}
+    return keys, {number: match[0].rstrip() for number, match in found.items() if match}
+
+
+def _scalars(text: str) -> Iterator[tuple[str, Any]]:
+    """Each scalar, with its dotted path if it is a key outside any list."""
+    names: list[str | None] = []
+    expects_key: list[bool] = []
+    for event in yaml.parse(text, LOADER):
+        if isinstance(event, yaml.CollectionEndEvent):
+            del names[-1], expects_key[-1]
+        elif isinstance(event, yaml.NodeEvent):
+            is_key = bool(names) and names[-1] is not None and expects_key[-1]
+            if names:
+                expects_key[-1] = not is_key
+            if isinstance(event, yaml.ScalarEvent):
+                if is_key:
+                    names[-1] = event.value
+                yield ".".join(map(str, names)) if is_key and None not in names else "", event
+            elif isinstance(event, yaml.CollectionStartEvent):
+                names.append("" if isinstance(event, yaml.MappingStartEvent) else None)
+                expects_key.append(True)

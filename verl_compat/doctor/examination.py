@@ -10,16 +10,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 
-from verl_compat.catalog import bounds, neighbours
+from verl_compat.catalog import neighbours
 from verl_compat.catalog.releases import RELEASES, pins_file, span
 from verl_compat.catalog.source import SourceTree
-from verl_compat.detection import Installation, detect
-from verl_compat.doctor.fit import Fault as Fault, Fit
-from verl_compat.doctor.installed import version_of
-from verl_compat.doctor.needs import KEY_MODULES as KEY_MODULES, needs_of
-from verl_compat.doctor.trial import Trial, try_imports
+from verl_compat.doctor.fit import Fault, Fit, version_of
+from verl_compat.doctor.needs import KEY_MODULES, Trial, needs_of, try_imports
 from verl_compat.errors import UnavailableError
-from verl_compat.features import FEATURES, has
+from verl_compat.installed.detection import Installation, detect
+from verl_compat.installed.lookup import FEATURES, has
 
 
 @dataclass
@@ -73,7 +71,7 @@ def examine_move(target: str) -> Report:
     pins_file(target)  # refuses a release that one can only migrate from
     fit = Fit(target, target, neighbours.needs(target), is_planned=True)
     report = Report(faults=fit.faults(), notes=list(fit.notes()), target=target)
-    python, wanted = platform.python_version().rstrip("+"), bounds.python(target)
+    python, wanted = platform.python_version().rstrip("+"), neighbours.python(target)
     if wanted and not wanted.specifier.contains(python, prereleases=True):
         problem = f"Python is {python}, and verl {target} requires {wanted}. Make a new environment first."
         report.faults.insert(0, Fault(problem, []))

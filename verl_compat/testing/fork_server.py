@@ -20,7 +20,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 from verl_compat.cluster.environment import EXTERNAL_MODULES, split_modules
-from verl_compat.native import probes
+from verl_compat.installed import lookup
 from verl_compat.testing import engines
 from verl_compat.testing.launcher import SOCKET_NAME
 
@@ -61,18 +61,16 @@ def running(folder: Path) -> Iterator[None]:
 
 
 def _preload() -> None:
-    from verl_compat.testing.backend import patches
+    from verl_compat.testing.backend import patches, vllm_plugin
 
     patches.install(training=True)
     for name in PRELOADED:
-        if not name.startswith("verl.") or probes.exists(name):
+        if not name.startswith("verl.") or lookup.exists(name):
             # A worker that needs a module with a missing dependency reports that itself.
             with suppress(ImportError):
                 importlib.import_module(name)
     if engines.is_installed("vllm"):
-        from verl_compat.testing.backend.vllm_plugin import forking
-
-        forking.prepare()
+        vllm_plugin.preload()
 
 
 @contextmanager

@@ -2,31 +2,40 @@
 
 from __future__ import annotations
 
+import _thread
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import grpc
+from google.protobuf.message import Message
 
 from verl_compat import ConfigError, VerlCompatError
 from verl_compat._grpc_schema import Schema
-from verl_compat_adapters.timeslice import journal
-from verl_compat_adapters.timeslice.call import Call
 from verl_compat_adapters.timeslice.settings import Settings
 from verl_compat_adapters.timeslice.status import RELEASE_COMMAND, Status
 
 SCHEMA = Schema(Path(__file__).with_name("orchestrator.proto"))
 SERVICE = "TimeSliceOrchestratorService"
 
+_SLICE_SECONDS = 0.05
 # An orchestrator that has just started knows no group, until it has read the nodes' labels.
 _PAUSES_FOR_A_NEW_GROUP = 15
 
 
 class OrchestratorError(VerlCompatError, RuntimeError):
     """The orchestrator could not be reached, or refused."""
+
+
+def log_event(settings: Settings, event: str, details: str) -> None:
+    """In the form that the orchestrator's guide tells users to look for."""
+    # Printed, since verl and the libraries that it loads decide what `logging` shows in a Ray worker.
+    sys.stderr.write(f"[timeslice] job={settings.job} {event} group={settings.group} {details}\n")
+    sys.stderr.flush()
 
 
 class Client:
@@ -50,14 +59,15 @@ class Client:
         """Joins the queue, which no call leaves. Returns the future of the grant."""
         return self._start("Acquire", job_id=job, group_id=self.settings.group)
 
-    def give_back(self, job: str) -> Any:
-        """The orchestrator's answer, or None if another job holds the lock."""
+    def give_back(self, job: str) -> bool:
+        """False if another job holds the lock."""
         try:
-            return self._start("Yield", job_id=job, group_id=self.settings.group).result()
+            self._start("Yield", job_id=job, group_id=self.settings.group).result()
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.PERMISSION_DENIED:
-                return None
+                return False
             raise
+        return True
 
     def describe_groups(self) -> str:
         with suppress(grpc.RpcError):
@@ -109,5 +119,47 @@ class Patience:
                 f"({failure}). If the group is blocked, run `{RELEASE_COMMAND}` with this job's variables."
             ) from None
         if failure != self._last_failure:
-            journal.record(client.settings, "RETRY", f"{self._action} at {address} failed ({failure})")
+            log_event(client.settings, "RETRY", f"{self._action} at {address} failed ({failure})")
         self._last_failure = failure
+
+
+class Call:
+    """A call on a thread of its own. ``start`` returns gRPC's future of it."""
+
+    def __init__(self, start: Callable[[], grpc.Future[Message]]) -> None:
+        self._is_cancelled = False
+        self._answer: Message | None = None
+        self._error: Exception | None = None
+        self._is_done = False
+        # A bare lock and thread, since Event and Thread are Python code that an interrupt can also break.
+        self._running = _thread.allocate_lock()
+        self._running.acquire()
+        _thread.start_new_thread(self._run, (start,))
+
+    def result(self, timeout: float | None = None) -> Any:
+        """Raises ``grpc.RpcError`` if the call failed, and ``grpc.FutureTimeoutError`` if it is still running."""
+        while not self._is_done:
+            # In slices, since an interrupt from another thread does not end a blocking wait.
+            self._running.acquire(timeout=4 * _SLICE_SECONDS if timeout is None else timeout)
+            if timeout is not None and not self._is_done:
+                raise grpc.FutureTimeoutError
+        if self._error is not None:
+            raise self._error
+        return self._answer
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+
+    def _run(self, start: Callable[[], grpc.Future[Message]]) -> None:
+        try:
+            future = start()
+            while self._answer is None:
+                try:
+                    self._answer = future.result(timeout=_SLICE_SECONDS)
+                except grpc.FutureTimeoutError:
+                    if self._is_cancelled:
+                        future.cancel()
+        except Exception as error:
+            self._error = error
+        self._is_done = True
+        self._running.release()

@@ -6,21 +6,22 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from verl_compat.catalog import KNOWN_RELEASES, config_files, config_keys, history
-from verl_compat.catalog.releases import read_ranges
+from verl_compat.catalog import KNOWN_RELEASES, config_files, config_keys, history, span
+from verl_compat.catalog.releases import in_order, read_ranges
 from verl_compat.check import absence
 from verl_compat.check.findings import Releases, Source
-from verl_compat.check.launch import keys, other_configs
+from verl_compat.check.launch import keys
 from verl_compat.check.launch.configs import Program, configs_of
-from verl_compat.check.launch.keys import UNKNOWN, Launch, Rewrite, Setting
+from verl_compat.check.launch.keys import BOTH, UNKNOWN, Launch, Rewrite, Setting, hydra_takes, note_added
 from verl_compat.check.launch.shell_text import Text, Word, is_known
 from verl_compat.check.project import FileTask
 from verl_compat.config.composition import Composition, MissingConfigError
+from verl_compat.config.decisions import FILTER_GROUPS, OUR_KEYS, OWN_SECTION, V1_TRAINER, WORKERS
+from verl_compat.config.history import other_configs_with
 from verl_compat.config.overrides import parse_overrides
-from verl_compat.config.state import Opaque
-from verl_compat.config.verdicts import FILTER_GROUPS, OUR_KEYS as OUR_KEYS, OWN_SECTION, V1_TRAINER, WORKERS
+from verl_compat.config.tree import Opaque
 from verl_compat.errors import ConfigError
 
 OVERRIDE = re.compile(r"(\+\+|\+|(~)|)([A-Za-z_]\w*(?:\.[\w-]+)*)(?(2)(?:=|$)|=)")
@@ -32,7 +33,9 @@ _RUNNERS = re.compile(r"torch\.distributed\.\w+|debugpy|pdb|cProfile|accelerate\
 _FEEDERS = re.compile(r"(.*/)?(xargs|parallel)")
 #: Text that is not known, or braces, where a key should be.
 _UNSEEN_KEY = re.compile(r"[^=]*\0|[^=]*\{[^=]*,")
-_ONLY_VERLS = ("actor_rollout_ref.", "async_training.", "custom_reward_function.", "ray_kwargs.")
+_ONLY_VERL = ("actor_rollout_ref.", "async_training.", "custom_reward_function.", "ray_kwargs.")
+_ABSENT = "is not in this program's config, so Hydra refuses it"
+_MISSPELT = "Check the spelling, or add a key of your own with `+`."
 
 
 class Start(NamedTuple):
@@ -44,13 +47,13 @@ class Start(NamedTuple):
     is_fed: bool = False
 
 
-def is_only_verls(key: str) -> bool:
+def is_only_verl(key: str) -> bool:
     """Other tools have a ``trainer`` and a ``data`` section too."""
-    return key.startswith(_ONLY_VERLS) or (key.count(".") >= 2 and key in config_keys.all_keys())
+    return key.startswith(_ONLY_VERL) or (key.count(".") >= 2 and key in config_keys.all_keys())
 
 
-def only_run_reads(values: Mapping[str, Any], module: str, release: str) -> list[str]:
-    """The keys among ``values`` that verl's entry point ``module`` ignores and `verl_compat.run` carries out."""
+def only_run_reads(values: Mapping[str, object], module: str, release: str) -> list[str]:
+    """The keys among ``values`` that verl's entry point ``module`` ignores and `verl_compat.run` reads."""
     found = [key for key in OUR_KEYS if any(name.startswith(key) for name in values)]
     is_main = module == "verl.trainer.main_ppo" and values.get("trainer.use_v1") is not False
     if values.get(FILTER_GROUPS) not in (None, False) and not (is_main and release in read_ranges(V1_TRAINER)):
@@ -76,18 +79,18 @@ def _start(words: list[Word]) -> Start | None:
                 return Start(Program(name, is_module=True), words[at], words[at + 1 :])
         elif word.text.endswith(".py") and "=" not in word.text and (in_python or not place):
             of_verl = re.fullmatch(r"(?:.*/)?(verl(?:/\w+)+)\.py", word.text)
-            is_verls = of_verl and history.releases_with(of_verl[1].replace("/", "."))
-            program = Program(of_verl[1].replace("/", "."), True) if of_verl and is_verls else Program(word.text, False)
+            is_verl = of_verl and history.releases_with(of_verl[1].replace("/", "."))
+            program = Program(of_verl[1].replace("/", "."), True) if of_verl and is_verl else Program(word.text, False)
             return Start(program, word, words[place + 1 :])
         in_python |= bool(_INTERPRETER.fullmatch(word.text))
-    return Start(Program("", is_module=False), words[0], words[1:]) if _has_verls_keys(words[1:]) else None
+    return Start(Program("", is_module=False), words[0], words[1:]) if _has_verl_keys(words[1:]) else None
 
 
 def judge(source: Source, task: FileTask, start: Start, is_translated: bool) -> dict[Word, tuple[Setting, Rewrite]]:
-    """Adds the findings to ``source``, and gives the rewrites that are certain. `run` fixes a translated job."""
+    """Adds the findings to ``source``, and gives the rewrites that are certain. `run` handles a translated job."""
     program, word, arguments, is_fed = start
     releases = task.releases
-    if program.is_verls and is_known(program.name):
+    if program.is_verl and is_known(program.name):
         releases = frozenset(history.releases_with(program.name)) & releases
         if word.start >= 0:
             absence.report(source, task, word.start, program.name, "missing-entry-point", _line(source, word))
@@ -95,9 +98,9 @@ def judge(source: Source, task: FileTask, start: Start, is_translated: bool) -> 
         return {}
     compositions, doubt = _compose(source, task, start, releases)
     uses_verl = any(composition.verl_files or composition.has_trainer for composition in compositions.values())
-    if not (uses_verl or _has_verls_keys(arguments)):
+    if not (uses_verl or _has_verl_keys(arguments)):
         takes_config = any(program.name in config_files.entry_points(release) for release in releases)
-        if doubt and program.is_verls and (takes_config or not is_known(program.name)):
+        if doubt and program.is_verl and (takes_config or not is_known(program.name)):
             _unchecked(source, start, word, doubt)
         return {}
     if not program.name and _override(word):
@@ -107,19 +110,15 @@ def judge(source: Source, task: FileTask, start: Start, is_translated: bool) -> 
     if doubt or unseen:
         _unchecked(source, start, word if doubt else unseen or word, doubt or "an argument is known only when it runs")
     settings = {setting: argument for argument in arguments for setting in _settings(source, task, argument)}
-    if program.is_verls:
+    if program.is_verl:
         _report_our_keys(source, list(settings), program.name, releases)
     if compositions and uses_verl and not any(composition.has_trainer for composition in compositions.values()):
-        other_configs.judge(source, list(settings), compositions)
+        _judge_other_config(source, list(settings), compositions)
         return {}
     _note_workers(task, list(settings), compositions.values())
-    file = None if program.is_verls else configs_of(task.project).file_of(program, source.path.parent)
+    file = None if program.is_verl else configs_of(task.project).file_of(program, source.path.parent)
     launch = Launch(
-        [
-            setting
-            for setting in settings
-            if setting.key.startswith(OWN_SECTION) or not setting.key.startswith(OUR_KEYS)
-        ],
+        [one for one in settings if one.key.startswith(OWN_SECTION) or not one.key.startswith(OUR_KEYS)],
         releases if doubt else frozenset(compositions),
         compositions=_as_meant(compositions, arguments),
         migrates_reward=_migrates(task, program),
@@ -136,17 +135,17 @@ def _compose(source: Source, task: FileTask, start: Start, releases: Releases) -
     configs, near = configs_of(task.project), source.path.parent
     texts = [argument.text for argument in start.arguments]
     compositions, doubt = {}, ""
-    for release in (release for release in KNOWN_RELEASES if release in releases):
+    for release in in_order(releases):
         try:
             compositions[release], _, needs_checkout, _ = configs.compose(start.program, texts, near, release)
         except MissingConfigError as error:
-            if not other_configs.was_verls(error.name):
+            if not releases_with_config(error.name):
                 doubt = f"Hydra would not find {error.name} in the project"
             elif error.holder is None:
                 stem = error.name.rpartition("/")[2].removesuffix(".yaml")
                 named = next((word for word in start.arguments if word.text.endswith((stem, f"{stem}.yaml"))), None)
                 if (named or start.word).start >= 0:
-                    other_configs.report_missing(source, (named or start.word).start, error.name, release)
+                    report_missing_config(source, (named or start.word).start, error.name, release)
         except ConfigError as error:
             doubt = str(error).rstrip(".")
         else:
@@ -170,11 +169,11 @@ def _note_workers(task: FileTask, settings: list[Setting], compositions: Iterabl
         chosen = given[-1] if given else composition.own_values.get(WORKERS)
         for place in (part.file.place for part in composition.parts):
             if isinstance(place, Path):
-                task.project.workers.setdefault(place, set()).add(chosen and str(chosen))
+                task.project.workers.setdefault(place, set()).add(str(chosen) if chosen else None)
 
 
 def _migrates(task: FileTask, program: Program) -> bool:
-    if program.is_verls:
+    if program.is_verl:
         return any(history.releases_with(f"{program.name}:migrate_legacy_reward_impl"))
     return task.project.mentions("migrate_legacy_reward_impl")
 
@@ -196,8 +195,8 @@ def _report_our_keys(source: Source, settings: list[Setting], module: str, relea
                 source.add(*place, where, f"`{key}` is accepted and not read", advice, setting.statement_line)
 
 
-def _has_verls_keys(words: list[Word]) -> bool:
-    return any((match := _override(word)) and is_only_verls(match[3]) for word in words)
+def _has_verl_keys(words: list[Word]) -> bool:
+    return any((match := _override(word)) and is_only_verl(match[3]) for word in words)
 
 
 def _override(word: Word) -> re.Match[str] | None:
@@ -225,7 +224,7 @@ def _settings(source: Source, task: FileTask, word: Word) -> Iterator[Setting]:
     offset, line = text.cut(0, 1)[0].start, _line(source, word)
     is_fixed = all(piece.is_fixed for piece in word.pieces)
     if prefix == "~":
-        values: dict[str, Any] = {"": Opaque("", deletes=True)}
+        values: dict[str, object] = {"": Opaque("", deletes=True)}
     else:
         # A variable that is empty by default is there to be set.
         values = _values(written) if is_known(written) and (written or is_fixed) else {"": UNKNOWN}
@@ -238,7 +237,7 @@ def _settings(source: Source, task: FileTask, word: Word) -> Iterator[Setting]:
 
 
 @cache
-def _values(text: str) -> dict[str, Any]:
+def _values(text: str) -> dict[str, object]:
     """The value under the empty key, or else what each key of a dict holds."""
     try:
         (override,) = parse_overrides([f"value={text}"])
@@ -247,5 +246,37 @@ def _values(text: str) -> dict[str, Any]:
     return {key.removeprefix("value"): value for key, value in override.values.items()}
 
 
-def value_of(text: str) -> Any:
+def value_of(text: str) -> object:
     return _values(text).get("", UNKNOWN)
+
+
+def _judge_other_config(source: Source, settings: list[Setting], compositions: Mapping[str, Composition]) -> None:
+    """For SFT and the like. Their keys have no decisions, so only what Hydra itself refuses is found."""
+    note_added(settings)
+    for setting in settings:
+        key = setting.key
+        refusing = [release for release, found in compositions.items() if not hydra_takes(setting, found)]
+        if not refusing or setting.offset < 0:
+            continue
+        if setting.prefix == "+":
+            rule, problem, advice = "override-prefix", "is already in the config, so Hydra refuses the `+`", BOTH
+        elif places := " ".join(other_configs_with(key)):
+            rule, problem, advice = "removed-key", _ABSENT, places
+        elif taking := compositions.keys() - set(refusing):
+            rule, problem, advice = "removed-key", _ABSENT, f"It is in {span(taking)}."
+        else:
+            rule, problem, advice = "override-prefix", "is not in the config, so Hydra refuses it", _MISSPELT
+        source.add(setting.offset, rule, key, refusing, f"`{key}` {problem}", advice, setting.statement_line)
+
+
+def releases_with_config(name: str) -> list[str]:
+    """The releases that have a config of this name, in a group or as a primary config."""
+    end = f"/config/{name.removesuffix('.yaml')}"
+    return [release for release in KNOWN_RELEASES if any(file.endswith(end) for file in config_files.files(release))]
+
+
+def report_missing_config(source: Source, offset: int, name: str, release: str) -> None:
+    advice = f"It is in {span(releases_with_config(name))}."
+    if release in releases_with_config(name):
+        advice = "Add the folder of verl's that has it to hydra.searchpath, as in pkg://verl.trainer.config."
+    source.add(offset, "missing-config", name, [release], f"Hydra cannot find the config `{name}`", advice)

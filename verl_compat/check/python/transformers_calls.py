@@ -6,8 +6,9 @@ import ast
 import re
 from typing import TYPE_CHECKING
 
-from verl_compat.catalog import KNOWN_RELEASES, bounds
-from verl_compat.catalog.verdicts import GONE_METHODS as GONE_METHODS, GONE_NAMES as GONE_NAMES
+from verl_compat.catalog import KNOWN_RELEASES, neighbours
+from verl_compat.catalog.decisions import GONE_METHODS, GONE_NAMES
+from verl_compat.catalog.source import decode
 from verl_compat.check.python.values import last_name
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ def may_break(data: bytes) -> bool:
     calls = _TEMPLATE_CALL.findall(data) if b"apply_chat_template(" in data else ()
     names = (*GONE_NAMES, *GONE_METHODS, ".rope_theta") if b"transformers" in data else ()
     is_used = any(map(_may_tokenize, calls)) or any(name.encode() in data for name in names)
-    return is_used and not _IS_AWARE.search(data.decode(errors="replace"))
+    return is_used and not _IS_AWARE.search(decode(data))
 
 
 def _may_tokenize(arguments: bytes) -> bool:
@@ -59,6 +60,6 @@ def check_template(context: Context, call: ast.Call) -> None:
 
 def _report(context: Context, node: Located, name: str, problem: str, advice: str, raises: str | None) -> None:
     if not _IS_AWARE.search(context.source.text):
-        needing = [release for release in KNOWN_RELEASES if not bounds.allows(release, "transformers", "4.57.6")]
+        needing = [release for release in KNOWN_RELEASES if not neighbours.allows(release, "transformers", "4.57.6")]
         advice = f"These releases need transformers 5. {advice}"
         context.report("transformers", node, f"transformers.{name}", needing, problem, advice, raises=raises)
