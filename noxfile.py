@@ -1,5 +1,5 @@
 # /// script
-# dependencies = ["nox[uv]", "PyYAML"]
+# dependencies = ["nox[uv]", "PyYAML", "wrapt"]
 # ///
 """The test matrix. Plain `nox` is what CI runs; `nox -l` lists the rest."""
 
