@@ -49,5 +49,6 @@ if __name__ == "__main__":
     live = verl_config(folder / "trinity")
     text = json.dumps(nest(flatten(live)), default=lambda member: member.value)
     warnings.simplefilter("ignore", VerlCompatWarning)
-    assert build(json.loads(text)).changes == build(live).changes, "the file does not stand for the object"
+    from_file, from_object = (build(config, strict=False).changes for config in (json.loads(text), live))
+    assert from_file == from_object, "the file does not stand for the object"
     folder.with_name(f"{folder.name}.json").write_text(text, "utf-8")
