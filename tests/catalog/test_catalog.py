@@ -100,9 +100,11 @@ def test_ranges(ranges, releases):
     assert read_ranges("0.6.0-") == set(RELEASES)
 
 
-@pytest.mark.parametrize("name", ["LEGACY_WORKERS", "ENGINE_WORKERS", "REWARD_SECTION"])
-def test_a_generation_has_the_releases_that_have_its_probe(name):
-    probe = getattr(traits, name).probe
+@pytest.mark.parametrize(
+    ("name", "trait"), [("LEGACY_WORKERS",) * 2, ("ENGINE_WORKERS",) * 2, ("REWARD_SECTION", "AWAITS_REWARD_FUNCTIONS")]
+)
+def test_a_generation_has_the_releases_that_have_its_probe(name, trait):
+    probe = getattr(traits, trait).probe
     assert read_ranges(getattr(catalog_releases, name)) == set(history.releases_with(probe))
 
 

@@ -22,5 +22,6 @@ def test_a_loss_is_the_mean_over_optimizer_steps_however_it_was_reported(output)
 
 
 def test_custom_metrics_are_kept_and_reduced_by_name():
-    samples = batches.samples(reported(ratio_max=[[1], [3]], ratio_min=[1, 3], ratio=[1, 3], loss=1, kl_loss=0))
+    output = reported(ratio_max=[[1], [3]], ratio_min=[1, 3], ratio=[1, 3], loss=1, kl_loss=0)
+    samples = batches.flattened(output.meta_info["metrics"])
     assert batches.summary(samples) == {"actor/ratio_max": 3, "actor/ratio_min": 1, "actor/ratio": 2}
