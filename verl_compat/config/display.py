@@ -1,0 +1,46 @@
+"""What a message may show of a user's settings. Logs and CI annotations are read by many, and configs hold API keys."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+
+from verl_compat.catalog import config_keys
+
+HIDDEN = "<hidden>"
+
+# Short words, numbers and paths. A token has a longer run of letters, and an address has a colon.
+_PLAIN = re.compile(r"(?:[^\W_]{1,15}(?![^\W_])|[_./~+,-]){0,40}")
+_REFERENCE = re.compile(r"\$\{(?:oc\.env:)?[\w.]{1,200}\}")
+_PASTED = re.compile("[\xa0\xad\u2000-\u200f\u2010-\u2015\u2018-\u201f\u202f\u2060\u2212\u3000\ufeff\uff1a]")
+
+
+def may_show(key: str, value: object) -> bool:
+    """Only what cannot be a secret: a switch, a plain reference, or a plain value of one of verl's own keys."""
+    if value is None or isinstance(value, bool) or _REFERENCE.fullmatch(str(value)):
+        return True
+    if isinstance(value, list):
+        return all(may_show(key, item) for item in value)
+    return key in config_keys.all_keys() and not key.endswith("url") and bool(_PLAIN.fullmatch(str(value)))
+
+
+def shown_value(key: str, value: object) -> str:
+    """The way to put the value of a setting into a message."""
+    return repr(value) if may_show(key, value) else HIDDEN
+
+
+def printable(text: str) -> str:
+    """``text`` on one line, with no terminal escape and nothing that GitHub's runner takes for a command."""
+    if not text.isprintable():
+        text = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    return without_commands(text)
+
+
+def without_commands(text: str) -> str:
+    return re.sub(r"^(\s*)::", r"\1:\\:", text).replace("##[", "#\\#[")
+
+
+def pasted_character(text: str) -> str | None:
+    """Names the first character that web pages and word processors put for a space, a dash, a quote or a colon."""
+    found = _PASTED.search(text)
+    return found and f"U+{ord(found[0]):04X} ({unicodedata.name(found[0]).lower()})"
