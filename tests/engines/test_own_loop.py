@@ -1,6 +1,8 @@
 """`Workers` and `Rollout` on real vLLM."""
 
 import asyncio
+import os
+import sys
 from functools import partial
 
 import pytest
@@ -116,6 +118,9 @@ def test_requests_of_one_conversation_run_side_by_side_and_the_prefix_cache_can_
         server = ray.get_actor("vllm_server_0_0")
         caches = server.__ray_call__.remote(lambda server: server.engine.vllm_config.cache_config.enable_prefix_caching)
         assert ray.get(caches) is False
+        # Nothing in the cluster sets it, and without it vLLM 0.10 would not have started.
+        asked = server.__ray_call__.remote(lambda _: os.environ.get("VLLM_USE_V1"))
+        assert ray.get(asked) == "1" or not hasattr(sys.modules["vllm.envs"], "VLLM_USE_V1")
 
 
 @pytest.mark.sampled("0.7.1")

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
 from importlib.util import find_spec
+from typing import Any
 
 from verl_compat.installed.patching import patch
 from verl_compat.installed.protocols import Original
@@ -43,3 +45,14 @@ def taking_verl_runtime_env() -> ExitStack:
 def _drop_nulls(hook: Original, runtime_env: Mapping[str, object] | None) -> object:
     """verl passes `working_dir=None`, which Ray takes for a path under `uv run`."""
     return hook({key: value for key, value in (runtime_env or {}).items() if value is not None})
+
+
+@patch("ray.actor:ActorClass.options")
+def start_vllm_on_v1(with_options: Any, **options: Any) -> object:
+    """verl's servers need vLLM's V1 engine. Up to 0.10 vLLM falls back to V0 in an async actor, unless it is told."""
+    is_server = with_options.__self__.__ray_metadata__.class_name == "vLLMHttpServer"
+    if is_server and hasattr(sys.modules.get("vllm.envs"), "VLLM_USE_V1"):
+        # For this actor alone: the job's own runtime environment is fixed once Ray is joined.
+        own = options.get("runtime_env") or {}
+        options["runtime_env"] = {**own, "env_vars": {**own.get("env_vars", {}), "VLLM_USE_V1": "1"}}
+    return with_options(**options)

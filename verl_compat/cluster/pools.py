@@ -28,6 +28,7 @@ def connect(config: DictConfig) -> None:
     if not ray.is_initialized():
         _start_or_join(config)
     shutdown.restore_sigterm()
+    environment.start_vllm_on_v1.apply()
 
 
 def _start_or_join(config: DictConfig) -> None:
@@ -88,6 +89,7 @@ def pin(config: DictConfig) -> None:
     For our own actors, which end with the run.
     """
     _place_pinned.apply(pinning.read_pins(config))
+    environment.start_vllm_on_v1.apply()
 
 
 @patch("verl.single_controller.ray.base:placement_group", only_there=True)

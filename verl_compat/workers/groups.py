@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from verl_compat.cluster import placement, shipping
+from verl_compat.cluster import environment, placement, shipping
 from verl_compat.installed import choices
 from verl_compat.installed.patching import patch
 from verl_compat.weight_sync import lora
@@ -76,4 +76,5 @@ def start_workers(trainer: VerlTrainer | None, config: DictConfig) -> ExitStack:
 
     if trainer is not None:
         place_in_data.check_before_workers(trainer)
+    environment.start_vllm_on_v1.apply()
     return _prepare_then_spawn.apply(config)
