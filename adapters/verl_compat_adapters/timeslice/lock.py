@@ -137,13 +137,14 @@ class _Wait:
         # And it never grants a job whose pods have yet to use the GPUs, though it clears the GPUs for one.
         if status.is_ready_for(job) and (self._is_granted or status.is_in(job, State.IDLE)):
             return True
-        self._is_granted = False
+        was_granted, self._is_granted = self._is_granted, False
         self._report(status)
         if leaving.is_empty_turn(status.holder):
             self._client.give_back(status.holder)
         if self._has_stalled(status):
             self._step_aside()
-        elif not status.others_in(job, State.FAULTED) and self._must_ask(status):
+        # A grant that came too early would come again at once, so a pause follows it.
+        elif not (was_granted or status.others_in(job, State.FAULTED)) and self._must_ask(status):
             self._listen_for_grant()
             return False
         self._hang_up()
