@@ -1,8 +1,10 @@
-"""Free ports, under each of the two contracts that verl has had."""
+"""Sockets: free ports, under each of the two contracts that verl has had, and who is at the other end."""
 
 from __future__ import annotations
 
+import os
 import socket
+import struct
 
 
 def get_free_port(address: str, with_alive_sock: bool = False) -> tuple[int, socket.socket | None]:
@@ -19,6 +21,13 @@ def get_held_port(address: str) -> tuple[int, socket.socket]:
     """``get_free_port`` as it was up to 0.7.0: the socket stays open, and a server may bind beside it."""
     holder = _bind(address, socket.SO_REUSEADDR, socket.SO_REUSEPORT)
     return holder.getsockname()[1], holder
+
+
+def is_same_user(connection: socket.socket) -> bool:
+    """For a Unix socket in Linux's abstract namespace, which has no file whose mode could keep others out."""
+    credentials = struct.Struct("iII")
+    _, user, _ = credentials.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size))
+    return user == os.geteuid()
 
 
 def _bind(address: str, *options: int) -> socket.socket:

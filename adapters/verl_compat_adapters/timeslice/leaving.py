@@ -20,6 +20,7 @@ from contextlib import suppress
 import grpc
 
 from verl_compat._detached import start_detached
+from verl_compat.cluster.ports import is_same_user
 from verl_compat_adapters.timeslice.client import Client, OrchestratorError, Patience
 from verl_compat_adapters.timeslice.settings import Settings
 from verl_compat_adapters.timeslice.status import ON_THE_GPUS, State, Status
@@ -123,10 +124,19 @@ def _address(settings: Settings) -> str:
 
 
 def _pass_turn_unless_restarted(settings: Settings) -> None:
+    has_restarted = False
+
+    def wait(seconds: float) -> bool:
+        nonlocal has_restarted
+        if not has_restarted and select.select([restart], [], [], seconds)[0]:
+            with restart.accept()[0] as caller:
+                has_restarted = is_same_user(caller)
+        return has_restarted
+
     with socket.socket(socket.AF_UNIX) as restart:
         restart.bind(_address(settings))
         restart.listen()
-        pass_turn(Client(settings), _PATIENCE, lambda seconds: select.select([restart], [], [], seconds)[0])
+        pass_turn(Client(settings), _PATIENCE, wait)
 
 
 if __name__ == "__main__":

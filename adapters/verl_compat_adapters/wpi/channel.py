@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from verl_compat import WeightSyncError
+from verl_compat.cluster.ports import is_same_user
 
 Message = dict[str, Any]
 
@@ -54,7 +55,17 @@ class UnixStream:
         except OSError:
             stream.close()
             raise
-        return stream
+        return stream._of_this_user()
+
+    @classmethod
+    def accept(cls, listener: socket.socket) -> UnixStream:
+        return cls(listener.accept()[0])._of_this_user()
+
+    def _of_this_user(self) -> UnixStream:
+        if not is_same_user(self._socket):
+            self.close()
+            raise PermissionError("another user is at the other end of the socket")
+        return self
 
     async def send(self, data: bytes, timeout: float) -> None:
         with suppress(BlockingIOError):

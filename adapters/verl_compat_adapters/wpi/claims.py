@@ -51,7 +51,8 @@ class ClaimFile:
         made = cls(folder / f"{secrets.token_hex(8)}{names.CLAIM_SUFFIX}", os.fdopen(descriptor, "r+b", buffering=0))
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-            os.fchmod(descriptor, 0o644)  # the next job may run as another user
+            if folder != Path(tempfile.gettempdir()):  # where no other job looks
+                os.fchmod(descriptor, 0o644)  # the next job may run as another user
             os.write(descriptor, _AT_REST + json.dumps(list(claims)).encode())
             os.rename(draft, made.path)  # only now, or it would look abandoned
         except OSError:

@@ -37,6 +37,8 @@ class Buffer:
     allocation: Allocation
     claims: set[str] = field(default_factory=set)
     subscribers: list[socket.socket] = field(default_factory=list)
+    #: The peer's memory that last filled it, which stays mapped for the next copy.
+    source: Allocation | None = None
 
 
 class Driver:
@@ -197,7 +199,7 @@ class Driver:
     def _hand_to_peer(self, node: str, source: Allocation, buffer_id: str, offset: int, length: int) -> None:
         """The peer gets the source's descriptor and does the copy."""
         path = self._peers[node] / _PEER_SOCKET
-        order = json.dumps([source.size, source.gpu, buffer_id, offset, length]).encode()
+        order = json.dumps([source.size, source.gpu, source.token, buffer_id, offset, length]).encode()
         try:
             with socket.socket(socket.AF_UNIX) as connection:
                 connection.settimeout(_PEER_TIMEOUT)
@@ -212,9 +214,12 @@ class Driver:
     def _serve_peer(self, connection: socket.socket) -> None:
         order, descriptors, _, _ = socket.recv_fds(connection, 4096, 1)
         for descriptor in descriptors:
-            size, gpu, *transfer = json.loads(order)
+            size, gpu, token, buffer_id, *part = json.loads(order)
+            source = Allocation(descriptor, size, gpu, token)
+            if buffer := self.buffers.get(buffer_id):
+                source = buffer.source = buffer.source if buffer.source and buffer.source.token == token else source
             try:
-                self.land(Allocation(descriptor, size, gpu), *transfer)
+                self.land(source, buffer_id, *part)
             except (WeightSyncError, OSError) as error:
                 connection.sendall(str(error).encode())
             else:
@@ -231,12 +236,16 @@ class Driver:
 
     def _take_folder(self, started: ExitStack) -> None:
         try:
-            # Whoever can enter the folder can read and write the buffers.
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             lock = os.open(self.folder, os.O_RDONLY)
         except OSError as error:
             raise ConfigError(f"The driver cannot serve in {self.folder}: {error.strerror}.") from None
         started.callback(os.close, lock)
+        if (status := os.fstat(lock)).st_uid != os.geteuid() or status.st_mode & 0o022:
+            raise ConfigError(
+                f"The driver cannot serve in {self.folder}: other users can write there, and so replace its sockets. "
+                "Name a folder that does not exist yet, or one of your own after `chmod go-w`."
+            )
         # gRPC would replace a running driver's socket without a word, and the real driver takes no lock.
         with socket.socket(socket.AF_UNIX) as probe:
             taken = probe.connect_ex(str(self.folder / names.GRPC_SOCKET)) == 0
@@ -251,12 +260,16 @@ class Driver:
         handlers = [SCHEMA.handler(service, self) for service in ("IdentityService", "NodeService")]
         threads = started.enter_context(ThreadPoolExecutor(16, "wpi-rpc"))
         server = grpc.server(threads, handlers, options=[("grpc.so_reuseport", 0)])
+        # gRPC takes no mode for its socket, and listens before a chmod could run.
+        umask = os.umask(0o077)
         try:
             server.add_insecure_port(f"unix:{self.folder / names.GRPC_SOCKET}")
             if self.port is not None:
                 self.port = server.add_insecure_port(f"127.0.0.1:{self.port}")
         except RuntimeError as error:
             raise ConfigError(f"The driver cannot listen: {error}") from None
+        finally:
+            os.umask(umask)
         server.start()
         started.callback(lambda: server.stop(None).wait())
 
@@ -307,6 +320,8 @@ class Listeners:
         listener = socket.socket(socket.AF_UNIX)
         try:
             listener.bind(str(path))
+            # Before it listens: whoever can connect can read and write the buffer.
+            path.chmod(0o600)
         except OSError:
             listener.close()
             raise

@@ -4,25 +4,39 @@ from __future__ import annotations
 
 import mmap
 import os
+import secrets
 import weakref
 from functools import cached_property
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from verl_compat import ConfigError, WeightSyncError
+
+if TYPE_CHECKING:
+    from .cuda_memory import CudaMapping
 
 
 class Allocation:
     """Owns a descriptor of memory, and closes it when the last user lets go. ``gpu`` is None on the host."""
 
-    def __init__(self, descriptor: int, size: int, gpu: int | None) -> None:
+    def __init__(self, descriptor: int, size: int, gpu: int | None, token: str | None = None) -> None:
         self.descriptor = descriptor
         self.size = size
         self.gpu = gpu
+        #: Names the memory to a peer, since each descriptor that it gets has a new number.
+        self.token = token or secrets.token_hex(8)
         weakref.finalize(self, os.close, descriptor)
 
     @cached_property
     def host_bytes(self) -> memoryview:
         return memoryview(mmap.mmap(self.descriptor, self.size))
+
+    @cached_property
+    def on_gpu(self) -> CudaMapping:
+        from .cuda_memory import CudaMapping
+
+        if self.gpu is None:
+            raise WeightSyncError("both drivers must use the same kind of memory")
+        return CudaMapping(self.descriptor, self.size, self.gpu)
 
 
 class Memory(Protocol):
@@ -66,10 +80,7 @@ class CudaMemory:
         return Allocation(self._cuda.allocate(gpu, size), size, gpu)
 
     def copy(self, source: Allocation, target: Allocation, offset: int, length: int) -> None:
-        if source.gpu is None or target.gpu is None:
-            raise WeightSyncError("both drivers must use the same kind of memory")
-        origin = self._cuda.CudaMapping(source.descriptor, source.size, source.gpu)
-        self._cuda.CudaMapping(target.descriptor, target.size, target.gpu).copy_from(origin, offset, length)
+        target.on_gpu.copy_from(source.on_gpu, offset, length)
 
 
 def choose_memory(kind: str) -> Memory:

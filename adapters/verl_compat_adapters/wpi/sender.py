@@ -50,8 +50,8 @@ async def admit(listener: socket.socket, plan: Plan, timeout: float, calls: Exit
         channel.close()
 
     def accept() -> None:
-        with suppress(BlockingIOError):
-            channel = Channel(UnixStream(listener.accept()[0]), "a caller", plan.invitation.number, timeout)
+        with suppress(BlockingIOError, PermissionError):
+            channel = Channel(UnixStream.accept(listener), "a caller", plan.invitation.number, timeout)
             callers[loop.create_task(greet(channel))] = channel
 
     loop.add_reader(listener, accept)

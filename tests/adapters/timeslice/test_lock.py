@@ -9,14 +9,17 @@ import sys
 import threading
 import time
 from concurrent.futures import Future
+from dataclasses import replace
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
 from grpc import RpcError, StatusCode
 
 from verl_compat import ConfigError
-from verl_compat_adapters.timeslice import client as client_module, leaving
+from verl_compat_adapters.timeslice import client as client_module, leaving, lock as lock_module
 from verl_compat_adapters.timeslice.client import OrchestratorError
+from verl_compat_adapters.timeslice.settings import Settings
 from verl_compat_adapters.timeslice.status import State
 
 
@@ -347,3 +350,35 @@ def test_a_lock_that_cannot_be_given_back_fails_the_job(model_group):
     with pytest.raises(OrchestratorError, match=r"python -m verl_compat_adapters\.timeslice"):
         train(model_group, a)
     assert model_group.client().status().holder == "a"
+
+
+def test_a_grant_that_the_status_contradicts_is_not_asked_for_again_at_once(model_group, monkeypatch):
+    """After failed rounds the orchestrator grants by an older turn's state."""
+    lock, asked, pauses = model_group.lock("a"), [], []
+    ask, status, sleep = lock._client.ask, lock._client.status, time.sleep
+
+    def not_ready():
+        return replace(status(), jobs={"b": {State.RUNNING}}) if len(asked) < 5 else status()
+
+    monkeypatch.setattr(lock._client, "ask", lambda job: asked.append(sum(pauses)) or ask(job))
+    monkeypatch.setattr(lock._client, "status", not_ready)
+    clock = SimpleNamespace(monotonic=time.monotonic, sleep=lambda seconds: pauses.append(seconds) or sleep(seconds))
+    monkeypatch.setattr(lock_module, "time", clock)
+    with lock.turn():
+        assert all(later - earlier > model_group.pause / 4 for earlier, later in pairwise(asked))
+
+
+def test_only_its_own_user_can_call_off_a_background_process(monkeypatch):
+    settings, answers, user = Settings("127.0.0.1:1", f"job-{os.getpid()}", "gpus"), [], os.geteuid()
+
+    def call_twice(client, seconds, wait):
+        for listener in (user + 1, user):
+            leaving.keep_turn(settings)
+            monkeypatch.setattr(os, "geteuid", lambda listener=listener: listener)
+            answers.append(bool(wait(1)))
+        answers.append(bool(wait(0)))
+
+    monkeypatch.setattr(leaving, "Client", lambda settings: None)
+    monkeypatch.setattr(leaving, "pass_turn", call_twice)
+    leaving._pass_turn_unless_restarted(settings)
+    assert answers == [False, True, True]

@@ -1,4 +1,5 @@
 import asyncio
+import os
 import pickle
 import socket
 import struct
@@ -71,3 +72,14 @@ def test_a_message_larger_than_the_socket_arrives_or_times_out():
                 await left.send("big", text="x" * 2**21)
 
     asyncio.run(scenario())
+
+
+def test_a_socket_of_another_user_is_left_at_once(monkeypatch):
+    address = f"verl-compat-test-{os.getpid()}"
+    with UnixStream.listen(address) as listener:
+        caller = UnixStream.dial(address)
+        monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+        for meet in (lambda: UnixStream.accept(listener), lambda: UnixStream.dial(address)):
+            with pytest.raises(PermissionError):
+                meet()
+        caller.close()

@@ -192,3 +192,36 @@ def test_the_command_serves_and_cleans_up(machine, connect):
 def test_the_command_refuses_a_wrong_call(arguments, words):
     result = CliRunner().invoke(main, ["wpi-driver", *arguments])
     assert (result.exit_code, words in result.output) == (2, True)
+
+
+def test_the_sockets_are_private_in_a_folder_that_is_not(machine, connect):
+    machine.folder().mkdir()
+    machine.folder().chmod(0o755)
+    machine.stack.callback(os.umask, os.umask(0))
+    machine.start()
+    staged(connect())
+    modes = [path.stat().st_mode & 0o077 for path in machine.folder().glob("*.sock")]
+    assert (modes, os.umask(0)) == ([0] * 4, 0)
+
+
+@pytest.mark.parametrize(("mode", "is_ours"), [(0o775, True), (0o1777, True), (0o755, False)])
+def test_a_folder_where_others_could_replace_the_sockets_is_refused(machine, monkeypatch, mode, is_ours):
+    machine.folder().mkdir()
+    machine.folder().chmod(mode)
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + (not is_ours))
+    with pytest.raises(ConfigError, match="other users can write"):
+        machine.start()
+    assert not list(machine.folder().iterdir())
+
+
+def test_each_buffer_is_mapped_once_for_all_its_copies(machine, connect, monkeypatch):
+    mapped, real = [], mmap.mmap
+    monkeypatch.setattr(mmap, "mmap", lambda *arguments: mapped.append(arguments) or real(*arguments))
+    machine.start(0), machine.start(1)
+    sender, home, away = connect(0), machine.NODES[0], machine.NODES[1]
+    for client, gpu in ((sender, 0), (sender, 1), (connect(1), 0)):
+        client.stage(f"claim {gpu}", "b", SIZE, gpu)
+    for _ in range(5):
+        sender.propagate("b__shard_0", [Place(home, 1), Place(away, 0)], SIZE)
+    # The three buffers, and the source once more in the other driver.
+    assert len(mapped) == 4
