@@ -94,8 +94,8 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for 
     ("content", "message"),
     [
         ("trainer:\n  nnodes: [1\n", "line 3"),
-        ("trainer:\n\tnnodes: 1\n", r"'\tnnodes: 1'"),
-        ("trainer:\n  nnodes:\xa01\n  device: cpu\n", r"nnodes:\xa01"),
+        ("trainer:\n\tnnodes: 1\n", "with a tab"),
+        ("trainer:\n  nnodes:\xa01\n  device: cpu\n", "no-break space"),
         ("trainer:\n  nnodes: 1\n  nnodes: 2\n", "line 3: nnodes is set twice"),
         ("trainer:\n  nnodes: two\n", "trainer.nnodes must be a number"),
         ("a: 1\n---\nb: 2\n", "another document"),

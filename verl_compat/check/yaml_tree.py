@@ -11,10 +11,9 @@ from typing import Any
 import yaml
 
 from verl_compat.check.findings import UnreadableError
+from verl_compat.config.yaml_file import LOADER, misprint, problem_of
 
 MAX_DEPTH = 64
-
-_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 @dataclass(eq=False)
@@ -66,6 +65,7 @@ def entries(text: str) -> list[Entry]:
     open_entries: list[Entry] = []
     keyed: Entry | None = None
     anchors: dict[str | None, Entry] = {}
+    names: set[tuple[Entry, str]] = set()
     for event in _events(text[bom:]):
         parent = open_entries[-1] if open_entries else None
         if isinstance(event, yaml.CollectionEndEvent):
@@ -75,6 +75,10 @@ def entries(text: str) -> list[Entry]:
         elif isinstance(event, yaml.NodeEvent):
             start = offset(event.start_mark)
             if keyed is None and parent and parent.is_mapping and isinstance(event, yaml.ScalarEvent):
+                is_repeated = (parent, event.value) in names and event.value not in ("", "<<")
+                if problem := misprint(event, True) or is_repeated * f"{event.value} is set twice in one section":
+                    raise UnreadableError(problem, event.start_mark.line + 1, event.start_mark.column + 1)
+                names.add((parent, event.value))
                 keyed = Entry(event.value, parent, start)
                 continue
             entry, keyed = keyed or Entry("", parent, start), None
@@ -99,11 +103,11 @@ def entries(text: str) -> list[Entry]:
 
 def _events(text: str) -> Iterator[Any]:
     try:
-        yield from yaml.parse(text, _LOADER)
+        yield from yaml.parse(text, LOADER)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         place = (mark.line + 1, mark.column + 1) if mark else (1, 1)
-        raise UnreadableError(f"it does not parse: {error.problem}", *place) from None
+        raise UnreadableError(f"it does not parse: {problem_of(error, text)}", *place) from None
     except (yaml.YAMLError, UnicodeError):
         raise UnreadableError("it holds characters that YAML forbids. Save it as UTF-8") from None
 
@@ -113,7 +117,7 @@ def _plain_value(text: str) -> object:
     if not re.fullmatch(r"[\w.+~-]{0,40}", text):
         return text
     try:
-        value = yaml.load(text, _LOADER)
+        value = yaml.load(text, LOADER)
     except (yaml.YAMLError, ValueError):
         return text
     return value if isinstance(value, int | float) or text.lower() in ("", "~", "null") else text

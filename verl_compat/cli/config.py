@@ -40,6 +40,9 @@ def command(arguments: tuple[str, ...], **options: Any) -> None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", VerlCompatWarning)
             result = translate_overrides(arguments, strict=False, **options)
+        if broken := next((line for line in result.overrides if "\n" in line), None):
+            key = broken.partition("=")[0]
+            raise ConfigError(f"{key} has a line break, at which xargs would stop. Give a FILE too, to get YAML.")
         output, changes = "".join(f"{shlex.quote(line)}\n" for line in result.overrides), result.changes
     click.echo(output, nl=False)
     report = (f"{change.kind}{' (lost)' if change.lost else ''}: {change.message}\n" for change in changes)

@@ -1,4 +1,4 @@
-"""Which files make up a config, and where each lands. Hydra works that out, and no code of the user's runs.
+"""Which files make up a config, and where each lands. No code of the user's runs.
 
 Hydra sees only the defaults lists. Merging the values as plain dicts is many times faster than in OmegaConf.
 """
@@ -19,14 +19,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from verl_compat.catalog import config_files
 from verl_compat.catalog.source import decode, parse
-from verl_compat.config.tree import Flat, is_index, leaves, lineage, nest
-from verl_compat.config.yaml_file import package_of, read_yaml
+from verl_compat.config.tree import Flat, is_index, leaves, lineage, nest, sections_of
+from verl_compat.config.yaml_file import MAX_BYTES, package_of, parse_yaml
 from verl_compat.errors import ConfigError
 
 if TYPE_CHECKING:
     from hydra.core.default_element import InputDefault
 
 _MOST_LOADS = 2000  # defaults lists that name each other twice over double at each level
+_MOST_PLAIN = 100
+_PATH = r"/?[\w.-]+(?:/[\w.-]+)*"
+_ITEM = re.compile(rf"(?P<override>override (?=.*=))?(?P<name>{_PATH})(?:@([\w.]+))?(?:=(?P<option>\S+))?")
 #: Hydra copies a defaults list before it changes it, so each is parsed once.
 _parsed_lists: dict[str, list[InputDefault]] = {}
 
@@ -58,8 +61,10 @@ class VerlFolder(NamedTuple):
 class OwnFolder:
     """A folder of the project's. It reads each file once."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, edited: Mapping[str, bytes] | None = None) -> None:
+        """``edited`` has what to read in place of some files, by their real paths."""
         self.path = path
+        self._edited = edited or {}
         self.file = cache(self._read)
 
     def has_group(self, name: str) -> bool:
@@ -70,8 +75,10 @@ class OwnFolder:
         if not os.path.isfile(place):
             return None
         try:
-            values = dict(leaves(read_yaml(place)))
-            return ConfigFile(place, values | {config_files.PACKAGE: package_of(decode(place.read_bytes()))})
+            with open(place, "rb") as file:
+                data = self._edited.get(os.path.realpath(place)) or file.read(MAX_BYTES + 1)
+            values = dict(leaves(parse_yaml(data, str(place))))
+            return ConfigFile(place, values | {config_files.PACKAGE: package_of(decode(data))})
         except OSError as error:
             raise ConfigError(f"{place}: {error.strerror}") from error
 
@@ -98,9 +105,14 @@ class Composition:
 
     @cached_property
     def values(self) -> Flat:
+        layers = [part.values() for part in self.parts]
+        merged = {key: value for layer in layers for key, value in layer.items()}
+        sections = sections_of(merged) & merged.keys()
+        if all(layer.get(key, {}) == {} for layer in layers for key in sections):
+            return {key: value for key, value in merged.items() if key not in sections}
         tree: dict[str, object] = {}
-        for part in self.parts:
-            nest(part.values(), tree)
+        for layer in layers:
+            nest(layer, tree)
         return dict(leaves(tree))
 
     @cached_property
@@ -126,8 +138,8 @@ class Composition:
         return self.declares("actor_rollout_ref.actor") or self.declares("actor_rollout_ref.rollout")
 
     @cached_property
-    def _sections(self) -> set[str]:
-        return {name for section in {key.rpartition(".")[0] for key in self.values} for name in lineage(section)}
+    def _sections(self) -> frozenset[str]:
+        return sections_of(self.values)
 
     def declares(self, key: str) -> bool:
         """Whether Hydra takes an override of ``key`` with no plus."""
@@ -148,14 +160,108 @@ class MissingConfigError(ConfigError):
 
 
 @lru_cache(512)
-def compose(folders: tuple[Folder, ...], name: str, choices: tuple[str, ...] = ()) -> Composition:
-    """The primary config ``name`` on this search path. ``choices`` are overrides that choose from groups."""
+def compose(
+    folders: tuple[Folder, ...], name: str, choices: tuple[str, ...] = (), resolves: bool = False
+) -> Composition:
+    """The primary config ``name`` on this search path. ``choices`` are overrides that choose from groups.
+
+    A resolver in a defaults list, such as `oc.env`, is called only with ``resolves``.
+    """
+    if not resolves and _calls_resolver(choices):
+        raise ConfigError("an argument chooses a config by a resolver, which is called only when the job starts")
+    try:
+        return Composition(_PlainLists(folders, choices).parts(name))
+    except (_NotPlainError, ConfigError):
+        return compose_with_hydra(folders, name, choices, resolves)
+
+
+class _NotPlainError(Exception):
+    pass
+
+
+class _PlainLists:
+    """Follows defaults lists like verl's own, without the time that Hydra takes. It leaves all else to Hydra."""
+
+    def __init__(self, folders: tuple[Folder, ...], choices: tuple[str, ...]) -> None:
+        self._folders = folders
+        self._chosen = {key: option for key, _, option in (choice.partition("=") for choice in choices)}
+        self._known: dict[str, str] = {}
+        self._seen: set[tuple[str, str]] = set()
+
+    def parts(self, name: str) -> list[Part]:
+        parts = self._walk("", name, None, "")
+        if not self._known.keys() >= self._chosen.keys():
+            raise _NotPlainError
+        return parts
+
+    def _walk(self, folder: str, name: str, package: str | None, around: str) -> list[Part]:
+        path = name[1:] if name.startswith("/") else posixpath.join(folder, name)
+        file = find(self._folders, path) if re.fullmatch(_PATH, name) else None
+        if file is None:
+            raise _NotPlainError
+        header = file.values.get(config_files.PACKAGE)
+        package = _package(around, name, f"_global_.{header}" if package is None and header else package)
+        listed = file.values.get("defaults") or []
+        is_odd = re.search("_(name|group|here)_", package) or not isinstance(listed, list)
+        if is_odd or (path, package) in self._seen or len(self._seen) > _MOST_PLAIN or listed.count("_self_") > 1:
+            raise _NotPlainError
+        self._seen.add((path, package))
+        found: dict[int, list[Part]] = {}
+        items = list(enumerate(map(_plain_item, listed if "_self_" in listed else [*listed, "_self_"])))
+        # Hydra goes backwards, so that the last choice wins, and leaves those that refer to another to the end.
+        for place, item in sorted(items, key=lambda pair: ("${" in (pair[1]["option"] or ""), -pair[0])):
+            is_last = all(other["override"] or other["name"] == "_self_" for _, other in items[place:])
+            if item["override"] and not is_last:
+                raise _NotPlainError
+            is_self = item[0] == "_self_"
+            found[place] = [Part(file, package, "/" in path)] if is_self else self._item(item, path, package)
+        return [part for place in sorted(found) for part in found[place]]
+
+    def _item(self, item: re.Match[str], holder: str, around: str) -> list[Part]:
+        folder, (overrides, name, package, option) = posixpath.dirname(holder), item.groups()
+        if option is None:
+            return self._walk(folder, name, package, around)
+        group = name[1:] if name.startswith("/") else posixpath.join(folder, name)
+        final = _package(around, f"{name}/", package)
+        key = group if final == group.replace("/", ".") else f"{group}@{final or '_global_'}"
+        if key in self._known or (key in self._chosen and "${" in option):
+            raise _NotPlainError
+        if overrides:
+            self._chosen.setdefault(key, option)
+            return []
+        option = re.sub(r"\$\{(\w+)\}", lambda match: self._known.get(match[1], "?"), self._chosen.get(key, option))
+        if not re.fullmatch(r"(?!null$|true$|false$)[a-z_][\w-]*", option):
+            raise _NotPlainError
+        self._known[key] = option
+        return self._walk(folder, f"{name}/{option}", package, around)
+
+
+def _plain_item(item: object) -> re.Match[str]:
+    pairs = item.items() if isinstance(item, dict) else ()
+    match = _ITEM.fullmatch(item if isinstance(item, str) else " ".join(f"{k}={v}" for k, v in pairs if type(v) is str))
+    if match is None or len(pairs) != bool(match["option"]) or "hydra" in match["name"]:
+        raise _NotPlainError
+    return match
+
+
+def _package(around: str, name: str, package: str | None) -> str:
+    own = posixpath.dirname(name.lstrip("/")).replace("/", ".") if package is None else package
+    return ".".join(filter(None, (around, own))).rpartition("_global_")[2].lstrip(".")
+
+
+def _calls_resolver(value: object) -> bool:
+    return "${" in re.sub(r"\$\{[\w./@-]+\}", "", repr(value))
+
+
+def compose_with_hydra(
+    folders: tuple[Folder, ...], name: str, choices: tuple[str, ...] = (), resolves: bool = False
+) -> Composition:
     from hydra._internal.defaults_list import create_defaults_list
     from hydra.core.override_parser.overrides_parser import OverridesParser
     from hydra.errors import HydraException, MissingConfigException
     from omegaconf.errors import OmegaConfBaseException
 
-    repository = _repository(folders)
+    repository = _repository(folders, resolves)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -201,7 +307,7 @@ def _groups(release: str) -> set[str]:
     return {posixpath.dirname(file) for file in config_files.files(release)}
 
 
-def _repository(folders: tuple[Folder, ...]) -> Any:
+def _repository(folders: tuple[Folder, ...], resolves: bool) -> Any:
     from hydra._internal.config_repository import ConfigRepository
     from hydra.plugins.config_source import ConfigResult
     from omegaconf import OmegaConf
@@ -230,6 +336,10 @@ def _repository(folders: tuple[Folder, ...]) -> Any:
                 raise ConfigError(f"the defaults of {config_path} are not a list")
             # Hydra's own groups, such as its logging, are not on this search path.
             kept = [item for item in listed if not re.match(r"\W*(\w+ )?/?hydra/", str(item))]
+            if not resolves and _calls_resolver(kept):
+                raise ConfigError(
+                    f"the defaults of {config_path} use a resolver, which is called only when the job starts"
+                )
             if (text := repr(kept)) not in _parsed_lists:
                 _parsed_lists[text] = self._create_defaults_list(config_path, OmegaConf.create(kept))
             header = {"package": file.values.get(config_files.PACKAGE)}

@@ -7,8 +7,8 @@ from typing import Any
 
 from verl_compat.adapter_paths import engine_module
 from verl_compat.catalog.releases import REWARD_SECTION
-from verl_compat.cluster import environment
 from verl_compat.config.decisions import ACTOR, CORRECTION, REJECTION_LEVELS, ROLLOUT
+from verl_compat.config.display import shown_value
 from verl_compat.config.report import SettingError
 from verl_compat.config.schema import Schema
 from verl_compat.config.state import TranslationState
@@ -21,7 +21,7 @@ OLD_IS, OLD_LEVEL, OLD_MODE, OLD_UPPER, OLD_LOWER = (
 OLD_VETO = "algorithm.rollout_is_veto_threshold"
 _NEEDED = (OLD_IS, OLD_LEVEL, OLD_MODE, RS, RS_UPPER, RS_LOWER)
 
-EXTERNAL_MODULES = f"ray_kwargs.ray_init.runtime_env.env_vars.{environment.EXTERNAL_MODULES}"
+EXTERNAL_MODULES = "ray_kwargs.ray_init.runtime_env.env_vars.VERL_USE_EXTERNAL_MODULES"
 
 
 def convert_settings(state: TranslationState) -> None:
@@ -67,8 +67,8 @@ def _set(state: TranslationState, key: str, value: object, because_of: str) -> N
     if state.values.get(key) not in (None, value) and state.is_chosen(key):
         raise SettingError(
             state.origin(because_of),
-            f"{state.origin(because_of)} asks for {key}={value!r}, but {key}={state.values[key]!r} is set too. "
-            "Keep one of them.",
+            f"{state.origin(because_of)} asks for {key}={shown_value(key, value)}, "
+            f"but {key}={shown_value(key, state.values[key])} is set too. Keep one of them.",
         )
     state.write(key, value, because_of)
 
@@ -171,7 +171,8 @@ def _rejection_sampling_back(state: TranslationState) -> None:
     elif isinstance(level, str) and level not in REJECTION_LEVELS:
         for key in (RS, RS_UPPER):
             if key in state.values:
-                text = f"is dropped: verl {release} cannot reject by {level}. It takes {', '.join(REJECTION_LEVELS)}."
+                word = shown_value(RS, level).strip("'")
+                text = f"is dropped: verl {release} cannot reject by {word}. It takes {', '.join(REJECTION_LEVELS)}."
                 state.report(key, "invalid", text, lost=True)
                 state.drop(key)
         return
@@ -192,7 +193,7 @@ def _bound(state: TranslationState, key: str, value: Any) -> float:
         return float(value)
     except (TypeError, ValueError):
         origin = state.origin(key)
-        raise SettingError(origin, f"{origin} must be written as a number, not {value!r}.") from None
+        raise SettingError(origin, f"{origin} must be written as a number, not {shown_value(key, value)}.") from None
 
 
 def _reciprocal(bound: float) -> float:
@@ -215,5 +216,7 @@ def load_checkpoint_engine(state: TranslationState) -> None:
         state.report(cause, "moved", f"needs {key}={ours}, which loads the engine.", to=(key,))
     module, modules = state.values.get(key), state.values.get(EXTERNAL_MODULES)
     if target.meets("0.7.1") and isinstance(module, str) and module not in str(modules).split(","):
-        state.write(EXTERNAL_MODULES, environment.join_modules(modules, module), key)
+        from verl_compat.cluster.environment import join_modules  # here, since it is slow to load
+
+        state.write(EXTERNAL_MODULES, join_modules(modules, module), key)
         state.report(key, "moved", f"is loaded through {EXTERNAL_MODULES} in verl 0.7.1.", to=(EXTERNAL_MODULES,))

@@ -315,6 +315,7 @@ MAX_MODEL_LEN = f"{ROLLOUT}.max_model_len"
 TOOL_FILES = ("tool_config_path", "function_tool_path", "interaction_config_path")
 OVERLONG = "reward_model.overlong_buffer"
 REWARD_KWARGS, REWARD_MANAGER = "reward.reward_kwargs", "reward.reward_manager.name"
+PENALTY = f"{REWARD_KWARGS}.overlong_buffer_cfg"
 #: verl's reward managers that have no penalty for overlong responses.
 WITHOUT_OVERLONG = ("naive", "batch", "prime", "remote", "gdpo", "rate_limited")
 
@@ -407,6 +408,10 @@ VALUES = (
     Value(f"{ROLLOUT}.mode", ("sync",), "-0.6.1", "Only async exists from 0.7.0.", "async"),
     Value(f"{ROLLOUT}.name", ("sglang_async",), "-0.4.1", "It is called sglang.", "sglang", lost=False),
     Value(f"{ROLLOUT}.multi_turn.format", ("chatml",), NEVER, "It is called hermes.", "hermes", lost=False),
+    _registered(f"{ROLLOUT}.multi_turn.format", ("gpt-oss",), "0.6.0-"),
+    _registered(f"{ROLLOUT}.multi_turn.format", ("qwen3_coder",), "0.7.1-"),
+    _registered(f"{ROLLOUT}.multi_turn.format", ("gemma4",), "0.8.0-"),
+    _registered(f"{ROLLOUT}.multi_turn.format", ("glm", "seed", "minimax", "kimi", "deepseek_v4"), "0.9.0-"),
     Value(f"{ROLLOUT}.name", ("trtllm",), "0.8.0-", "Use vllm or sglang."),
     Value(
         f"{ROLLOUT}.load_format",

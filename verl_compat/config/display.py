@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 
-from verl_compat.catalog import config_keys
+from verl_compat.catalog import config_keys, maths
 
 HIDDEN = "<hidden>"
 
@@ -21,12 +21,19 @@ def may_show(key: str, value: object) -> bool:
         return True
     if isinstance(value, list):
         return all(may_show(key, item) for item in value)
-    return key in config_keys.all_keys() and not key.endswith("url") and bool(_PLAIN.fullmatch(str(value)))
+    is_known = key in config_keys.all_keys() or key in (maths.KEY, maths.SOURCE_KEY)
+    return is_known and not key.endswith("url") and bool(_PLAIN.fullmatch(str(value)))
 
 
 def shown_value(key: str, value: object) -> str:
     """The way to put the value of a setting into a message."""
     return repr(value) if may_show(key, value) else HIDDEN
+
+
+def cause_of(error: Exception) -> str:
+    """The first line of a parser's error, less the input that it quotes. A single character stays."""
+    line = str(error).strip().partition("\n")[0] or type(error).__name__
+    return printable(re.sub(r"""(['"]).{2,}\1""", lambda m: m[0] if len(m[0]) < 5 else HIDDEN, line))
 
 
 def printable(text: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 from verl_compat.catalog import config_keys
@@ -12,6 +13,7 @@ from verl_compat.config.decisions import (
     MODEL,
     MULTI_TURN,
     OVERLONG,
+    PENALTY,
     REWARD_KWARGS,
     REWARD_MANAGER,
     ROLLOUT,
@@ -19,7 +21,9 @@ from verl_compat.config.decisions import (
     TRUNCATION,
     WITHOUT_OVERLONG,
 )
+from verl_compat.config.display import shown_value
 from verl_compat.config.dropped import is_unused_model
+from verl_compat.config.interpolation import has_reference, referent
 from verl_compat.config.moves import home, spellings
 from verl_compat.config.state import TranslationState
 from verl_compat.errors import ConfigError
@@ -28,7 +32,6 @@ if TYPE_CHECKING:
     from omegaconf import DictConfig
 
 
-_PENALTY = f"{REWARD_KWARGS}.overlong_buffer_cfg"
 _MODE, _ENGINE = f"{ROLLOUT}.mode", f"{ROLLOUT}.name"
 # Megatron's fused layers, as Hugging Face's models name their parts.
 _LAYERS = {
@@ -83,14 +86,17 @@ def _keep_overlong_penalty(state: TranslationState) -> None:
     # Before the move the recipe may read the old keys, so they stay. Other managers would refuse the new ones.
     if not (has_moved or (is_dapo and target.meets("0.6.0-") and state.value(switch))):
         return
-    for key in [key for key in state.values if key.startswith(f"{OVERLONG}.")]:
-        new = _PENALTY + key.removeprefix(OVERLONG)
+    keys = [key for key in state.values if key.startswith(f"{OVERLONG}.")]
+    if keys and referent(state.values.get(penalty := home(PENALTY, target)), penalty) == OVERLONG:
+        del state.values[penalty]  # The keys themselves take the place of the reference to them.
+    for key in keys:
+        new = PENALTY + key.removeprefix(OVERLONG)
         value = state.values.pop(key) if has_moved else state.values[key]
         needed = {new: value}
         if key == switch and value is not False:
             needed[f"{REWARD_KWARGS}.max_resp_len"] = "${data.max_response_length}"
             if is_dapo and f"{OVERLONG}.log" not in state.given:
-                needed[f"{_PENALTY}.log"] = False  # The recipe's default. The manager has none.
+                needed[f"{PENALTY}.log"] = False  # The recipe's default. The manager has none.
         written = {home(name, target): value for name, value in needed.items() if not _is_set(state, name)}
         for name, value in written.items():
             state.write(name, value, key)
@@ -111,7 +117,7 @@ def _check_overlong_manager(state: TranslationState) -> None:
     # Overrides alone do not tell: the project's YAML may choose the manager.
     is_known = manager in state.values or state.target.composed is not None
     if is_known and (name := state.value(manager)) in WITHOUT_OVERLONG:
-        for key in (f"{OVERLONG}.enable", home(f"{_PENALTY}.enable", state.target)):
+        for key in (f"{OVERLONG}.enable", home(f"{PENALTY}.enable", state.target)):
             if key in state.values and state.value(key) is True:
                 text = f"has no effect with the {name} reward manager. Set {manager}=dapo."
                 state.report(key, "inert", text, lost=True)
@@ -130,17 +136,14 @@ def _keep_lora(state: TranslationState, model: str) -> None:
     flat = {name: state.value(f"{model}.{name}") for name in ("lora_rank", "lora_alpha", "target_modules")}
     if flat["lora_rank"] == rank:
         return
-    from omegaconf import OmegaConf
-
     nested = {key.removeprefix(section): state.value(key) for key in state.values if key.startswith(section)}
-    node = OmegaConf.create({**flat, "lora": nested})
+    node = SimpleNamespace(**flat, lora=nested)  # OmegaConf would call the resolvers in the values.
     try:
         to_fsdp_keys(node, model)
     except ConfigError as error:
         state.report(f"{section}rank", "invalid", f"cannot be translated for FSDP. {error}", lost=True)
         return
-    converted = OmegaConf.to_container(node)
-    assert isinstance(converted, dict)
+    converted = vars(node)
     for name, old in (("lora_rank", "rank"), ("lora_alpha", "alpha"), ("target_modules", "target_modules")):
         key, cause = f"{model}.{name}", section + (old if old in nested else "rank")
         if converted[name] != flat[name]:
@@ -175,18 +178,21 @@ def _check_chunked_prefill(state: TranslationState) -> None:
         state.report(CHUNKED_PREFILL, "inert", text)
 
 
-def to_fsdp_keys(model: DictConfig, name: str) -> None:
+def to_fsdp_keys(model: DictConfig | SimpleNamespace, name: str) -> None:
     """Sets FSDP's LoRA keys of the section ``name`` from Megatron's. Raises ConfigError if FSDP cannot do the same."""
     nested = model.lora
     if model.lora_rank:
-        raise ConfigError(f"{name}.lora.rank is {nested.rank} and {name}.lora_rank is {model.lora_rank}. Set only one.")
+        flat = shown_value(f"{name}.lora_rank", model.lora_rank)
+        raise ConfigError(f"{name}.lora.rank is {nested['rank']} and {name}.lora_rank is {flat}. Set only one.")
+    if has_reference(nested.get("target_modules")):
+        raise ConfigError(f"{name}.lora.target_modules is known only when the job starts. Write it out.")
     for key, harmless in _MEGATRON_ONLY.items():
         if nested.get(key, harmless) != harmless:
             raise ConfigError(
                 f"Only Megatron reads {name}.lora.{key}. Unset it. FSDP's keys are lora_rank, lora_alpha, "
                 f"target_modules, exclude_modules and lora_adapter_path, under {name}."
             )
-    model.lora_rank = nested.rank
+    model.lora_rank = nested["rank"]
     if model.lora_alpha == _DEFAULT_ALPHA["lora_alpha"]:
         model.lora_alpha = nested.get("alpha", _DEFAULT_ALPHA["alpha"])
     if set(layers := nested.get("target_modules", _LAYERS)) != set(_LAYERS):

@@ -5,7 +5,8 @@ from __future__ import annotations
 from functools import lru_cache
 
 from verl_compat.catalog import config_keys
-from verl_compat.config.decisions import ACTOR, REF, SPELLINGS, Spelling
+from verl_compat.config.decisions import ACTOR, OVERLONG, PENALTY, REF, SPELLINGS, Spelling
+from verl_compat.config.display import shown_value
 from verl_compat.config.interpolation import has_reference, referent, repoint
 from verl_compat.config.report import SettingError
 from verl_compat.config.schema import Schema
@@ -48,7 +49,7 @@ def move_settings(state: TranslationState) -> None:
         if names := spellings(key):
             settings.setdefault(names, []).extend(name for name in names if name.key == key)
     for names, given in settings.items():
-        _move(state, names, given)
+        _move(state, names, sorted(given, key=names.index))
     _pass_strategy_to_reference(state)
 
 
@@ -60,8 +61,14 @@ def follow_references(state: TranslationState) -> None:
         unset = (key for key in state.source.defaults if key not in state.given)
         gone |= {key: state.source.default(key) for key in unset if not state.target.declares(home(key, state.target))}
 
+    # Some keys move without having two names, and their section goes with them.
+    went = {c.key: c.to[0] for c in state.changes if c.kind in ("moved", "split") and c.to and not spellings(c.key)}
+    went = {old: new for old, new in went.items() if old not in state.values}
+    went = {old: new for old, new in went.items() if state.values.get(new, ...) == state.given.get(old)}
+    went |= {OVERLONG: PENALTY} if any(old.startswith(f"{OVERLONG}.") for old in went) else {}
+
     def new_name(key: str) -> str:
-        return key if key in state.values and state.values[key] is not None else home(key, state.target)
+        return key if state.values.get(key) is not None else went.get(key) or home(key, state.target)
 
     for key, value in state.values.items():
         if value != state.target.defaults.get(key):
@@ -105,11 +112,10 @@ def _choose(
     first = given[0]
     for other in given[1:]:
         if not (first in live and other in live) and not _agree(state, first, other):
-            raise SettingError(
-                state.origin(first.key),
-                f"{state.origin(first.key)}={state.values[first.key]!r} and {state.origin(other.key)}="
-                f"{state.values[other.key]!r} are the same setting with different values. Keep one of them.",
-            )
+            keys = sorted([first.key, other.key], key=[name.key for name in names].index)
+            both = " and ".join(f"{state.origin(key)}={shown_value(key, state.values[key])}" for key in keys)
+            text = f"{both} are the same setting with different values. Keep one of them."
+            raise SettingError(state.origin(keys[0]), text)
     read = [name for name in given if name in live] or given
     return next((name for name in read if not _repeats_default(state, name)), read[0])
 

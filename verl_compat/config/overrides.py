@@ -4,21 +4,33 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from verl_compat.catalog import config_keys
 from verl_compat.config.decisions import ASYNC_SECTIONS
+from verl_compat.config.display import HIDDEN, cause_of, may_show, pasted_character, printable, shown_value
 from verl_compat.config.dropped import changes_for_settings
 from verl_compat.config.moves import spellings
-from verl_compat.config.report import TranslatedOverrides, announce_dropped
+from verl_compat.config.report import SettingError, TranslatedOverrides, announce_dropped
 from verl_compat.config.state import TranslationState
 from verl_compat.config.translation import run_translation, schema_for
-from verl_compat.config.tree import MAX_DEPTH, Flat, Opaque, is_index, leaves, lineage, nest
+from verl_compat.config.tree import MAX_DEPTH, Flat, Opaque, is_index, leaves, lineage, names_in, nest
 from verl_compat.errors import ConfigError
 
 # Hydra reads these as text too, apart from the constants.
 _BARE = re.compile(r"(?!(null|true|false|inf|nan)$)[a-z_/][\w/.-]*", re.IGNORECASE | re.ASCII)
+# Most overrides have this shape. Loading Hydra's parser would take longer than all the rest of a check.
+_ITEM = r"""[\w/.+-]+|'[^'\\]*'|"[^"\\]*\""""
+_PLAIN = re.compile(
+    rf"(?P<prefix>\+?\+?)(?P<key>(?!hydra\b)[a-z_]\w*(?:\.[a-z_]\w*)*)="
+    rf"(?P<value>{_ITEM}|\[(?:(?:{_ITEM})(?:, ?(?:{_ITEM}))*)?\])",
+    re.IGNORECASE | re.ASCII,
+)
+_WHOLE, _DIGITS = r"(?:0|[1-9](?:_?\d)*)", r"\d(?:_?\d)*"
+_NUMBER = re.compile(rf"[+-]?(?:(?:{_WHOLE}\.?|{_WHOLE}?\.{_DIGITS})(?:e[+-]?{_DIGITS})?|inf|nan)", re.IGNORECASE)
+_KEY_PART = re.compile(r"[a-z_$][\w$-]*|0|[1-9]\d*", re.IGNORECASE | re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -59,7 +71,8 @@ def apply_overrides(values: Flat, overrides: Iterable[str]) -> set[str]:
             raise ConfigError(f"{override.text} chooses a Hydra group. Compose it with Hydra, and pass the result.")
         for key, value in override.values.items():
             if isinstance(value, Opaque) and not value.deletes:
-                raise ConfigError(f"{override.text} is a sweep, and a config holds one value. Quote or bracket it.")
+                sweep = f"{key}={shown_value(key, value)}"
+                raise ConfigError(f"{sweep} is a sweep, and a config holds one value. Quote or bracket it.")
             if changed := _set_item(values, key, value):
                 explicit.add(changed)
                 continue
@@ -98,16 +111,24 @@ def parse_overrides(overrides: Iterable[str]) -> list[Override]:
 
 
 def _parse(text: str) -> Override:
+    if isinstance(text, str) and text.count(".", 0, text.find("=")) <= MAX_DEPTH and (plain := _PLAIN.fullmatch(text)):
+        prefix, key, written = plain.group("prefix", "key", "value")
+        items = [_plain_value(item) for item in re.findall(_ITEM, written)]
+        values = {} if _names_option(text, key) else {key: items if written[0] == "[" else items[0]}
+        return Override(text, prefix, key, values)
     from hydra.core.override_parser.overrides_parser import OverridesParser
     from hydra.errors import HydraException
 
     try:
-        if not isinstance(text, str) or _depth(text) > MAX_DEPTH:
+        if not isinstance(text, str) or _depth(text) + text.partition("=")[0].count(".") > MAX_DEPTH:
             raise HydraException(f"it must be text, nested at most {MAX_DEPTH} deep")
         (override,) = OverridesParser.create().parse_overrides([text])
     except HydraException as error:
-        cause = str(error).splitlines()[0]
-        raise ConfigError(f"Cannot read the override {text!r:.200}: {cause}. The form is key=value.") from error
+        key, equals, value = str(text).partition("=")
+        start = f"{key:.200}{equals}{value if may_show(key.lstrip('+~'), value) or not value else HIDDEN}"
+        cause = "a quote is not closed, or a character needs quotes" if "Lexer" in str(error) else cause_of(error)
+        cause = f"it has {name}" if (name := pasted_character(str(text))) else cause
+        raise ConfigError(printable(f"Cannot read the override '{start}': {cause}. The form is key=value.")) from None
     key = override.key_or_group
     prefix = text[: text.index(key)].strip()
     if override.package is not None or "/" in key or key.partition(".")[0] == "hydra" or _names_option(text, key):
@@ -116,10 +137,18 @@ def _parse(text: str) -> Override:
         choices = tuple(override.sweep_iterator()) if override.is_choice_sweep() else ()
         choices = tuple(getattr(choice, "text", choice) for choice in choices)
         return Override(text, prefix, key, {key: Opaque(text.partition("=")[2], override.is_delete(), choices)})
-    value = override.value()
-    if isinstance(value, dict) and value and all(isinstance(name, str) and "." not in name for name in value):
-        return Override(text, prefix, key, dict(leaves(value, f"{key}.")))
-    return Override(text, prefix, key, {key: value})
+    given = override.value()
+    if isinstance(given, dict) and given and all(isinstance(name, str) and "." not in name for name in given):
+        return Override(text, prefix, key, dict(leaves(given, f"{key}.")))
+    return Override(text, prefix, key, {key: given})
+
+
+def _plain_value(text: str) -> object:
+    if text[0] in "'\"":
+        return text[1:-1]
+    if _NUMBER.fullmatch(text):
+        return int(text) if text.strip("+-_0123456789") == "" else float(text)
+    return {"null": None, "true": True, "false": False}.get(text.lower(), text)
 
 
 def _names_option(text: str, key: str) -> bool:
@@ -173,9 +202,26 @@ def _write(parsed: list[Override], state: TranslationState) -> list[str]:
 
 def _line(state: TranslationState, key: str, value: object, override: Override, deleted: set[str]) -> str:
     same = override.key in override.values and repr(override.values[override.key]) == repr(value)
-    text = override.text.partition("=")[2] if same else spelled(value)
-    is_bare_deletion = override.prefix == "~" and not text
-    return _prefix(state, key, override, deleted) + (key if is_bare_deletion else f"{key}={text}")
+    prefix, text = _prefix(state, key, override, deleted), override.text.partition("=")[2]
+    if not same:
+        return as_override(prefix, key, value)
+    return prefix + (key if prefix == "~" and not text else f"{key}={text}")
+
+
+def as_override(prefix: str, key: str, value: object) -> str:
+    """One that Hydra reads back as the same names and value. A name that cannot be in a key goes into braces."""
+    names = names_in(key)
+    count = next((place for place, name in enumerate(names) if not _KEY_PART.fullmatch(name)), len(names))
+    for name in reversed(names[count:]):
+        value = {name: value}
+    head = ".".join(names[:count])
+    text = f"{prefix}{head}={spelled(value)}"
+    if "{" in text and isinstance(value, dict | list):
+        with suppress(ConfigError):
+            if count and repr(nest(_parse(text).values)) == repr(nest({head: value})):
+                return text
+        raise SettingError(key, f"{key} has a name that Hydra takes in no override. Set it in a YAML file.")
+    return text
 
 
 def _prefix(state: TranslationState, key: str, override: Override, deleted: set[str]) -> str:
@@ -202,5 +248,6 @@ def spelled(value: object) -> str:
     if isinstance(value, list):
         return f"[{','.join(map(spelled, value))}]"
     if isinstance(value, dict):
-        return "{" + ",".join(f"{name}:{spelled(item)}" for name, item in value.items()) + "}"
+        names = (re.sub(r"[][\\(){}:=, \t]", r"\\\g<0>", str(name)) for name in value)
+        return "{" + ",".join(f"{name}:{spelled(item)}" for name, item in zip(names, value.values(), strict=True)) + "}"
     return "null" if value is None else repr(value)

@@ -37,7 +37,7 @@ def take_class_names(state: TranslationState) -> dict[str, str]:
 
 def restore_class_names(state: TranslationState, taken: dict[str, str]) -> None:
     """Gives each section that named its dataclass the target's name for it."""
-    filled = {section for key in state.values for section in lineage(key)}
+    filled = {section for key in state.values if taken for section in lineage(key)}
     for key, name in taken.items():
         new = key if key in state.target.defaults else home(key, state.target)
         is_extra = key not in config_keys.all_keys() or state.target.is_free_form(key)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from verl_compat.config.display import printable
 from verl_compat.errors import ConfigError, VerlCompatWarning
 
 Kind = Literal["moved", "split", "removed", "invalid", "meaning", "default", "inert"]
@@ -17,7 +18,7 @@ class SettingError(ConfigError):
 
     def __init__(self, key: str, message: str) -> None:
         super().__init__(key, message)
-        self.key, self.message = key, message
+        self.key, self.message = key, printable(message)
 
     def __str__(self) -> str:
         return self.message
@@ -34,6 +35,9 @@ class Change:
     lost: bool = False
     #: The keys that hold the value now, if they are others.
     to: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "message", printable(self.message))
 
     def __str__(self) -> str:
         return self.message

@@ -11,7 +11,7 @@ from verl_compat.catalog import config_keys
 from verl_compat.catalog.releases import ENGINE_WORKERS, LEGACY_WORKERS, REWARD_SECTION, read_ranges
 from verl_compat.config.decisions import INSTANTIATED, OLD_REWARD, WORKERS
 from verl_compat.config.interpolation import referent, resolve
-from verl_compat.config.tree import lineage
+from verl_compat.config.tree import lineage, sections_of
 
 
 @cache
@@ -20,6 +20,11 @@ def _is_plain_dict(section: str) -> bool:
     defaults = config_keys.all_defaults(section)
     shared = filter(None, (referent(default, section) for default in defaults))
     return {} in defaults or any(map(_is_plain_dict, shared))
+
+
+@cache
+def _catalogued_sections(release: str, backend: str, fully_async: bool) -> frozenset[str]:
+    return sections_of(Schema(release, backend, fully_async).defaults)
 
 
 def backend_of(key: str) -> str | None:
@@ -52,7 +57,9 @@ class Schema:
 
     @cached_property
     def sections(self) -> frozenset[str]:
-        return frozenset(section for key in self.defaults for section in list(lineage(key))[1:])
+        if self.composed is not None:
+            return sections_of(self.composed)
+        return _catalogued_sections(self.release, self.backend, self.fully_async)
 
     @cached_property
     def engine(self) -> bool:

@@ -6,6 +6,7 @@ from collections import ChainMap
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from difflib import get_close_matches
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from verl_compat.catalog import config_keys, parse_release
@@ -23,6 +24,7 @@ from verl_compat.config.decisions import (
     WORKERS,
     A,
 )
+from verl_compat.config.display import HIDDEN, cause_of, may_show, printable, shown_value
 from verl_compat.config.dropped import changes_for_settings, is_unused_model
 from verl_compat.config.features import keep_features
 from verl_compat.config.interpolation import has_reference, referent, resolve
@@ -31,7 +33,7 @@ from verl_compat.config.removals import remove_settings, restore_class_names, ta
 from verl_compat.config.report import SettingError, Translation, announce_dropped
 from verl_compat.config.schema import Schema
 from verl_compat.config.state import TranslationState
-from verl_compat.config.tree import Flat, Opaque, flatten, is_omegaconf, lineage, nest, without_empty_sections
+from verl_compat.config.tree import Flat, Opaque, flatten, is_omegaconf, lineage, nest, overlaps, without_empty_sections
 from verl_compat.config.typos import report_typo
 from verl_compat.config.values import check_types, check_values, drop_nulls
 from verl_compat.errors import ConfigError
@@ -81,7 +83,7 @@ def to_omegaconf(tree: dict[str, object], struct: bool = False) -> DictConfig:
     try:
         return OmegaConf.create(tree, flags={"struct": True} if struct else None)
     except OmegaConfBaseException as error:
-        raise ConfigError(f"{error.full_key} cannot be in a config: {str(error).splitlines()[0]}") from error
+        raise ConfigError(printable(f"{error.full_key} cannot be in a config: {cause_of(error)}")) from None
 
 
 def read_settings(settings: object) -> Flat:
@@ -113,14 +115,13 @@ def _backend(values: Mapping[str, object]) -> str:
         if isinstance(name, str) and name.isidentifier():
             return "fsdp" if name in ("dp", "fsdp", "fsdp2") else name
     # Scripts choose Megatron with --config-name, so only their keys tell.
-    votes = 0
-    for key in values:
-        variants = {variant for row in config_keys.rows(key) for variant in row[0]}
-        if ".megatron." in key or ("megatron" in variants and "fsdp" not in variants):
-            votes += 1
-        elif "fsdp" in variants and "megatron" not in variants:
-            votes -= 1
-    return "megatron" if votes > 0 else "fsdp"
+    return "megatron" if sum(map(_vote_for_megatron, values)) > 0 else "fsdp"
+
+
+@lru_cache(4096)
+def _vote_for_megatron(key: str) -> int:
+    variants = {variant for row in config_keys.rows(key) for variant in row[0]}
+    return 1 if ".megatron." in key else ("megatron" in variants) - ("fsdp" in variants)
 
 
 def run_translation(
@@ -185,7 +186,8 @@ def _check_own_section(state: TranslationState) -> None:
         value = state.value(key)
         if key == OWN_SECTION:
             if value and state.is_readable(key):
-                raise SettingError(key, f"{key} is a section of settings, so it cannot be {value!r}. Set {LIKE}.")
+                text = f"{key} is a section of settings, so it cannot be {shown_value(LIKE, value)}. Set {LIKE}."
+                raise SettingError(key, text)
         elif key not in _PARSERS:
             near = get_close_matches(key.partition(".")[2], [name.partition(".")[2] for name in _PARSERS], 1, 0.5)
             text = "is not one of verl_compat's keys."
@@ -197,7 +199,8 @@ def _check_own_section(state: TranslationState) -> None:
             try:
                 release = _PARSERS[key](value)
             except ConfigError as error:
-                raise SettingError(key, str(error)) from None
+                text = str(error) if may_show(key, value) else f"{key} cannot be {HIDDEN}. Name a release."
+                raise SettingError(key, text) from None
             if value == state.values[key]:  # A reference stays one.
                 state.values[key] = release
 
@@ -217,18 +220,22 @@ def _open_sections(values: Flat) -> dict[str, Flat]:
 
 
 def _close_sections(state: TranslationState, opened: dict[str, Flat]) -> None:
-    """Puts back each reference whose section came through unchanged, and keeps the others from being overwritten."""
+    """Puts back each reference whose section came through unchanged, and lets no key overwrite another."""
     for section, before in opened.items():
         now = {key: value for key, value in state.values.items() if key.startswith(f"{section}.")}
         if now | {section: before[section]} == before:
             for key in now:
                 del state.values[key]
             state.values[section] = before[section]
-    references = {k for k, v in state.values.items() if k in config_keys.sections() and referent(v, k)}
-    for key in list(state.origins) if references else ():
-        section = next((name for name in lineage(key) if name != key and name in references), "")
-        if section and key in state.values and state.values[section] != state.target.defaults.get(section):
-            text = f"cannot go to {key}, since {section} is {state.values[section]}. Set it there."
+    for outer, key in overlaps(state.values) if state.origins else ():
+        value = state.values.get(outer)
+        is_ours = outer in state.origins or key in state.origins
+        if not is_ours or key not in state.values or (value and value == state.target.defaults.get(outer)):
+            continue
+        if value in (None, {}):
+            state.values.pop(outer, None)
+        elif not (isinstance(value, Opaque) and value.deletes):
+            text = f"cannot go to {key}, since {state.origin(outer)} is {shown_value(outer, value)}. Set it there."
             state.report(key, "invalid", text, lost=True)
             state.retract_move(key)
             del state.values[key]
@@ -263,11 +270,15 @@ def _compare_defaults(state: TranslationState, source: Schema | None, pin: bool 
         old_value, new_value = resolve(key, before), state.value(new)
         if old_value == new_value or has_reference(old_value) or has_reference(new_value):
             continue
-        text = f"defaults to {old_value!r} in verl {source.release} and to {new_value!r} in {target.release}."
+        # A default may refer to a value of the user's.
+        old, now = (
+            repr(v) if v in (default, target.defaults[new]) else shown_value(key, v) for v in (old_value, new_value)
+        )
+        text = f"defaults to {old} in verl {source.release} and to {now} in {target.release}."
         allowed = all(target.meets(v.works) for v in VALUES if v.key == new and old_value in v.values)
         is_safe = all(target.meets(where) for end, where in RISKY_DEFAULTS.items() if key.endswith(end))
         if allowed and (is_safe if pin is None else pin):
             state.write(new, old_value, key)
-            state.report(key, "default", f"{text} It is pinned to {old_value!r}.", to=(new,))
+            state.report(key, "default", f"{text} It is pinned to {old}.", to=(new,))
         else:
             state.report(key, "default", f"{text} The old value is not allowed there." if pin else text)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
 from verl_compat.catalog import config_keys
+from verl_compat.config.display import printable
 from verl_compat.errors import ConfigError
 
 MAX_DEPTH = 32
@@ -17,6 +18,8 @@ MAX_VALUES = 100_000
 Flat = dict[str, Any]
 # Stands in for a dot that is part of a name, as in an environment variable or a metric.
 _DOT = "\N{ONE DOT LEADER}"
+
+_SCALARS = {str, int, float, bool, type(None)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +41,10 @@ def lineage(key: str) -> Iterator[str]:
         key = key.rpartition(".")[0]
 
 
+def sections_of(keys: Iterable[str]) -> frozenset[str]:
+    return frozenset(name for section in {key.rpartition(".")[0] for key in keys} for name in lineage(section))
+
+
 def is_omegaconf(value: object) -> bool:
     # The command line is quicker without OmegaConf, and nobody holds one of its objects before importing it.
     omegaconf = sys.modules.get("omegaconf")
@@ -52,9 +59,20 @@ def flatten(settings: object) -> Flat:
     flat: Flat = {}
     for key, value in leaves(tree):
         if key in flat and flat[key] != value:
-            raise ConfigError(f"{key} is set twice, to {flat[key]!r} and to {value!r}.")
+            raise ConfigError(printable(f"{key} is set twice, to different values."))
         flat[key] = value
+    for outer, key in overlaps(flat):
+        if flat.get(outer) not in (None, {}):
+            raise ConfigError(printable(f"{outer} is set twice: to a value, and as the section of {key}."))
+        flat.pop(outer, None)
     return without_empty_sections(flat)
+
+
+def overlaps(flat: Flat) -> list[tuple[str, str]]:
+    """Each key that holds a value and is the section of another key too, with that key. A list may have items."""
+    holders = sections_of(flat) & flat.keys()
+    pairs = ((outer, key) for key in flat if holders for outer in lineage(key) if outer != key and outer in holders)
+    return [(outer, key) for outer, key in pairs if not isinstance(flat[outer], list)]
 
 
 def without_empty_sections(flat: Flat) -> Flat:
@@ -66,9 +84,11 @@ def leaves(tree: Mapping[Any, object], prefix: str = "") -> Iterator[tuple[str, 
     """The dotted keys of plain nested dicts. Names with dots are paths only in verl's own sections."""
     for name, value in tree.items():
         if not isinstance(name, str):
-            raise ConfigError(f"The key {prefix}{name} is of type {type(name).__name__}. Put it in quotes.")
+            raise ConfigError(printable(f"The key {prefix}{name} is of type {type(name).__name__}. Put it in quotes."))
         is_path = prefix + name.partition(".")[0] in config_keys.sections()
         key = prefix + (name if is_path else name.replace(".", _DOT))
+        if key.count(".") > MAX_DEPTH:
+            raise ConfigError(printable(f"The config is nested more than {MAX_DEPTH} deep at {key:.100}."))
         is_known = key in config_keys.sections()
         if isinstance(value, dict) and value and (is_known or all(isinstance(n, str) and n for n in value)):
             yield from leaves(value, f"{key}.")
@@ -80,7 +100,7 @@ def nest(flat: Mapping[str, Any], tree: dict[str, Any] | None = None) -> dict[st
     """``flat`` as nested dicts, written over ``tree`` if there is one."""
     tree = {} if tree is None else tree
     for key, value in flat.items():
-        *sections, name = (part.replace(_DOT, ".") for part in key.split("."))
+        *sections, name = names_in(key)
         node: Any = tree
         for section, inner in zip(sections, [*sections, name][1:], strict=True):
             place = _place(node, section, key)
@@ -89,8 +109,13 @@ def nest(flat: Mapping[str, Any], tree: dict[str, Any] | None = None) -> dict[st
             node = node[place]
         place = _place(node, name, key)
         if value != {} or not isinstance(node[place], dict):
-            node[place] = _Copier().copy(value, key, 0)
+            node[place] = value if type(value) in _SCALARS else _Copier().copy(value, key, 0)
     return tree
+
+
+def names_in(key: str) -> list[str]:
+    """The names that lead to ``key``, as the user wrote them."""
+    return [part.replace(_DOT, ".") for part in key.split(".")] if _DOT in key else key.split(".")
 
 
 def is_index(name: str) -> bool:
@@ -127,7 +152,7 @@ class _Copier:
         if self.left < 0:
             raise ConfigError(f"The config holds more than {MAX_VALUES:,} values.")
         if depth > MAX_DEPTH:
-            raise ConfigError(f"The config is nested more than {MAX_DEPTH} deep at {key.lstrip('.')}.")
+            raise ConfigError(printable(f"The config is nested more than {MAX_DEPTH} deep at {key.lstrip('.')}."))
         if is_omegaconf(value):
             value = sys.modules["omegaconf"].OmegaConf.to_container(value)
         elif dataclasses.is_dataclass(value) and not isinstance(value, type | Opaque):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from verl_compat.catalog import config_keys
@@ -17,6 +18,7 @@ from verl_compat.config.decisions import (
     UNREAD,
     VALUES,
 )
+from verl_compat.config.display import shown_value
 from verl_compat.config.report import SettingError
 from verl_compat.config.state import TranslationState
 from verl_compat.config.tree import Flat, Opaque
@@ -25,11 +27,13 @@ from verl_compat.config.tree import Flat, Opaque
 def check_types(values: Flat) -> None:
     """Refuses values of the wrong type, and reads numbers and booleans that a loader left as text."""
     for key, value in values.items():
-        if value is None or isinstance(value, Opaque) or value == "???" or "$" in str(value)[:1000]:
+        types = _types(key) - {type(None)}
+        if type(value) in types or value is None or isinstance(value, Opaque):
             continue
-        types = set(map(type, config_keys.all_defaults(key))) - {type(None)}
+        if value == "???" or "$" in str(value)[:1000]:
+            continue
         if not types and key in config_keys.sections() and key not in config_keys.all_keys() and value != {}:
-            raise SettingError(key, f"{key} is a section of settings, so it cannot be {value!r}.")
+            raise SettingError(key, f"{key} is a section of settings, so it cannot be {shown_value(key, value)}.")
         if key.rpartition(".")[2] in LOOSELY_TYPED or not types:
             continue
         if types == {bool}:
@@ -37,19 +41,23 @@ def check_types(values: Flat) -> None:
         elif types <= {int, float}:
             values[key] = _number(key, value)
         elif types == {dict} and not isinstance(value, dict):
-            raise SettingError(key, f"{key} must be a mapping, not {value!r}.")
-    for key in values:
-        parent = key.rpartition(".")[0]
-        types = set(map(type, config_keys.all_defaults(parent)))
+            raise SettingError(key, f"{key} must be a mapping, not {shown_value(key, value)}.")
+    for parent in sorted({key.rpartition(".")[0] for key in values}):
+        types = _types(parent)
         if types and types <= {bool, int, float} and parent not in config_keys.sections():
             raise SettingError(parent, f"{parent} must be a single value, not a mapping.")
+
+
+@lru_cache(4096)
+def _types(key: str) -> frozenset[type]:
+    return frozenset(map(type, config_keys.all_defaults(key)))
 
 
 def _boolean(key: str, value: object) -> object:
     if isinstance(value, str) and value.lower() in ("true", "false"):
         return value.lower() == "true"
     if value not in (True, False):
-        raise SettingError(key, f"{key} must be true or false, not {value!r}.")
+        raise SettingError(key, f"{key} must be true or false, not {shown_value(key, value)}.")
     return value
 
 
@@ -59,7 +67,7 @@ def _number(key: str, value: Any) -> Any:
     for number in (int, float):
         with suppress(TypeError, ValueError):
             return number(value) if isinstance(value, str) or hasattr(value, "__index__") else float(value)
-    raise SettingError(key, f"{key} must be a number, not {value!r}.")
+    raise SettingError(key, f"{key} must be a number, not {shown_value(key, value)}.")
 
 
 def drop_nulls(state: TranslationState) -> None:
@@ -113,7 +121,8 @@ def _check_meanings(state: TranslationState) -> None:
             state.report(decision.key, "meaning", f"is {value}, which verl {state.target.release} calls {other}.")
             continue
         advice = "Check the value." if state.source else "Give the release that it was written for as the source."
-        text = f"is {value}, whose meaning changed: from verl {decision.since}, {decision.how}. {advice}"
+        word = shown_value(decision.key, value).strip("'")
+        text = f"is {word}, whose meaning changed: from verl {decision.since}, {decision.how}. {advice}"
         state.meanings[state.report(decision.key, "meaning", text, lost=True)] = decision
 
 

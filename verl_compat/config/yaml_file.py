@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import yaml
 from yaml.reader import Reader, ReaderError
 
 from verl_compat.catalog.source import decode
+from verl_compat.config.display import cause_of, pasted_character, printable
 from verl_compat.config.tree import MAX_DEPTH, MAX_VALUES
 from verl_compat.errors import ConfigError
+
+T = TypeVar("T")
 
 MAX_BYTES = 4 << 20
 
@@ -41,6 +44,18 @@ for _side in (_Loader, _Dumper):
     )
 
 
+class _AnyTagLoader(_Loader):
+    def construct_tagged(self, tag: str, node: yaml.Node) -> object:
+        return {tag: getattr(self, f"construct_{type(node).__name__.removesuffix('Node').lower()}")(node)}
+
+
+_AnyTagLoader.add_multi_constructor("", _AnyTagLoader.construct_tagged)
+
+
+class _RefusalError(yaml.MarkedYAMLError):
+    """The text is YAML, and we do not take it."""
+
+
 def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The settings in a YAML file. Raises OSError if it cannot be read, and ConfigError if it is no config."""
     with open(path, "rb") as file:
@@ -48,34 +63,59 @@ def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def parse_yaml(text: bytes, name: str) -> dict[str, Any]:
-    if len(text) > MAX_BYTES:
-        raise ConfigError(f"{name} is larger than the limit of {MAX_BYTES >> 20} MiB.")
-    try:
-        _check_shape(text)
-        settings = yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        where = f"{name}, line {error.problem_mark.line + 1}" if error.problem_mark else name
-        context = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
-        raise ConfigError(f"{where}: {error.problem}{context}.{_excerpt(text, error.problem_mark)}") from error
-    except ReaderError as error:
-        line = text.count(b"\n", 0, error.position) + 1
-        raise ConfigError(f"{name}, line {line}: {error.reason}. Save the file as UTF-8 text.") from error
-    except (ValueError, KeyError, AttributeError) as error:
-        raise ConfigError(f"{name}: a value does not fit its YAML type: {error}") from error
+    settings = _load(text, name, lambda: yaml.load(text, _Loader))
     if not isinstance(settings, dict | None):
         raise ConfigError(f"{name} holds a {type(settings).__name__}. A config is a mapping of `key: value` lines.")
     return settings or {}
 
 
+def parse_documents(text: bytes, name: str) -> list[object]:
+    """All that a YAML file of any tool holds."""
+    return _load(text, name, lambda: list(yaml.load_all(text, _AnyTagLoader)))
+
+
+def _load(text: bytes, name: str, load: Callable[[], T]) -> T:
+    """No error quotes the file, since the line of a fault may hold a password."""
+    if len(text) > MAX_BYTES:
+        raise ConfigError(f"{name} is larger than the limit of {MAX_BYTES >> 20} MiB.")
+    try:
+        _check_shape(text)
+        return load()
+    except yaml.MarkedYAMLError as error:
+        where = f"{name}, line {error.problem_mark.line + 1}" if error.problem_mark else name
+        context = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
+        raise ConfigError(f"{where}: {problem_of(error, decode(text))}{context}.") from None
+    except ReaderError as error:
+        line = text.count(b"\n", 0, error.position) + 1
+        raise ConfigError(f"{name}, line {line}: {error.reason}. Save the file as UTF-8 text.") from None
+    except (ValueError, KeyError, AttributeError) as error:
+        raise ConfigError(f"{name}: a value does not fit its YAML type: {cause_of(error)}") from None
+
+
+def problem_of(error: yaml.MarkedYAMLError, text: str) -> str:
+    """The parser's words, or else the character that the eye cannot see."""
+    line = error.problem_mark.line if error.problem_mark else 0
+    near = _lines(text.removeprefix("\ufeff"))[max(line - 1, 0) : line + 1]
+    if isinstance(error, _RefusalError):
+        return printable(str(error.problem))
+    if any(re.match(r" *\t\s*[^\s#]", each) for each in near):
+        return "YAML cannot be indented with a tab. Use spaces"
+    name = pasted_character("".join(near))
+    return cause_of(ValueError(error.problem)) + f". This line or the one before has {name}" * bool(name)
+
+
+def misprint(event: yaml.ScalarEvent, is_key: bool) -> str | None:
+    """YAML takes a pasted space or quote for a letter, so the file has other keys or values than it shows."""
+    if event.style or event.value.isascii():
+        return None
+    found = re.findall(r"^\W|\W$" if is_key else r"^[\s\u200b]|[\s\u200b]$|^[\w.]+:\s|^[\u2018\u201c]\S*$", event.value)
+    name = pasted_character("".join(found))
+    return name and f"this {'key' if is_key else 'value'} has {name}. Type it again, or put it in plain quotes"
+
+
 def text_of(data: bytes) -> str:
     """The text of a file that `parse_yaml` has accepted. YAML may be UTF-16 too."""
     return decode(data, Reader(data).encoding).removeprefix("\ufeff")
-
-
-def _excerpt(text: bytes, mark: yaml.Mark | None) -> str:
-    """The line and the one before it, quoted so that a tab or a no-break space shows."""
-    lines = decode(text).splitlines()[max(mark.line - 1, 0) : mark.line + 1] if mark else []
-    return "".join(f"\n  {line[:100]!r}" for line in lines)
 
 
 def dump_yaml(settings: Mapping[str, object]) -> str:
@@ -106,9 +146,11 @@ def _check_shape(text: bytes) -> None:
         is_key = bool(parents) and _is_key(event, parents[-1])
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in sizes:
-                _refuse(f"*{event.anchor} needs a complete &{event.anchor} before it", event)
+                _refuse("an alias needs its complete anchor before it. Quote a text that begins with *", event)
             size = sizes[event.anchor]
         elif isinstance(event, yaml.ScalarEvent):
+            if problem := misprint(event, is_key):
+                _refuse(problem, event)
             size = sizes[event.anchor] = int(not is_key), len(event.value)
         else:
             keys: set[str] | None = set() if isinstance(event, yaml.MappingStartEvent) else None
@@ -133,7 +175,7 @@ def _is_key(event: yaml.NodeEvent, parent: _Collection) -> bool:
 
 
 def _refuse(problem: str, event: Any) -> NoReturn:
-    raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+    raise _RefusalError(problem=problem, problem_mark=event.start_mark)
 
 
 def package_of(text: str) -> str | None:

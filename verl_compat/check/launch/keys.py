@@ -177,11 +177,13 @@ def hydra_takes(setting: Setting, composition: Composition) -> bool:
 
 def _is_own(launch: Launch, setting: Setting) -> bool:
     """Projects with an asynchronous trainer of their own copy its sections, and read them themselves."""
+    if not setting.key.startswith(ASYNC_SECTIONS):
+        return False
     found = launch.compositions.values()
     names = [launch.config_name or "", *(name for composition in found for name in composition.verl_files)]
-    if not setting.key.startswith(ASYNC_SECTIONS) or any(name.startswith("fully_async") for name in names):
-        return False
-    return all(hydra_takes(setting, composition) for composition in found)
+    return not any(name.startswith("fully_async") for name in names) and all(
+        hydra_takes(setting, composition) for composition in found
+    )
 
 
 def _report(
@@ -251,7 +253,8 @@ def _faults(task: FileTask, launch: Launch, setting: Setting, outcome: _Outcome)
         named = re.findall(REFERENCE, str(setting.value))
         is_kept = named and all(outcome.schema.default(name) is not None for name in named)
         if not has_fallback and (not is_kept or (task.target and any(name in outcome.given for name in named))):
-            yield _Fault("moved-key", "refers to a key that has another name", f"Write {result[key]}.")
+            new_names = " and ".join(re.findall(REFERENCE, str(result[key]))) or "another key"
+            yield _Fault("moved-key", "refers to a key that has another name", f"Refer to {new_names}.")
     if key in result and setting.prefix is not None and not _takes_prefix(task, launch, setting, outcome.schema):
         if setting.prefix == "+":
             yield _Fault("override-prefix", "is already in the config, so Hydra refuses the `+`", BOTH, needs_plus=True)
@@ -287,7 +290,11 @@ def _fault(task: FileTask, launch: Launch, setting: Setting, outcome: _Outcome, 
         if _is_migrated(launch, outcome, key) and task.target is None:
             return None
         rule = "inert-key"
-    if not change.lost and _is_idle(task, launch, setting, schema, change):
+    # A null that verl's config lacks is a value, such as an argument of the reward function.
+    is_argument = setting.value is None and any(
+        schema.is_free_form(name) for name in outcome.results.get(key, {}) if name != key
+    )
+    if not change.lost and not is_argument and _is_idle(task, launch, setting, schema, change):
         return None
     return _Fault(rule, _PROBLEMS[rule], advice)
 
