@@ -38,6 +38,7 @@ def test_only_the_test_bed_imports_unittest():
 
 @pytest.mark.verl
 def test_each_target_in_verl_is_in_some_release():
-    targets = {row.target for row in patches() if re.match("verl[.:]", row.target)}
+    # Ray adds `remote` to an actor's class, so verl's source does not have it.
+    targets = {row.target.removesuffix(".remote") for row in patches() if re.match("verl[.:]", row.target)}
 
     assert {target for target in targets if not (lookup.exists(target) or releases_with(target))} == set()

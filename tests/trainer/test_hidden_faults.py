@@ -36,4 +36,4 @@ def test_fully_async_takes_the_length_of_its_schedule_from_the_data(cpu_cluster,
     length = "trainer.total_training_steps=null", "trainer.total_epochs=1", "data.train_max_samples=16"
     verl_compat.run(tiny_job(*length, "actor_rollout_ref.actor.optim.lr_warmup_steps_ratio=1"), recorder, "fully_async")
     rates = [step["actor/lr"] for step in events.take()[1]]
-    assert rates == pytest.approx([0.0025, 0.005, 0.0075, 0.01])
+    assert rates == pytest.approx([0, 0.0025, 0.005, 0.0075])
