@@ -8,6 +8,7 @@ import pytest
 
 from verl_compat import testing
 from verl_compat.errors import ConfigError
+from verl_compat.testing.cluster import ENVIRONMENT
 
 
 def test_importing_loads_nothing_heavy():
@@ -19,6 +20,53 @@ def test_importing_loads_nothing_heavy():
 def test_an_impossible_layout_is_refused(options):
     with pytest.raises(ConfigError, match="at least one node"), testing.cpu_cluster(**options):
         pass
+
+
+def test_a_disk_for_a_node_that_is_not_there_is_refused():
+    with pytest.raises(ConfigError, match="from 0 to 0"), testing.cpu_cluster(own_disks=[1]):
+        pass
+
+
+@pytest.mark.verl
+def test_the_cluster_sets_nothing_that_is_the_jobs_to_set():
+    from verl.trainer.constants_ppo import PPO_RAY_RUNTIME_ENV
+
+    assert not ENVIRONMENT.keys() & {"VLLM_USE_V1", *PPO_RAY_RUNTIME_ENV["env_vars"]}
+
+
+@pytest.mark.cluster
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "cpu_cluster",
+    [
+        {"nodes": [{"head": 1}, {"far": 1}], "own_disks": [1], **options}
+        for options in ({"client": True}, {"fork": False})
+    ],
+    ids=["forked, through the client", "not forked"],
+    indirect=True,
+)
+def test_a_node_has_its_own_disk_working_folder_and_model_cache(cpu_cluster):
+    import psutil
+    import ray
+
+    disk = cpu_cluster.disk
+
+    def look(name):
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        (disk / name).touch()
+        return sorted(os.listdir(disk)), os.getcwd(), HF_HUB_CACHE
+
+    (disk / "driver").touch()
+    head, far = (ray.get(ray.remote(resources={name: 1})(look).remote(name)) for name in ("head", "far"))
+    assert head[0] == sorted(os.listdir(disk)) == ["driver", "head"]
+    assert far == (["far"], str(disk), str(disk / "hub"))
+    assert os.listdir(cpu_cluster.own_disks[1]) == ["far"]
+    cpu_cluster.reset()
+    assert ray.util.client.ray.is_connected() == cpu_cluster.address.startswith("ray://")
+    started = {process.pid for process in psutil.Process().children(recursive=True)}
+    hosts = {ipaddress.ip_address(entry.laddr.ip) for entry in psutil.net_connections() if entry.pid in started}
+    assert all((getattr(host, "ipv4_mapped", None) or host).is_loopback for host in hosts)
 
 
 @pytest.mark.cluster
@@ -49,6 +97,7 @@ def test_two_nodes_stay_on_loopback_and_leave_nothing(shared_cluster, tiny_job, 
         hosts = {ipaddress.ip_address(end.ip) for entry in sockets for end in (entry.laddr, entry.raddr) if end}
         assert hosts
         assert all((getattr(host, "ipv4_mapped", None) or host).is_loopback for host in hosts)
+        assert os.stat(os.environ["VERL_COMPAT_CLUSTER"]).st_mode & 0o077 == 0
         # The process that would ask the cloud metadata addresses.
         assert (cluster.logs / "raylet.out").exists()
         assert not list(cluster.logs.glob("dashboard.*"))

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import secrets
+import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 from unittest import mock
@@ -17,6 +18,7 @@ from unittest import mock
 from verl_compat.cluster.environment import EXTERNAL_MODULES, join_modules
 from verl_compat.errors import ConfigError, VerlCompatError
 from verl_compat.installed.detection import detect
+from verl_compat.testing import launcher
 from verl_compat.testing.backend import vllm_plugin
 
 if TYPE_CHECKING:
@@ -27,6 +29,8 @@ PLUGIN = "verl_compat.testing.backend.plugin"
 PLUGINS = "plugins"
 RESET_SECONDS = 60
 
+#: Only what keeps the cluster on loopback, fits it on one small machine, or stands for a GPU. A variable that a job
+#: needs does not belong here: the tests would pass, and the job would fail on a user's cluster.
 ENVIRONMENT = {
     # Without this Ray swaps 127.0.0.1 for the machine's own address.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -43,8 +47,6 @@ ENVIRONMENT = {
     "RAY_worker_register_timeout_seconds": "300",
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_enable_metrics_collection": "0",
-    "OMP_NUM_THREADS": "1",
-    "TOKENIZERS_PARALLELISM": "false",
     # Compiling needs a C++ compiler, and takes longer than a whole tiny job.
     "TORCHDYNAMO_DISABLE": "1",
     # Without this vLLM opens a socket toward an outside address, to learn its own.
@@ -54,13 +56,15 @@ ENVIRONMENT = {
     "VLLM_WORKER_MULTIPROC_METHOD": "fork",
     # vLLM would want a NUMA node for each rank.
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    # verl 0.6.0 needs it, and leaves it to the user.
-    "VLLM_USE_V1": "1",
 }
 
 
 class ClusterError(VerlCompatError, RuntimeError):
     """The local Ray cluster could not be started or emptied."""
+
+
+class CannotMount(ClusterError):
+    """This user may not give a node its own disk."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,10 @@ class CpuCluster:
 
     address: str
     logs: Path
+    #: A path that every node has. On a node of `own_disks` it holds other files than in this process.
+    disk: Path = Path()
+    #: By the node's index: where this process finds what that node has in `disk`.
+    own_disks: Mapping[int, Path] = field(default_factory=dict)
 
     def servers(self) -> list[ActorHandle]:
         """Ray handles of the living inference servers, whichever process started them."""
@@ -98,17 +106,25 @@ class CpuCluster:
 
 @contextmanager
 def cpu_cluster(
-    gpus: int = 1, *, nodes: Sequence[Mapping[str, float]] | None = None, fork: bool = True
+    gpus: int = 1,
+    *,
+    nodes: Sequence[Mapping[str, float]] | None = None,
+    fork: bool = True,
+    own_disks: Collection[int] = (),
+    client: bool = False,
 ) -> Iterator[CpuCluster]:
     """Start Ray on loopback with `gpus` pretended GPUs, and connect this process to it.
 
     `nodes` replaces `gpus` with one mapping of Ray resources for each node: `[{"GPU": 1, "fast": 1}, ...]`.
     With `fork`, verl is imported once and workers are forked; without it each starts as in production.
-    Child processes join the cluster through the environment.
+    The nodes whose indexes are in `own_disks` each have their own `cluster.disk`, working folder and model cache.
+    With `client`, this process connects through Ray Client. Child processes join the cluster through the environment.
     """
     layout = [{"GPU": gpus}] if nodes is None else nodes
     if not layout or any(amount < 0 for node in layout for amount in node.values()):
         raise ConfigError(f"cpu_cluster needs at least one node and no negative resource; got {list(layout)}.")
+    if not set(own_disks) <= set(range(len(layout))):
+        raise ConfigError(f"own_disks takes indexes of nodes, from 0 to {len(layout) - 1}; got {list(own_disks)}.")
     detect()
 
     from verl_compat.testing import fork_server
@@ -123,9 +139,12 @@ def cpu_cluster(
         with _explained():
             # A short name: Ray's socket paths, which lie below it, are limited to 107 bytes.
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="vc", ignore_cleanup_errors=True)))
+            disks = _make_disks(folder, own_disks)
             vllm_plugin.declare(folder / PLUGINS)
             stack.enter_context(mock.patch.object(sys, "path", [*sys.path, str(folder / PLUGINS)]))
             variables = _variables(folder)
+            if disks:
+                variables["HF_HUB_CACHE"] = str(folder / launcher.DISK / "hub")
             if fork:
                 with _exported(variables):
                     stack.enter_context(fork_server.running(folder))
@@ -140,17 +159,39 @@ def cpu_cluster(
         stack.enter_context(patches.applied(training=False))
         stack.enter_context(_exported(variables))
         with _explained():
-            address, logs = stack.enter_context(local_nodes(layout, folder, fork=fork))
+            # Ray opens its folder to every user, so that one lies inside ours, which is private.
+            address, logs = stack.enter_context(local_nodes(layout, folder / "r", disks, client=client))
             os.environ["RAY_ADDRESS"] = address
             stack.callback(ray.shutdown)
             ray.init(address=address, logging_level="warning")
-        yield CpuCluster(address, logs)
+        yield CpuCluster(address, logs, folder / launcher.DISK, disks)
+
+
+def _make_disks(folder: Path, nodes: Collection[int]) -> dict[int, Path]:
+    disks = {node: folder / f"{launcher.DISK}{node}" for node in nodes}
+    for disk in (folder / launcher.DISK, *disks.values()):
+        disk.mkdir()
+    if disks:
+        trial = subprocess.run(
+            [sys.executable, "-c", "import runpy, sys; runpy.run_path(sys.argv[1])['enter_disk']()", launcher.__file__],
+            env={**os.environ, launcher.FOLDER: str(folder), launcher.OWN_DISK: str(disk)},
+            capture_output=True,
+            text=True,
+        )
+        if trial.returncode:
+            raise CannotMount(
+                "A node with its own disk needs mount rights: Linux, and root with CAP_SYS_ADMIN or user namespaces. "
+                f"A trial ended with: {trial.stderr.strip().rpartition(os.linesep)[2]}"
+            )
+    return disks
 
 
 @contextmanager
 def _explained() -> Iterator[None]:
     try:
         yield
+    except CannotMount:
+        raise
     except Exception as error:
         raise ClusterError(
             f"The local Ray cluster could not start: {error}\n"
@@ -162,8 +203,8 @@ def _variables(folder: Path) -> dict[str, str | None]:
     """What the cluster changes in the environment. None unsets."""
     return {
         **ENVIRONMENT,
-        "VERL_COMPAT_CLUSTER": str(folder),
-        "HF_DATASETS_CACHE": str(folder / "datasets"),
+        launcher.FOLDER: str(folder),
+        "HF_DATASETS_CACHE": str(folder / launcher.DISK / "datasets"),
         EXTERNAL_MODULES: join_modules(PLUGIN, os.environ.get(EXTERNAL_MODULES)),
         # The fork server imports those modules, so it must find whatever this process can.
         "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path),

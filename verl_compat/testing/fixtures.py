@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from verl_compat import testing
+from verl_compat.testing.cluster import CannotMount
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -27,7 +28,10 @@ class SharedCluster:
     def get(self, **options: Any) -> testing.CpuCluster:
         if self._running is None or self._running[0] != options:
             self.stop()
-            self._running = options, self._stack.enter_context(testing.cpu_cluster(**options))
+            try:
+                self._running = options, self._stack.enter_context(testing.cpu_cluster(**options))
+            except CannotMount as error:
+                pytest.skip(str(error))
         return self._running[1]
 
     def stop(self) -> None:

@@ -22,7 +22,7 @@ from unittest import mock
 from verl_compat.cluster.environment import EXTERNAL_MODULES, split_modules
 from verl_compat.installed import lookup
 from verl_compat.testing import engines
-from verl_compat.testing.launcher import SOCKET_NAME
+from verl_compat.testing.launcher import SOCKET_NAME, enter_disk
 
 PRELOADED = (
     "verl.trainer.main_ppo",
@@ -48,7 +48,8 @@ def running(folder: Path) -> Iterator[None]:
             stdin=subprocess.PIPE,
             # Older Rays read these once, at import, and a worker stops if they were empty then. This job id
             # means "the job of my first task", and the process is one that a worker must not outlive.
-            env={**os.environ, "RAY_JOB_ID": "ffffffff", "RAY_RAYLET_PID": str(os.getpid())},
+            # Ray limits a worker's threads in the same way, but too late for a torch that is imported here.
+            env={**os.environ, "RAY_JOB_ID": "ffffffff", "RAY_RAYLET_PID": str(os.getpid()), "OMP_NUM_THREADS": "1"},
             pass_fds=[listener.fileno()],
             start_new_session=True,
         )
@@ -109,6 +110,7 @@ def _become_worker(launcher: socket.socket) -> None:
         request = json.loads(stream.readline())
     os.environ.clear()
     os.environ.update(request["environment"])
+    enter_disk()
     sys.path[:0] = [p for p in os.environ.get("PYTHONPATH", "").split(os.pathsep) if p and p not in sys.path]
     numpy.random.seed()
     torch.seed()

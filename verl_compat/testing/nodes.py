@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import socket
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -12,6 +14,8 @@ import psutil
 import ray._raylet
 from ray._private.node import Node
 from ray._private.parameter import RayParams
+
+from verl_compat.testing import launcher
 
 LOOPBACK = "127.0.0.1"
 # verl reserves CPUs that it never uses: three for a rank, ten for each half of a fully async job.
@@ -34,28 +38,40 @@ class OfflineNode(Node):
 
 
 @contextmanager
-def local_nodes(layout: Sequence[Mapping[str, float]], folder: Path, *, fork: bool) -> Iterator[tuple[str, Path]]:
-    """Run one node for each mapping of resources. Yields the cluster's address and its log folder."""
+def local_nodes(
+    layout: Sequence[Mapping[str, float]], folder: Path, disks: Mapping[int, Path], *, client: bool
+) -> Iterator[tuple[str, Path]]:
+    """Run one node for each mapping of resources. Yields the address for a driver, and the log folder.
+
+    `disks` has the folder of each node that has its own. With `client`, the address is that of a Ray Client server.
+    """
     with ExitStack() as stack:
         # Ray read its variables for these when it was imported.
         stack.enter_context(mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
         stack.enter_context(mock.patch("ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV", False, create=True))
         _forget_token()
-        head = stack.enter_context(_node(layout[0], folder, fork, address=None))
-        for resources in layout[1:]:
-            stack.enter_context(_node(resources, folder, fork, address=head.gcs_address))
-        yield head.gcs_address, Path(head.get_logs_dir_path())
+        port = _free_port() if client else None
+        head = stack.enter_context(_node(layout[0], folder, None, disks.get(0), port))
+        for index, resources in enumerate(layout[1:], 1):
+            stack.enter_context(_node(resources, folder, head.gcs_address, disks.get(index)))
+        yield f"ray://{LOOPBACK}:{port}" if client else head.gcs_address, Path(head.get_logs_dir_path())
 
 
 @contextmanager
-def added_node(resources: Mapping[str, float], address: str, folder: Path, *, fork: bool = True) -> Iterator[None]:
+def added_node(resources: Mapping[str, float], address: str, folder: Path) -> Iterator[None]:
     """Run one more node in the cluster at `address`, whose files are in `folder`."""
-    with _node(resources, folder, fork, address):
+    with _node(resources, folder, address):
         yield
 
 
 @contextmanager
-def _node(resources: Mapping[str, float], folder: Path, fork: bool, address: str | None) -> Iterator[Node]:
+def _node(
+    resources: Mapping[str, float],
+    folder: Path,
+    address: str | None,
+    disk: Path | None = None,
+    client_port: int | None = None,
+) -> Iterator[Node]:
     # Looking for TPUs would also ask a metadata address.
     custom = {"TPU": 0, **resources}
     parameters = RayParams(
@@ -72,17 +88,26 @@ def _node(resources: Mapping[str, float], folder: Path, fork: bool, address: str
         min_worker_port=0,
         max_worker_port=0,
         dashboard_agent_listen_port=0,
-        setup_worker_path=str(Path(__file__).with_name("launcher.py")) if fork else None,
+        setup_worker_path=launcher.__file__,
+        ray_client_server_port=client_port,
     )
     # Made in two steps so that a node which fails half way can still be stopped.
     node = OfflineNode.__new__(OfflineNode)
     try:
         # The node's agent then runs as in a minimal install of Ray: without servers or metrics.
-        with mock.patch.multiple("ray._private.utils", create=True, **_NO_DASHBOARD_PACKAGES):
+        with (
+            mock.patch.multiple("ray._private.utils", create=True, **_NO_DASHBOARD_PACKAGES),
+            mock.patch.dict(os.environ, {launcher.OWN_DISK: str(disk)} if disk else {}),
+        ):
             node.__init__(parameters, head=address is None, shutdown_at_exit=False)  # type: ignore[misc]
         yield node
     finally:
         _stop(node)
+
+
+def _free_port() -> int:
+    with socket.create_server((LOOPBACK, 0)) as probe:
+        return int(probe.getsockname()[1])
 
 
 def _stop(node: Node) -> None:
