@@ -19,6 +19,6 @@ def test_git_applies_the_patch(project, text, data):
     source.add(0, "moved-key", "", [], "").edits = tuple(edits)
     new = rewriting.rewritten(source)
     assume(new != text and "\r" not in new.replace("\r\n", ""))  # a lone one is shown escaped
-    patch = b"".join(rewriting.diff(source, new))
+    patch = b"".join(rewriting.diff(source))
     subprocess.run(["git", "apply", "-p0", "--whitespace=nowarn"], input=patch, check=True)
     assert source.path.read_bytes() == new.encode()

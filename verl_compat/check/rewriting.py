@@ -1,11 +1,9 @@
-"""Applies the edits of findings, and puts the result in the file's place."""
+"""Applies the edits of findings, and shows them as a patch."""
 
 from __future__ import annotations
 
 import os
 import re
-import shutil
-import tempfile
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from difflib import SequenceMatcher
@@ -14,7 +12,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from verl_compat.check.findings import Edit, Source
-from verl_compat.check.output import printable, shown, without_commands
+from verl_compat.check.output import shown
+from verl_compat.config.display import printable, without_commands
 
 _MOST_COMPARED = 200
 
@@ -45,35 +44,14 @@ def _applied(text: str, edits: list[Edit], at: int, end: int) -> str:
     return "".join([*pieces, text[at:end]])
 
 
-def _encoded(source: Source, text: str) -> bytes:
+def encoded(source: Source, text: str) -> bytes:
     return text.encode(source.encoding, "surrogateescape")
 
 
-def write(source: Source, text: str) -> None:
-    """Replaces the file in one step, so that a failure leaves the old one whole. A link stays a link."""
-    path = Path(os.path.realpath(source.path))
-    if not path.stat().st_mode & 0o222 or not os.access(path, os.W_OK):
-        raise OSError("it is read-only")
-    if path.read_bytes() != _encoded(source, source.text):
-        raise OSError("it changed while it was being checked")
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".verl-compat-")
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(_encoded(source, text))
-            file.flush()
-            os.fsync(descriptor)
-        shutil.copymode(path, temporary)
-        if hasattr(os, "geteuid") and os.geteuid() == 0:  # as in a container, on a mounted checkout
-            os.chown(temporary, path.stat().st_uid, path.stat().st_gid)
-        os.replace(temporary, path)
-    finally:
-        Path(temporary).unlink(missing_ok=True)
-
-
-def diff(source: Source, text: str) -> Iterator[bytes]:
+def diff(source: Source) -> Iterator[bytes]:
     """A patch that applies as it is, unless the lines that it shows hold control characters."""
-    name = printable(shown(source.path))
-    old, new = _lines_of(source.text), _lines_of(text)
+    name = printable(shown(Path(os.path.realpath(source.path))))  # git follows no link
+    old, new = _lines_of(source.text), _lines_of(rewritten(source))
     stretches = _stretches(source, old)
     if source.encoding == "utf-8-sig":
         old[0], new[0] = "\ufeff" + old[0], "\ufeff" + new[0]

@@ -14,7 +14,7 @@ _COMMANDS = {
     "explain": "verl_compat.cli.explain:command",
     "config": "verl_compat.cli.config:command",
     "check": "verl_compat.cli.check:check",
-    "fix": "verl_compat.cli.check:fix",
+    "fix": "verl_compat.cli.fix:command",
     "run": "verl_compat.cli.run:command",
     "wpi-driver": "verl_compat_adapters.wpi.command:command",
 }
@@ -37,7 +37,9 @@ class _LazyGroup(click.Group):
         try:
             return super().invoke(ctx)
         except VerlCompatError as error:
-            raise _Refusal(str(error)) from error
+            from verl_compat.config.display import printable
+
+            raise _Refusal("\n".join(map(printable, str(error).split("\n")))) from error
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})

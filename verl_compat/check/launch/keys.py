@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -30,6 +30,7 @@ from verl_compat.config.interpolation import resolve
 from verl_compat.config.removals import is_other_backends
 from verl_compat.config.report import Change, SettingError
 from verl_compat.config.schema import Schema
+from verl_compat.config.state import TranslationState
 from verl_compat.config.translation import CONFIG_NAMES, run_translation, schema_for
 from verl_compat.config.tree import Flat, lineage
 from verl_compat.config.typos import suggestion
@@ -92,6 +93,7 @@ class Rewrite(NamedTuple):
 
     findings: list[Finding]
     settings: list[tuple[str, str, object]]
+    schema: Schema
 
 
 class _Fault(NamedTuple):
@@ -128,7 +130,7 @@ def judge(source: Source, task: FileTask, launch: Launch) -> dict[Setting, Rewri
             _rewritten(task, launch, setting, list(reported), outcomes[0]) if findings and launch.may_rewrite else None
         )
         if new is not None and all(task.wants(source, finding) for finding in findings):
-            rewrites[setting] = Rewrite(findings, new)
+            rewrites[setting] = Rewrite(findings, new, outcomes[0].schema)
         if (findings and setting not in rewrites) or not setting.is_literal:
             left.append(setting)
     if task.target and any(setting.key.startswith(CORRECTION_KEYS) for setting in left):
@@ -217,24 +219,31 @@ def _translate(launch: Launch, release: str) -> _Outcome:
     else:
         name = launch.config_name or ("fully_async_ppo_trainer" if launch.fully_async else None)
         outcome = _Outcome(schema_for(launch.around | given, release, name), given)
-    usable = dict(given)
     explicit = [setting.key for setting in launch.settings if setting.prefix is not None]
-    for _ in range(_MOST_REFUSALS):
-        try:
-            done = run_translation(dict(usable), None, outcome.schema, explicit=explicit)
-        except ConfigError as error:
-            subject = error.key if isinstance(error, SettingError) else ""
-            for key in [key for key in usable if subject in lineage(key)] or list(usable)[:1]:
-                outcome.changes[key] = [Change(key, "invalid", str(error), lost=True)]
-                del usable[key]
-            continue
+    done, refused = translate_all(given, outcome.schema, explicit)
+    outcome.changes = {key: [Change(key, "invalid", cause, lost=True)] for key, cause in refused.items()}
+    if done:
         outcome.meanings = done.meanings
         for change in done.changes:
             outcome.changes.setdefault(change.key, []).append(change)
         for key, value in done.values.items():
             outcome.results.setdefault(done.origin(key), {})[key] = value
-        break
     return outcome
+
+
+def translate_all(
+    given: Flat, schema: Schema, explicit: Collection[str]
+) -> tuple[TranslationState | None, dict[str, str]]:
+    """Goes on past the settings that translation refuses, and gives the cause of each. None if there are too many."""
+    refused: dict[str, str] = {}
+    for _ in range(_MOST_REFUSALS):
+        usable = [key for key in given if key not in refused]
+        try:
+            return run_translation({key: given[key] for key in usable}, None, schema, explicit=explicit), refused
+        except ConfigError as error:
+            subject = error.key if isinstance(error, SettingError) else ""
+            refused |= dict.fromkeys([key for key in usable if subject in lineage(key)] or usable[:1], str(error))
+    return None, refused
 
 
 def _faults(task: FileTask, launch: Launch, setting: Setting, outcome: _Outcome) -> Iterator[_Fault]:
@@ -292,7 +301,7 @@ def _fault(task: FileTask, launch: Launch, setting: Setting, outcome: _Outcome, 
         rule = "inert-key"
     # A null that verl's config lacks is a value, such as an argument of the reward function.
     is_argument = setting.value is None and any(
-        schema.is_free_form(name) for name in outcome.results.get(key, {}) if name != key
+        name not in config_keys.all_keys() for name in outcome.results.get(key, {}) if name != key
     )
     if not change.lost and not is_argument and _is_idle(task, launch, setting, schema, change):
         return None
@@ -367,6 +376,8 @@ def _rewritten(
     changes, result = outcome.changes.get(key, []), outcome.results.get(key, {})
     if any(change.lost for change in changes) or (prefix == "~" and not changes):
         return None
+    if prefix is None and key not in result and key in task.project.overridden and not outcome.schema.declares(key):
+        return None  # Hydra would refuse the script, or its override would no longer count
     must_stay = key not in result and _must_stay(task, launch, setting, outcome.schema)
     if must_stay and (not result or key.startswith(CORRECTION_KEYS) or prefix == "~"):
         return None

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from verl_compat.check.launch.shell_text import (
     MOST_WORDS,
     PASSED,
+    UNSEEN,
     Expander,
     Piece,
     Text,
@@ -45,13 +46,22 @@ class Reading(NamedTuple):
     remarks: set[tuple[int, int]]
     #: Where the file did not parse, or had more ways through it than were followed.
     doubts: set[int]
+    #: If it was asked for: each command in turn, and as one word each other use of a variable.
+    trace: list[list[Word]]
 
 
-def read(text: Text, open_script: Callable[[str], str | None] = lambda path: None) -> Reading:
-    """``open_script`` gives the text of another script that this one names."""
-    shell = _Shell(cache(open_script), 10_000 + _STEPS_PER_LETTER * len(text.text))
+def read(
+    text: Text,
+    open_script: Callable[[str], str | None] = lambda path: None,
+    is_read_outside: Callable[[str], bool] | None = None,
+) -> Reading:
+    """``open_script`` gives the text of another script that this one names.
+
+    ``is_read_outside`` asks for the trace. It says whether another program may read a variable.
+    """
+    shell = _Shell(cache(open_script), 10_000 + _STEPS_PER_LETTER * len(text.text), is_read_outside)
     shell.branches.read_all(lambda: shell.start(text))
-    return Reading([list(words) for words in shell.commands], shell.remarks, shell.doubts)
+    return Reading([list(words) for words in shell.commands], shell.remarks, shell.doubts, shell.trace)
 
 
 def option(words: Sequence[str], *names: str) -> str | None:
@@ -98,8 +108,22 @@ class _Branches:
         self._is_complete = outside and not ends and all((place, n) in self._done for n in range(count))
 
 
+class _Expander(Expander):
+    def __init__(self, text: Text, variables: Variables, shell: _Shell) -> None:
+        super().__init__(text, variables, shell.output_of)
+        self._note_use = shell.note_use
+
+    def unseen(self, node: Node, mark: str = UNSEEN) -> Word:
+        self._note_use(node)
+        return super().unseen(node, mark)
+
+
 class _Shell:
-    def __init__(self, open_script: Callable[[str], str | None], steps: int) -> None:
+    def __init__(
+        self, open_script: Callable[[str], str | None], steps: int, is_read_outside: Callable[[str], bool] | None
+    ) -> None:
+        self.trace: list[list[Word]] = []
+        self._is_read_outside, self._traces = is_read_outside, is_read_outside is not None
         self.commands: dict[tuple[Word, ...], None] = {}
         self.remarks: set[tuple[int, int]] = set()
         self.doubts: set[int] = set()
@@ -118,7 +142,7 @@ class _Shell:
         self._output: list[Word | None] | None = None
         self._is_shown = True
         self._has_ended = False
-        self._expander = Expander(Text([]), self._variables, self._output_of)
+        self._expander = _Expander(Text([]), self._variables, self)
 
     def start(self, text: Text) -> None:
         for table in (self._variables, self._functions, self._has, self._has_not):
@@ -144,7 +168,7 @@ class _Shell:
         if self._depth == _DEEPEST:
             return self._doubt(text, body)
         outer, own = self._expander, self._variables["@"]
-        self._expander, self._depth = Expander(text, self._variables, self._output_of), self._depth + 1
+        self._expander, self._depth = _Expander(text, self._variables, self), self._depth + 1
         self._variables["@"] = own if arguments is None else arguments
         self._run(body)
         self._expander, self._depth = outer, self._depth - 1
@@ -168,12 +192,37 @@ class _Shell:
         for node in nodes:
             self._run(node)
 
+    def note_use(self, node: Node) -> None:
+        """What is done here is not followed, so the value of each variable that it names may matter."""
+        if not self._traces:
+            return
+        written, arguments = self._expander.written(node), self._variables["@"]
+        names = re.findall(r"[A-Za-z_]\w*", written) + ["@"] * bool(re.search(r"\$\{?[#!]?[@*#]", written))
+        words = [word for name in names for word in self._variables.get(name, ())]
+        words += [
+            word for number in re.findall(r"\$\{?[#!]?(\d+)", written) for word in arguments[int(number) - 1 :][:1]
+        ]
+        # A value may be the name of another variable, as for `${!name}`.
+        self._note(*words, *(other for word in words for other in self._variables.get(word.text, ())))
+
+    def _note(self, *words: Word | None) -> None:
+        note = [Word(-1, -1, "\n".join(word.text for word in words if word))]
+        if self._traces and any(words) and self.trace[-1:] != [note]:
+            self.trace.append(note)
+
+    def _declare(self, node: Node) -> None:
+        self._run_all(node.named_children)
+        if re.match(r"\w+ +-\w*n", self._expander.written(node)):
+            self.note_use(node)  # a second name for a variable
+
     def _remark(self, node: Node) -> None:
         pieces = self._expander.text.cut(node.start_byte, node.end_byte)
         self.remarks.update((piece.start, piece.start + len(piece.text)) for piece in pieces if piece.is_in_place)
 
     def _set(self, name: str, value: list[Word]) -> None:
         self._variables[name] = value
+        if self._is_read_outside and any("=" in word.text for word in value) and self._is_read_outside(name):
+            self._note(*value)
         self._has.pop(name, None)
         self._has_not.pop(name, None)
 
@@ -186,6 +235,8 @@ class _Shell:
             items = old * appends + expander.words(value.named_children)
             return self._set(name, items if len(items) <= MOST_WORDS else [expander.unseen(node)])
         word = expander.value(value)
+        if index and not index[:-1].isdecimal():
+            self.note_use(target)
         place = int(index[:-1]) if index[:-1].isdecimal() else len(old) if index else 0
         if appends and place < len(old):
             word = Word.of(old[place].pieces + word.pieces)
@@ -209,9 +260,12 @@ class _Shell:
             elif redirect.type == "file_redirect":
                 # The grammar takes the arguments after a redirection for further files.
                 more += redirect.children_by_field_name("destination")[1:]
+                self.note_use(redirect)
                 self._is_shown &= "&" in self._expander.written(redirect)
         self._is_shown &= not any(child.type == "pipeline" for child in later)
         while body and body.type in ("list", "pipeline"):
+            if body.type == "pipeline":
+                self._note_if_printed(body)
             self._run_all(body.named_children[:-1])
             body = body.named_children[-1]
         if body and body.type == "command":
@@ -225,24 +279,36 @@ class _Shell:
     def _pipeline(self, node: Node) -> None:
         feeds_a_shell = _SHELLS.match(self._expander.written(node.named_children[-1]))
         was_shown, self._is_shown = self._is_shown, self._is_shown and not feeds_a_shell
+        if not feeds_a_shell:
+            self._note_if_printed(node)
         self._run_all(node.named_children)
         self._is_shown = was_shown
 
+    def _note_if_printed(self, node: Node) -> None:
+        if re.match(r"(echo|printf|cat)\b", self._expander.written(node)):
+            self.note_use(node)
+
     def _command(self, node: Node, more: Sequence[Node] = (), heredoc: Node | None = None) -> None:
         expander = self._expander
-        self._run_all([child for child in node.named_children if child.type == "variable_assignment"])
+        for child in node.named_children:
+            if child.type == "variable_assignment":
+                self._run(child)
+            elif child.type == "file_redirect":
+                self.note_use(child)
         parts = [*node.children_by_field_name("name"), *node.children_by_field_name("argument"), *more]
         words, given = expander.words(parts), self._input(node, heredoc)
         name = words[0].text if words else ":"
         if name in ("echo", "printf", "cat", ":"):
             printed = given if name == "cat" else Word.of(joined(words[1:]))
+            if name == "cat" or (name == "printf" and "-v" in (word.text for word in words)):
+                self._note(*words)
             if self._output is not None:
                 self._output.append(printed if name in ("cat", "echo") else None)
             elif self._is_shown:
                 for said in filter(None, (node, heredoc)):
                     self._remark(said)
-            elif printed:
-                self._maybe_script(printed)
+            elif printed and not self._maybe_script(printed):
+                self._note(printed)
             return
         if self._output is not None:
             self._output.append(None)
@@ -291,11 +357,16 @@ class _Shell:
             is_started = place == 0 or any(_SHELLS.fullmatch(before.text) for before in words[:place][-8:])
             is_script = word.text.endswith((".sh", ".bash", ".slurm", ".sbatch")) and is_started
             if is_script and words[place + 1 :] and (text := self._open_script(word.text)) is not None:
+                self._note(*words[:place])
                 return self._apart(Text([Piece(text, -1)]), words[place + 1 :])
-        if not sum(map(self._maybe_script, words[1:])):
+        others = [word for word in words[1:] if not self._maybe_script(word)]
+        if len(others) == len(words) - 1:
             self.commands[tuple(words)] = None
-        if given and "python" not in name:
-            self._maybe_script(given)
+            self.trace += [words] * self._traces
+        else:
+            self._note(*others)
+        if given and ("python" in name or not self._maybe_script(given)):
+            self._note(given)
         return None
 
     def _maybe_script(self, word: Word) -> bool:
@@ -313,7 +384,7 @@ class _Shell:
         self._variables.update(variables)
         self._is_shown = was_shown
 
-    def _output_of(self, node: Node) -> list[Piece] | None:
+    def output_of(self, node: Node) -> list[Piece] | None:
         printed: list[Word | None] = []
         outer, self._output, statement = self._output, printed, self._expander.statement
         self._run_all(node.named_children)
@@ -347,6 +418,7 @@ class _Shell:
 
     def _case(self, node: Node) -> None:
         subject = node.child_by_field_name("value")
+        self.note_use(subject or node)
         variable = re.fullmatch(r'"?\$\{?([A-Za-z_]\w*)\}?"?', self._expander.written(subject) if subject else "")
         self._run_all([child for child in node.named_children if child.type == "comment"])
         tests: list[tuple[str, bool, set[str]] | None] = []
@@ -413,7 +485,9 @@ _HANDLERS: dict[str, Callable[[_Shell, Node], None]] = {
     "case_statement": _Shell._case,
     "command": _Shell._command,
     "comment": _Shell._remark,
+    "declaration_command": _Shell._declare,
     "for_statement": _Shell._for,
+    **dict.fromkeys(("expansion", "simple_expansion", "unset_command"), _Shell.note_use),
     "function_definition": _Shell._define,
     "if_statement": _Shell._if,
     "list": _Shell._list,

@@ -10,9 +10,21 @@ from typing import Any
 from verl_compat.check.findings import Edit, Source
 from verl_compat.check.launch.keys import CORRECTION_KEYS, Rewrite, Setting
 from verl_compat.check.yaml_tree import Entry
+from verl_compat.config.schema import Schema
 
 #: New sections by name, down to the lines of each key.
 _Tree = dict[str, Any]
+
+
+class Moves(tuple[Edit, ...]):
+    """The edits of one config in a file. They share new sections, so they are planned together."""
+
+    #: The key of the config in its file, and where Hydra puts it.
+    root: str
+    prefix: str
+    schema: Schema
+    #: Makes new ones for the findings that still have these.
+    plan_again: Callable[[], None]
 
 
 def add_edits(
@@ -33,8 +45,19 @@ def add_edits(
         possible = consistent(possible)
         rest = {entry: new for entry, new in rewrites.items() if new[0] in possible}
         return add_edits(source, root, rest, prefix, consistent)
-    edits = tuple(mover.edits())
-    for finding in (finding for rewrite in possible.values() for finding in rewrite.findings):
+    findings = [finding for rewrite in possible.values() for finding in rewrite.findings]
+
+    def plan_again() -> None:
+        rest = consistent({setting: new for setting, new in possible.items() if all(f.edits for f in new.findings)})
+        for finding in findings:
+            finding.edits = ()
+        add_edits(source, root, {entry: new for entry, new in rewrites.items() if new[0] in rest}, prefix, consistent)
+
+    edits = Moves(mover.edits())
+    edits.root, edits.prefix, edits.plan_again = root.key, prefix, plan_again
+    for rewrite in possible.values():
+        edits.schema = rewrite.schema
+    for finding in findings:
         finding.edits = edits
     return None
 
@@ -82,7 +105,8 @@ class _Mover:
             section, (*names, name) = home
             tree = self.added.setdefault(section, {})
             for inner in names:
-                tree = tree.setdefault(inner, {})
+                if not isinstance(tree := tree.setdefault(inner, {}), dict):
+                    return False  # another key's new name is the section of this one's
             tree[name] = self._lines(entry, name, value)
         self.removed |= set() if stays else {entry}
         return True
