@@ -13,6 +13,8 @@ class Project:
 
     def __init__(self, root):
         self.root = root
+        #: Most commands in tests are a few words of a job, which name no rollout engine.
+        self.has_whole_jobs = False
 
     def write(self, name, content):
         file = self.root / name
@@ -21,6 +23,8 @@ class Project:
         return file
 
     def run(self, *arguments):
+        if arguments[0] in ("check", "fix") and not self.has_whole_jobs:
+            arguments = (arguments[0], "--ignore", "missing-value", *arguments[1:])
         return CliRunner().invoke(main, arguments, catch_exceptions=False)
 
     def findings(self, *arguments):

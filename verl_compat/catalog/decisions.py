@@ -9,7 +9,7 @@ import json
 from collections.abc import Iterator
 from functools import cache
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from verl_compat.catalog.releases import DATA, KNOWN_RELEASES, previous
 from verl_compat.catalog.stable_names import STABLE_NAMES
@@ -37,6 +37,8 @@ ALIASES: dict[str, tuple[str, ...]] = {
 }
 ADVICE = _section("advice")
 RECIPE_RPCS: list[str] = _CURATED["recipe worker methods"]
+JOB_FAULTS: list[dict[str, Any]] = _CURATED["job faults"]
+OVERRIDE_FAULTS: list[dict[str, str]] = _CURATED["override faults"]
 GONE_NAMES = _section("transformers names")
 GONE_METHODS = _section("tokenizer methods")
 

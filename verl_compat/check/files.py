@@ -19,16 +19,28 @@ if TYPE_CHECKING:
     Ignores = list[tuple[Path, GitIgnoreSpec]]
 
 MAX_BYTES = 2**20
+#: A notebook holds its outputs too.
+_MAX_NOTEBOOK_BYTES = 2**26
 
 KINDS = {
     ".py": "python",
     **dict.fromkeys((".sh", ".bash", ".slurm", ".sbatch"), "shell"),
     **dict.fromkeys((".yaml", ".yml"), "yaml"),
     **dict.fromkeys((".patch", ".diff"), "patch"),
+    ".ipynb": "notebook",
 }
-_TASK_FILES = {"makefile", "justfile", "dockerfile"}
-_INTERPRETER = re.compile(rb"#![^\n]*?\b(python|(?:ba|z|da)?sh\b)")
-_NEVER_OURS = {".git", ".hg", ".nox", ".tox", ".venv", "__pycache__", "node_modules", "site-packages"}
+_TASK_FILE = re.compile(
+    r"(gnu)?makefile|\.?justfile|jenkinsfile|snakefile|(docker|container)file(\..*)?|(launch|tasks)\.json|pixi\.toml"
+    r"|.*\.(mk|dockerfile|ps1|bat|cmd|j2|jinja2?|tmpl|template)"
+)
+_BACKUP = re.compile(r".*(~|\.(bak|orig|old|swp))")
+_FIRST_LINE = re.compile(
+    rb"(?:\xef\xbb\xbf)?#(?:![^\n]*?[/ ](?:(python)[\d.]*|(?:ba|z|da|k)?sh)(?!\S)|(?:SBATCH|PBS|BSUB|\$) +-)"
+)
+_NEVER_OURS = re.compile(
+    r"\.(git|hg|nox|tox|venv|hydra|ipynb_checkpoints)|__pycache__|node_modules|site-packages"
+    r"|mlruns|swanlog|global_step_\d+|(offline-)?run-\d{8}_.*"
+)
 
 
 def read_bytes(file: Path) -> bytes:
@@ -36,8 +48,8 @@ def read_bytes(file: Path) -> bytes:
         status = file.stat()
         if not stat.S_ISREG(status.st_mode):
             raise UnreadableError("it is not a regular file")
-        if status.st_size > MAX_BYTES:
-            raise UnreadableError(f"it is larger than the limit of {MAX_BYTES // 2**20} MiB")
+        if status.st_size > (limit := _MAX_NOTEBOOK_BYTES if file.suffix == ".ipynb" else MAX_BYTES):
+            raise UnreadableError(f"it is larger than the limit of {limit // 2**20} MiB")
         data = file.read_bytes()
     except OSError as error:
         raise UnreadableError(str(error.strerror).lower()) from error
@@ -51,15 +63,17 @@ def read_text(file: Path) -> str:
 
 
 def kind_of(file: Path, data: bytes) -> str:
-    """python, shell, yaml, patch or tasks."""
-    if file.name.lower() in _TASK_FILES:
-        return "tasks"
-    if kind := KINDS.get(file.suffix.lower()):
+    """python, shell, yaml, patch, notebook or tasks. ``data`` may be only the start of the file."""
+    if kind := _kind_by_name(file.name):
         return kind
-    interpreter = data.partition(b"\n")[0] if data.startswith(b"#!") else b""
-    if b"python" in interpreter or b"sh" in interpreter:
-        return "python" if b"python" in interpreter else "shell"
+    if first := _FIRST_LINE.match(data[:200]):
+        return "python" if first[1] else "shell"
     raise UnreadableError(f"it has no #! line, and its name ends in none of {', '.join(KINDS)}")
+
+
+def _kind_by_name(name: str) -> str | None:
+    name = name.lower()
+    return KINDS.get(os.path.splitext(name)[1]) or ("tasks" if _TASK_FILE.fullmatch(name) else None)
 
 
 def patterns(lines: Iterable[str]) -> GitIgnoreSpec:
@@ -89,7 +103,7 @@ def files_under(root: Path, vendored: list[Path]) -> Iterator[Path]:
         for entry in entries:
             path = folder / entry.name
             if entry.is_dir(follow_symlinks=False):
-                if _is_environment(path) or _is_ignored(path, "/", ignores):
+                if is_not_source(path) or _is_ignored(path, "/", ignores):
                     continue
                 if _is_verl(path) or (entry.name.lower().startswith("verl") and _is_verl(path / "verl")):
                     vendored.append(path)
@@ -102,22 +116,20 @@ def files_under(root: Path, vendored: list[Path]) -> Iterator[Path]:
 
 
 def _is_of_a_kind(entry: os.DirEntry[str], path: Path) -> bool:
-    """By its name, or by its `#!` line if the name has no ending."""
-    if "." in entry.name or not entry.is_file():
-        return path.suffix.lower() in KINDS
-    try:
-        with open(path, "rb") as file:
-            top = file.read(MAX_BYTES + 1) if file.peek(2).startswith(b"#!") else b""
-    except OSError:
+    if _BACKUP.fullmatch(entry.name):
         return False
-    # An installer may be a script with an archive behind it.
-    is_script = _INTERPRETER.match(top[:200]) and len(top) <= MAX_BYTES and b"\0" not in top
-    return bool(is_script) or entry.name.lower() in _TASK_FILES
+    if path.suffix.lower() in KINDS or not entry.is_file():
+        return path.suffix.lower() in KINDS
+    # Any other file is passed over unless it is text: an installer may be a script with an archive behind it.
+    with suppress(OSError, UnreadableError), open(path, "rb", buffering=0) as file:
+        return bool(kind_of(path, file.read(200)) and read_bytes(path))
+    return False
 
 
-def _is_environment(folder: Path) -> bool:
-    markers = ("pyvenv.cfg", "conda-meta")
-    return folder.name in _NEVER_OURS or any(os.path.exists(folder / marker) for marker in markers)
+def is_not_source(folder: Path) -> bool:
+    """An environment, or the record of a past run."""
+    markers = ("pyvenv.cfg", "conda-meta", ".hydra/overrides.yaml")
+    return bool(_NEVER_OURS.fullmatch(folder.name)) or any(os.path.exists(folder / marker) for marker in markers)
 
 
 def _is_verl(folder: Path) -> bool:

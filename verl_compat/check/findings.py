@@ -41,7 +41,9 @@ SEVERITIES = {
     "inert-key": "error",
     "override-prefix": "error",
     "invalid-value": "error",
+    "missing-value": "error",
     "changed-meaning": "warning",
+    "pin-conflict": "error",
     UNCHECKED: "warning",
     UNREADABLE: "error",
 }
@@ -78,10 +80,12 @@ class Finding:
     #: The first line of the statement or command, where a comment can silence it too.
     statement_line: int = 0
     edits: tuple[Edit, ...] = ()
+    #: False if it holds only for a config like verl's own, and the job's config was not seen.
+    is_certain: bool = True
 
     @property
     def severity(self) -> str:
-        return SEVERITIES[self.rule]
+        return SEVERITIES[self.rule] if self.is_certain else "warning"
 
     @property
     def headline(self) -> str:
@@ -159,6 +163,7 @@ class Source:
         for finding in self.findings[first:]:
             kept = merged.setdefault((finding.line, finding.column, finding.rule, finding.problem), finding)
             kept.fails_on |= finding.fails_on
+            kept.is_certain |= finding.is_certain
         self.findings[first:] = merged.values()
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
@@ -12,23 +11,10 @@ from verl_compat.catalog import RELEASES, history, span
 from verl_compat.catalog.releases import in_order
 from verl_compat.check.findings import UNCHECKED, Finding
 from verl_compat.check.survey import Survey
-from verl_compat.config.moves import spellings
-from verl_compat.config.removals import gone_decision
-from verl_compat.config.tree import lineage
+from verl_compat.config.display import printable as printable, without_commands as without_commands
 
 #: What `verl-compat run --from` does about a finding.
 OfRun = Callable[[Finding], str | None]
-
-
-def printable(text: str) -> str:
-    """``text`` on one line, with no terminal escape and nothing that GitHub's runner takes for a command."""
-    if not text.isprintable():
-        text = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-    return without_commands(text)
-
-
-def without_commands(text: str) -> str:
-    return re.sub(r"^(\s*)::", r"\1:\\:", text).replace("##[", "#\\#[")
 
 
 def shown(path: Path) -> str:
@@ -152,6 +138,11 @@ def _cause(finding: Finding) -> str:
     if finding.rule == "missing-module":
         return history.to_path(finding.subject).partition(":")[0]
     if finding.rule.endswith("-key") or finding.rule == "config-read":
+        # Here, since a project that has only Python may not need the translator.
+        from verl_compat.config.moves import spellings
+        from verl_compat.config.removals import gone_decision
+        from verl_compat.config.tree import lineage
+
         outermost_first = reversed(list(lineage(finding.subject)))
         return next((name for name in outermost_first if spellings(name) or gone_decision(name)), finding.subject)
     return finding.subject

@@ -4,27 +4,21 @@ from __future__ import annotations
 
 import os
 import re
-import sys
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from verl_compat.catalog import KNOWN_RELEASES, RELEASES, parse_release, span
 from verl_compat.check.files import patterns, read_text
-from verl_compat.check.findings import Releases, UnreadableError, parse_rules
+from verl_compat.check.findings import Releases, Source, UnreadableError, parse_rules
+from verl_compat.check.pins import DECLARING_FILE, Pin, load_toml, pins_in
 from verl_compat.errors import ConfigError
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
 _OPTIONS = {"verl": str, "paths": dict, "select": list, "ignore": list, "exclude": list, "aliases": bool}
-_DECLARING_FILE = re.compile(r"pyproject\.toml|setup\.(py|cfg)|requirements.*\.txt")
-_CLAUSE = r"(?:[<>]=?|[=~!]=)[ \t]*\d[\w.*+]*"
-_REQUIREMENT = re.compile(
-    rf"""^(?:[^#\n]*?["'=])?[ \t]*verl(?:\[[\w, -]*\])?[ \t(]*({_CLAUSE}(?:[ \t]*,[ \t]*{_CLAUSE})*)""",
-    re.MULTILINE | re.IGNORECASE,
-)
 
 
 @dataclass
@@ -36,6 +30,12 @@ class Settings:
     ignore: frozenset[str] = frozenset()
     exclude: GitIgnoreSpec | None = None
     aliases: bool = False
+    #: The table names the releases, so the pin of verl does not matter.
+    has_range: bool = False
+    pins: list[Pin] = field(default_factory=list)
+    unreadable: dict[Path, UnreadableError] = field(default_factory=dict)
+    #: It has a table or a pin of verl, and so stands for the folders below it.
+    is_stated: bool = False
 
     def range_of(self, file: Path) -> Releases:
         """The releases on which ``file`` is ever loaded."""
@@ -54,12 +54,17 @@ class SettingsFinder:
 
     def __init__(self) -> None:
         self._found: dict[Path, Settings] = {}
+        self.own = cache(_read)
 
     def of(self, folder: Path) -> Settings:
         if folder not in self._found:
             is_top = folder.parent == folder or (folder / ".git").exists()
-            self._found[folder] = _read(folder) or (Settings(folder) if is_top else self.of(folder.parent))
+            own = self.own(folder)
+            self._found[folder] = own if own.is_stated or is_top else self.of(folder.parent)
         return self._found[folder]
+
+    def found(self) -> list[Settings]:
+        return list(self._found.values())
 
 
 def parse_range(text: str) -> Releases:
@@ -83,51 +88,32 @@ def _within(specifier: str) -> Releases:
     return frozenset(SpecifierSet(specifier).filter(KNOWN_RELEASES))
 
 
-def _read(folder: Path) -> Settings | None:
+def _read(folder: Path) -> Settings:
+    settings = Settings(folder)
     table: dict[str, Any] = {}
-    declared: set[str] = set()
     for file in (folder / name for name in _declaring_files(folder)):
         try:
-            text = read_text(file)
-            if file.suffix == ".toml" and "verl" in text.lower():
-                document = _load_toml(text)
-                table = _validated(document.get("tool", {}).get("verl-compat", {}))
-                text = "\n".join(_toml_requirements(document))
-            for clauses in _REQUIREMENT.findall(text):
-                declared |= _within(clauses)
-            if table:
-                return _settings(folder, table, declared)
-        except (ValueError, TypeError, AttributeError, UnreadableError) as error:
+            source, document = Source(file, read_text(file)), None
             if file.suffix == ".toml":
+                document = load_toml(source.text) if "verl" in source.text.lower() else {}
+                table = _validated(document.get("tool", {}).get("verl-compat", {}))
+                settings = _with_table(settings, table)
+            settings.pins += pins_in(source, document)
+        except (ValueError, TypeError, AttributeError, UnreadableError) as error:
+            if file.suffix == ".toml" or not isinstance(error, UnreadableError):
                 raise ConfigError(f"{str(file)!r}: {error}") from error
-    return Settings(folder, frozenset(declared)) if declared else None
+            settings.unreadable[file] = error
+    of_verl = [pin.releases for pin in settings.pins if pin.package == "verl"]
+    settings.declared = settings.declared or frozenset().union(*of_verl)
+    settings.is_stated = bool(table or of_verl)
+    return settings
 
 
 def _declaring_files(folder: Path) -> list[str]:
-    """pyproject.toml comes last, so that its table is read with all that the others declare."""
     try:
-        return sorted(filter(_DECLARING_FILE.fullmatch, os.listdir(folder)), reverse=True)
+        return sorted(filter(DECLARING_FILE.fullmatch, os.listdir(folder)))
     except OSError:
         return []
-
-
-def _load_toml(text: str) -> dict[str, Any]:
-    if sys.version_info >= (3, 11):
-        from tomllib import loads
-    else:
-        from tomli import loads
-    return loads(text)
-
-
-def _toml_requirements(document: dict[str, Any]) -> Iterator[str]:
-    project = document.get("project", {})
-    groups = {**project.get("optional-dependencies", {}), **document.get("dependency-groups", {})}
-    for group in (project.get("dependencies", []), *groups.values()):
-        yield from map(str, group)
-    poetry = document.get("tool", {}).get("poetry", {}).get("dependencies", {}).get("verl")
-    if version := poetry.get("version") if isinstance(poetry, dict) else poetry:
-        pinned = f"=={version}" if version[0].isdigit() else version
-        yield "verl" + re.sub(r"^[~^](\d+\.\d+)(\S*)", r">=\1\2,==\1.*", pinned)
 
 
 def _validated(table: dict[str, Any]) -> dict[str, Any]:
@@ -139,13 +125,14 @@ def _validated(table: dict[str, Any]) -> dict[str, Any]:
     return table
 
 
-def _settings(folder: Path, table: dict[str, Any], declared: Iterable[str]) -> Settings:
-    return Settings(
-        folder,
-        parse_range(table["verl"]) if "verl" in table else frozenset(declared),
-        [(patterns([path]), parse_range(str(text))) for path, text in table.get("paths", {}).items()],
-        parse_rules(map(str, table.get("select", ()))),
-        parse_rules(map(str, table.get("ignore", ()))),
-        patterns(map(str, table["exclude"])) if "exclude" in table else None,
-        table.get("aliases", False),
+def _with_table(settings: Settings, table: dict[str, Any]) -> Settings:
+    return replace(
+        settings,
+        declared=parse_range(table["verl"]) if "verl" in table else frozenset(),
+        has_range="verl" in table,
+        paths=[(patterns([path]), parse_range(str(text))) for path, text in table.get("paths", {}).items()],
+        select=parse_rules(map(str, table.get("select", ()))),
+        ignore=parse_rules(map(str, table.get("ignore", ()))),
+        exclude=patterns(map(str, table["exclude"])) if "exclude" in table else None,
+        aliases=table.get("aliases", False),
     )

@@ -16,10 +16,10 @@ from pkgutil import resolve_name
 from verl_compat.catalog import RELEASES
 from verl_compat.catalog.releases import read_ranges
 from verl_compat.catalog.source import decode
-from verl_compat.check import files
+from verl_compat.check import files, pins
 from verl_compat.check.findings import SEVERITIES, UNREADABLE, Finding, Releases, Source, UnreadableError
 from verl_compat.check.project import File, FileTask, Project
-from verl_compat.check.python import config_reads, transformers_calls
+from verl_compat.check.python import config_reads, transformers_calls, written_settings
 from verl_compat.check.python.modules import modules_of
 from verl_compat.check.settings import Settings, SettingsFinder
 
@@ -28,6 +28,7 @@ _READERS = {
     "shell": "launch.shell_scripts:check",
     "yaml": "launch.yaml_files:check",
     "patch": "other_files:check_patch",
+    "notebook": "other_files:check_notebook",
     "tasks": "other_files:check_task_file",
 }
 #: In a larger project, parsing files that cannot have findings only to report bad ones would double the time.
@@ -108,10 +109,29 @@ def survey(paths: Iterable[Path], request: Request) -> Survey:
             if path not in modules.wanted and (path in wanted or is_small):
                 check(path)
     sources = [checked[path] for path in read if path in wanted and path in checked]
+    sources += _check_pins([path for path in named if os.path.isdir(path)], finder, project, request, result)
     if request.since:
         result.old_count = sum(_drop_old(source, request.since) for source in sources)
     result.sources = [source for source in sources if source.findings]
     return result
+
+
+def _check_pins(
+    roots: list[Path], finder: SettingsFinder, project: Project, request: Request, result: Survey
+) -> Iterator[Source]:
+    """Those in the folders that were named, and in those whose settings hold for a file below them."""
+    stating = (one.root for one in finder.found() if one.is_stated)
+    for folder in sorted({*roots, *stating}) if roots else ():
+        own, settings = finder.own(folder), finder.of(folder)
+        for path, error in own.unreadable.items():
+            if not settings.excludes(path) and path.suffix not in files.KINDS:
+                result.unreadable.append(_unreadable(path, error))
+        task = _task(folder, settings, project, request, result)
+        pins.check(own.pins, task.releases, is_chosen=bool(request.releases or request.since or settings.has_range))
+        for source in {pin.source.path: pin.source for pin in own.pins}.values():
+            source.merge_findings()
+            source.findings = [finding for finding in source.findings if task.wants(source, finding)]
+            yield from [source] * (not settings.excludes(source.path))
 
 
 def _drop_old(source: Source, since: str) -> int:
@@ -160,7 +180,7 @@ def _task(path: Path, settings: Settings, project: Project, request: Request, re
 def _may_use_verl(file: File, project: Project) -> bool:
     kind, data, path = file
     if kind == "python":
-        uses_it = _PYTHON_USES_VERL.search(data)
+        uses_it = _PYTHON_USES_VERL.search(data) or written_settings.may_have(decode(data))
         return bool(uses_it) or config_reads.may_break(data, project) or transformers_calls.may_break(data)
     is_launch = kind == "shell" and _HAS_OVERRIDES.search(data)
     return bool(is_launch or _OTHER_USES_VERL.search(data)) or _is_placed(path, kind, project)
@@ -199,8 +219,12 @@ def _reporting(path: Path, result: Survey) -> Iterator[None]:
     try:
         yield
     except UnreadableError as error:
-        problem = f"Cannot check this file: {error}"
-        result.unreadable.append(Finding(path, error.line, error.column, UNREADABLE, path.name, frozenset(), problem))
+        result.unreadable.append(_unreadable(path, error))
+
+
+def _unreadable(path: Path, error: UnreadableError) -> Finding:
+    problem = f"Cannot check this file: {error}"
+    return Finding(path, error.line, error.column, UNREADABLE, path.name, frozenset(), problem)
 
 
 @contextmanager

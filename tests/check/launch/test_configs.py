@@ -33,7 +33,7 @@ def test_the_stored_files_compose_to_what_hydra_made_of_the_wheel(release):
         ("sft_trainer engine=megatron engine.tensor_model_parallel_size=2 optim=megatron", None, None),
         ("sft_trainer +data.train_batch_size=2", "override-prefix", "0.6.0 to 0.9.1"),
         ("sft_trainer optim=automodel", "missing-config", "0.6.0 to 0.7.1"),
-        ("main_eval data.path=p", None, None),
+        ("main_eval data.path=p +reward.custom_reward_function.path=r.py", None, None),
         ("main_ppo trainer.logger.0=file +mine={a:1} mine.a=2", None, None),
         ("main_ppo mine.a=2", "override-prefix", "0.6.0 to 0.9.1"),
         ("main_ppo critic={grad_clip:2.0}", "inert-key", "0.8.0 to 0.9.1"),

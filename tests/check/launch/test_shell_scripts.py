@@ -146,7 +146,7 @@ def test_a_config_of_the_project_adds_its_keys_to_the_one_that_it_extends(projec
 
 
 def test_a_word_that_two_jobs_share_changes_only_if_both_want_it(project):
-    script = f"BOTH=(++{OLD}=True)\npython -m verl.trainer.main_eval ${{BOTH[@]}}\n{MAIN} ${{BOTH[@]}} {OLD}=True"
+    script = f"BOTH=(++{OLD}=True)\npython -m verl.trainer.main_eval ${{BOTH[@]}} $@\n{MAIN} ${{BOTH[@]}} {OLD}=True"
     assert project.check("a.sh", script) == [(1, *MOVED), (3, *MOVED)]
     assert project.fixed("a.sh", script, "--to", "0.9.1") == script.replace(f" {OLD}", f" {NEW}")
 

@@ -345,6 +345,82 @@ advice:
     every release.
   register_policy_loss: It wants (loss, metrics) from 0.6.1, and four values before.
 
+# Faults of verl's own that no other name of a key avoids. `check` reports a job or a config that meets a whole row:
+#   keys: it sets one of these, under any of its names     values: to one of these (default: anything but null or false)
+#   with, without: other settings, with their values, of which all, or none, must hold (`any`: it is set)
+#   program: it starts this module                         script: this pattern is in the same script
+#   under: the section of its keys                         where: a condition, as in config/decisions.py
+job faults:
+  - keys: actor_rollout_ref.actor.kl_loss_type
+    values: &straight_through [kl+, k1+, abs+, mse+, k2+, low_var_kl+, k3+]
+    with: {actor_rollout_ref.actor.use_kl_loss: true}
+    where: -0.7.1
+    rule: invalid-value
+    problem: raises NotImplementedError in the first update, with a `+` at its end,
+    advice: It works from 0.8.0.
+  - keys: algorithm.kl_penalty
+    values: *straight_through
+    with: {algorithm.use_kl_in_reward: true}
+    where: -0.7.1
+    rule: invalid-value
+    problem: raises NotImplementedError in the first step, with a `+` at its end,
+    advice: Leave the `+` out. It changes only the gradient, and a reward has none.
+  - keys: >-
+      actor_rollout_ref.actor.megatron.use_mbridge actor_rollout_ref.ref.megatron.use_mbridge
+      critic.megatron.use_mbridge
+    values: [false]
+    where: engine megatron
+    rule: invalid-value
+    problem: is False, which the Megatron engine refuses
+    advice: Set it to True. Only the legacy workers build models without mbridge.
+  # vLLM 0.11 has these options, and neither 0.18, the oldest that 0.9 takes, nor 0.24.
+  - under: actor_rollout_ref.rollout.engine_kwargs.vllm
+    keys: >-
+      cuda_graph_sizes disable_log_requests disable_mm_preprocessor_cache enable_lora_bias
+      enable_multimodal_encoder_data_parallel eplb_log_balancedness eplb_step_interval eplb_window_size
+      logits_processor_pattern lora_extra_vocab_size num_lookahead_slots num_redundant_experts override_pooler_config
+      rope_scaling rope_theta swap_space task
+    without: {actor_rollout_ref.rollout.name: sglang}
+    where: 0.9.0-
+    rule: invalid-value
+    problem: is an option that vLLM no longer has
+    advice: >-
+      These releases need vLLM 0.18 or later, whose server refuses it. See `vllm serve --help` for its successor, such as
+      mm_processor_cache_gb=0 for disable_mm_preprocessor_cache.
+  - keys: reward_model.sandbox_fusion.url
+    without: {reward_model.use_reward_loop: false, custom_reward_function.path: any}
+    where: 0.6.1 async | 0.7.0
+    rule: inert-key
+    problem: is not read by the reward loop, so the model's code runs on the training machine
+    advice: Start the job with `verl-compat run`. On 0.7.0, reward_model.use_reward_loop=False brings the sandbox back too.
+  - program: verl.model_merger
+    script: (?m)^[^#\n]*actor_rollout_ref\.model\.lora_rank=(?!0\b)
+    where: -0.7.1
+    rule: broken-contract
+    problem: writes lora_alpha 0 for a PPO job's adapter, so that the adapter changes nothing,
+    advice: Put the job's lora_alpha into lora_adapter/adapter_config.json. From 0.8.0 the checkpoint records it.
+  - program: verl.trainer.main_eval
+    without: {reward.custom_reward_function.path: any}
+    where: 0.7.1-
+    rule: config-read
+    problem: reads config.reward, which its config lacks,
+    advice: Give it +reward.custom_reward_function.path and +reward.custom_reward_function.name.
+
+# Overrides whose text has `pattern`, and that verl calls without an error and without the effect that they expect.
+override faults:
+  - method: RewardManagerBase.run_single
+    pattern: \.meta_info(\.get\(|\[[^]]*\](?! *=[^=]))
+    subject: meta_info
+    where: 0.7.0-
+    problem: An agent loop gives `run_single` a DataProto with an empty meta_info
+    advice: So `validate` is never set there. Put what the reward needs into the row's extra_info.
+  - method: RLHFDataset.__getitem__
+    pattern: multi_modal_data["'](\] *=[^=]|:)
+    subject: multi_modal_data
+    where: 0.7.0-
+    problem: verl's agent loops do not read a row's `multi_modal_data`
+    advice: They find images only in the messages of raw_prompt. On 0.7.x, _build_messages also takes them out of the row.
+
 # The fully async recipe's workers had these, and no wheel did.
 recipe worker methods:
   - get_actor_weights_info

@@ -90,7 +90,7 @@ class Configs:
         matches = ((text, _CHOICE.match(text)) for text in arguments)
         choices = tuple(text for text, m in matches if m and any(folder.has_group(m[1]) for folder in search))
         if unknown := next((text for text in choices if not is_known(text) or re.search(r"=[^[]*,", text)), None):
-            raise ConfigError(f"{_shown(unknown)} chooses among configs as it runs")
+            raise ConfigError(f"`{unknown.partition('=')[0]}` chooses among configs as it runs")
         name = name.removesuffix(".yaml")
         others = tuple(text for text in choices if not text.startswith("model_engine="))
         try:

@@ -12,13 +12,14 @@ from verl_compat.catalog import KNOWN_RELEASES, config_files, config_keys, histo
 from verl_compat.catalog.releases import in_order, read_ranges
 from verl_compat.check import absence
 from verl_compat.check.findings import Releases, Source
-from verl_compat.check.launch import keys
+from verl_compat.check.launch import faults, keys
 from verl_compat.check.launch.configs import Program, configs_of
 from verl_compat.check.launch.keys import BOTH, UNKNOWN, Launch, Rewrite, Setting, hydra_takes, note_added
 from verl_compat.check.launch.shell_text import Text, Word, is_known
 from verl_compat.check.project import FileTask
 from verl_compat.config.composition import Composition, MissingConfigError
 from verl_compat.config.decisions import FILTER_GROUPS, OUR_KEYS, OWN_SECTION, V1_TRAINER, WORKERS
+from verl_compat.config.display import pasted_character
 from verl_compat.config.history import other_configs_with
 from verl_compat.config.overrides import parse_overrides
 from verl_compat.config.tree import Opaque
@@ -33,6 +34,11 @@ _RUNNERS = re.compile(r"torch\.distributed\.\w+|debugpy|pdb|cProfile|accelerate\
 _FEEDERS = re.compile(r"(.*/)?(xargs|parallel)")
 #: Text that is not known, or braces, where a key should be.
 _UNSEEN_KEY = re.compile(r"[^=]*\0|[^=]*\{[^=]*,")
+#: Hydra reads these as they are written. Its own parser takes a hundred times as long.
+_PLAIN_VALUE = re.compile(r"(0|[1-9]\d{0,9})|(\d+\.\d+|[1-9]\d*(?:\.\d+)?e-?\d+)|[a-z_/][\w/.-]*", re.I | re.A)
+_WORDS = {"true": True, "false": False, "null": None, "inf": float("inf"), "nan": float("nan")}
+_FLAG_WITH_VALUE = re.compile(r"--config-(path|name|dir)|-c[pnd]?|--cfg|-p|--package|--experimental-rerun")
+_ANY_OVERRIDE = re.compile(r"[ \t]*[+~]*[\w./@$:\0\1-]+[ \t]*(?:=(.*)|(?<=[\0\1]))|[ \t]*~[\w./@-]+", re.A | re.S)
 _ONLY_VERL = ("actor_rollout_ref.", "async_training.", "custom_reward_function.", "ray_kwargs.")
 _ABSENT = "is not in this program's config, so Hydra refuses it"
 _MISSPELT = "Check the spelling, or add a key of your own with `+`."
@@ -97,6 +103,9 @@ def judge(source: Source, task: FileTask, start: Start, is_translated: bool) -> 
     if is_translated or not releases:
         return {}
     compositions, doubt = _compose(source, task, start, releases)
+    if program.is_verl and word.start >= 0:
+        keys_given = {one.text.partition("=")[0].lstrip("+") if _is_seen(one) else "*" for one in arguments}
+        faults.check_program(source, program.name, word.start, _line(source, word), keys_given, releases)
     uses_verl = any(composition.verl_files or composition.has_trainer for composition in compositions.values())
     if not (uses_verl or _has_verl_keys(arguments)):
         takes_config = any(program.name in config_files.entry_points(release) for release in releases)
@@ -109,6 +118,8 @@ def judge(source: Source, task: FileTask, start: Start, is_translated: bool) -> 
     unseen = word if is_fed else unseen
     if doubt or unseen:
         _unchecked(source, start, word if doubt else unseen or word, doubt or "an argument is known only when it runs")
+    if compositions and not is_fed:
+        _check_syntax(source, start, frozenset(compositions))
     settings = {setting: argument for argument in arguments for setting in _settings(source, task, argument)}
     if program.is_verl:
         _report_our_keys(source, list(settings), program.name, releases)
@@ -127,7 +138,48 @@ def judge(source: Source, task: FileTask, start: Start, is_translated: bool) -> 
         may_rewrite=not doubt and all(composition.verl_files for composition in compositions.values()),
         program=file,
     )
-    return {settings[setting]: (setting, new) for setting, new in keys.judge(source, task, launch).items()}
+    first = len(source.findings)
+    rewrites = keys.judge(source, task, launch)
+    faults.check_settings(source, launch)
+    if doubt:
+        # The config that we have not seen may have any key, and the program may read it.
+        source.findings[first:] = [one for one in source.findings[first:] if one.rule != "override-prefix"]
+        for finding in source.findings[first:]:
+            finding.is_certain = False
+    elif program.is_verl and not is_fed and word.start >= 0 and all(map(_is_seen, arguments)):
+        faults.check_mandatory(source, launch, word.start, _line(source, word))
+    return {settings[setting]: (setting, new) for setting, new in rewrites.items()}
+
+
+def _is_seen(word: Word) -> bool:
+    """Whether it cannot hide further overrides, or be a flag with which Hydra only prints something."""
+    return is_known(word.text.partition("=")[0]) and not re.match(r"--(cfg|help|info)|-[chi]$|.*\{[^=]*,", word.text)
+
+
+def _check_syntax(source: Source, start: Start, releases: Releases) -> None:
+    """Each argument must be a flag or an override. The message does not quote it, since it may hold a secret."""
+    texts = [word.text for word in start.arguments]
+    is_sweep = any(text in ("-m", "--multirun") or "hydra.mode=" in text or not is_known(text[:1]) for text in texts)
+    for word, before in zip(start.arguments, ["", *texts], strict=False):
+        text = word.text
+        if word.start < 0 or re.match(r"-[-\w]", text) or _FLAG_WITH_VALUE.fullmatch(before) or _UNSEEN_KEY.match(text):
+            continue
+        match = _ANY_OVERRIDE.fullmatch(text)
+        values = _values(re.sub(r"[\0\1]+", "1", match[1] or "")) if match else None
+        if values is not None and (is_sweep or not isinstance(values.get(""), Opaque)):
+            continue
+        if odd := pasted_character(text):
+            advice = f"It has {odd}, as text from a web page may. Type it anew."
+        elif values is not None:
+            advice = "Its commas make it a sweep. Put brackets or quotes around the value, or add --multirun."
+        else:
+            advice = "The form is key=value. Look at its quotes, and at the spaces around the `\\` that ends a line."
+        # Another program may take arguments of its own out first, and an unknown part may bring quotes.
+        if start.program.is_verl and is_known(text):
+            problem = "Hydra cannot read this argument"
+            source.add(word.start, "invalid-value", start.program.name, releases, problem, advice, _line(source, word))
+        else:
+            _unchecked(source, start, word, f"Hydra may not be able to read this argument. {advice[:-1]}")
 
 
 def _compose(source: Source, task: FileTask, start: Start, releases: Releases) -> tuple[dict[str, Composition], str]:
@@ -227,7 +279,7 @@ def _settings(source: Source, task: FileTask, word: Word) -> Iterator[Setting]:
         values: dict[str, object] = {"": Opaque("", deletes=True)}
     else:
         # A variable that is empty by default is there to be set.
-        values = _values(written) if is_known(written) and (written or is_fixed) else {"": UNKNOWN}
+        values = (_values(written) if is_known(written) and (written or is_fixed) else None) or {"": UNKNOWN}
     if offset >= 0 and (path := absence.path_in(str(values.get("")))):
         absence.report(source, task, offset, path, statement_line=line)
     for inside, value in values.items():
@@ -237,17 +289,19 @@ def _settings(source: Source, task: FileTask, word: Word) -> Iterator[Setting]:
 
 
 @cache
-def _values(text: str) -> dict[str, object]:
-    """The value under the empty key, or else what each key of a dict holds."""
+def _values(text: str) -> dict[str, object] | None:
+    """The value under the empty key, or else what each key of a dict holds. None if Hydra cannot read it."""
+    if plain := _PLAIN_VALUE.fullmatch(text):
+        return {"": int(text) if plain[1] else float(text) if plain[2] else _WORDS.get(text.lower(), text)}
     try:
         (override,) = parse_overrides([f"value={text}"])
     except ConfigError:
-        return {"": UNKNOWN}  # how Hydra reads a value does not depend on verl's release
+        return None
     return {key.removeprefix("value"): value for key, value in override.values.items()}
 
 
 def value_of(text: str) -> object:
-    return _values(text).get("", UNKNOWN)
+    return (_values(text) or {}).get("", UNKNOWN)
 
 
 def _judge_other_config(source: Source, settings: list[Setting], compositions: Mapping[str, Composition]) -> None:

@@ -27,20 +27,19 @@ _INLINE_PYTHON = re.compile(r"(?:from|import) (verl\.[\w.]+)")
 
 
 def check(source: Source, task: FileTask) -> None:
-    check_text(source, task, 0, len(source.text))
+    check_text(source, task, Text([Piece(source.text, 0, True)]), 0, len(source.text))
 
 
-def check_text(source: Source, task: FileTask, start: int, end: int, is_folded: bool = False) -> None:
-    """In a folded text of YAML, the end of a line is a space."""
-    configs, text = configs_of(task.project), source.text[start:end]
+def check_text(source: Source, task: FileTask, text: Text, start: int, end: int) -> None:
+    """``text`` is what the shell gets of the file from ``start`` to ``end``."""
+    configs = configs_of(task.project)
 
     def open_script(path: str) -> str | None:
         file = configs.locate(path, source.path.parent)
         return configs.text_of(file) if file and file != source.path else None
 
     try:
-        piece = Piece(re.sub(r"\\?\r?\n", lambda m: " " * len(m[0]), text) if is_folded else text, start, True)
-        reading = shell_words.read(Text([piece]), open_script)
+        reading = shell_words.read(text, open_script)
     except RecursionError:
         raise UnreadableError("it is nested too deeply") from None
     followed = sorted(reading.remarks | check_commands(source, task, reading.commands))

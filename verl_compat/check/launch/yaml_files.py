@@ -7,35 +7,45 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache, partial
 
+import yaml
+
 from verl_compat.catalog import config_keys
 from verl_compat.check import absence
 from verl_compat.check.findings import Edit, Source, UnreadableError
-from verl_compat.check.launch import jobs, keys, shell_scripts, yaml_edits
+from verl_compat.check.launch import faults, jobs, keys, shell_scripts, yaml_edits
 from verl_compat.check.launch.configs import CHECKOUT_PATH, Placement, configs_of, placements_of
 from verl_compat.check.launch.keys import UNKNOWN, Launch, Setting
-from verl_compat.check.launch.shell_text import Piece, Word
+from verl_compat.check.launch.shell_text import Piece, Text, Word
 from verl_compat.check.project import REFERENCE, FileTask
 from verl_compat.check.yaml_tree import Entry, entries
 from verl_compat.config.composition import MissingConfigError
 from verl_compat.config.decisions import OWN_SECTION, WORKERS
+from verl_compat.config.display import pasted_character
 from verl_compat.config.translation import CONFIG_NAMES
 from verl_compat.config.yaml_file import package_of
 from verl_compat.errors import ConfigError
 
 _OWN_SECTIONS = ("actor_rollout_ref", "custom_reward_function")
-_COMMAND = re.compile(r"-m\s+verl\.|\s[+\"']*actor_rollout_ref\.[\w.]+=")
+_COMMAND = re.compile(r"-m\s+verl\.|\s[+\"']*(?:actor_rollout_ref|custom_reward_function)\.[\w.]+=")
+_MEANT = re.compile(r"actor_rollout_ref|custom_reward_function|fsdp_config|ppo_\w*trainer|\bverl\.\w+\.")
+_ESCAPES = {"'": re.compile("('')"), '"': re.compile(r"(\\(?:\r?\n[ \t]*|x..|u.{4}|U.{8}|.))")}
 
 
 def check(source: Source, task: FileTask) -> None:
     try:
         found = entries(source.text)
-    except UnreadableError:
+    except UnreadableError as error:
+        line = source.line(min(error.line, len(source.line_starts)))
+        if re.match(r" *\t", line):
+            raise UnreadableError("a tab indents this line, and YAML takes only spaces", error.line) from None
         if not re.search(r"\{\{|\{%", source.text):
             raise
-        if meant := re.search(r"actor_rollout_ref|\bverl\.\w+\.", source.text):
-            problem = "This file was not checked: it is a template, which is YAML only once it is rendered"
+        if meant := _MEANT.search(source.text):
+            problem = "This file was not checked: it does not parse, as a template may not until it is rendered"
             source.add_unchecked(meant.start(), source.path.name, problem)
         return
+    if _MEANT.search(source.text) or _placed(source, task):
+        _check_writing(source, found)
     for entry in found:
         if entry.scalar:
             _check_text(source, task, entry, entry.scalar.value)
@@ -46,6 +56,21 @@ def check(source: Source, task: FileTask) -> None:
         elif _is_config(entry) and entry.name != "reward":
             _check_config(source, task, entry, "", _base_config(entry), _is_verl_tree(source, task))
     source.merge_findings()
+
+
+def _check_writing(source: Source, found: list[Entry]) -> None:
+    """What parses, and is not what it looks like."""
+    seen: set[tuple[Entry | None, str]] = set()
+    for entry in found:
+        if entry.name not in ("", "<<") and (entry.parent, entry.name) in seen:
+            problem = "this key is written twice in one section. OmegaConf refuses that, so join the two"
+            raise UnreadableError(problem, source.line_at(entry.start))
+        seen.add((entry.parent, entry.name))
+    for entry in found if not source.text.isascii() else ():
+        word = entry.scalar.value if entry.scalar and not entry.scalar.style and " " not in entry.scalar.value else ""
+        if odd := pasted_character(entry.name + word[:1] + word[-1:]):
+            problem = f"{odd} is a part of this key or value, so verl gets another than it seems"
+            source.add_unchecked(entry.start, source.path.name, problem).advice = "Type the line anew."
 
 
 def _check_text(source: Source, task: FileTask, entry: Entry, text: str) -> None:
@@ -64,7 +89,17 @@ def _check_text(source: Source, task: FileTask, entry: Entry, text: str) -> None
         absence.report(source, replace(task, releases=task.releases - shipped), entry.value_start, path_in_verl)
     elif _COMMAND.search(text):
         start = source.text.find("\n", start) + 1 if style in ("|", ">") else start
-        shell_scripts.check_text(source, task, start, end, is_folded=style != "|")
+        shell_scripts.check_text(source, task, Text(_pieces(source.text[start:end], start, style or "")), start, end)
+
+
+def _pieces(written: str, start: int, style: str) -> Iterator[Piece]:
+    """The text of a scalar, with its escapes undone. Outside `|`, the end of a line is a space."""
+    for place, part in enumerate(_ESCAPES[style].split(written) if style in _ESCAPES else [written]):
+        if place % 2:
+            yield Piece(yaml.safe_load(style + part + style), start)
+        else:
+            yield Piece(part if style == "|" else re.sub(r"\\?\r?\n", lambda m: " " * len(m[0]), part), start, True)
+        start += len(part)
 
 
 def _check_list(source: Source, task: FileTask, entry: Entry) -> None:
@@ -74,8 +109,11 @@ def _check_list(source: Source, task: FileTask, entry: Entry) -> None:
     items = [item for found in sorted(lists, key=lambda e: e.name == "args") for item in found.children if item.scalar]
     texts = [item.scalar.value for item in items if item.scalar]
     is_meant = any(text.startswith("verl.") or jobs.is_only_verl(text.lstrip("+~")) for text in texts)
-    if entry is lists[0] and is_meant and (entry.name in ("command", "args") or "-m" in texts):
-        shell_scripts.check_commands(source, task, [[_word(source, *pair) for pair in zip(items, texts, strict=True)]])
+    overrides = [match for text in texts if (match := jobs.OVERRIDE.match(text)) and jobs.is_only_verl(match[3])]
+    if entry is lists[0] and (overrides or (is_meant and (entry.name in ("command", "args") or "-m" in texts))):
+        words = [_word(source, *pair) for pair in zip(items, texts, strict=True)]
+        launcher = [Word.of([Piece("launcher", entry.start)])] * bool(jobs.OVERRIDE.match(texts[0]))
+        shell_scripts.check_commands(source, task, [launcher + words])
 
 
 def _word(source: Source, item: Entry, text: str) -> Word:
@@ -221,6 +259,7 @@ def _check_config(source: Source, task: FileTask, root: Entry, prefix: str, base
         around={WORKERS: "disable"} if workers == {True} else {},
     )
     rewrites = {places[setting]: (setting, new) for setting, new in keys.judge(source, task, launch).items()}
+    faults.check_settings(source, launch)
     yaml_edits.add_edits(
         source, root, rewrites, prefix, partial(keys.with_their_references, source, task, list(places))
     )

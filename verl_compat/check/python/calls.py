@@ -5,17 +5,18 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Callable
-from functools import cache
 
 from verl_compat.catalog import history
 from verl_compat.check.python import (
     config_reads,
     contracts,
+    fallbacks,
     guards,
     lookups,
     signatures,
     subclasses,
     transformers_calls,
+    written_settings,
 )
 from verl_compat.check.python.expressions import Expressions
 from verl_compat.check.python.values import (
@@ -44,7 +45,6 @@ _IMPORTERS = {
 }
 _LISTED_PATH = re.compile(r"""(?:[\[(,:]\s*|= *f?)["']verl\.(?!py\b)[\w{]""")
 _PROBES = {"hasattr", "getattr", "object", "setattr", "signature", "super", "remote"}
-_is_worker_group = cache(contracts.WORKER_GROUP.search)
 
 
 class Calls:
@@ -56,6 +56,10 @@ class Calls:
     def read(self, node: ast.Call) -> Values:
         context, function, name, read = self.context, node.func, last_name(node), self.expressions.read
         callees = self.expressions.chain(function, True) if type(function) is ast.Attribute else read(function)
+        if callees:
+            fallbacks.check_use(context, function, callees)
+        elif name == "dict" and self.expressions.has_settings:
+            written_settings.check_dict(context, node)
         arguments = list(map(read, node.args))
         for keyword in node.keywords:
             read(keyword.value)
@@ -69,7 +73,7 @@ class Calls:
         if name in _PROBES and (values := self._probe(node, name, arguments)):
             return values
         if isinstance(function, ast.Attribute):
-            if _is_worker_group(last_name(function.value)):
+            if name in contracts.worker_methods() and contracts.is_group(context, function.value):
                 return contracts.check_rpc(context, node, name, arguments)
             if name == "get" and text:
                 section = self.expressions.section_of(function.value, text)
@@ -97,7 +101,7 @@ class Calls:
         written = ast.unparse(node.args[0])
         is_listed = isinstance(node.args[0], ast.Name) and _LISTED_PATH.search(self.context.source.text)
         if is_listed or re.search(r"""["']verl[."']""", written):
-            self.context.unchecked(node, written[:80], "This import was not checked: its name is computed")
+            self.context.unchecked(node, "computed import", "This import was not checked: its name is computed")
         return ""
 
     def _call_with_path(self, node: ast.Call, name: str, text: str) -> Values:
@@ -133,7 +137,7 @@ class Calls:
             subclasses.refuse_actor(context, node, owners, "ray.remote cannot wrap again")
         elif member and name in ("hasattr", "getattr") and (name == "hasattr" or len(node.args) > 2):
             answer = self.expressions.has_key(node.args[0], member) or lookups.having(owners, member, context.live)
-            if contracts.WORKER_GROUP.search(last_name(node.args[0])):
+            if member in contracts.worker_methods() and contracts.is_group(context, node.args[0]):
                 answer = contracts.having_rpc(member, context.live)
             if name == "hasattr":
                 return answer

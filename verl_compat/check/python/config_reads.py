@@ -87,7 +87,25 @@ def get(context: Context, call: ast.Call, section: str, name: str) -> Values:
         return context.everywhere(Key(key))
     absent = frozenset(having(context, section, name))
     default = next(iter([*call.args[1:], *(keyword.value for keyword in call.keywords)]), ast.Constant(None))
+    if not (isinstance(default, ast.Constant) and default.value in (None, False)):
+        _check_null(context, call, key)
     return {r: known._replace(is_default=True) for r, known in guards.literal(default, absent, by_release=True).items()}
+
+
+def _check_null(context: Context, call: ast.Call, key: str) -> None:
+    """`get` gives its default only for a key that is absent, so a release that adds the key as null changes it."""
+    rows = list(config_keys.rows(key))
+    null = frozenset(release for _, releases, value in rows if value is None for release in releases)
+    if null >= set(KNOWN_RELEASES) or not (null := null - _stub_releases(key)) or context.is_muted:
+        return
+    text = context.source.text
+    after = text[context.offset(call.end_lineno or 1, call.end_col_offset or 0) :][:2000]
+    names = [name for name, values in context.assigned.items() if call in values]
+    tests = [r"\A\s*(or|is)\b", *(rf"\b{name} (is|or)\b|\b(if|not) (self\.)?{name}\b(?! *[.<>(%])" for name in names)]
+    is_test = re.search(r"\b(if|not|and|or) $", text[: context.offset(call.lineno, call.col_offset)][-5:])
+    if not (is_test or re.search("|".join(tests), after) or context.project.has_key(key)):
+        problem = f"`{key}` is in the config as null, so `get` gives None and not this default,"
+        context.report("changed-meaning", call, key, null, problem, "Write `get(...) or default`, or test for None.")
 
 
 def _check_stub(context: Context, node: ast.expr, key: str) -> None:

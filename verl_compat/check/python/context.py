@@ -6,12 +6,14 @@ import ast
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
+from verl_compat.catalog import history
 from verl_compat.check.findings import Finding, Releases, Source
-from verl_compat.check.project import Project
+from verl_compat.check.project import FileTask
 from verl_compat.check.python.modules import modules_of
-from verl_compat.check.python.values import NOTHING, Known, OwnModule, Scope, Values
+from verl_compat.check.python.values import NOTHING, Known, OwnModule, Scope, Values, last_name
 
 Located = ast.expr | ast.stmt | ast.alias
 #: Each name that a branch has bound, with what it meant before.
@@ -24,6 +26,7 @@ _CAUGHT_BY = {
     "AttributeError": {"AttributeError", "ConfigAttributeError"},
     "TypeError": {"TypeError"},
 }
+_BLOCKS = ("body", "orelse", "handlers", "finalbody", "cases")
 
 
 @dataclass
@@ -32,6 +35,8 @@ class Catcher:
 
     exceptions: set[str]
     caught: set[str] = field(default_factory=set)
+    #: The line and the path of the import that failed on each.
+    imports: dict[str, tuple[int, str]] = field(default_factory=dict)
 
 
 @dataclass
@@ -43,14 +48,14 @@ class Fault:
 
 
 class Context:
-    def __init__(self, source: Source, project: Project, releases: Releases, aliased: bool) -> None:
-        self.source = source
-        self.project = project
+    def __init__(self, source: Source, task: FileTask, module: ast.Module) -> None:
+        self.source, self.task, self.module = source, task, module
+        self.project = task.project
         self._is_ascii = source.text.isascii()
-        self.releases = releases
+        self.releases = task.releases | task.written_for
         #: The releases that entered the function being read, and those that have got this far in it.
-        self.entered = self.live = releases
-        self.aliased = aliased
+        self.entered = self.live = self.releases
+        self.aliased = task.aliased
         self.scope = Scope()
         self.catchers: list[Catcher] = []
         self.is_muted = False
@@ -68,8 +73,27 @@ class Context:
         self.looked_up: set[str] = set()
         #: Attributes that were found on every release, with the owner whose id is in the key.
         self.found: dict[tuple[int, str, bool, Releases], tuple[Values, Values]] = {}
+        #: The parts of the dicts that have been judged as settings.
+        self.judged: set[ast.AST] = set()
         self._rebound: list[Rebound] = []
         self._unchecked: set[int] = set()
+
+    @cached_property
+    def assigned(self) -> dict[str, list[ast.expr]]:
+        """What the file gives to each name or attribute, or to an item of it, in any of its functions."""
+        found: dict[str, list[ast.expr]] = {}
+        stack: list[ast.AST] = [self.module]
+        while stack:
+            node = stack.pop()
+            stack += (part for block in _BLOCKS for part in getattr(node, block, ()))
+            if isinstance(node, ast.Assign | ast.AnnAssign | ast.For):
+                value = node.iter if isinstance(node, ast.For) else node.value
+                target = node.targets[-1] if isinstance(node, ast.Assign) else node.target
+                if last_name(value or target) == "items" and isinstance(target, ast.Tuple):
+                    target = target.elts[-1]
+                name = last_name(target.value if isinstance(target, ast.Subscript) else target)
+                found.setdefault(name, []).extend([value] if value and name else [])
+        return found
 
     def everywhere(self, thing: object) -> Values:
         return dict.fromkeys(self.live, thing)
@@ -93,6 +117,8 @@ class Context:
         for catcher in reversed(self.catchers):
             if raises and catcher.exceptions & _CAUGHT_BY[raises]:
                 catcher.caught |= failing
+                if rule.startswith("missing-") and isinstance(node, ast.alias):
+                    catcher.imports |= dict.fromkeys(failing, (node.lineno, history.to_path(subject)))
                 self.live -= failing
                 return None
         offset = self.offset(node.lineno, node.col_offset)

@@ -20,7 +20,9 @@ _ROLE_MAPPING = (f"{_SEPARATION}:create_role_worker_mapping", "create_role_worke
 _FOLLOWED = {*_FREE_PORT, *_ROLE_MAPPING}
 _TAKE_CONFIG = ("verl.trainer.ppo.utils:need_reference_policy", "verl.trainer.ppo.utils:need_reward_model")
 
-WORKER_GROUP = re.compile(r"(^|_)(wg|worker_group)$")
+#: The names of a worker group, of a dict or a list of them, and of what makes either.
+_GROUP = re.compile(r"((^|_)(wg|worker_group)(s|_dict|_cls)?|WorkerGroup)$")
+_GIVES_GROUPS = ("get", "pop", "values", "items", "spawn")
 _BATCH_RPCS = ("compute_log_prob", "compute_ref_log_prob", "compute_values", "update_actor", "update_critic")
 _DATAPROTO_PARTS = ("batch", "meta_info", "non_tensor_batch")
 _WORKERS = "verl_compat.Workers and verl_compat.Rollout drive the workers of every release."
@@ -91,17 +93,40 @@ def check_subscript(context: Context, node: ast.Subscript, owners: Values) -> No
         context.report("changed-contract", node, dotted(_ROLE_MAPPING[0]), releases, problem, advice)
 
 
+@cache
+def worker_methods() -> frozenset[str]:
+    return frozenset(decisions.RECIPE_RPCS).union(*map(usage.rpcs, KNOWN_RELEASES))
+
+
+def is_group(context: Context, node: ast.expr, depth: int = 3) -> bool:
+    """Whether it is a worker group or holds some: by its name, or by all that the file gives to that name."""
+    match node:
+        case ast.Subscript(holder):
+            return is_group(context, holder, depth)
+        case ast.Call(ast.Attribute(holder, name)) if name in _GIVES_GROUPS:
+            return is_group(context, holder, depth)
+        case ast.Dict(_, items) | ast.List(items) | ast.Tuple(items):
+            return any(is_group(context, item, depth) for item in items)
+        case ast.Name() | ast.Attribute() if depth and not _GROUP.search(last_name(node)):
+            given = [value for value in context.assigned.get(last_name(node), ())[:8] if not _is_empty(value)]
+            return bool(given) and all(is_group(context, value, depth - 1) for value in given)
+    return bool(_GROUP.search(last_name(node)))
+
+
+def _is_empty(node: ast.expr) -> bool:
+    return isinstance(node, ast.Constant) or getattr(node, "keys", None) == [] or getattr(node, "elts", None) == []
+
+
 def having_rpc(name: str, live: frozenset[str]) -> Values:
     """What ``hasattr(worker_group, name)`` says. Which workers the group holds is unknown, so only a no is certain."""
     true = frozenset(release for release in live if name in usage.rpcs(release))
-    is_verl = name in decisions.RECIPE_RPCS or any(name in usage.rpcs(release) for release in KNOWN_RELEASES)
-    return guards.answer(true, live, live) if is_verl else {}
+    return guards.answer(true, live, live)
 
 
 def check_rpc(context: Context, call: ast.Call, name: str, arguments: list[Values]) -> Values:
-    """A call on something that is named like a worker group, whose methods are those of its workers."""
+    """A call on a worker group, whose methods are those of its workers."""
     present = [release for release in KNOWN_RELEASES if name in usage.rpcs(release)]
-    missing = context.live.difference(present) if present or name in decisions.RECIPE_RPCS else ()
+    missing = context.live.difference(present)
     if missing and not any(named(f"verl.single_controller.ray.base:RayWorkerGroup.{name}", r) for r in missing):
         context.report(
             "missing-member",

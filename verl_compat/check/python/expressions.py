@@ -6,7 +6,15 @@ import ast
 from collections.abc import Callable
 from typing import Any
 
-from verl_compat.check.python import config_reads, contracts, guards, lookups, transformers_calls
+from verl_compat.check.python import (
+    config_reads,
+    contracts,
+    fallbacks,
+    guards,
+    lookups,
+    transformers_calls,
+    written_settings,
+)
 from verl_compat.check.python.context import Context
 from verl_compat.check.python.values import (
     NOTHING,
@@ -34,6 +42,7 @@ class Expressions:
         self.context = context
         self.function: OwnFunction | None = None
         self._may_name_keys = config_reads.may_name_keys(context.source.text)
+        self.has_settings = written_settings.has_dicts(context.source.text)
         #: By the type of the node. Whoever makes this object adds the reader of calls.
         self.readers: dict[type, Callable[[Any], Values]] = {
             ast.Attribute: self.chain,
@@ -140,6 +149,7 @@ class Expressions:
         self, node: ast.Attribute | ast.Subscript, owners: Values, first: object, name: str, is_called: bool
     ) -> Values:
         context = self.context
+        fallbacks.check_use(context, node, owners)
         if isinstance(node, ast.Subscript) or (isinstance(first, Known) and first.value is not None):
             # A method of a plain value is worked out with its arguments.
             return owners if is_called else guards.fold(node, {node.value: owners}, context.live)
@@ -169,7 +179,7 @@ class Expressions:
             lookups.check_patch(self.context, node, owners, name)
             return
         self.context.own_members.add(name)
-        if one_of(values) in (Known(None), Known(None, by_release=True)):
+        if all(isinstance(thing, Known) and thing.value is None for thing in values.values()) and values:
             return
         # Methods run in any order, so an attribute means something only while all that is stored in it agrees.
         old = own.attributes.get(name)
@@ -249,6 +259,8 @@ class Expressions:
         return guards.fold(node, parts, self.context.live) if is_version else NOTHING
 
     def _dictionary(self, node: ast.Dict) -> Values:
+        if self.has_settings:
+            written_settings.check_dict(self.context, node)
         for key, value in zip(node.keys, node.values, strict=True):
             if text_of(key) == "_target_":
                 lookups.import_string(self.context, value, text_of(value))

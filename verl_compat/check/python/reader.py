@@ -9,25 +9,22 @@ from verl_compat.catalog.source import parse
 from verl_compat.check import absence
 from verl_compat.check.findings import UNCHECKED, Edit, Finding, Releases, Source, UnreadableError
 from verl_compat.check.project import FileTask
+from verl_compat.check.python import written_settings
 from verl_compat.check.python.context import Context
 from verl_compat.check.python.modules import modules_of
 from verl_compat.check.python.statements import Statements
-from verl_compat.check.python.values import text_of
 
-_MENTION = re.compile(r"""-m["',\s]+verl\.""")
-_COMMAND = re.compile(r"-m\s+(verl\.[\w.]+)")
 _GAP = r"(?:\s|\\\r?\n|\\\r)"
 _HEAD = re.compile(rf"from{_GAP}+(.+?){_GAP}+import\b", re.DOTALL)
 _COMMA_AFTER = re.compile(r"(?:\s|\\|#[^\r\n]*[\r\n])*(,[ \t]*)")
 
 
 def check(source: Source, task: FileTask) -> None:
-    context = Context(source, task.project, task.releases | task.written_for, task.aliased)
-    statements = Statements(context)
     try:
-        module = _parse(source)
-        _check_launches(context, module)
-        statements.read_module(module)
+        context = Context(source, task, _parse(source))
+        statements = Statements(context)
+        written_settings.check_launches(context, context.module)
+        statements.read_module(context.module)
     except (RecursionError, MemoryError):
         raise UnreadableError("it is nested too deeply") from None
     reach = _reach(context)
@@ -74,27 +71,6 @@ def _reach(context: Context) -> dict[str, Releases]:
             reach[name] = now
             stale |= callees.get(name, set())
     return reach
-
-
-def _check_launches(context: Context, module: ast.Module) -> None:
-    if not _MENTION.search(context.source.text):
-        return
-    said: set[ast.AST] = set()
-    for node in ast.walk(module):
-        name = ""
-        if isinstance(node, ast.Expr | ast.Raise | ast.Assert) and not _starts_something(node):
-            said.update(ast.walk(node))  # a docstring or a message
-        elif isinstance(node, ast.Constant) and (command := _COMMAND.search(text_of(node))):
-            name = command[1]
-        elif isinstance(node, ast.List | ast.Tuple) and "-m" in (texts := list(map(text_of, node.elts)))[:-2]:
-            name = texts[texts.index("-m") + 1]
-        if name.startswith("verl.") and node not in said and isinstance(node, ast.expr):
-            context.unchecked(node, name, f"The arguments of {name} were not checked: Python code puts them together")
-
-
-def _starts_something(node: ast.stmt) -> bool:
-    call = node.value if isinstance(node, ast.Expr) else None
-    return isinstance(call, ast.Call) and not re.search(r"print|log|warn", ast.unparse(call.func))
 
 
 def _add_edits(

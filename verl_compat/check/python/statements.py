@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from verl_compat.check.findings import Finding, Releases
-from verl_compat.check.python import guards, lookups, subclasses, transformers_calls
+from verl_compat.check.python import fallbacks, guards, lookups, subclasses, transformers_calls, written_settings
 from verl_compat.check.python.calls import Calls
 from verl_compat.check.python.context import Catcher, Context
 from verl_compat.check.python.expressions import Expressions
@@ -147,11 +147,14 @@ class Statements:
         if isinstance(node, ast.AnnAssign) and _is_plain(values):
             values = expressions.instances(node.annotation) or values
         for target in targets:
+            if expressions.has_settings and node.value and isinstance(target, ast.Attribute):
+                written_settings.check_store(context, target, node.value)
             expressions.assign(target, values)
 
     def _assertion(self, node: ast.Assert) -> None:
         test, live = self.expressions.read(node.test), self.context.live
         true, false = guards.split(test, live)
+        fallbacks.check_stop(self.context, node.test, false - true)
         self.context.live = live - (false - true)
 
     def _exit(self, node: ast.stmt) -> None:
@@ -176,6 +179,9 @@ class Statements:
         if left:
             self._not_judged(node, node.test, [*node.body, *node.orelse])
         for block, live in ((node.body, true), (node.orelse, false)):
+            if true != false and fallbacks.stops(block):
+                context.live = entered
+                fallbacks.check_stop(context, node.test, live - (true & false))
             left |= self._branch(block, live, true & false)
         context.live = left
         return None
@@ -206,7 +212,7 @@ class Statements:
             is_import = isinstance(part, ast.Import | ast.ImportFrom) and "verl" in ast.unparse(part)
             if is_import or (isinstance(part, ast.Name) and not _is_plain(self.context.scope.get(part.id))):
                 problem = "The code behind this test was not checked: its outcome on each release is not clear"
-                self.context.unchecked(node, ast.unparse(test)[:80], problem)
+                self.context.unchecked(node, "version test", problem)
                 break
 
     def _any_of(self, blocks: list[list[ast.stmt]]) -> None:
@@ -237,8 +243,8 @@ class Statements:
     def _try(self, node: ast.Try) -> None:
         context = self.context
         entered = context.live
-        # A handler that only raises again describes the fault, and does not handle it.
-        recovering = [handler for handler in node.handlers if not isinstance(handler.body[-1], ast.Raise)]
+        recovering = list(filter(fallbacks.recovers, node.handlers))
+        bound_before = fallbacks.names_in_use(context, node)
         catcher = Catcher(set().union(*(_exception_names(handler.type) for handler in recovering)))
         context.catchers.append(catcher)
         self._block(node.body)
@@ -252,6 +258,8 @@ class Statements:
             left |= self._branch(handler.body, live, live & passed)
         self._branch(node.finalbody, entered, _NOWHERE)
         context.live = left
+        if catcher.imports:
+            fallbacks.mark(context, node, catcher, bound_before)
 
     def _function_definition(self, node: Function) -> None:
         context = self.context
@@ -284,6 +292,7 @@ class Statements:
         for base in node.bases:
             if last_name(base) not in _PLAIN_BASES:
                 bases.append(self.expressions.read(base))
+                fallbacks.check_use(context, base, bases[-1])
                 subclasses.check_base(context, base, bases[-1])
         defined = entered - (live - context.live)
         context.scope = Scope(context.scope, is_class=True)
@@ -301,7 +310,7 @@ class Statements:
         """Reads them, and gives the releases on which no test mark skips the definition."""
         live = self.context.live
         for decorator in node.decorator_list:
-            self.expressions.read(decorator)
+            fallbacks.check_use(self.context, decorator, self.expressions.read(decorator))
             if isinstance(decorator, ast.Call) and not self.context.scope.is_class:
                 with self.context.muted():
                     registries = self.expressions.read(decorator.func)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from verl_compat.catalog import KNOWN_RELEASES, config_keys, decisions, history, span, usage
+from verl_compat.catalog.releases import read_ranges
 from verl_compat.catalog.source import function_spec
 from verl_compat.check.absence import dotted, stable_name
 from verl_compat.check.python import contracts
@@ -28,7 +29,6 @@ from verl_compat.check.python.values import (
 _NAMED_ATTRIBUTES = 16
 #: Decorators that leave a method's parameters as they are written.
 _TRANSPARENT = {"abstractmethod", "auto_await", "classmethod", "override", "register", "staticmethod"}
-_TRAINER = "verl.trainer.ppo.ray_trainer:RayPPOTrainer"
 _MANAGER = "verl.experimental.agent_loop.agent_loop:AgentLoopManager"
 _SYNCS = re.compile(r"\.\w*(?:update_weights|sync_weights|sync_rollout_weights|wake_up)\w*(?:\.remote)?\(")
 _UPDATES = re.compile(r"\.\w*update_actor\w*\(")
@@ -90,10 +90,10 @@ def check_class(context: Context, own: OwnClass) -> None:
         if not isinstance(method, Function):
             continue
         context.live, context.statement_line = own.live, method.lineno
+        _check_text(context, own, method)
         if method.name == "__init__":
             _check_constructor(context, own, method, bases)
         elif not method.name.startswith("__"):
-            _check_trainer_method(context, own, method)
             for release in own.live if _has_changed(method.name, bases) else ():
                 _check_override(context, own, method, bases[release], release)
 
@@ -156,14 +156,15 @@ def _check_arguments(
     if base is None or override is None:
         return
     for call in calls:
-        # A call on some other object counts only if it fits the inherited method by name.
-        if mismatch(base, call.positional, call.keywords, True) or not set(call.keywords) <= set(base.names):
+        # A call on some other object counts only if it fits the inherited method, by name or by position.
+        fits = set(call.keywords) <= set(base.names) or 0 < call.positional == len(base.positional)
+        if mismatch(base, call.positional, call.keywords, True) or not fits:
             continue
         fault = mismatch(override, call.positional, call.keywords, is_complete=bool(call.caller))
         if fault and _follows_verl(context, override, inherited, method.name):
             subject = dotted(inherited.path)
             problem = f"This override of `{subject}` {fault}, so verl's call fails"
-            advice = f"Give it the parameters ({', '.join(base.names)})."
+            advice = f"Give it the parameters ({', '.join([*base.names, *['**kwargs'] * base.takes_any_keyword])})."
             context.report("override-arguments", method, subject, [release], problem, advice)
             return
 
@@ -239,14 +240,19 @@ def _signature(method: Function) -> Signature | None:
     return parse_spec(function_spec(method), True) if is_plain else None
 
 
-def _check_trainer_method(context: Context, own: OwnClass, method: Function) -> None:
-    """Looks at a method of a class that may be a trainer."""
+def _check_text(context: Context, own: OwnClass, method: Function) -> None:
+    """Looks in a method for the catalog's override faults, and for those of a trainer's loop."""
     source = context.source
     text = source.text[source.line_starts[method.lineno - 1] : context.offset(method.end_lineno or 1, 0)]
     text += source.line(method.end_lineno or 1)
+    for row in decisions.OVERRIDE_FAULTS:
+        base, _, name = row["method"].partition(".")
+        if name == method.name and re.search(row["pattern"], text):
+            where = [release for release in own.live & read_ranges(row["where"]) if _extends(own, base, release)]
+            context.report("changed-contract", method, row["subject"], where, row["problem"], row["advice"])
     if "generate_sequences" not in text and "from_single_dict" not in text:
         return
-    releases = [release for release in own.live if _is_trainer(own, release)]
+    releases = [release for release in own.live if _extends(own, "RayPPOTrainer", release)]
     calls = [node for node in ast.walk(method) if isinstance(node, ast.Call)] if releases else []
     if _UPDATES.search(text) and not _SYNCS.search(source.text):
         _check_sync(context, calls, releases)
@@ -259,8 +265,9 @@ def _check_trainer_method(context: Context, own: OwnClass, method: Function) -> 
                 context.report("broken-contract", node, field, set(releases) - set(having), problem, advice)
 
 
-def _is_trainer(own: OwnClass, release: str) -> bool:
-    return any(found.path == _TRAINER for base in own.verl_bases(release) for found in ancestry(base.symbol, release))
+def _extends(own: OwnClass, name: str, release: str) -> bool:
+    ancestors = (found for base in own.verl_bases(release) for found in ancestry(base.symbol, release))
+    return any(found.path.endswith(f":{name}") for found in ancestors)
 
 
 def _check_sync(context: Context, calls: list[ast.Call], releases: list[str]) -> None:

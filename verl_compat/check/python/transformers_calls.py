@@ -6,7 +6,7 @@ import ast
 import re
 from typing import TYPE_CHECKING
 
-from verl_compat.catalog import KNOWN_RELEASES, neighbours
+from verl_compat.catalog import KNOWN_RELEASES
 from verl_compat.catalog.decisions import GONE_METHODS, GONE_NAMES
 from verl_compat.catalog.source import decode
 from verl_compat.check.python.values import last_name
@@ -60,6 +60,8 @@ def check_template(context: Context, call: ast.Call) -> None:
 
 def _report(context: Context, node: Located, name: str, problem: str, advice: str, raises: str | None) -> None:
     if not _IS_AWARE.search(context.source.text):
+        from verl_compat.catalog import neighbours  # here, since it is slow to load
+
         needing = [release for release in KNOWN_RELEASES if not neighbours.allows(release, "transformers", "4.57.6")]
         advice = f"These releases need transformers 5. {advice}"
         context.report("transformers", node, f"transformers.{name}", needing, problem, advice, raises=raises)

@@ -57,6 +57,8 @@ class Known(NamedTuple):
     by_release: bool = False
     #: It is the default of a config key that the release lacks, which says nothing of the code that it goes into.
     is_default: bool = False
+    #: The path of verl's whose import failed, if a handler left this value in its place.
+    failed_import: str = ""
 
 
 #: The release decides it, in a way that the checker does not follow. Code that depends on it is not judged.
