@@ -98,6 +98,11 @@ ADDS_UP_LOSSES = Change("verl.utils.metric.utils:Metric", "0.7.1-")
 RESUMES_FROM_ADAPTERS = Change(
     "verl.utils.checkpoint.checkpoint_manager:BaseCheckpointManager.is_lora_only_state_dict", "0.9.0-"
 )
+#: A Megatron checkpoint says in which form it holds the optimizer. Without it, verl knows one form.
+NAMES_MEGATRON_FORMAT = Change(
+    "verl.utils.checkpoint.megatron_checkpoint_manager:MegatronCheckpointManager._build_sharded_state_dict_metadata",
+    "0.7.1-",
+)
 #: A Megatron checkpoint has a folder each for the model, the optimizer and the rest.
 SPLITS_MEGATRON_CHECKPOINTS = Change(
     "verl.utils.checkpoint.megatron_checkpoint_manager:MegatronCheckpointManager._raise_for_old_layout", "0.9.0-"
