@@ -22,7 +22,7 @@ from verl_compat.check.launch import jobs, shell_words
 from verl_compat.check.launch.configs import Configs, Placements
 from verl_compat.check.launch.keys import CORRECTION_KEYS
 from verl_compat.check.launch.meaning import Job, differences
-from verl_compat.check.launch.shell_text import Piece, Text, Word
+from verl_compat.check.launch.shell_text import Piece, Text, Word, is_known
 from verl_compat.check.launch.yaml_edits import Moves
 from verl_compat.check.rewriting import encoded, rewritten
 from verl_compat.config.composition import Composition, OwnFolder
@@ -32,7 +32,7 @@ from verl_compat.config.yaml_file import parse_documents
 from verl_compat.errors import ConfigError
 
 _STARTS_A_JOB = re.compile(r"""\w\.\w+["']?=|--config-|\.(?:ba)?sh\b|\.py\b""")
-_FROM_ENVIRONMENT = re.compile(r"""env(?:iron)?(?:\.get)?[:([]\s*["']?(\w+)""")
+_FROM_ENV = re.compile(r"""env(?:iron)?(?:\.get)?[:([]\s*["']?(\w+)""")
 _MOST_ROUNDS = 8
 _OTHER_USE = "a script also uses its place or its text for something else"
 _OTHER_MEANING = "a job would get other settings"
@@ -102,7 +102,7 @@ class Proof:
             unset = set(re.findall(r"\$\{?(\w+)", text)) - set(
                 re.findall(r"(\w+)=(?![\"']?\$)", text) if "$" in text else ()
             )
-            for name in unset.union(_FROM_ENVIRONMENT.findall(text)):
+            for name in unset.union(_FROM_ENV.findall(text)):
                 readers.setdefault(name, set()).add(path)
         return readers
 
@@ -162,7 +162,7 @@ class Proof:
             elif kind:
                 yield _Doubt("only scripts, YAML and imports are rewritten", frozenset([real]))
             if path in self._primaries and real not in self._started:
-                yield from self._primary(path)
+                yield from self._primary(path, path, [])
         except (UnreadableError, SyntaxError, ValueError, RecursionError):
             yield _Doubt("the result could not be read back", frozenset(self._needs[path]))
 
@@ -206,10 +206,9 @@ class Proof:
         opened = {os.path.realpath(path)}
 
         def is_read_outside(name: str) -> bool:
-            is_exported = re.search(rf"(?:export|-\w*x)\s[^\n]*\b{name}\b|set -\w*a|\b{name}=\S+ +[^\s#;]", old)
-            return bool(
-                is_exported and (self._readers().get(name, set()) - {path} or name in _FROM_ENVIRONMENT.findall(old))
-            )
+            prefix = rf"""\b{name}=(?:"[^"]*"|'[^']*'|[^\s"'(;]*) +[^\s#;&|]"""
+            is_exported = re.search(rf"(?:export|-\w*x)\s[^\n;]*\b{name}\b|set -\w*a|{prefix}", old)
+            return bool(is_exported and (self._readers().get(name, set()) - {path} or name in _FROM_ENV.findall(old)))
 
         def read(text: str, version: _Version) -> shell_words.Reading:
             def open_script(name: str) -> str | None:
@@ -272,14 +271,22 @@ class Proof:
             return
         if not is_same:
             yield other_use
+        elif starts and (name := shell_words.option(_texts(old), "--config-name", "-cn")):
+            # Its config was not found, so it may be any of that name.
+            given = [text for text in _texts(starts[0].arguments) if jobs.OVERRIDE.match(text)]
+            for primary in self._primaries:
+                if primary.stem == name.removesuffix(".yaml") or not is_known(name):
+                    yield from self._primary(path, primary, given)
 
-    def _primary(self, path: Path) -> Iterator[_Doubt]:
+    def _primary(self, path: Path, primary: Path, overrides: list[str]) -> Iterator[_Doubt]:
         for release in self._releases:
             try:
-                before = self._old.placements.compose(path, release)
+                before = self._old.placements.compose(primary, release)
             except ConfigError:
                 continue
-            yield from self._job(path, (before, self._new.placements.compose(path, release)), [[], []], release)
+            yield from self._job(
+                path, (before, self._new.placements.compose(primary, release)), [overrides] * 2, release
+            )
             return
 
     def _job(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import shutil
 import signal
 import tempfile
@@ -11,11 +10,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from verl_compat.check.files import _is_environment
+from verl_compat.check.files import is_not_source
 from verl_compat.check.findings import Source
 from verl_compat.check.rewriting import encoded, rewritten
-
-_RECORD = re.compile(r"\.hydra|mlruns|swanlog|global_step_\d+|(offline-)?run-\d{8}_.*")
 
 
 class WriteError(Exception):
@@ -30,7 +27,7 @@ def why_not_ours(source: Source, named: Iterable[Path]) -> str | None:
     for place in (real, *real.parents):
         if place in roots:
             return None
-        if place != real and (_is_environment(place) or _RECORD.fullmatch(place.name) or (place / ".hydra").exists()):
+        if place != real and is_not_source(place):
             return "it belongs to an environment or to the record of a run"
     return "it is a link to a file outside the given paths"
 

@@ -108,7 +108,9 @@ def misprint(event: yaml.ScalarEvent, is_key: bool) -> str | None:
     """YAML takes a pasted space or quote for a letter, so the file has other keys or values than it shows."""
     if event.style or event.value.isascii():
         return None
-    found = re.findall(r"^\W|\W$" if is_key else r"^[\s\u200b]|[\s\u200b]$|^[\w.]+:\s|^[\u2018\u201c]\S*$", event.value)
+    found = re.findall(
+        r"^\W|\W$" if is_key else r"^[\s\u200b]|[\s\u200b]$|^[\w.]+:\s|^[a-z_.]+\uff1a|^[\u2018\u201c]\S*$", event.value
+    )
     name = pasted_character("".join(found))
     return name and f"this {'key' if is_key else 'value'} has {name}. Type it again, or put it in plain quotes"
 

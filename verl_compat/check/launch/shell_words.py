@@ -35,6 +35,7 @@ _PASSED_ON = Word.of([Piece(PASSED, -1, is_fixed=False)])
 _DEEPEST = 8
 _STEPS_PER_LETTER = 4
 _MOST_READINGS = 48
+_MOST_WAYS = 64
 _PATIENCE = 3
 _STATEMENTS = ("command", "variable_assignment", "for_statement")
 
@@ -61,6 +62,8 @@ def read(
     """
     shell = _Shell(cache(open_script), 10_000 + _STEPS_PER_LETTER * len(text.text), is_read_outside)
     shell.branches.read_all(lambda: shell.start(text))
+    if is_read_outside and shell.branches.count:
+        shell.trace_each_way(text)
     return Reading([list(words) for words in shell.commands], shell.remarks, shell.doubts, shell.trace)
 
 
@@ -83,6 +86,8 @@ class _Branches:
         self._done: set[tuple[Hashable, int]] = set()
         self._ends: set[tuple[Hashable, int]] = set()
         self._is_complete = True
+        #: How often there was a choice.
+        self.count = 0
 
     def read_all(self, read: Callable[[], object]) -> None:
         idle = 0
@@ -100,12 +105,37 @@ class _Branches:
         """
         branch = min(((place, n) for n in possible), key=lambda b: (b in self._ends, b in self._done, self._taken[b]))
         self._taken[branch] += 1
+        self.count += 1
         outside, self._is_complete = self._is_complete, True
         ends = enter(branch[1])
         if self._is_complete:
             self._done.add(branch)
             self._ends |= {branch} if ends else set()
         self._is_complete = outside and not ends and all((place, n) in self._done for n in range(count))
+
+
+class _EachWay(_Branches):
+    """Takes every combination of branches. The count is left at zero unless there are too many."""
+
+    def read_all(self, read: Callable[[], object]) -> None:
+        self._way: list[int] = []
+        for _ in range(_MOST_WAYS):
+            #: At each choice of this reading, how many branches come after the one that was taken.
+            self._left: list[int] = []
+            read()
+            if not any(self._left):
+                return
+            if 2 ** len(list(filter(None, self._left))) > _MOST_WAYS:
+                break
+            last = max(place for place, left in enumerate(self._left) if left)
+            self._way[last:] = [self._way[last] + 1]
+        self.count = _MOST_WAYS
+
+    def take(self, place: Hashable, count: int, possible: Sequence[int], enter: Callable[[int], bool]) -> None:
+        self._way += [0] * (len(self._way) == len(self._left))
+        taken = self._way[len(self._left)]
+        self._left.append(len(possible) - taken - 1)
+        enter(possible[taken])
 
 
 class _Expander(Expander):
@@ -123,6 +153,8 @@ class _Shell:
         self, open_script: Callable[[str], str | None], steps: int, is_read_outside: Callable[[str], bool] | None
     ) -> None:
         self.trace: list[list[Word]] = []
+        self._held: dict[Word, None] = {}
+        self._is_piped = False
         self._is_read_outside, self._traces = is_read_outside, is_read_outside is not None
         self.commands: dict[tuple[Word, ...], None] = {}
         self.remarks: set[tuple[int, int]] = set()
@@ -154,6 +186,18 @@ class _Shell:
             if name in self._functions and name in self._uncalled:
                 self._call(*self._functions[name], [_PASSED_ON])
 
+    def trace_each_way(self, text: Text) -> None:
+        """One branch may use what another has set. With too many ways, all that a variable has held counts as used."""
+
+        def start() -> None:
+            self._steps = _STEPS_PER_LETTER * len(text.text) + 10_000
+            self.start(text)
+
+        self.branches = _EachWay()
+        self.branches.read_all(start)
+        for word in self._held if self.branches.count else ():
+            self._note(word)
+
     def _script(self, text: Text, arguments: list[Word] | None = None) -> None:
         root = self._parse(text.text)
         for fault in faults(root):
@@ -170,6 +214,7 @@ class _Shell:
         outer, own = self._expander, self._variables["@"]
         self._expander, self._depth = _Expander(text, self._variables, self), self._depth + 1
         self._variables["@"] = own if arguments is None else arguments
+        self._held |= dict.fromkeys(arguments if arguments and self._traces else ())
         self._run(body)
         self._expander, self._depth = outer, self._depth - 1
         self._variables["@"] = self._variables["@"] if arguments is None else own
@@ -221,6 +266,7 @@ class _Shell:
 
     def _set(self, name: str, value: list[Word]) -> None:
         self._variables[name] = value
+        self._held |= dict.fromkeys(value if self._traces else ())
         if self._is_read_outside and any("=" in word.text for word in value) and self._is_read_outside(name):
             self._note(*value)
         self._has.pop(name, None)
@@ -264,9 +310,9 @@ class _Shell:
                 self._is_shown &= "&" in self._expander.written(redirect)
         self._is_shown &= not any(child.type == "pipeline" for child in later)
         while body and body.type in ("list", "pipeline"):
-            if body.type == "pipeline":
-                self._note_if_printed(body)
+            was_piped, self._is_piped = self._is_piped, self._is_piped or body.type == "pipeline"
             self._run_all(body.named_children[:-1])
+            self._is_piped = was_piped
             body = body.named_children[-1]
         if body and body.type == "command":
             self._expander.statement = next((p.start for p in self._expander.text.cut(*body.byte_range)), -1)
@@ -279,14 +325,9 @@ class _Shell:
     def _pipeline(self, node: Node) -> None:
         feeds_a_shell = _SHELLS.match(self._expander.written(node.named_children[-1]))
         was_shown, self._is_shown = self._is_shown, self._is_shown and not feeds_a_shell
-        if not feeds_a_shell:
-            self._note_if_printed(node)
+        was_piped, self._is_piped = self._is_piped, self._is_piped or not feeds_a_shell
         self._run_all(node.named_children)
-        self._is_shown = was_shown
-
-    def _note_if_printed(self, node: Node) -> None:
-        if re.match(r"(echo|printf|cat)\b", self._expander.written(node)):
-            self.note_use(node)
+        self._is_shown, self._is_piped = was_shown, was_piped
 
     def _command(self, node: Node, more: Sequence[Node] = (), heredoc: Node | None = None) -> None:
         expander = self._expander
@@ -300,10 +341,11 @@ class _Shell:
         name = words[0].text if words else ":"
         if name in ("echo", "printf", "cat", ":"):
             printed = given if name == "cat" else Word.of(joined(words[1:]))
-            if name == "cat" or (name == "printf" and "-v" in (word.text for word in words)):
-                self._note(*words)
+            if self._is_piped or name == "cat" or (name == "printf" and "-v" in (word.text for word in words)):
+                self._note(*words, given if self._is_piped else None)
             if self._output is not None:
                 self._output.append(printed if name in ("cat", "echo") else None)
+                self._note(printed if name == "printf" else None)
             elif self._is_shown:
                 for said in filter(None, (node, heredoc)):
                     self._remark(said)
@@ -390,6 +432,7 @@ class _Shell:
         self._run_all(node.named_children)
         self._output, self._expander.statement = outer, statement
         if len(printed) != 1 or printed[0] is None:
+            self._note(*printed)
             return None
         return Text(printed[0].pieces).cut(0, len(printed[0].text.rstrip("\r\n")))
 
