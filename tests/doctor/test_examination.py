@@ -46,11 +46,12 @@ def test_no_verl_is_a_fault_with_an_install_line(tmp_path):
 def test_a_crash_in_an_import_is_reported(tmp_path, monkeypatch):
     (tmp_path / "crashes.py").write_text("import os; os._exit(9)")
     monkeypatch.syspath_prepend(tmp_path)
-    errors = try_imports(["json", "absent", "crashes"]).errors
+    errors = try_imports(["json", "absent", "crashes", "csv"]).errors
     assert errors == {
         "json": None,
         "absent": "ModuleNotFoundError: No module named 'absent'",
         "crashes": "Python died with status 9 while importing crashes",
+        "csv": None,
     }
 
 

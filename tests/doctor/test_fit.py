@@ -14,6 +14,7 @@ from verl_compat.catalog.neighbours import CORE, Need
 from verl_compat.catalog.source import SourceTree
 from verl_compat.cli import main
 from verl_compat.doctor import fit
+from verl_compat.doctor.examination import pip_line
 from verl_compat.doctor.fit import Fit
 from verl_compat.doctor.needs import foreign_imports
 
@@ -188,3 +189,37 @@ def test_a_python_that_is_too_new_is_named(site, monkeypatch):
 def test_a_release_that_cannot_be_moved_to_is_refused(release, cause):
     result = CliRunner().invoke(main, ["doctor", "--to", release])
     assert result.exit_code == 2 and cause in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("release", "packages", "kind", "fix"),
+    [
+        ("0.6.0", {"uvloop": "0.22.0"}, "fault", "uvloop<0.22"),
+        ("0.6.1", {"uvloop": "0.22.0"}, None, None),
+        ("0.7.0", {"uvicorn": "0.41.0", "sglang": "0.5.6"}, "fault", "uvicorn<0.41"),
+        ("0.7.0", {"uvicorn": "0.41.0"}, "note", None),
+        ("0.8.0", {"megatron-core": "0.18.0"}, "fault", "megatron-core==0.16.1"),
+        ("0.9.1", {"megatron-core": "0.18.0", "mbridge": "0.15.1"}, "fault", "megatron-core==0.16.1"),
+        ("0.9.1", {"megatron-core": "0.18.0", "mbridge": "0.16.0"}, "note", None),
+        ("0.6.1", {"vllm": "0.10.0"}, "note", None),
+    ],
+)
+def test_a_break_counts_as_far_as_it_is_certain(site, monkeypatch, release, packages, kind, fix):
+    monkeypatch.delenv("VLLM_USE_V1", raising=False)
+    for package, version in packages.items():
+        site.add(package, version)
+    problems, notes, line = site.move_to(release)
+    start = "{} {} breaks".format(*next(iter(packages.items())))
+    said = [name for name, texts in (("fault", problems), ("note", notes)) for text in texts if text.startswith(start)]
+    assert said == [kind] * bool(kind)
+    assert fix is None or fix in line
+
+
+def test_a_package_that_does_not_import_is_installed_again_by_itself(site):
+    site.add("flash-attn", "2.8.3+cu12torch2.8")
+    site.add("mbridge", "0.15.1")
+    faults = Fit("0.7.1", "0.7.1", [], import_errors={"flash-attn": "undefined symbol", "mbridge": "no name"}).faults()
+    first, flash, bridge = (shlex.split(command)[4:] for command in pip_line(*faults).split(" && "))
+    assert first[:2] == ["mbridge==0.15.1", "megatron-core==0.16.1"]
+    assert flash == ["--force-reinstall", "--no-deps", "--no-build-isolation", "--no-cache-dir", "flash-attn==2.8.3"]
+    assert bridge == ["--force-reinstall", "--no-deps", "mbridge==0.15.1"]

@@ -22,6 +22,18 @@ NEIGHBOURS = {
     "tensordict": "tensordict",
     "ray": "ray",
 }
+#: verl imports these late or by name, so `doctor` tries each that is installed. Each has the jobs that load it.
+LOADED_LATE = {
+    "flash-attn": ("flash_attn", "FSDP workers load it by default"),
+    "megatron-core": ("megatron.core", "Megatron jobs load it"),
+    "mbridge": ("mbridge", "Megatron jobs load it with use_mbridge"),
+    "uvloop": ("uvloop", "Ray's workers and vLLM load it"),
+    "uvicorn": ("uvicorn", "the inference servers load it"),
+}
+#: What pip needs to compile a package for the installed torch.
+BUILD_OPTIONS = {"flash-attn": ("--no-build-isolation", "--no-cache-dir")}
+#: These import names from another package and declare no limit for it, so it moves to the advised version with them.
+STANDS_ON = {"mbridge": "megatron-core"}
 #: The part of verl that every job loads.
 CORE = "core"
 
@@ -44,9 +56,17 @@ class Break(NamedTuple):
     cause: str
     #: The import that fails. If it is given, a verl that has it is affected, whatever its version.
     name: str = ""
+    #: It is a fault only if this is installed too, and otherwise a note.
+    beside: str = ""
+    #: A variable that mends it if it is 1. A launch script may set it, so this is only a note.
+    variable: str = ""
 
 
 _NO_VALUE_HEAD = "it has no AutoModelForCausalLMWithValueHead, which FSDP workers import whenever trl is installed"
+_NO_MODEL_TYPE = "it has no ModelType.encoder_and_decoder, which {} reads for every Megatron model"
+_NO_LOOP = "Ray's workers then make no event loop on demand, and verl's ask for one in the default sync mode"
+_PORT_CLOSES = "the HTTP servers close their port as they start, and SGLang gets its weights through it"
+_FALLS_BACK = "it may pick its V0 engine off the main thread, and verl's async server builds only V1"
 _VISION = "transformers.AutoModelForVision2Seq"
 _BREAKS = (
     Break("0.6.0-0.7.0", "transformers<5", f"it has no {_VISION}, which verl imports", _VISION),
@@ -55,6 +75,11 @@ _BREAKS = (
     Break("0.8.0-", "tensordict>=0.10", "the engine workers need its nested tensors, and verl asserts that version"),
     Break("0.9.0-", "peft>=0.18", "it does not import beside transformers 5"),
     Break("0.9.0-", "vllm>=0.18", "verl.third_party.vllm refuses it"),
+    Break("0.6.0-0.6.0", "uvloop<0.22", _NO_LOOP),
+    Break("0.6.0-0.7.0", "uvicorn<0.41", _PORT_CLOSES, beside="sglang"),
+    Break("0.6.0-0.8.0", "megatron-core<0.18", _NO_MODEL_TYPE.format("verl")),
+    Break("0.9.0-", "megatron-core<0.18", _NO_MODEL_TYPE.format("mbridge"), beside="mbridge<=0.15.1"),
+    Break("0.6.0-0.8.0", "vllm>=0.11", _FALLS_BACK, variable="VLLM_USE_V1"),
 )
 #: Beyond a limit that pip enforces, and yet verl's own tests of its data types pass.
 _HARMLESS = (("0.6.0-", "tensordict==0.11.*"),)

@@ -40,7 +40,8 @@ def _as_data(report: Report) -> dict[str, object]:
         "modules": report.modules,
         "features": report.features,
         "faults": [
-            {"problem": fault.problem, "fix": pip_line(fault) if fault.install else None} for fault in report.faults
+            {"problem": fault.problem, "fix": pip_line(fault) if fault.install or fault.reinstall else None}
+            for fault in report.faults
         ],
         "fix": report.fix,
         "notes": report.notes,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+import re
 import shlex
 import sys
 from collections.abc import Iterator
@@ -18,6 +19,8 @@ from verl_compat.doctor.needs import KEY_MODULES, Trial, needs_of, try_imports
 from verl_compat.errors import UnavailableError
 from verl_compat.installed.detection import Installation, detect
 from verl_compat.installed.lookup import FEATURES, has
+
+_NEEDS_DRIVER = re.compile(r"libcuda\.so|NVIDIA driver|No CUDA GPUs|active drivers")
 
 
 @dataclass
@@ -40,8 +43,11 @@ class Report:
 
 
 def pip_line(*faults: Fault) -> str:
-    arguments = dict.fromkeys(argument for fault in faults for argument in fault.install)
-    return shlex.join([sys.executable, "-m", "pip", "install", *arguments])
+    pip = [sys.executable, "-m", "pip", "install"]
+    first = dict.fromkeys(argument for fault in faults for argument in fault.install)
+    commands = [[*pip, *first]] * (bool(first) or not any(fault.reinstall for fault in faults))
+    commands += [[*pip, "--force-reinstall", "--no-deps", *fault.reinstall] for fault in faults if fault.reinstall]
+    return " && ".join(map(shlex.join, commands))
 
 
 def examine() -> Report:
@@ -55,15 +61,26 @@ def examine() -> Report:
         return Report(verl, faults=[Fault(problem, _known_good(RELEASES[-1]))])
     tree = SourceTree(verl.path.parent)
     modules = [module for module in KEY_MODULES if tree.has_module(module)]
-    trial = try_imports(["pyarrow", *modules])
+    late = {name: module for name, (module, _) in neighbours.LOADED_LATE.items() if version_of(name)}
+    trial = try_imports(["pyarrow", *modules, *late.values()])
+    broken_late = {name: error for name, module in late.items() if (error := trial.errors[module])}
+    # As on a cluster's login node.
+    untried = [name for name, error in broken_late.items() if not trial.gpus and _NEEDS_DRIVER.search(error)]
     engines = [name for name in neighbours.NEIGHBOURS if version_of(name)]
-    fit = Fit(str(verl.version), verl.release, needs_of(tree, engines), pyarrow_imports=not trial.errors["pyarrow"])
+    fit = Fit(
+        str(verl.version),
+        verl.release,
+        needs_of(tree, engines),
+        pyarrow_imports=not trial.errors["pyarrow"],
+        import_errors={name: error for name, error in broken_late.items() if name not in untried},
+    )
     faults = fit.faults()
     errors = {module: trial.errors[module] for module in modules}
     if not faults and (broken := next((module for module in modules if errors[module]), None)):
         faults.append(Fault(f"{broken} does not import: {errors[broken]}", _known_good(verl.release)))
     features = {feature: has(feature) for feature in FEATURES}
-    return Report(verl, errors, features, faults, [*fit.notes(), *_notes(verl, trial)])
+    notes = [f"{name} imports only where there is a GPU. Run doctor there." for name in untried]
+    return Report(verl, errors, features, faults, [*fit.notes(), *notes, *_notes(verl, trial)])
 
 
 def examine_move(target: str) -> Report:
@@ -84,7 +101,8 @@ def examine_move(target: str) -> Report:
 
 
 def _neighbours() -> dict[str, str]:
-    return {name: str(version) for name in neighbours.NEIGHBOURS if (version := version_of(name))}
+    names = (*neighbours.NEIGHBOURS, *neighbours.LOADED_LATE)
+    return {name: str(version) for name in names if (version := version_of(name))}
 
 
 def _known_good(release: str) -> list[str]:
@@ -96,6 +114,8 @@ def _notes(verl: Installation, trial: Trial) -> Iterator[str]:
         yield f"This is not a known release. It is most like {verl.release}. Names are looked up in its source."
     if trial.gpus == 0:
         yield "No GPU is visible. verl_compat.testing runs verl on the CPU."
+    if trial.gpus and not version_of("flash-attn"):
+        yield "flash-attn is not installed, and FSDP workers load it by default. Build it with --no-build-isolation."
     if not any(find_spec(engine) for engine in ("vllm", "sglang", "tensorrt_llm")):
         yield "No inference engine (vLLM, SGLang, TensorRT-LLM) is installed. A GPU job needs one."
     if has("separation") and not has("fully_async"):

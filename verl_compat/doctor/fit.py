@@ -6,10 +6,11 @@ It imports none of them, since an engine's import may need a GPU.
 from __future__ import annotations
 
 import ast
+import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import metadata
 from importlib.machinery import all_suffixes
@@ -45,6 +46,8 @@ class Fault:
     problem: str
     #: What to give to ``pip install``.
     install: list[str]
+    #: What to give to a second ``pip install``, whose options must not reach the other packages.
+    reinstall: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -56,12 +59,14 @@ class Fit:
     pyarrow_imports: bool = True
     #: This verl is yet to be installed, so that pip will move what it requires.
     is_planned: bool = False
+    #: Why each installed package of `LOADED_LATE` that failed to import did so.
+    import_errors: Mapping[str, str] = field(default_factory=dict)
 
     def faults(self) -> list[Fault]:
         found = [*self._missing(), *(fault for faults in self._by_package.values() for fault in faults)]
         # Left to itself, pip would take these past verl's limits to suit what it installs.
         caps = [str(bound) for bound in self._limits if "<" in str(bound.specifier)]
-        return [Fault(fault.problem, fault.install + caps) for fault in found]
+        return [Fault(fault.problem, fault.install + caps * bool(fault.install), fault.reinstall) for fault in found]
 
     def notes(self) -> Iterator[str]:
         for name, bound in (self._required | neighbours.of_extras(self.version)).items():
@@ -69,8 +74,16 @@ class Fit:
                 yield f"{name} is {version_of(name)}, and verl {self.version} declares {bound}. No break is known."
         for known in self._breaks:
             bound = Requirement(known.requirement)
-            if is_outside(bound) and not self._is_certain(known):
-                yield f"{bound.name} {version_of(bound.name)} breaks verl {self.release}, and may break this one."
+            if not is_outside(bound) or self._is_certain(known) or bound.name in self._by_package:
+                continue
+            start = f"{bound.name} {version_of(bound.name)} breaks verl {self.release}"
+            if known.variable:
+                if os.environ.get(known.variable) != "1":
+                    yield f"{start} unless the job has {known.variable}=1: {known.cause}."
+            elif not _has(known.beside):
+                yield f"{start} only beside {known.beside}, which is not installed. That needs {bound}."
+            else:
+                yield f"{start}, and may break this one."
 
     @cached_property
     def _required(self) -> dict[str, Requirement]:
@@ -90,16 +103,17 @@ class Fit:
     def _by_package(self) -> dict[str, list[Fault]]:
         """For each package, the faults of the first kind that it has. The later kinds say less."""
         found: dict[str, list[Fault]] = {}
-        for kind in (self._known_breaks(), self._outside_limits(), self._failing_imports(), self._holding_back()):
+        kinds = self._known_breaks, self._outside_limits, self._failing_imports, self._holding_back, self._broken
+        for kind in kinds:
             earlier = set(found)
-            for name, fault in kind:
+            for name, fault in kind():
                 fault.install += _FOLLOWERS * (name in _FOLLOWED)
                 if name not in earlier:
                     found.setdefault(name, []).append(fault)
         return found
 
     def _is_certain(self, known: Break) -> bool:
-        return bool(known.name) or self.version == self.release
+        return not known.variable and _has(known.beside) and (bool(known.name) or self.version == self.release)
 
     def _missing(self) -> Iterator[Fault]:
         for _, package, module in sorted(need for need in self.needs if need.part == CORE and "." not in need.name):
@@ -145,9 +159,21 @@ class Fit:
                     problem = f"{package} {version_of(package)} requires {asked.name}{asked.specifier}"
                     yield package, Fault(f"{problem}, and verl {self.version} needs {bound}.", [self._fix(package)])
 
+    def _broken(self) -> Iterator[tuple[str, Fault]]:
+        """A build for another torch, or from git, has the same version as one that works. So pip must be forced."""
+        for package, error in self.import_errors.items():
+            version, base = version_of(package), neighbours.STANDS_ON.get(package)
+            problem = f"{package} {version} does not import, and {neighbours.LOADED_LATE[package][1]}: {error}"
+            advised = neighbours.advised(self.release, package) if base or package in _ENGINES else None
+            pin = advised or f"{package}=={version and version.base_version}"
+            options = neighbours.BUILD_OPTIONS.get(package, ())
+            # Without options a plain install comes first, to bring what the package requires.
+            first = [] if options else [pin, *([self._fix(base)] if base else [])]
+            yield package, Fault(problem, first, [*options, pin])
+
     def _fix(self, package: str) -> str:
         advised = neighbours.advised(self.release, package) if package in _ENGINES else None
-        known = (b.requirement for b in self._breaks if Requirement(b.requirement).name == package)
+        known = (b.requirement for b in self._breaks if not b.variable and Requirement(b.requirement).name == package)
         return advised or next(known, None) or str(self._required.get(package, package))
 
 
@@ -165,6 +191,11 @@ def version_of(package: str) -> Version | None:
         return Version(metadata.version(package) or "")
     except (metadata.PackageNotFoundError, InvalidVersion, KeyError):
         return None
+
+
+def _has(requirement: str) -> bool:
+    """True of no requirement."""
+    return not requirement or bool(version_of((bound := Requirement(requirement)).name) and not is_outside(bound))
 
 
 def is_outside(bound: Requirement) -> bool:

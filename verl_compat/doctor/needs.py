@@ -128,9 +128,16 @@ def try_imports(modules: list[str]) -> Trial:
         except subprocess.TimeoutExpired:
             ending = f"no end after {_SECONDS} s"
         found = dict(map(json.loads, results.read_text("utf-8").splitlines()))
-    culprit = next((module for module in modules if module not in found), None)
-    errors = {module: found.get(module, f"{ending} while importing {culprit}") for module in modules}
-    return Trial(errors, found.get("gpus"))
+    waiting = [module for module in modules if module not in found]
+    if waiting:
+        found[waiting[0]] = f"{ending} while importing {waiting[0]}"
+        # verl's modules would die in the same way. Another package must not get the blame.
+        same = [module for module in waiting if module.partition(".")[0] == waiting[0].partition(".")[0]]
+        found.update(dict.fromkeys(same, found[waiting[0]]))
+        if others := [module for module in waiting if module not in same]:
+            rest = try_imports(others)
+            found.update(rest.errors, gpus=rest.gpus)
+    return Trial({module: found[module] for module in modules}, found.get("gpus"))
 
 
 def _child(results: str, *modules: str) -> None:
