@@ -32,11 +32,13 @@ def run(*arguments):
         (["--like", "0.6.1", "a.py", "+verl_compat.like=0.8"], "disagree"),
         (["python", "a.py"], "Leave `python` out"),
         (["bash", "a.sh"], "Leave `bash` out"),
+        (["a.yaml"], "neither Python nor a shell script"),
     ],
 )
 def test_a_wrong_call_names_its_cause(project, arguments, cause):
     project.write("a.py", SHOW)
     project.write("a.sh", "true")
+    project.write("a.yaml", "a: 1")
     result = project.run("run", *arguments)
     assert result.exit_code == 2
     assert cause in result.stderr
@@ -109,7 +111,7 @@ class TestTheJob:
 
 
 OWN_PROGRAM = """
-import hydra, json
+import hydra, json, sys
 from omegaconf import OmegaConf
 
 @hydra.main(config_path="conf", config_name="job", version_base=None)
@@ -140,6 +142,17 @@ class TestOwnConfig:
         assert config["critic"]["fsdp"]["param_offload"] and "fsdp_config" not in config["critic"]["model"]
         assert config["extra"] == {"size": 2}
 
+    def test_its_values_reach_the_job_and_nothing_else(self, project):
+        given = {"api_key": "madeup0123456789", "a/b": 1, "Qwen2.5": {"x\ny": "1,2"}}
+        text = (
+            "hydra: {searchpath: ['pkg://verl.trainer.config']}\ndefaults: ['${oc.env:NO_SUCH,ppo_trainer}', _self_]\n"
+        )
+        project.write("conf/job.yaml", f"{text}custom_reward_function: {{reward_kwargs: {json.dumps(given)}}}")
+        project.write("main.py", OWN_PROGRAM.replace("\n\nmain()", "\n    raise ValueError(sys.orig_argv)\nmain()"))
+        result = run("main.py")
+        assert json.loads(result.stdout)["reward"]["custom_reward_function"]["reward_kwargs"] == given
+        assert "ValueError: [" in result.stderr and given["api_key"] not in result.stderr
+
     def test_a_search_path_into_a_checkout_finds_the_installed_verl(self, project):
         project.write("more/mine.yaml", "size: 2")
         text = "hydra:\n  searchpath: [file://verl/trainer/config, file://more]\ndefaults: [ppo_trainer, mine, _self_]"
@@ -152,7 +165,7 @@ class TestOwnConfig:
         project.write("app/conf/job.yaml", f"actor_rollout_ref: {{rollout: {rollout}}}")
         job = translate_arguments(None, [], "0.7.1", "app/main.py")
         side = {"actor_rollout_ref.rollout.multi_turn.tool_response_truncate_side": "right"}
-        assert (settings_in(job.arguments), job.problems) == (side if verl_compat.has("llm_server") else {}, [])
+        assert (job.own_settings, job.problems) == ((side, []) if verl_compat.has("llm_server") else None, [])
 
     def test_a_tree_of_its_own_keeps_its_keys(self, project):
         project.write("app/conf/data/a.yaml", "size: 1")

@@ -15,14 +15,14 @@ from verl_compat.catalog import parse_release
 from verl_compat.catalog.maths import SOURCE_VARIABLE
 from verl_compat.check import absence
 from verl_compat.check.launch.configs import Program
-from verl_compat.check.output import printable
+from verl_compat.config.display import printable
 from verl_compat.errors import UnavailableError
 from verl_compat.installed import lookup
 from verl_compat.installed.detection import detect
 from verl_compat.installed.source import ALLOW_LOSS, OWN_KEYS, RUN, SOURCE
-from verl_compat.launch import command_line, start
+from verl_compat.launch import command_line, own_settings, start
 from verl_compat.launch.plan import plan, written_for
-from verl_compat.launch.shell import interception, script
+from verl_compat.launch.shell import interception, reading, script
 from verl_compat.maths.choice import VARIABLE as LIKE
 
 
@@ -61,8 +61,12 @@ def command(source: str | None, like: str | None, allow_loss: bool, is_module: b
         raise click.UsageError(f"There is no script {program!r}.{hint}")
     for name in (SOURCE, SOURCE_VARIABLE, ALLOW_LOSS, RUN, OWN_KEYS, interception.SCRIPT):
         os.environ.pop(name, None)
-    if not is_module and program.endswith(script.SUFFIXES):
-        _run_script(program, arguments, source, like, allow_loss)
+    options = [f"--{name}={value}" for name, value in (("from", source), ("like", like)) if value]
+    options += ["--allow-loss"] * allow_loss
+    if not is_module and reading.is_shell(program):
+        _stop_on(list(reading.obstacles(program)), allow_loss, "through this script")
+        os.environ.update({name: value for name, value in ((LIKE, like), (SOURCE_VARIABLE, source)) if value})
+        _run_script(program, arguments, options, allow_loss)
     target = Program(program, is_module)
     start.search_like_python(None if is_module else program)
     version = detect().version
@@ -80,22 +84,24 @@ def command(source: str | None, like: str | None, allow_loss: bool, is_module: b
         ALLOW_LOSS: "1" if allow_loss else None,
     }
     os.environ.update({name: value for name, value in variables.items() if value})
+    if translated.own_settings:
+        own_settings.hand_over(translated.own_settings)
+    elif not target.is_verl and translated.arguments == arguments and not interception.has_verl_settings(arguments):
+        # It may be a launcher. One that got verl's overrides would pass them on, to be translated twice.
+        os.environ.update(interception.variables(options))
     flags = interception.split_python_command(sys.orig_argv[1:])[0]
     job = [*(["-m"] if is_module else []), translated.module or program, *translated.arguments]
     os.execv(sys.executable, [sys.executable, *flags, "-m", start.__name__, *job])
 
 
-def _run_script(path: str, arguments: list[str], source: str | None, like: str | None, allow_loss: bool) -> NoReturn:
-    _stop_on(list(script.obstacles(path)), allow_loss, "through this script")
-    options = [f"--{name}={value}" for name, value in (("from", source), ("like", like)) if value]
-    os.environ.update({name: value for name, value in ((LIKE, like), (SOURCE_VARIABLE, source)) if value})
-    status, saw_a_job = script.run(path, arguments, [*options, *["--allow-loss"] * allow_loss])
-    if not saw_a_job:
-        _tell(
-            f"No verl job was seen in {path}, so nothing was translated. "
-            "If it starts one through ssh, a container or a scheduler, write `verl-compat run` for that `python`."
-        )
-    raise SystemExit(status or int(not saw_a_job and not allow_loss))
+def _run_script(path: str, arguments: list[str], options: list[str], allow_loss: bool) -> NoReturn:
+    status, saw_a_job, goes_on = script.run(path, arguments, options)
+    advice = "If it starts one through ssh, a container or a scheduler, write `verl-compat run` for that `python`."
+    if not saw_a_job and goes_on:
+        _tell(f"No verl job has started yet. {path} goes on in the background, where one will be translated. {advice}")
+    elif not saw_a_job:
+        _tell(f"No verl job was seen in {path}, so nothing was translated. {advice}")
+    raise SystemExit(status or int(not (saw_a_job or goes_on or allow_loss)))
 
 
 def _stop_on(problems: list[str], allow_loss: bool, where: str) -> None:

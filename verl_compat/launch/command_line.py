@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
-from verl_compat.catalog import config_files, config_keys
+from verl_compat.catalog import config_files
 from verl_compat.catalog.maths import INSTALLED, KEY, parse_like
 from verl_compat.check.launch import jobs
 from verl_compat.check.launch.configs import CHECKOUT_PATH, Composed, Configs, Program
@@ -21,18 +20,19 @@ from verl_compat.check.launch.shell_words import option
 from verl_compat.check.output import shown
 from verl_compat.check.survey import Request, survey
 from verl_compat.config import Change, translate_overrides
-from verl_compat.config.composition import Composition
-from verl_compat.config.decisions import BY_MATHS, BY_OUR_JOBS, OWN_SECTION
+from verl_compat.config.composition import Composition, compose
+from verl_compat.config.decisions import BY_MATHS, BY_OUR_JOBS
+from verl_compat.config.display import HIDDEN, may_show
 from verl_compat.config.dropped import changes_for_settings
 from verl_compat.config.moves import spellings
 from verl_compat.config.overrides import parse_overrides, spelled
 from verl_compat.config.schema import Schema
 from verl_compat.config.translation import CONFIG_NAMES, run_translation, schema_for
-from verl_compat.config.tree import without_empty_sections
+from verl_compat.config.tree import lineage, without_empty_sections
 from verl_compat.errors import ConfigError, VerlCompatWarning
 from verl_compat.installed.detection import detect
-
-_OVERRIDE = re.compile(r"(?:\+\+?|(~))?(\w+)[\w.]*(?(1)(?:=|$)|=)")
+from verl_compat.launch.arguments import Arguments, is_verl_override
+from verl_compat.launch.own_settings import MARK, OwnSettings
 
 
 class Translated(NamedTuple):
@@ -46,13 +46,14 @@ class Translated(NamedTuple):
     dropped_keys: frozenset[str] = frozenset()
     #: The settings that verl would drop, and the program's own code reads.
     own_keys: frozenset[str] = frozenset()
+    own_settings: OwnSettings | None = None
 
 
 def translate_arguments(
     module: str | None, arguments: Sequence[str], source: str | None, script: str = "", like: str | None = None
 ) -> Translated:
     """Only overrides of verl's keys change. ``module`` is None for a script."""
-    program, configs, release = Program(module or script, bool(module)), Configs(map(Path, sys.path)), detect().release
+    program, configs, release = Program(module or script, bool(module)), configs_here(), detect().release
     try:
         composed: Composed | None = configs.compose(program, arguments, Path.cwd(), release)
     except ConfigError:
@@ -68,27 +69,35 @@ def translate_arguments(
     keys_read = cache(lambda: keys_read_under(file.parent) if file else set())
     name = (option(arguments, "--config-name", "-cn") or ENTRY_POINTS.get(module or "", "")).removesuffix(".yaml")
     choices = set(composed.choices if composed else ()) - {word for word in arguments if "model_engine" in word}
-    places = {
-        place for place, argument in enumerate(arguments) if _is_verl_override(argument) and argument not in choices
-    }
-    given = [arguments[place] for place in sorted(places)]
+    words = Arguments(arguments, is_for_hydra=program.is_verl or bool(tree), choices=choices)
+    given = words.overrides
     job = _Translation(given, source, like, name, tree, lambda key: is_read(key, keys_read()))
-    overrides = [*job.for_own_files(), *job.translated()]
+
+    def alone(word: str) -> list[str]:
+        return _Translation([word], source, like, name, tree, job.reads).translated()
+
+    own_settings = job.for_own_files()
+    overrides = job.translated() + [MARK] * bool(own_settings)
     overrides += _search_path(composed, arguments) if composed else []
     changes = [change.message for change in job.changes if not change.lost]
     problems = [change.message for change in job.changes if change.lost]
     new = list(arguments)
     if overrides != given:
-        new = [argument for place, argument in enumerate(arguments) if place not in places]
-        # Hydra wants all overrides side by side.
-        first = min(places or [place for place, word in enumerate(new) if _OVERRIDE.match(word)], default=len(new))
-        new[first:first] = overrides
-        changes += _differences(given, overrides)
+        new, misplaced = words.replaced(overrides, job.origins, alone)
+        changes += _differences(given, [word for word in overrides if word != MARK])
+        problems += misplaced
     if like and (tree or program.is_verl):
         new = _with_like(new, like, after=overrides)
     problems += [] if tree else _faults_of_own_config(arguments, name)
     dropped_keys = frozenset(change.key for change in job.changes if change.lost)
-    return Translated(new, changes, problems, dropped_keys=dropped_keys, own_keys=frozenset(job.own_keys))
+    return Translated(new, changes, problems, None, dropped_keys, frozenset(job.own_keys), own_settings)
+
+
+def configs_here() -> Configs:
+    """The job is about to start, so its defaults lists may read the environment."""
+    configs = Configs(map(Path, sys.path))
+    configs.composition = cache(partial(compose, resolves=True))
+    return configs
 
 
 class _Translation:
@@ -145,11 +154,16 @@ class _Translation:
             o.text if o.text in texts or self._takes(o.prefix, o.key) else "++" + o.text.lstrip("+") for o in written
         ]
 
-    def for_own_files(self) -> list[str]:
-        """Overrides that do to the project's own YAML what translation would."""
+    def origins(self, key: str) -> set[str]:
+        """The keys whose value may have moved to this one, and the sections around them."""
+        moved = {change.key for change in self.changes if key in change.to} | {name.key for name in spellings(key)}
+        return {section for origin in moved for section in lineage(origin)}
+
+    def for_own_files(self) -> OwnSettings | None:
+        """What translation does to the project's own YAML."""
         own = without_empty_sections(self.tree.own_values) if self.tree else {}
         if not own:
-            return []
+            return None
         job = run_translation(dict(own), self.source, self.schema)
         hidden = {*self.values, *(name.key for key in self.values for name in spellings(key))}
         gone = [key for key in own if key not in job.values]
@@ -158,15 +172,15 @@ class _Translation:
         converted = {change.key for change in job.changes if change.kind == "meaning" and not change.lost}
         changes = [c for c in changes_for_settings(job) if c.lost or c.to or c.key in converted]
         self._note([change for change in changes if change.key not in hidden], staying)
-        lines = [
-            f"++{key}={spelled(value)}"
+        values = {
+            key: value
             for key, value in job.values.items()
             if job.origin(key) not in hidden
             if key not in own or (own[key] != value and (key in converted or not self.is_own_tree))
-        ]
-        # verl's dataclasses refuse what is left behind. Hydra deletes no null, so that gets a value first.
+        }
+        # verl's dataclasses refuse what is left behind.
         refused = dict.fromkeys(".".join(f) for key in gone if key not in staying and (f := self.schema.field(key)))
-        return lines + [line for key in refused for line in (f"++{key}=0",) * (own.get(key, 0) is None) + (f"~{key}",)]
+        return OwnSettings(values, list(refused)) if values or refused else None
 
     def _note(self, changes: list[Change], staying: set[str]) -> None:
         """What the project's own code reads, or our stages act on, is not dropped."""
@@ -205,7 +219,7 @@ def _search_path(composed: Composed, arguments: Sequence[str]) -> list[str]:
 
 def settings_in(arguments: Sequence[str]) -> dict[str, object]:
     """The values that the overrides give to verl's keys."""
-    given = parse_overrides([word for word in arguments if _is_verl_override(word) and not word.startswith("~")])
+    given = parse_overrides([word for word in arguments if is_verl_override(word) and not word.startswith("~")])
     return {key: value for override in given for key, value in override.values.items()}
 
 
@@ -214,16 +228,18 @@ def _is_trainer(module: str | None) -> bool:
     return entry is not None and entry.config_name.endswith("ppo_trainer")
 
 
-def _is_verl_override(argument: str) -> bool:
-    match = _OVERRIDE.match(argument)
-    return bool(
-        match and (match[2] == OWN_SECTION or match[2] in config_keys.sections() or match[2] in config_keys.all_keys())
-    )
-
-
 def _differences(old: list[str], new: list[str]) -> list[str]:
     before, after = set(old), set(new)
-    return [*(f"- {word}" for word in old if word not in after), *(f"+ {word}" for word in new if word not in before)]
+    gone, added = (word for word in old if word not in after), (word for word in new if word not in before)
+    return [*(f"- {_shown(word)}" for word in gone), *(f"+ {_shown(word)}" for word in added)]
+
+
+def _shown(override: str) -> str:
+    """A script may have taken the value from the environment."""
+    name, _, text = override.partition("=")
+    (parsed,) = parse_overrides([override])
+    is_plain = not text or all(may_show(key, value) for key, value in parsed.values.items())
+    return override if is_plain else f"{name}={HIDDEN}"
 
 
 def _faults_of_own_config(arguments: Sequence[str], name: str) -> list[str]:

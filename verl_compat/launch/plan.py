@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +11,7 @@ from omegaconf import OmegaConf
 from verl_compat.catalog import KNOWN_RELEASES, span
 from verl_compat.catalog.maths import INSTALLED, KEY, STABLE, Rule, describe_differences
 from verl_compat.catalog.releases import read_ranges
-from verl_compat.check.launch.configs import Configs, Program
+from verl_compat.check.launch.configs import Program
 from verl_compat.check.launch.jobs import only_run_reads
 from verl_compat.config.composition import Composition
 from verl_compat.config.decisions import OWN_SECTION
@@ -21,7 +20,7 @@ from verl_compat.errors import ConfigError
 from verl_compat.installed.detection import detect
 from verl_compat.installed.source import ADAPTED, Source
 from verl_compat.launch import obstacles, program_files
-from verl_compat.launch.command_line import Translated, settings_in, translate_arguments
+from verl_compat.launch.command_line import Translated, configs_here, settings_in, translate_arguments
 from verl_compat.legacy_api import older_config
 
 _MAIN, _OLDER_MAIN = "verl.trainer.main_ppo", "verl_compat.legacy_api.main_ppo"
@@ -47,9 +46,8 @@ def plan(program: Program, arguments: Sequence[str], source: str | None, like: s
     is_older = source and KNOWN_RELEASES.index(source) < KNOWN_RELEASES.index(detect().release)
     if not source or not is_older or (program.is_verl and program.name != _MAIN):
         return Plan(_translated(program, arguments, source, like))
-    configs = Configs(map(Path, sys.path))
     try:
-        tree: Composition | None = configs.compose(program, arguments, Path.cwd(), source).composition
+        tree: Composition | None = configs_here().compose(program, arguments, Path.cwd(), source).composition
     except ConfigError:
         tree = None
     found = _assess(program, arguments, tree, source, like)
@@ -116,6 +114,6 @@ def _assess(
 
 
 def _files(program: Program, values: Iterable[object] = ()) -> program_files.ProgramFiles:
-    entry = None if program.is_verl else Configs(map(Path, sys.path)).file_of(program, Path.cwd())
+    entry = None if program.is_verl else configs_here().file_of(program, Path.cwd())
     entries = [*filter(None, [entry]), *program_files.plugged_in(values)]
     return program_files.reachable(entries, program.name.partition(".")[0] if program.is_module else "")

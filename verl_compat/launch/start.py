@@ -17,7 +17,9 @@ def search_like_python(script: str | None) -> None:
 def main() -> None:
     from verl_compat.aliases import install
     from verl_compat.installed.source import ENTRY_POINTS
+    from verl_compat.launch import own_settings
 
+    own_settings.take()
     is_module = sys.argv[1] == "-m"
     sys.argv = sys.argv[2 if is_module else 1 :]
     search_like_python(None if is_module else sys.argv[0])

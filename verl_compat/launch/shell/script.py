@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import json
+import fcntl
 import os
-import re
+import select
 import shlex
 import shutil
 import signal
@@ -12,55 +12,28 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from queue import SimpleQueue
 from typing import NamedTuple
 
-from verl_compat.launch.shell.interception import SCRIPT
+from verl_compat.errors import ConfigError
+from verl_compat.launch.shell import interception
 
-SUFFIXES = (".sh", ".bash")
-_SITE = Path(__file__).with_name("site")
 _WRAPPED = ("python", "python3", f"python3.{sys.version_info.minor}", "ray", "torchrun")
-_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
-
-_REPLACES_PYTHONPATH = re.compile(r"\bPYTHONPATH=(?!\S*\$\{?PYTHONPATH)|\bunset\s+PYTHONPATH\b")
-_PASSES_OUR_PATH = re.compile(r"\bactivate\b|\bPATH=|/python[\d.]*\b|\b(?:uv|conda|poetry|pixi)\s+run\b")
-_IGNORES_ENVIRONMENT = re.compile(r"\bpython[\d.]*\s+(?:-\w+\s+)*?-[a-z]*[IES][a-z]*\s")
-_STARTS_ELSEWHERE = re.compile(
-    r"(?!.*verl[-_]compat).*\b(ssh|docker|podman|singularity|apptainer|kubectl)\s.*\bpython[\d.]*\s.*"
-    r"(?:-m\s+verl\.|actor_rollout_ref\.)"
-)
-_IN_BACKGROUND = re.compile(r"(?<![&>])&\s*$", re.MULTILINE)
-#: How long a job in the background may take to start, after its script has ended.
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+#: Only Linux tells this.
+_NOEXEC = getattr(os, "ST_NOEXEC", 0)
+#: How long we wait for a job in the background, after its script has ended.
 _START_SECONDS = 10
 
 
 class Outcome(NamedTuple):
     status: int
     saw_a_job: bool
-
-
-def obstacles(script: str) -> Iterator[str]:
-    """The lines after which a job would start unseen."""
-    lines = [
-        "" if line.lstrip().startswith("#") else line for line in Path(script).read_text("utf-8", "replace").split("\n")
-    ]
-    has_own_python = any(map(_PASSES_OUR_PATH.search, lines))
-    for number, line in enumerate(lines, 1):
-        if has_own_python and _REPLACES_PYTHONPATH.search(line):
-            yield (
-                f"{script}:{number}: The script replaces PYTHONPATH and chooses its own Python, so its jobs would "
-                "start as they are. Keep the earlier value: PYTHONPATH=...:$PYTHONPATH."
-            )
-        if _IGNORES_ENVIRONMENT.search(line):
-            yield f"{script}:{number}: With -I, -E or -S a job would start as it is. Leave that flag out."
-        command = "".join(lines[number - 1 : next(n for n in range(number, len(lines) + 2) if _ends(lines, n))])
-        if (match := _STARTS_ELSEWHERE.match(command)) and match.end(1) <= len(line):
-            yield f"{script}:{number}: Through {match[1]} a job would start as it is. Write `verl-compat run` there."
-
-
-def _ends(lines: list[str], number: int) -> bool:
-    return number >= len(lines) or not lines[number - 1].endswith("\\")
+    #: Something that the script started is still running, and may yet start a job.
+    goes_on: bool
 
 
 def run(script: str, arguments: Sequence[str], options: Sequence[str]) -> Outcome:
@@ -68,40 +41,82 @@ def run(script: str, arguments: Sequence[str], options: Sequence[str]) -> Outcom
     with open(script, "rb") as file:
         starts_itself = file.read(2) == b"#!" and os.access(script, os.X_OK)
     command = [os.path.abspath(script)] if starts_itself else ["bash", "--", script]
-    with tempfile.TemporaryDirectory(prefix="verl_compat_") as folder:
-        _write_wrappers(Path(folder))
-        seen = Path(folder, "seen")
-        variables = {
-            SCRIPT: json.dumps({"options": list(options), "seen": str(seen)}),
-            "PATH": os.pathsep.join([folder, os.environ.get("PATH", os.defpath)]),
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(_SITE), os.environ.get("PYTHONPATH")])),
-        }
-        # One that comes while the script starts would otherwise end us, and leave the script running.
-        early: list[int] = []
-        _on_signals(early.append)
-        with subprocess.Popen([*command, *arguments], env={**os.environ, **variables}) as shell:
-            _on_signals(shell.send_signal)
-            for number in early:
-                shell.send_signal(number)
-        is_starting = not shell.returncode and _IN_BACKGROUND.search(Path(script).read_text("utf-8", "replace"))
-        deadline = time.monotonic() + _START_SECONDS
-        while is_starting and not seen.exists() and time.monotonic() < deadline:
-            time.sleep(0.05)
+    signals = _caught_signals()
+    folder = _folder_of_wrappers()
+    seen, path = folder / "seen", os.pathsep.join([str(folder), os.environ.get("PATH", os.defpath)])
+    environment = {**os.environ, **interception.variables(options, str(seen)), "PATH": path}
+    # All that the script starts holds this pipe open. Scripts use the low numbers themselves.
+    running, low = os.pipe()
+    held = fcntl.fcntl(low, fcntl.F_DUPFD, 100)
+    os.close(low)
+    try:
+        try:
+            shell = subprocess.Popen([*command, *arguments], env=environment, close_fds=False)
+        except OSError as error:
+            raise ConfigError(f"Cannot start {script!r}: {error.strerror}. Look at its #! line.") from error
+        finally:
+            os.close(held)
+        _pass_on(signals, shell)
+        deadline = time.monotonic() + _START_SECONDS * (not shell.returncode)
+        while _is_held(running) and time.monotonic() < deadline and not seen.exists():
+            if not signals.empty() and signals.get() != signal.SIGCHLD:
+                break
         # As a shell reports a command that a signal ended.
-        return Outcome(shell.returncode if shell.returncode >= 0 else 128 - shell.returncode, seen.exists())
+        status = shell.returncode if shell.returncode >= 0 else 128 - shell.returncode
+        return Outcome(status, seen.exists(), _is_held(running))
+    finally:
+        if _is_held(running):
+            # bash remembers where `python` is, so the folder stays as long as a job in the background may start.
+            _helper(["sh", "-c", 'cat; rm -r -- "$0"', str(folder)], running, start_new_session=True)
+        else:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
-def _on_signals(handle: Callable[[int], None]) -> None:
-    for name in _SIGNALS:
-        # What `nohup` ignores must stay ignored, for the script to inherit that.
-        if signal.getsignal(number := getattr(signal, name)) is not signal.SIG_IGN:
-            signal.signal(number, lambda received, _: handle(received))
+def _is_held(pipe: int) -> bool:
+    return not select.select([pipe], [], [], 0.05)[0]
 
 
-def _write_wrappers(folder: Path) -> None:
-    """Many scripts replace PYTHONPATH. These put our folder back."""
+def _caught_signals() -> SimpleQueue[int]:
+    signals: SimpleQueue[int] = SimpleQueue()
+    # What `nohup` ignores must stay ignored, for the script to inherit that.
+    for number in (signal.SIGCHLD, *(each for each in _SIGNALS if signal.getsignal(each) is not signal.SIG_IGN)):
+        signal.signal(number, lambda received, _: signals.put(received))
+    return signals
+
+
+def _pass_on(signals: SimpleQueue[int], shell: subprocess.Popen[bytes]) -> None:
+    """Until the shell ends. Ctrl-C reaches our whole process group, so the shell has it already.
+
+    A signal does not say to whom it was sent. But one for the group also ends the witness.
+    """
+    while shell.poll() is None:
+        with _helper(["cat"], subprocess.PIPE) as witness:
+            while (number := signals.get()) == signal.SIGCHLD:
+                if shell.poll() is not None:
+                    return
+            with suppress(subprocess.TimeoutExpired):
+                witness.wait(0.2)
+            if witness.returncode != -number:
+                shell.send_signal(number)
+
+
+def _helper(command: list[str], stdin: int, *, start_new_session: bool = False) -> subprocess.Popen[bytes]:
+    quiet, environment = subprocess.DEVNULL, {"PATH": os.pathsep.join([os.defpath, os.environ.get("PATH", "")])}
+    return subprocess.Popen(
+        command, stdin=stdin, stdout=quiet, stderr=quiet, env=environment, start_new_session=start_new_session
+    )
+
+
+def _folder_of_wrappers() -> Path:
+    """Many scripts replace PYTHONPATH. These put our folder back. Some disks are mounted so that nothing runs there."""
+    places = (tempfile.gettempdir(), "/tmp", "/var/tmp", os.path.expanduser("~"))
+    usable = (place for place in places if os.pathsep not in place and os.access(place, os.W_OK))
+    if not (place := next((each for each in usable if not os.statvfs(each).f_flag & _NOEXEC), None)):
+        raise ConfigError(f"No program can run in {', '.join(places)}. Set TMPDIR to a folder that is not noexec.")
+    folder = Path(tempfile.mkdtemp(prefix="verl_compat_", dir=place))
     for name in _WRAPPED:
         if program := shutil.which(name):
-            path = f'export PYTHONPATH={shlex.quote(str(_SITE))}"${{PYTHONPATH:+:$PYTHONPATH}}"'
+            path = f'export PYTHONPATH={shlex.quote(interception.SITE)}"${{PYTHONPATH:+:$PYTHONPATH}}"'
             (folder / name).write_text(f'#!/bin/sh\n{path}\nexec {shlex.quote(os.path.abspath(program))} "$@"\n')
-            (folder / name).chmod(0o755)
+            (folder / name).chmod(0o700)
+    return folder
