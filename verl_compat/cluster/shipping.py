@@ -97,14 +97,15 @@ def new_folder() -> str:
     def session_folder() -> str:
         return ray._private.worker._global_node.get_session_dir_path()
 
-    return f"{ray.get(ray.remote(num_cpus=0)(session_folder).remote())}/agent_loops_{uuid.uuid4().hex}"
+    return f"{ray.get(ray.remote(num_cpus=0)(session_folder).remote())}/verl_compat_{uuid.uuid4().hex}"
 
 
 def write_on_every_node(folder: str, files: Mapping[str, bytes]) -> None:
     import ray
 
     def write() -> None:
-        Path(folder).mkdir(parents=True, exist_ok=True)
+        # Ray opens its session folder to every user.
+        Path(folder).mkdir(0o700, parents=True, exist_ok=True)
         for name, content in files.items():
             Path(folder, name).write_bytes(content)
 

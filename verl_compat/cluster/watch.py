@@ -8,16 +8,22 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from verl_compat.cluster import shipping, shutdown
+from verl_compat.errors import ConfigError
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
 
 POLL_SECONDS = 0.5
 #: Ray is asked about the actors on every so many polls.
 POLLS_PER_CHECK = 4
-#: How long a save may go on after the job was told to stop.
-SAVE_SECONDS = 25
+#: How long a save may go on after the job was told to stop, and the key that changes it. Kubernetes waits 30 s.
+SAVE_SECONDS, SAVE_SECONDS_KEY = 25, "verl_compat.save_seconds"
 #: An interrupt can be swallowed, or lead to a clean-up that waits as well.
 REPEAT_SECONDS = 10
+_DAY = 86_400
 # A real signal, since nothing else wakes an event loop or a lock. Ray blocks SIGINT in its workers,
 # and this one does no harm if it comes late.
 _SIGNAL = signal.SIGURG
@@ -96,6 +102,19 @@ class Watch:
             self._due = time.monotonic() + REPEAT_SECONDS
             # Ray's own waits let no other exception through.
             raise KeyboardInterrupt
+
+
+def parse_save_seconds(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= _DAY:
+        raise ConfigError(f"{SAVE_SECONDS_KEY} is {value!r}. Give a number of seconds, from 0 to {_DAY}.")
+    return value
+
+
+def save_seconds(config: DictConfig) -> float:
+    from omegaconf import OmegaConf
+
+    value = OmegaConf.select(config, SAVE_SECONDS_KEY)
+    return SAVE_SECONDS if value is None else parse_save_seconds(value)
 
 
 def watch(stop_key: str | None = None) -> Watch:
