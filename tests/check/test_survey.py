@@ -173,7 +173,7 @@ def test_skips_what_is_not_the_projects_own(project):
         ("bad.py", b"import verl\nx = a" + b".b()" * 900, "nested too deeply"),
         ("bad.py", b"#" * (MAX_BYTES + 1), "larger than the limit of 1 MiB"),
         ("bad.sh", "python -m verl.trainer.main_ppo".encode("utf-16"), "Save it as UTF-8"),
-        ("bad.yaml", b"actor_rollout_ref:\n\tactor: [", "a tab indents"),
+        ("bad.yaml", b"actor_rollout_ref:\n\tactor: [", "indented with a tab"),
         ("bad.yaml", b"actor_rollout_ref: caf\xe9", "Save it as UTF-8"),
         ("bad.yaml", b"actor_rollout_ref: " + b"\n " + b"- " * 400_000, "nested more than 64 deep"),
     ],

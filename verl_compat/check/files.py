@@ -24,7 +24,7 @@ _MAX_NOTEBOOK_BYTES = 2**26
 
 KINDS = {
     ".py": "python",
-    **dict.fromkeys((".sh", ".bash", ".slurm", ".sbatch"), "shell"),
+    **dict.fromkeys((".sh", ".bash", ".zsh", ".slurm", ".sbatch", ".pbs", ".lsf"), "shell"),
     **dict.fromkeys((".yaml", ".yml"), "yaml"),
     **dict.fromkeys((".patch", ".diff"), "patch"),
     ".ipynb": "notebook",

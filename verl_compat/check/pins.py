@@ -14,15 +14,18 @@ from verl_compat.check.findings import Releases, Source
 if TYPE_CHECKING:
     from packaging.specifiers import SpecifierSet
 
-DECLARING_FILE = re.compile(r"pyproject\.toml|setup\.(py|cfg)|environment\.ya?ml|(.*requirements|constraints).*\.txt")
+DECLARING_FILE = re.compile(
+    r"pyproject\.toml|setup\.(py|cfg)|environment\.ya?ml|\.gitmodules|(.*requirements|constraints).*\.txt"
+)
 
 _CLAUSE = r"(?:[<>]=?|[=~!]=)[ \t]*v?\d[\w.*+]*"
 _BY_VERSION = re.compile(
-    rf"""(?<![^\s"'=])(\w[\w.-]*)(?:\[[\w, -]*\])?[ \t(]*({_CLAUSE}(?:[ \t]*,[ \t]*{_CLAUSE})*)[ )]*(;?)"""
+    rf"""(?:^|["'=])[ \t-]*(\w[\w.-]*)(?:\[[\w, -]*\])?[ \t(]*({_CLAUSE}(?:[ \t]*,[ \t]*{_CLAUSE})*)[ )]*(;?)""",
+    re.MULTILINE,
 )
 _BY_ADDRESS = re.compile(
-    r"""(?<![^\s"'=])verl(?:\[[\w, -]*\])? *@[^,"'\n]*"""
-    r"""|(?:git\+|^[ \t-]*https?:|-e )[^\s"']*(?<![\w-])verl(?!-?[a-z_])[^\s"']*""",
+    r"""(?<![^\s"'=])verl(?:\[[\w, -]*\])? *@[^,"'\r\n]*"""
+    r"""|(?:git\+|^[ \t-]*https?:|-e |url = )(?:[^\s"']*[/=])?verl(?=(\.git|/)?([\s@#[]|$)|/archive/|-\d)[^\s"']*""",
     re.IGNORECASE | re.MULTILINE,
 )
 _TAG = re.compile(r"(?:@ ?v?|/v|verl-)(\d+\.\d+\.\d+)(?=$|[\s#;]|\.zip|\.tar|-py)")
@@ -65,7 +68,7 @@ def _pins(source: Source, text: str) -> Iterator[Pin]:
     for match in _BY_VERSION.finditer(text):
         package = match[1].lower().replace("_", "-")
         if package == "verl" or not match[3]:  # A marker may leave it out where verl is installed.
-            yield Pin(source, match.start(), package, match[2])
+            yield Pin(source, match.start(1), package, match[2])
     for match in _BY_ADDRESS.finditer(text):
         tag = _TAG.search(match[0])
         yield Pin(source, match.start(), "verl", f"=={tag[1]}" if tag else "")

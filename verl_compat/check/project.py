@@ -63,6 +63,10 @@ class Project:
         name = key.rpartition(".")[2].encode() + b":"
         return any(kind == "yaml" and name in data and key in self._yaml_keys(data) for kind, data, _ in self._files)
 
+    def has_field(self, name: str) -> bool:
+        """Whether a dataclass of the project has it."""
+        return name.encode() in self._fields
+
     def is_sourced(self, name: str) -> bool:
         """Whether a script of the project takes in a file of this name."""
         return name.encode(errors="replace") in self._sourced

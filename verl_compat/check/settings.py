@@ -111,7 +111,9 @@ def _read(folder: Path) -> Settings:
 
 def _declaring_files(folder: Path) -> list[str]:
     try:
-        return sorted(filter(DECLARING_FILE.fullmatch, os.listdir(folder)))
+        names = os.listdir(folder)
+        inner = os.listdir(folder / "requirements") if os.path.isdir(folder / "requirements") else []
+        return sorted(filter(DECLARING_FILE.fullmatch, [*names, *(f"requirements/{name}" for name in inner)]))
     except OSError:
         return []
 

@@ -406,17 +406,27 @@ job faults:
     problem: reads config.reward, which its config lacks,
     advice: Give it +reward.custom_reward_function.path and +reward.custom_reward_function.name.
 
-# Overrides whose text has `pattern`, and that verl calls without an error and without the effect that they expect.
+# Overrides that do not work as they expect, if their text has `pattern` and none of the project's code has `unless`.
 override faults:
+  - method: BaseTool.create
+    pattern: \A(?![\s\S]*(\*\*\w|create_kwargs))
+    subject: create_kwargs
+    where: 0.6.0-
+    rule: override-arguments
+    problem: This tool's `create` takes no `create_kwargs`, so the TypeError becomes the tool's reply
+    advice: Give it the parameters (instance_id=None, **kwargs).
   - method: RewardManagerBase.run_single
     pattern: \.meta_info(\.get\(|\[[^]]*\](?! *=[^=]))
+    unless: compute_score\.remote
     subject: meta_info
+    rule: changed-contract
     where: 0.7.0-
     problem: An agent loop gives `run_single` a DataProto with an empty meta_info
     advice: So `validate` is never set there. Put what the reward needs into the row's extra_info.
   - method: RLHFDataset.__getitem__
     pattern: multi_modal_data["'](\] *=[^=]|:)
     subject: multi_modal_data
+    rule: changed-contract
     where: 0.7.0-
     problem: verl's agent loops do not read a row's `multi_modal_data`
     advice: They find images only in the messages of raw_prompt. On 0.7.x, _build_messages also takes them out of the row.

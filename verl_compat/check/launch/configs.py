@@ -243,4 +243,5 @@ def _text_of(file: Path) -> str:
 
 
 def _shown(text: str) -> str:
-    return re.sub(f"[{UNSEEN}{PASSED}]+", "$...", text)
+    """An address may hold a password or a token."""
+    return re.sub(f"[{UNSEEN}{PASSED}]+", "$...", re.sub(r"://.*[@?].*", "://...", text))

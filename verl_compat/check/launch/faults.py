@@ -41,7 +41,7 @@ def check_settings(source: Source, launch: Launch) -> None:
     given = launch.around | {setting.key: setting.value for setting in launch.settings}
     for setting in {setting.key: setting for setting in launch.settings}.values():
         # The key itself, or an option whose value is a dict.
-        row = _BY_KEY.get(setting.key) or _BY_KEY.get(setting.key.rpartition(".")[0])
+        row = next(filter(None, map(_BY_KEY.get, lineage(setting.key.replace("-", "_")))), None)
         if row is None or setting.offset < 0 or not _is_among(setting.value, row.get("values")):
             continue
         where = []

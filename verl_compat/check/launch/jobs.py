@@ -34,11 +34,9 @@ _RUNNERS = re.compile(r"torch\.distributed\.\w+|debugpy|pdb|cProfile|accelerate\
 _FEEDERS = re.compile(r"(.*/)?(xargs|parallel)")
 #: Text that is not known, or braces, where a key should be.
 _UNSEEN_KEY = re.compile(r"[^=]*\0|[^=]*\{[^=]*,")
-#: Hydra reads these as they are written. Its own parser takes a hundred times as long.
-_PLAIN_VALUE = re.compile(r"(0|[1-9]\d{0,9})|(\d+\.\d+|[1-9]\d*(?:\.\d+)?e-?\d+)|[a-z_/][\w/.-]*", re.I | re.A)
-_WORDS = {"true": True, "false": False, "null": None, "inf": float("inf"), "nan": float("nan")}
+_FLAG = re.compile(r"-[-\w]+(=|$)", re.ASCII)
 _FLAG_WITH_VALUE = re.compile(r"--config-(path|name|dir)|-c[pnd]?|--cfg|-p|--package|--experimental-rerun")
-_ANY_OVERRIDE = re.compile(r"[ \t]*[+~]*[\w./@$:\0\1-]+[ \t]*(?:=(.*)|(?<=[\0\1]))|[ \t]*~[\w./@-]+", re.A | re.S)
+_ANY_OVERRIDE = re.compile(r"(?!-)[ \t]*[+~]*[\w./@$:\0\1-]+[ \t]*(?:=(.*)|(?<=[\0\1]))|[ \t]*~[\w./@-]+", re.A | re.S)
 _ONLY_VERL = ("actor_rollout_ref.", "async_training.", "custom_reward_function.", "ray_kwargs.")
 _ABSENT = "is not in this program's config, so Hydra refuses it"
 _MISSPELT = "Check the spelling, or add a key of your own with `+`."
@@ -162,7 +160,7 @@ def _check_syntax(source: Source, start: Start, releases: Releases) -> None:
     is_sweep = any(text in ("-m", "--multirun") or "hydra.mode=" in text or not is_known(text[:1]) for text in texts)
     for word, before in zip(start.arguments, ["", *texts], strict=False):
         text = word.text
-        if word.start < 0 or re.match(r"-[-\w]", text) or _FLAG_WITH_VALUE.fullmatch(before) or _UNSEEN_KEY.match(text):
+        if word.start < 0 or _FLAG.match(text) or _FLAG_WITH_VALUE.fullmatch(before) or _UNSEEN_KEY.match(text):
             continue
         match = _ANY_OVERRIDE.fullmatch(text)
         values = _values(re.sub(r"[\0\1]+", "1", match[1] or "")) if match else None
@@ -174,8 +172,9 @@ def _check_syntax(source: Source, start: Start, releases: Releases) -> None:
             advice = "Its commas make it a sweep. Put brackets or quotes around the value, or add --multirun."
         else:
             advice = "The form is key=value. Look at its quotes, and at the spaces around the `\\` that ends a line."
-        # Another program may take arguments of its own out first, and an unknown part may bring quotes.
-        if start.program.is_verl and is_known(text):
+        # Another program may take arguments of its own out first, and a variable may hold more than we saw.
+        is_written_out = all(word.start <= piece.start < word.end for piece in word.pieces if piece.text)
+        if start.program.is_verl and is_known(text) and is_written_out:
             problem = "Hydra cannot read this argument"
             source.add(word.start, "invalid-value", start.program.name, releases, problem, advice, _line(source, word))
         else:
@@ -291,8 +290,6 @@ def _settings(source: Source, task: FileTask, word: Word) -> Iterator[Setting]:
 @cache
 def _values(text: str) -> dict[str, object] | None:
     """The value under the empty key, or else what each key of a dict holds. None if Hydra cannot read it."""
-    if plain := _PLAIN_VALUE.fullmatch(text):
-        return {"": int(text) if plain[1] else float(text) if plain[2] else _WORDS.get(text.lower(), text)}
     try:
         (override,) = parse_overrides([f"value={text}"])
     except ConfigError:

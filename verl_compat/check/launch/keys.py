@@ -129,7 +129,7 @@ def judge(source: Source, task: FileTask, launch: Launch) -> dict[Setting, Rewri
         new = (
             _rewritten(task, launch, setting, list(reported), outcomes[0]) if findings and launch.may_rewrite else None
         )
-        if new is not None and all(task.wants(source, finding) for finding in findings):
+        if new is not None and all(finding.is_certain and task.wants(source, finding) for finding in findings):
             rewrites[setting] = Rewrite(findings, new, outcomes[0].schema)
         if (findings and setting not in rewrites) or not setting.is_literal:
             left.append(setting)
@@ -200,7 +200,21 @@ def _report(
                 place = setting.offset, fault.rule, setting.key, (), f"`{setting.key}` {fault.problem}"
                 found[fault] = source.add(*place, fault.advice, setting.statement_line)
             found[fault].fails_on |= {outcome.schema.release}
+    for fault, finding in found.items():
+        finding.is_certain = fault.rule == "override-prefix" or not _has_own_class(launch, setting.key)
     return found
+
+
+def _class_of(launch: Launch, section: str) -> str:
+    """The `_target_` that the project itself gives to a section."""
+    key = f"{section}._target_"
+    return str(launch.around.get(key) or next((c.own_values.get(key, "") for c in launch.compositions.values()), ""))
+
+
+def _has_own_class(launch: Launch, key: str) -> bool:
+    """Whether the key goes to a class of the project's, which may take it and read it."""
+    classes = (_class_of(launch, section) for section in lineage(key))
+    return any(name and not name.startswith("verl.") for name in classes)
 
 
 def schema_of(composition: Composition, given: Flat, release: str) -> Schema:
@@ -277,6 +291,10 @@ def _faults(task: FileTask, launch: Launch, setting: Setting, outcome: _Outcome)
 def _fault(task: FileTask, launch: Launch, setting: Setting, outcome: _Outcome, change: Change) -> _Fault | None:
     key, schema = setting.key, outcome.schema
     rule, advice = _RULES.get(change.kind, "invalid-value"), change.message
+    section, _, name = key.rpartition(".")
+    added = _class_of(launch, section) if rule == "removed-key" and not schema.declares(section) else ""
+    if schema.release in config_keys.releases_with_field(added.rpartition(".")[2], name):
+        return None  # a section that the project adds, with a class of verl's that takes the key
     if key in (MULTI_TURN, CHUNKED_PREFILL) and not change.lost:
         # Neither is sure to do harm. The rows may name their loops, and a prefill changes no sample.
         has_names = key == MULTI_TURN and schema.meets("async") and task.project.mentions("agent_name")

@@ -19,6 +19,7 @@ PASSED, UNSEEN = "\1", "\0"
 # What the grammar refuses although bash takes it, and what a CI service fills in first. None of it can be worked out.
 _MASKED = re.compile(r"\$\{\{.*?\}\}|\$\(\((?:[^()\n]|\((?:[^()\n]|\([^()\n]*\))*\))*\)\)|\$\[[^]\n]+\]")
 _DEFAULT = re.compile(r"""(\$\{\w+:?[-=])((?:[^{}$\n]|\$\w)*)\}""")
+_CONTINUED_VALUE = re.compile(r"^[ \t]*(?:export )?\w+=(?:[^\s\\]*\\\r?\n(?=\S))+", re.MULTILINE)
 _BARE_ESCAPE = re.compile(r"\\\r?\n|\\(?=.)", re.DOTALL)
 _QUOTED_ESCAPE = re.compile(r'\\\r?\n|\\(?=[$`"\\])')
 _HEREDOC_ESCAPE = re.compile(r"\\\r?\n|\\(?=[$`\\])")
@@ -99,6 +100,8 @@ def parse(text: str) -> Node:
     text = _MASKED.sub(lambda match: "${" + "_" * (len(match[0]) - 3) + "}", text.replace("\ufeff", " "))
     text = _DEFAULT.sub(lambda match: match[1] + re.sub(r"[][]", "_", match[2]) + "}", text)
     text = re.sub(r"\\(?=\s*\Z)", " ", text)
+    # The grammar ends an assignment at a continued line.
+    text = _CONTINUED_VALUE.sub(lambda match: re.sub(r"[\r\n]", "_", match[0]), text)
     # The grammar drops an escaped space at either end of a word.
     text = re.sub(r"\\[\\ ]", r"\\_", text)
     return _parser().parse(re.sub(r"[^\t\n\r -~]", "_", text).encode() + b"\n").root_node
@@ -176,7 +179,10 @@ class Expander:
         if node:
             self._expand(node, fields, splits=False)
         fields.close()
-        return self._bounded(Word.of(joined(fields.words)))
+        pieces = joined(fields.words)
+        if node and self.written(node).startswith("~"):  # the home folder
+            pieces = [*self.unseen(node).pieces, *Text(pieces).cut(1, _LONGEST)]
+        return self._bounded(Word.of(pieces))
 
     def heredoc(self, body: Node, is_raw: bool) -> Word:
         if is_raw:

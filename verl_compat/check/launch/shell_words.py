@@ -269,8 +269,9 @@ class _Shell:
         self._held |= dict.fromkeys(value if self._traces else ())
         if self._is_read_outside and any("=" in word.text for word in value) and self._is_read_outside(name):
             self._note(*value)
-        self._has.pop(name, None)
-        self._has_not.pop(name, None)
+        for known in (self._has, self._has_not):
+            for subject in [subject for subject in known if name in re.findall(r"\w+", subject)]:
+                del known[subject]
 
     def _assign(self, node: Node) -> None:
         expander, target, value = self._expander, node.children[0], node.child_by_field_name("value")
@@ -453,8 +454,7 @@ class _Shell:
             then = kinds.index("then") if "then" in kinds else 0
             bodies.append([child for child in clause.children[then:] if child.is_named and child not in clauses])
             self._run_all(condition := [child for child in clause.children[:then] if child.is_named])
-            test = _TEST.fullmatch(self._expander.written(condition[0])) if len(condition) == 1 else None
-            tests.append(test and (test[1], test[2] != "!=", {test[3]}))
+            tests.append(_test(self._expander.written(condition[0])) if len(condition) == 1 else None)
         if clauses[-1].type != "else_clause":
             tests, bodies = [*tests, None], [*bodies, []]
         self._choose(node, tests, bodies)
@@ -498,6 +498,10 @@ class _Shell:
             self.branches.take((self._expander.text.text, node.start_byte), len(bodies), possible, enter)
 
     def _outcome(self, name: str, wanted: bool, values: set[str]) -> bool | None:
+        if name in ("?true", "?false"):
+            return (name == "?true") == wanted
+        if name[0] == "?" and self._traces:
+            return None  # A proof cannot count on it: the script may change what it tests.
         if name in self._has:
             return (self._has[name] in values) == wanted
         return not wanted if values <= self._has_not.get(name, set()) else None
@@ -508,16 +512,38 @@ class _Shell:
             self._has[name] = min(values)
         elif not is_among:
             self._has_not.setdefault(name, set()).update(values)
-        if (now[0].text in values) != is_among and (is_among or name in self._variables):
-            self._variables[name] = [Word.of([Piece(min(values), -1, is_fixed=False)]) if is_among else _PASSED_ON]
+        if (now[0].text in values) != is_among and (is_among or name in self._variables) and name[0] != "?":
+            new = Word.of([Piece(min(values), -1, is_fixed=False)]) if is_among else _PASSED_ON
+            # What was made of the variable had this value too.
+            old = {piece.start for piece in now[0].pieces if piece.text and piece.start >= 0}
+            for other, words in self._variables.items() if len(old) == 1 else ():
+                self._variables[other] = [_replaced(word, min(old), new) for word in words]
+            self._variables[name] = [new]
 
     def _list(self, node: Node) -> None:
         first, *rest = node.named_children
         self._run(first)
         if first.type != "test_command":
             return self._run_all(rest)
-        test, is_and = _TEST.fullmatch(self._expander.written(first)), node.children[1].type == "&&"
-        return self._choose(node, [test and (test[1], (test[2] != "!=") == is_and, {test[3]}), None], [rest, []])
+        test, is_and = _test(self._expander.written(first)), node.children[1].type == "&&"
+        return self._choose(node, [test and (test[0], test[1] == is_and, test[2]), None], [rest, []])
+
+
+def _test(condition: str) -> tuple[str, bool, set[str]] | None:
+    """Any other condition stands for a variable of its own, named `?` and its text, so that it keeps its outcome."""
+    if test := _TEST.fullmatch(condition):
+        return test[1], test[2] != "!=", {test[3]}
+    words = re.sub(r"""[]["'{}]""", "", condition).split()
+    wanted = words[:1] != ["!"]
+    words = words[not wanted :]
+    if len(words) == 2 and words[0] == "-z":
+        words[0], wanted = "-n", not wanted
+    return None if re.search(r"\$\{?[\d#@*?(]", condition) else (f"?{' '.join(words)}", wanted, {""})
+
+
+def _replaced(word: Word, start: int, new: Word) -> Word:
+    pieces = [new.pieces[0] if piece.start == start and piece.text else piece for piece in word.pieces]
+    return word if tuple(pieces) == word.pieces else Word.of(pieces, (word.start, word.end))
 
 
 def _doubtful(word: Word) -> Word:

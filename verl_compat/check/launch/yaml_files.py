@@ -20,9 +20,8 @@ from verl_compat.check.project import REFERENCE, FileTask
 from verl_compat.check.yaml_tree import Entry, entries
 from verl_compat.config.composition import MissingConfigError
 from verl_compat.config.decisions import OWN_SECTION, WORKERS
-from verl_compat.config.display import pasted_character
 from verl_compat.config.translation import CONFIG_NAMES
-from verl_compat.config.yaml_file import package_of
+from verl_compat.config.yaml_file import misprint, package_of
 from verl_compat.errors import ConfigError
 
 _OWN_SECTIONS = ("actor_rollout_ref", "custom_reward_function")
@@ -35,20 +34,17 @@ def check(source: Source, task: FileTask) -> None:
     try:
         found = entries(source.text)
     except UnreadableError as error:
-        line = source.line(min(error.line, len(source.line_starts)))
-        if re.match(r" *\t", line):
-            raise UnreadableError("a tab indents this line, and YAML takes only spaces", error.line) from None
-        if not re.search(r"\{\{|\{%", source.text):
+        if not re.search(r"\{\{|\{%", source.text) or re.search(r"\btab\b", str(error)):
             raise
         if meant := _MEANT.search(source.text):
             problem = "This file was not checked: it does not parse, as a template may not until it is rendered"
             source.add_unchecked(meant.start(), source.path.name, problem)
         return
-    if _MEANT.search(source.text) or _placed(source, task):
-        _check_writing(source, found)
     for entry in found:
         if entry.scalar:
             _check_text(source, task, entry, entry.scalar.value)
+        elif not entry.target and source.text.startswith("*", entry.value_start) and not entry.children:
+            raise UnreadableError("this alias has no anchor before it", source.line_at(entry.value_start))
         elif not entry.is_mapping:
             _check_list(source, task, entry)
         elif entry.parent is None:
@@ -56,21 +52,6 @@ def check(source: Source, task: FileTask) -> None:
         elif _is_config(entry) and entry.name != "reward":
             _check_config(source, task, entry, "", _base_config(entry), _is_verl_tree(source, task))
     source.merge_findings()
-
-
-def _check_writing(source: Source, found: list[Entry]) -> None:
-    """What parses, and is not what it looks like."""
-    seen: set[tuple[Entry | None, str]] = set()
-    for entry in found:
-        if entry.name not in ("", "<<") and (entry.parent, entry.name) in seen:
-            problem = "this key is written twice in one section. OmegaConf refuses that, so join the two"
-            raise UnreadableError(problem, source.line_at(entry.start))
-        seen.add((entry.parent, entry.name))
-    for entry in found if not source.text.isascii() else ():
-        word = entry.scalar.value if entry.scalar and not entry.scalar.style and " " not in entry.scalar.value else ""
-        if odd := pasted_character(entry.name + word[:1] + word[-1:]):
-            problem = f"{odd} is a part of this key or value, so verl gets another than it seems"
-            source.add_unchecked(entry.start, source.path.name, problem).advice = "Type the line anew."
 
 
 def _check_text(source: Source, task: FileTask, entry: Entry, text: str) -> None:
@@ -245,7 +226,12 @@ def _check_config(source: Source, task: FileTask, root: Entry, prefix: str, base
         refers = entry.scalar is not None and re.search(REFERENCE, entry.scalar.value) and not key.startswith("hydra.")
         if refers or key.partition(".")[0] in config_keys.sections() or key.startswith(f"{OWN_SECTION}."):
             is_written = entry.scalar is not None
+            if problem := entry.scalar and misprint(entry.scalar, False):
+                raise UnreadableError(problem, source.line_at(entry.value_start))
             places[Setting(key, value, entry.start, is_literal=is_written, is_fixed=is_written)] = entry
+    values = {key: value for found in _placed(source, task) for key, value in found.composition.own_values.items()}
+    values |= {setting.key: setting.value for setting in places}
+    classes = {key: value for key, value in values.items() if key.endswith("._target_")}
     workers = _workers(source, task)
     is_in_doubt = len(workers) > 1 and task.target in config_keys.releases_with(WORKERS)
     launch = Launch(
@@ -256,7 +242,7 @@ def _check_config(source: Source, task: FileTask, root: Entry, prefix: str, base
         migrates_reward=True,
         fully_async=any(setting.key.startswith("async_training.") for setting in places),
         may_rewrite=may_rewrite and not is_in_doubt,
-        around={WORKERS: "disable"} if workers == {True} else {},
+        around=({WORKERS: "disable"} if workers == {True} else {}) | classes,
     )
     rewrites = {places[setting]: (setting, new) for setting, new in keys.judge(source, task, launch).items()}
     faults.check_settings(source, launch)

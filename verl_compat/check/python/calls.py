@@ -141,6 +141,8 @@ class Calls:
                 answer = contracts.having_rpc(member, context.live)
             if name == "hasattr":
                 return answer
+            if (section := self.expressions.section_of(node.args[0], member)) is not None:
+                config_reads.check_null(context, node, f"{section}.{member}".lstrip("."), node.args[2])
             with context.muted():
                 found = lookups.attribute(context, node, owners, member)
             absent = context.live - guards.split(answer, context.live)[0]

@@ -32,14 +32,17 @@ SECTIONS = frozenset(
         "trainer",
     ]
 )
-_CHAIN = re.compile(rf"\.(?:(?<=config\.)|(?<=cfg\.)|(?<=conf\.))((?:{'|'.join(SECTIONS)})(?:\.\w+){{2,}})".encode())
+_CHAIN = re.compile(
+    rf"""\.(?:(?<=config\.)|(?<=cfg\.)|(?<=conf\.))((?:{"|".join(SECTIONS)})(?:\.\w+)+)(?:\(["'](\w+)["'],)?""".encode()
+)
 _QUOTED = re.compile(rb"""actor_rollout_ref(?<=["']actor_rollout_ref)[\w.]+(?=["'])""")
 
 
 def may_break(data: bytes, project: Project) -> bool:
     """Whether a file that never mentions verl reads a key that only some releases have."""
-    keys = (_known_part(decode(chain)) for chain in (*_CHAIN.findall(data), *_QUOTED.findall(data)))
-    return any(
+    chains = [(decode(chain), decode(name)) for chain, name in _CHAIN.findall(data)]
+    keys = map(_known_part, [*(chain for chain, _ in chains), *map(decode, _QUOTED.findall(data))])
+    return any(_late_null(chain.removesuffix("get") + name) for chain, name in chains if name) or any(
         key.count(".") >= 2 and not _releases_with(key) >= set(RELEASES) and not project.has_key(key) for key in keys
     )
 
@@ -87,16 +90,20 @@ def get(context: Context, call: ast.Call, section: str, name: str) -> Values:
         return context.everywhere(Key(key))
     absent = frozenset(having(context, section, name))
     default = next(iter([*call.args[1:], *(keyword.value for keyword in call.keywords)]), ast.Constant(None))
-    if not (isinstance(default, ast.Constant) and default.value in (None, False)):
-        _check_null(context, call, key)
+    check_null(context, call, key, default)
     return {r: known._replace(is_default=True) for r, known in guards.literal(default, absent, by_release=True).items()}
 
 
-def _check_null(context: Context, call: ast.Call, key: str) -> None:
-    """`get` gives its default only for a key that is absent, so a release that adds the key as null changes it."""
-    rows = list(config_keys.rows(key))
-    null = frozenset(release for _, releases, value in rows if value is None for release in releases)
-    if null >= set(KNOWN_RELEASES) or not (null := null - _stub_releases(key)) or context.is_muted:
+@cache
+def _late_null(key: str) -> Releases:
+    """The releases that have the key as null, if others have a value or no such key."""
+    null = frozenset(release for _, releases, value in config_keys.rows(key) if value is None for release in releases)
+    return null - _stub_releases(key) if null and not null >= set(KNOWN_RELEASES) else frozenset()
+
+
+def check_null(context: Context, call: ast.Call, key: str, default: ast.expr) -> None:
+    """A lookup gives its default only for a key that is absent, so a release that adds the key as null changes it."""
+    if getattr(default, "value", True) in (None, False) or not (null := _late_null(key)):
         return
     text = context.source.text
     after = text[context.offset(call.end_lineno or 1, call.end_col_offset or 0) :][:2000]
@@ -104,8 +111,8 @@ def _check_null(context: Context, call: ast.Call, key: str) -> None:
     tests = [r"\A\s*(or|is)\b", *(rf"\b{name} (is|or)\b|\b(if|not) (self\.)?{name}\b(?! *[.<>(%])" for name in names)]
     is_test = re.search(r"\b(if|not|and|or) $", text[: context.offset(call.lineno, call.col_offset)][-5:])
     if not (is_test or re.search("|".join(tests), after) or context.project.has_key(key)):
-        problem = f"`{key}` is in the config as null, so `get` gives None and not this default,"
-        context.report("changed-meaning", call, key, null, problem, "Write `get(...) or default`, or test for None.")
+        problem = f"`{key}` is in the config as null, so this gives None and not its default,"
+        context.report("changed-meaning", call, key, null, problem, "Add `or default`, or test for None.")
 
 
 def _check_stub(context: Context, node: ast.expr, key: str) -> None:

@@ -75,25 +75,28 @@ class Context:
         self.found: dict[tuple[int, str, bool, Releases], tuple[Values, Values]] = {}
         #: The parts of the dicts that have been judged as settings.
         self.judged: set[ast.AST] = set()
+        self._given: dict[str, list[ast.expr]] = {}
         self._rebound: list[Rebound] = []
         self._unchecked: set[int] = set()
 
     @cached_property
     def assigned(self) -> dict[str, list[ast.expr]]:
         """What the file gives to each name or attribute, or to an item of it, in any of its functions."""
-        found: dict[str, list[ast.expr]] = {}
         stack: list[ast.AST] = [self.module]
         while stack:
             node = stack.pop()
             stack += (part for block in _BLOCKS for part in getattr(node, block, ()))
-            if isinstance(node, ast.Assign | ast.AnnAssign | ast.For):
-                value = node.iter if isinstance(node, ast.For) else node.value
-                target = node.targets[-1] if isinstance(node, ast.Assign) else node.target
-                if last_name(value or target) == "items" and isinstance(target, ast.Tuple):
-                    target = target.elts[-1]
-                name = last_name(target.value if isinstance(target, ast.Subscript) else target)
-                found.setdefault(name, []).extend([value] if value and name else [])
-        return found
+            if isinstance(node, ast.For):
+                self.note_given(node.target, node.iter)
+            elif isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+                self.note_given(node.targets[-1] if isinstance(node, ast.Assign) else node.target, node.value)
+        return self._given
+
+    def note_given(self, target: ast.expr, value: ast.expr) -> None:
+        if last_name(value) == "items" and isinstance(target, ast.Tuple):
+            target = target.elts[-1]
+        if name := last_name(target.value if isinstance(target, ast.Subscript) else target):
+            self._given.setdefault(name, []).append(value)
 
     def everywhere(self, thing: object) -> Values:
         return dict.fromkeys(self.live, thing)

@@ -291,6 +291,8 @@ class Expressions:
         for generator in node.generators:
             depends_on_release |= guards.depends_on_release(self.read(generator.iter))
             self.assign(generator.target, NOTHING)
+            if contracts.is_group(context, generator.iter, depth=0):
+                context.note_given(generator.target, generator.iter)
             for test in generator.ifs:
                 context.live = guards.split(self.read(test), context.live)[0]
         self.read_parts(node)

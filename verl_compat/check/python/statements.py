@@ -140,7 +140,8 @@ class Statements:
         targets = node.targets if isinstance(node, ast.Assign) else [node.target]
         values = NOTHING
         if node.value is not None:
-            is_guarded = bool(context.catchers) or context.live != context.entered
+            is_flag = isinstance(node.value, ast.Constant) and isinstance(node.value.value, bool | None)
+            is_guarded = (is_flag and bool(context.catchers)) or context.live != context.entered
             values = expressions.read(node.value) or guards.literal(node.value, context.live, is_guarded)
             if last_name(targets[0]) == "_target_":
                 lookups.import_string(context, node.value, text_of(node.value))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from verl_compat.catalog import KNOWN_RELEASES, config_keys, decisions, history, span, usage
 from verl_compat.catalog.releases import read_ranges
@@ -249,7 +249,8 @@ def _check_text(context: Context, own: OwnClass, method: Function) -> None:
         base, _, name = row["method"].partition(".")
         if name == method.name and re.search(row["pattern"], text):
             where = [release for release in own.live & read_ranges(row["where"]) if _extends(own, base, release)]
-            context.report("changed-contract", method, row["subject"], where, row["problem"], row["advice"])
+            unless = partial(context.project.mentions, row["unless"]) if "unless" in row else None
+            context.report(row["rule"], method, row["subject"], where, row["problem"], row["advice"], unless=unless)
     if "generate_sequences" not in text and "from_single_dict" not in text:
         return
     releases = [release for release in own.live if _extends(own, "RayPPOTrainer", release)]

@@ -45,6 +45,8 @@ def check_attribute(context: Context, node: ast.Attribute) -> None:
     elif "tokenizer" in owner and name in GONE_METHODS:
         _report(context, node, name, f"A fast tokenizer has no `{name}`", GONE_METHODS[name], "AttributeError")
     elif name == "rope_theta" and owner.endswith("config") and isinstance(node.ctx, ast.Load):
+        if context.project.has_field(name):
+            return
         advice = 'Read rope_parameters["rope_theta"] where the config has rope_parameters.'
         _report(context, node, name, "A model's config has no `rope_theta`", advice, "AttributeError")
 

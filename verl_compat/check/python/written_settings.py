@@ -13,26 +13,18 @@ from verl_compat.check.python.context import Context
 from verl_compat.check.python.values import last_name, text_of
 
 #: Other tools have a `trainer` and a `data` section too.
-_ONLY_VERL = r"(?:actor_rollout_ref|custom_reward_function)"
+_OWN_SECTIONS = ("actor_rollout_ref", "custom_reward_function")
+_ONLY_VERL = f"(?:{'|'.join(_OWN_SECTIONS)})"
 _SECTION = re.compile(rf"{_ONLY_VERL}(\.[\w.]+)?")
-_LAUNCH = re.compile(rf"-m\s+(verl\.[\w.]+)|(?<!\S)[+~\"']*({_ONLY_VERL}\.[\w.]+)=")
-#: Each begins with a literal, which `re` finds fast.
-_LAUNCH_SIGNS = [
-    re.compile(pattern)
-    for pattern in (
-        r"""-m["',\s]+verl\.""",
-        r"actor_rollout_ref\.[\w.]+=",
-        r"custom_reward_function\.[\w.]+=",
-    )
-]
-_DICT_SIGNS = [
-    re.compile(rf"""{name}(?:[\w.]*["']\s*:|=(?:dict\(|\{{)|\.[\w.]+ = )""")
-    for name in ("actor_rollout_ref", "custom_reward_function")
-]
+_LAUNCH = re.compile(r"-m\s+(verl\.[\w.]+)|(?<!\S)[+~\"']*(\w+\.[\w.]+)=")
+# Each begins with a literal, which `re` finds fast.
+_MODULE_SIGN = re.compile(r"""-m["',\s]+verl\.""")
+_OVERRIDE_SIGNS = [re.compile(rf"{name}\.[\w.]+=") for name in (*_OWN_SECTIONS, "critic", "reward_model")]
+_DICT_SIGNS = [re.compile(rf"""{name}(?:[\w.]*["']\s*:|=(?:dict\(|\{{)|\.[\w.]+ = )""") for name in _OWN_SECTIONS]
 
 
 def may_have(text: str) -> bool:
-    return has_dicts(text) or any(sign.search(text) for sign in _LAUNCH_SIGNS)
+    return has_dicts(text) or _has_launches(text)
 
 
 def has_dicts(text: str) -> bool:
@@ -40,18 +32,24 @@ def has_dicts(text: str) -> bool:
     return any(sign.search(text) for sign in _DICT_SIGNS) and "verl_compat" not in text
 
 
+def _has_launches(text: str) -> bool:
+    return any(sign.search(text) for sign in (_MODULE_SIGN, *_OVERRIDE_SIGNS))
+
+
 def check_launches(context: Context, module: ast.Module) -> None:
     """Which job gets these strings is not followed, so the first of each statement is listed as unchecked."""
-    text = context.source.text
-    takes_keys = "verl_compat" not in text
-    if not any(sign.search(text) for sign in _LAUNCH_SIGNS[: None if takes_keys else 1]):
+    if not _has_launches(context.source.text):
         return
+    from verl_compat.check.launch.jobs import is_only_verl  # here, since it loads the translator
+
+    takes_keys = "verl_compat" not in context.source.text
     for statement in (node for node in ast.walk(module) if isinstance(node, ast.stmt) and not _only_says(node)):
         parts = (part for part in ast.iter_child_nodes(statement) if isinstance(part, ast.expr | ast.withitem))
         for node in (node for part in parts for node in ast.walk(part) if isinstance(node, ast.expr)):
             texts = list(map(text_of, node.elts)) if isinstance(node, ast.List | ast.Tuple) else [text_of(node)]
-            found = _LAUNCH.search(" ".join(texts))
-            if found and (found[1] or takes_keys) and not (found[1] and texts[-2:] == ["-m", found[1]]):
+            matches = _LAUNCH.finditer(" ".join(texts))
+            found = next((match for match in matches if match[1] or (takes_keys and is_only_verl(match[2]))), None)
+            if found and not (found[1] and texts[-2:] == ["-m", found[1]]):
                 problem = f"The arguments of {found[1] or 'this job'} were not checked: Python code puts them together"
                 context.unchecked(node, found[1] or found[2], problem)
                 break
