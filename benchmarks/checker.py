@@ -2,6 +2,7 @@
 
     python benchmarks/checker.py speed     on Trinity 0.6.0 against all releases, beside ast.parse and other checkers
     python benchmarks/checker.py growth    on inputs of several kinds, and on ten times as much of each
+    python benchmarks/checker.py beside CHECKOUT FOLDER...    `check` of this checkout and of another, on each folder
 
 The other checkers are measured if they are on the PATH.
 """
@@ -64,6 +65,16 @@ def speed(scratch):
         print(f"{name:32}{seconds:6.2f} s{memory:6.0f} MiB")
 
 
+def beside(other, folders):
+    for folder in folders:
+        checkouts = {"this checkout": Path(__file__).parents[1], other: Path(other)}
+        jobs = {name: (["env", f"PYTHONPATH={path.resolve()}", *CHECK], folder) for name, path in checkouts.items()}
+        if next(Path(folder).rglob("*.py"), None):
+            jobs["ast.parse"] = [sys.executable, "-c", FILES + "for f in files: ast.parse(f.read_bytes())"], folder
+        for name, (seconds, memory) in medians(jobs, 15).items():
+            print(f"{Path(folder).name:20}{name:32}{seconds:6.2f} s{memory:6.0f} MiB")
+
+
 def one_module(size):
     function = "def f{0}():\n    from verl.trainer.main_ppo import create_rl_dataset\n    return create_rl_dataset\n\n"
     return {"a.py": "".join(map(function.format, range(800 * size)))}
@@ -115,6 +126,8 @@ def growth(scratch):
 
 
 if __name__ == "__main__":
+    if sys.argv[1:2] == ["beside"] and sys.argv[3:]:
+        sys.exit(beside(sys.argv[2], sys.argv[3:]))
     for part in sys.argv[1:] or ["speed", "growth"]:
         if part not in ("speed", "growth"):
             sys.exit(__doc__)

@@ -69,6 +69,8 @@ BROKEN = {
         "actor_rollout_ref:\n  rollout:\n    name: \u201cvllm\u201d",
         "error unreadable-file",
     ),
+    "CR line ends": ("a.sh", f"#!/bin/sh\r{JOB}\r", "error unreadable-file"),
+    "capitals": ("a.yaml", "actor_rollout_ref:\n  rollout:\n    mode: Async", "error invalid-value"),
     "repeated key": ("a.yaml", "actor_rollout_ref:\n  rollout:\n    n: 1\n    n: 2", "error unreadable-file"),
     "doubled quotes": ("a.yaml", f"run: '{JOB} ''{OLD}'''", "error moved-key"),
     "escaped line ends": ("a.yaml", f'run: "cd work\\n{JOB} \\\n  {OLD}\\n"', "error moved-key"),

@@ -13,11 +13,17 @@ from typing import Any
 from verl_compat.catalog.releases import DATA, in_order, read_ranges
 
 VARIANTS = ("fsdp", "megatron", "fully_async", "fully_async_megatron")
+_ONLY_VERL = ("actor_rollout_ref.", "async_training.", "custom_reward_function.", "ray_kwargs.")
 
 
 def all_keys() -> Mapping[str, object]:
     """Every key that any release has."""
     return _table("config_keys.json")
+
+
+def is_only_verl(key: str) -> bool:
+    """Other tools have a ``trainer`` and a ``data`` section too."""
+    return key.startswith(_ONLY_VERL) or (key.count(".") >= 2 and key in all_keys())
 
 
 @cache

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from packaging.specifiers import SpecifierSet
 
 DECLARING_FILE = re.compile(
-    r"pyproject\.toml|setup\.(py|cfg)|environment\.ya?ml|\.gitmodules|(.*requirements|constraints).*\.txt"
+    r"pyproject\.toml|setup\.(py|cfg)|environment\.ya?ml|\.gitmodules|(.*requirements|constraints).*\.txt", re.I
 )
 
 _CLAUSE = r"(?:[<>]=?|[=~!]=)[ \t]*v?\d[\w.*+]*"
@@ -24,7 +24,7 @@ _BY_VERSION = re.compile(
     re.MULTILINE,
 )
 _BY_ADDRESS = re.compile(
-    r"""(?<![^\s"'=])verl(?:\[[\w, -]*\])? *@[^,"'\r\n]*"""
+    r"""(?<![^\s"'=])verl(?:\[[\w, -]*\])? *@[^,"'\n]*"""
     r"""|(?:git\+|^[ \t-]*https?:|-e |url = )(?:[^\s"']*[/=])?verl(?=(\.git|/)?([\s@#[]|$)|/archive/|-\d)[^\s"']*""",
     re.IGNORECASE | re.MULTILINE,
 )
@@ -57,7 +57,8 @@ def load_toml(text: str) -> dict[str, Any]:
 def pins_in(source: Source, document: dict[str, Any] | None) -> Iterator[Pin]:
     """``document`` is the content of a pyproject.toml."""
     if document is None:
-        yield from _pins(source, re.sub(r"(?<!\S)#.*", lambda comment: " " * len(comment[0]), source.text))
+        text = source.text.replace("\r", "\n")
+        yield from _pins(source, re.sub(r"(?<!\S)#.*", lambda comment: " " * len(comment[0]), text))
         return
     for written, meant in _toml_requirements(document):
         place = re.search(rf"(?m)^[^#\n]*?({re.escape(written)})", source.text)

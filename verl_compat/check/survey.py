@@ -180,7 +180,7 @@ def _task(path: Path, settings: Settings, project: Project, request: Request, re
 def _may_use_verl(file: File, project: Project) -> bool:
     kind, data, path = file
     if kind == "python":
-        uses_it = _PYTHON_USES_VERL.search(data) or written_settings.may_have(decode(data))
+        uses_it = _PYTHON_USES_VERL.search(data) or written_settings.may_have(data)
         return bool(uses_it) or config_reads.may_break(data, project) or transformers_calls.may_break(data)
     is_launch = kind == "shell" and _HAS_OVERRIDES.search(data)
     return bool(is_launch or _OTHER_USES_VERL.search(data)) or _is_placed(path, kind, project)

@@ -5,15 +5,18 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 from verl_compat.catalog.decisions import JOB_FAULTS
 from verl_compat.catalog.releases import read_ranges
 from verl_compat.check.findings import Releases, Source
 from verl_compat.check.launch.keys import Launch, schema_of
-from verl_compat.config.composition import Composition
 from verl_compat.config.moves import spellings
 from verl_compat.config.translation import schema_for
 from verl_compat.config.tree import Flat, Opaque, lineage
+
+if TYPE_CHECKING:
+    from verl_compat.config.composition import Composition
 
 
 def _names(key: str) -> list[str]:
@@ -44,6 +47,8 @@ def check_settings(source: Source, launch: Launch) -> None:
         row = next(filter(None, map(_BY_KEY.get, lineage(setting.key.replace("-", "_")))), None)
         if row is None or setting.offset < 0 or not _is_among(setting.value, row.get("values")):
             continue
+        if "other than" in row and (setting.value in row["other than"] or not _is_text(setting.value)):
+            continue
         where = []
         for release in launch.releases:
             found = launch.compositions.get(release)
@@ -70,6 +75,10 @@ def check_mandatory(source: Source, launch: Launch, offset: int, line: int) -> N
 @lru_cache(64)
 def _unset(composition: Composition) -> list[str]:
     return [key for key, value in composition.values.items() if value == "???" and key.endswith(".rollout.name")]
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str) and "${" not in value
 
 
 def _hold(conditions: Mapping[str, object], values: Flat) -> Iterable[bool]:

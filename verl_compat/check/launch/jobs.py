@@ -8,7 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from verl_compat.catalog import KNOWN_RELEASES, config_files, config_keys, history, span
+from verl_compat.catalog import KNOWN_RELEASES, config_files, history, span
+from verl_compat.catalog.config_keys import is_only_verl as is_only_verl
 from verl_compat.catalog.releases import in_order, read_ranges
 from verl_compat.check import absence
 from verl_compat.check.findings import Releases, Source
@@ -37,7 +38,6 @@ _UNSEEN_KEY = re.compile(r"[^=]*\0|[^=]*\{[^=]*,")
 _FLAG = re.compile(r"-[-\w]+(=|$)", re.ASCII)
 _FLAG_WITH_VALUE = re.compile(r"--config-(path|name|dir)|-c[pnd]?|--cfg|-p|--package|--experimental-rerun")
 _ANY_OVERRIDE = re.compile(r"(?!-)[ \t]*[+~]*[\w./@$:\0\1-]+[ \t]*(?:=(.*)|(?<=[\0\1]))|[ \t]*~[\w./@-]+", re.A | re.S)
-_ONLY_VERL = ("actor_rollout_ref.", "async_training.", "custom_reward_function.", "ray_kwargs.")
 _ABSENT = "is not in this program's config, so Hydra refuses it"
 _MISSPELT = "Check the spelling, or add a key of your own with `+`."
 
@@ -49,11 +49,6 @@ class Start(NamedTuple):
     arguments: list[Word]
     #: A launcher such as `xargs` adds arguments from its input.
     is_fed: bool = False
-
-
-def is_only_verl(key: str) -> bool:
-    """Other tools have a ``trainer`` and a ``data`` section too."""
-    return key.startswith(_ONLY_VERL) or (key.count(".") >= 2 and key in config_keys.all_keys())
 
 
 def only_run_reads(values: Mapping[str, object], module: str, release: str) -> list[str]:
@@ -163,7 +158,7 @@ def _check_syntax(source: Source, start: Start, releases: Releases) -> None:
         if word.start < 0 or _FLAG.match(text) or _FLAG_WITH_VALUE.fullmatch(before) or _UNSEEN_KEY.match(text):
             continue
         match = _ANY_OVERRIDE.fullmatch(text)
-        values = _values(re.sub(r"[\0\1]+", "1", match[1] or "")) if match else None
+        values = _values(re.sub(r"[\0\1]+", "a", match[1] or "")) if match else None
         if values is not None and (is_sweep or not isinstance(values.get(""), Opaque)):
             continue
         if odd := pasted_character(text):

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from verl_compat.catalog import config_keys
 from verl_compat.catalog.maths import SOURCE_KEY
@@ -15,7 +15,6 @@ from verl_compat.catalog.releases import in_order, read_ranges
 from verl_compat.check.findings import Finding, Releases, Source
 from verl_compat.check.launch.reads import project_reads
 from verl_compat.check.project import REFERENCE, FileTask
-from verl_compat.config.composition import Composition
 from verl_compat.config.decisions import (
     ACTOR,
     ASYNC_SECTIONS,
@@ -35,6 +34,9 @@ from verl_compat.config.translation import CONFIG_NAMES, run_translation, schema
 from verl_compat.config.tree import Flat, lineage
 from verl_compat.config.typos import suggestion
 from verl_compat.errors import ConfigError
+
+if TYPE_CHECKING:
+    from verl_compat.config.composition import Composition
 
 #: Translation leaves a reference to the environment alone, so it stands for any value that is not written out.
 UNKNOWN = "${oc.env:UNKNOWN}"

@@ -27,6 +27,8 @@ _INLINE_PYTHON = re.compile(r"(?:from|import) (verl\.[\w.]+)")
 
 
 def check(source: Source, task: FileTask) -> None:
+    if "\r" in source.text and "\n" not in source.text:
+        raise UnreadableError("its lines end in CR alone, so the shell sees one line. Save it with LF")
     check_text(source, task, Text([Piece(source.text, 0, True)]), 0, len(source.text))
 
 

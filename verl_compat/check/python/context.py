@@ -79,13 +79,20 @@ class Context:
         self._rebound: list[Rebound] = []
         self._unchecked: set[int] = set()
 
-    @cached_property
-    def assigned(self) -> dict[str, list[ast.expr]]:
-        """What the file gives to each name or attribute, or to an item of it, in any of its functions."""
+    def statements(self) -> Iterator[ast.stmt]:
+        """All of the file's. Leaving the expressions out makes this ten times as fast as `ast.walk`."""
         stack: list[ast.AST] = [self.module]
         while stack:
             node = stack.pop()
-            stack += (part for block in _BLOCKS for part in getattr(node, block, ()))
+            if isinstance(node, ast.stmt):
+                yield node
+            if hasattr(node, "body") or hasattr(node, "cases"):
+                stack += (part for block in _BLOCKS for part in getattr(node, block, ()))
+
+    @cached_property
+    def assigned(self) -> dict[str, list[ast.expr]]:
+        """What the file gives to each name or attribute, or to an item of it, in any of its functions."""
+        for node in self.statements():
             if isinstance(node, ast.For):
                 self.note_given(node.target, node.iter)
             elif isinstance(node, ast.Assign | ast.AnnAssign) and node.value:

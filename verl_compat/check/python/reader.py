@@ -23,7 +23,7 @@ def check(source: Source, task: FileTask) -> None:
     try:
         context = Context(source, task, _parse(source))
         statements = Statements(context)
-        written_settings.check_launches(context, context.module)
+        written_settings.check_launches(context)
         statements.read_module(context.module)
     except (RecursionError, MemoryError):
         raise UnreadableError("it is nested too deeply") from None

@@ -4,27 +4,33 @@ from __future__ import annotations
 
 import ast
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import suppress
 
 from verl_compat.catalog import config_keys
+from verl_compat.catalog.source import decode
 from verl_compat.check.findings import Source
 from verl_compat.check.python.context import Context
 from verl_compat.check.python.values import last_name, text_of
 
 #: Other tools have a `trainer` and a `data` section too.
 _OWN_SECTIONS = ("actor_rollout_ref", "custom_reward_function")
+_SECTIONS = (*_OWN_SECTIONS, "critic", "reward_model")
 _ONLY_VERL = f"(?:{'|'.join(_OWN_SECTIONS)})"
 _SECTION = re.compile(rf"{_ONLY_VERL}(\.[\w.]+)?")
+_STORE = re.compile(rf"(?:config|cfg|conf)\.({_ONLY_VERL}\.[\w.]+)$")
 _LAUNCH = re.compile(r"-m\s+(verl\.[\w.]+)|(?<!\S)[+~\"']*(\w+\.[\w.]+)=")
 # Each begins with a literal, which `re` finds fast.
 _MODULE_SIGN = re.compile(r"""-m["',\s]+verl\.""")
-_OVERRIDE_SIGNS = [re.compile(rf"{name}\.[\w.]+=") for name in (*_OWN_SECTIONS, "critic", "reward_model")]
+_OVERRIDE_SIGNS = [re.compile(rf"{name}\.[\w.]+=") for name in _SECTIONS]
 _DICT_SIGNS = [re.compile(rf"""{name}(?:[\w.]*["']\s*:|=(?:dict\(|\{{)|\.[\w.]+ = )""") for name in _OWN_SECTIONS]
 
 
-def may_have(text: str) -> bool:
-    return has_dicts(text) or _has_launches(text)
+def may_have(data: bytes) -> bool:
+    """For a file that never mentions verl."""
+    text = decode(data) if any(name.encode() in data for name in _SECTIONS) else ""
+    return has_dicts(text) or bool(_signs_of_launches(text))
 
 
 def has_dicts(text: str) -> bool:
@@ -32,23 +38,24 @@ def has_dicts(text: str) -> bool:
     return any(sign.search(text) for sign in _DICT_SIGNS) and "verl_compat" not in text
 
 
-def _has_launches(text: str) -> bool:
-    return any(sign.search(text) for sign in (_MODULE_SIGN, *_OVERRIDE_SIGNS))
+def _signs_of_launches(text: str) -> list[int]:
+    return [match.start() for sign in (_MODULE_SIGN, *_OVERRIDE_SIGNS) for match in sign.finditer(text)]
 
 
-def check_launches(context: Context, module: ast.Module) -> None:
+def check_launches(context: Context) -> None:
     """Which job gets these strings is not followed, so the first of each statement is listed as unchecked."""
-    if not _has_launches(context.source.text):
-        return
-    from verl_compat.check.launch.jobs import is_only_verl  # here, since it loads the translator
-
+    lines = sorted(map(context.source.line_at, _signs_of_launches(context.source.text)))
     takes_keys = "verl_compat" not in context.source.text
-    for statement in (node for node in ast.walk(module) if isinstance(node, ast.stmt) and not _only_says(node)):
+    for statement in context.statements() if lines else ():
+        if bisect_left(lines, statement.lineno) == bisect_right(lines, statement.end_lineno or 0) or _only_says(
+            statement
+        ):
+            continue
         parts = (part for part in ast.iter_child_nodes(statement) if isinstance(part, ast.expr | ast.withitem))
         for node in (node for part in parts for node in ast.walk(part) if isinstance(node, ast.expr)):
             texts = list(map(text_of, node.elts)) if isinstance(node, ast.List | ast.Tuple) else [text_of(node)]
             matches = _LAUNCH.finditer(" ".join(texts))
-            found = next((match for match in matches if match[1] or (takes_keys and is_only_verl(match[2]))), None)
+            found = next((one for one in matches if one[1] or (takes_keys and config_keys.is_only_verl(one[2]))), None)
             if found and not (found[1] and texts[-2:] == ["-m", found[1]]):
                 problem = f"The arguments of {found[1] or 'this job'} were not checked: Python code puts them together"
                 context.unchecked(node, found[1] or found[2], problem)
@@ -71,7 +78,7 @@ def check_dict(context: Context, node: ast.Dict | ast.Call) -> None:
 
 
 def check_store(context: Context, target: ast.Attribute, value: ast.expr) -> None:
-    found = re.search(rf"(?:config|cfg|conf)\.({_ONLY_VERL}\.[\w.]+)$", ast.unparse(target))
+    found = _STORE.search(context.source.line(target.lineno), target.col_offset, target.end_col_offset or 0)
     if found and found[1] not in config_keys.sections():
         _judge(context, [(found[1], target, value)])
 
