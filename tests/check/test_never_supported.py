@@ -156,6 +156,7 @@ FINE = {
         "actor_rollout_ref:\n  rollout:\n    profiler:\n      tool_config:\n        nsys:\n"
         "          {_target_: verl.utils.profiler.config.NsightToolConfig, discrete: true}",
     ),
+    "quotes in a default": ("a.sh", f"A=\"${{A:-['</a>']}}\"\n{JOB} +mine.stops=$A"),
     "unused penalty": ("a.sh", f"{JOB} actor_rollout_ref.actor.kl_loss_type=k3+ {VLLM}.swap_space=null"),
     "pin by archive": ("requirements.txt", "https://example.com/a/verl/archive/refs/tags/v0.9.1.zip\nnumpy>1.26"),
     "another package's address": ("requirements.txt", "git+https://example.com/verl-project/recipes.git@main"),

@@ -211,3 +211,11 @@ def test_a_file_is_fixed_for_the_workers_that_its_jobs_choose(project, lines, na
     project.write("go.sh", "".join(f"python main.py trainer.use_legacy_worker_impl={value}\n" for value in lines))
     text = EXTENDS + "actor_rollout_ref:\n  actor:\n    grad_clip: 0.3\n"
     assert f"{name}: 0.3" in project.fixed("conf/job.yaml", text, "--to", "0.7.1")
+
+
+def test_the_folder_behind_a_flag_is_no_choice_from_a_group(project):
+    project.write(
+        "conf/mine.yaml", "defaults: [ppo_trainer, _self_]\nhydra:\n  searchpath: [pkg://verl.trainer.config]"
+    )
+    script = f"python -m verl.trainer.main_ppo --config-path {project.root}/conf -cn mine trainer.absent=1"
+    assert project.check("a.sh", script) == [(1, "override-prefix", "0.6.0 to 0.9.1")]

@@ -31,7 +31,7 @@ from verl_compat.errors import ConfigError
 
 #: Hydra reads it from the current folder, so it works only in a checkout of verl.
 CHECKOUT_PATH = re.compile(r"file://(?:\.\.?/)*(verl(?:/\w+)+)/?")
-_CHOICE = re.compile(r"\s*[+~]?([\w/-]+)(@[\w.]*)?(=(?!\{)|$)")
+_CHOICE = re.compile(r"(?=\s*~|.*=)\s*[+~]?([\w/-]+)(@[\w.]*)?(=(?!\{)|$)")
 _HAS_DEFAULTS = re.compile(rb"^(?:\xef\xbb\xbf)?defaults:(?:[^\n]*\[|(?:\s|#[^\n]*\n)*-)", re.MULTILINE)
 
 

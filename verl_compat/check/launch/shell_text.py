@@ -279,9 +279,13 @@ class Expander:
             return [self.unseen(node)]
         inner = _Fields()
         start = node.children[kinds.index(operator)].end_byte
+        # Inside double quotes, single ones are letters.
+        quotes = (
+            ("string",) if node.parent and node.parent.type == "string" else ("string", "raw_string", "ansi_c_string")
+        )
         for child in node.children[kinds.index(operator) + 1 :]:
             for part in child.children if child.type == "concatenation" else [child]:
-                if part.is_named and part.type not in (*_EXPANSIONS, "string", "raw_string", "ansi_c_string"):
+                if part.is_named and part.type not in (*_EXPANSIONS, *quotes):
                     continue
                 if part.is_named or part == node.children[-1]:
                     self._put([Word.of(self._literal(start, part.start_byte, _BARE_ESCAPE))], inner, splits)
