@@ -77,6 +77,8 @@ def differences(old: Job, new: Job) -> set[str]:
     """The keys that ``new`` gets wrong, with those that they come from. Empty if it is ``old``, in part translated."""
     wrong = (new.refused - old.refused) | (new.lost ^ old.lost)
     for key in {*old.written, *old.translated, *new.written, *new.translated}:
+        if key in old.written and key in new.written and key not in old.translated and new.gets(key) == old.gets(key):
+            continue  # an old name that stays
         # What verl gets is what it got, or what is meant. Anything else is one half of a change.
         if new.means(key) != old.means(key) or new.gets(key) not in (old.gets(key), old.means(key)):
             wrong.add(key)
