@@ -13,12 +13,14 @@ from omegaconf import OmegaConf
 JOB = "python -m verl.trainer.main_ppo"
 CLIP = "actor_rollout_ref.actor.grad_clip"
 SAVED = "actor_rollout_ref.actor.checkpoint"
-#: What each old override is on 0.9.1: one word, none or two.
+#: What each old override is on 0.9.1.
 NEW = {
     f"{CLIP}=0.3": ["actor_rollout_ref.actor.optim.clip_grad=0.3"],
     "data.sampler.class_path=null": [],
-    f"{SAVED}.contents=[model]": [f"{SAVED}.save_contents=[model]", f"{SAVED}.load_contents=[model]"],
+    f"{SAVED}.contents=[model]": [f"{SAVED}.save_contents=[model]"],
 }
+#: `fix` writes this as a second word. By default it follows the first.
+IMPLIED = f"{SAVED}.load_contents=[model]"
 #: Ways to hold the words W, each with the expansions that reach them, as a whole and in part.
 HOLDERS = [
     ('X="W"; BODY', ["$X"], ["$X", "${X##*.}", "${#X}", "${X/=/_}", "${!NAME}"]),
@@ -58,7 +60,7 @@ def behaviour(file):
     """All that bash prints, with the overrides of each job in their new spelling."""
     stub = 'python() { printf "job"; printf "\\t%s" "$@"; echo; }; . "$0"'
     lines = subprocess.run(["bash", "-c", stub, file], capture_output=True, text=True).stdout.splitlines()
-    words = (line.split("\t") for line in lines)
+    words = ([word for word in line.split("\t") if word != IMPLIED] for line in lines)
     return [[new for word in line for new in NEW.get(word, [word])] if line[0] == "job" else line for line in words]
 
 

@@ -96,6 +96,10 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for 
         ("trainer:\n  nnodes: [1\n", "line 3"),
         ("trainer:\n\tnnodes: 1\n", "with a tab"),
         ("trainer:\n  nnodes:\xa01\n  device: cpu\n", "no-break space"),
+        ("```yaml\ntrainer:\n  nnodes: 1\n```\n", "Markdown's fence"),
+        ("trainer:\n\xa0\xa0nnodes: 1\n", "line 2: this key has U+00A0"),
+        ("data:\n  train_files: \u201ca.parquet\u201d\n", "quotation mark"),
+        ("trainer" + ".a" * 500 + ": 1", "more than 32 deep"),
         ("trainer:\n  nnodes: 1\n  nnodes: 2\n", "line 3: nnodes is set twice"),
         ("trainer:\n  nnodes: two\n", "trainer.nnodes must be a number"),
         ("a: 1\n---\nb: 2\n", "another document"),
@@ -155,3 +159,14 @@ def test_pyyaml_without_libyaml(file):
     code = "import sys; sys.modules['yaml._yaml'] = None; from verl_compat.cli import main; main()"
     printed = subprocess.check_output([sys.executable, "-c", code, "config", file(CLEAN), "--to", "0.9.1"], text=True)
     assert OmegaConf.create(printed) == EXPECTED
+
+
+def test_a_line_break_is_not_handed_to_xargs():
+    result = config("+custom_reward_function.reward_kwargs.rubric='Be short.\nBe right.'")
+    assert (result.exit_code, result.stdout, "xargs" in result.stderr) == (2, "", True)
+
+
+@pytest.mark.parametrize(("parser", "release", "status"), [("qwen3_coder", "0.7.0", 1), ("qwen3_coder", "0.7.1", 0)])
+def test_a_tool_parser_that_the_release_lacks_is_reported(parser, release, status):
+    arguments = ["config", f"actor_rollout_ref.rollout.multi_turn.format={parser}", "--to", release]
+    assert CliRunner().invoke(main, arguments).exit_code == status

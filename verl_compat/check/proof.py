@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,6 +35,7 @@ from verl_compat.errors import ConfigError
 _STARTS_A_JOB = re.compile(r"""\w\.\w+["']?=|--config-|\.(?:ba)?sh\b|\.py\b""")
 _FROM_ENV = re.compile(r"""env(?:iron)?(?:\.get)?[:([]\s*["']?(\w+)""")
 _MOST_ROUNDS = 8
+_MOST_AROUND = 10_000  # a script may lie in a home folder
 _OTHER_USE = "a script also uses its place or its text for something else"
 _OTHER_MEANING = "a job would get other settings"
 
@@ -80,9 +82,12 @@ class Proof:
         """Any file of the repository may start an edited script, or take in an edited config."""
         names = {path.name.encode(errors="replace") for path, kind in self._kinds.items() if kind == "shell"}
         has_configs = "yaml" in self._kinds.values()
-        tops = {_top_of(Path(os.path.abspath(path))) for path in paths} if names or has_configs else ()
+        given = {Path(os.path.abspath(path)) for path in paths if names or has_configs}
+        tops = {_top_of(path) for path in given}
+        searches = [files.files_under(path, []) for path in given if os.path.isdir(path)]
+        searches += [islice(files.files_under(top, []), _MOST_AROUND) for top in tops - given]
         found: dict[str, dict[Path, bytes]] = {"yaml": {}, "python": {}, "shell": {}}
-        for path in {*self._kinds, *(path for top in tops for path in files.files_under(top, []))}:
+        for path in {*self._kinds, *chain(*searches)}:
             with suppress(UnreadableError):
                 data = self._contents[path] = files.read_bytes(path)
                 found.get(kind := files.kind_of(path, data), {})[path] = data

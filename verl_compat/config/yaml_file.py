@@ -100,6 +100,8 @@ def problem_of(error: yaml.MarkedYAMLError, text: str) -> str:
         return printable(str(error.problem))
     if any(re.match(r" *\t\s*[^\s#]", each) for each in near):
         return "YAML cannot be indented with a tab. Use spaces"
+    if any(each.startswith("```") for each in near):
+        return "``` is Markdown's fence, and no YAML. Delete those lines"
     name = pasted_character("".join(near))
     return cause_of(ValueError(error.problem)) + f". This line or the one before has {name}" * bool(name)
 
