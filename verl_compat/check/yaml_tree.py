@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
@@ -77,7 +78,7 @@ def entries(text: str) -> list[Entry]:
             if keyed is None and parent and parent.is_mapping and isinstance(event, yaml.ScalarEvent):
                 is_repeated = (parent, event.value) in names and event.value not in ("", "<<")
                 if problem := misprint(event, True) or is_repeated * f"{event.value} is set twice in one section":
-                    raise UnreadableError(problem, event.start_mark.line + 1, event.start_mark.column + 1)
+                    raise UnreadableError(problem, bisect_right(lines, start))
                 names.add((parent, event.value))
                 keyed = Entry(event.value, parent, start)
                 continue
