@@ -347,17 +347,17 @@ advice:
 
 # Faults of verl's own that no other name of a key avoids. `check` reports a job or a config that meets a whole row:
 #   keys: it sets one of these, under any of its names     values: to one of these (default: anything but null or false)
-#   other than: to a word that is none of these
+#   nearly: to one of these words, but for its capitals or punctuation
 #   with, without: other settings, with their values, of which all, or none, must hold (`any`: it is set)
 #   program: it starts this module                         script: this pattern is in the same script
 #   under: the section of its keys                         where: a condition, as in config/decisions.py
 job faults:
   - keys: actor_rollout_ref.rollout.mode
-    other than: [sync, async]
+    nearly: [sync, async]
     where: 0.6.0-
     rule: invalid-value
     problem: names no mode that verl has
-    advice: Write async.
+    advice: Write async or sync, in small letters.
   - keys: actor_rollout_ref.actor.kl_loss_type
     values: &straight_through [kl+, k1+, abs+, mse+, k2+, low_var_kl+, k3+]
     with: {actor_rollout_ref.actor.use_kl_loss: true}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING
@@ -47,7 +48,7 @@ def check_settings(source: Source, launch: Launch) -> None:
         row = next(filter(None, map(_BY_KEY.get, lineage(setting.key.replace("-", "_")))), None)
         if row is None or setting.offset < 0 or not _is_among(setting.value, row.get("values")):
             continue
-        if "other than" in row and (setting.value in row["other than"] or not _is_text(setting.value)):
+        if "nearly" in row and not _is_nearly(str(setting.value), row["nearly"]):
             continue
         where = []
         for release in launch.releases:
@@ -77,8 +78,9 @@ def _unset(composition: Composition) -> list[str]:
     return [key for key, value in composition.values.items() if value == "???" and key.endswith(".rollout.name")]
 
 
-def _is_text(value: object) -> bool:
-    return isinstance(value, str) and "${" not in value
+def _is_nearly(text: str, words: list[str]) -> bool:
+    """A quite different word may be the project's own."""
+    return text not in words and re.sub(r"\W", "", unicodedata.normalize("NFKC", text).lower()) in words
 
 
 def _hold(conditions: Mapping[str, object], values: Flat) -> Iterable[bool]:
