@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
+import numpy as np
 import torch
 from verl import DataProto
 from verl.utils.config import omega_conf_to_dataclass
-from verl.utils.torch_functional import get_response_mask
 
 from verl_compat.cluster import pools, shutdown
 from verl_compat.errors import UnavailableError
@@ -116,7 +116,8 @@ class TokenRollout:
         sampled = columns.get("__do_sample__", [prompts.meta_info.get("do_sample", True)] * len(prompts))
         section = self._section.val_kwargs if prompts.meta_info.get("validate") else self._section
         sampling = {name: section[name] for name in _SAMPLING}
-        requests = [(list(map(int, ids)), sampling if row else _GREEDY) for ids, row in zip(rows, sampled, strict=True)]
+        tokens = (ids.tolist() if hasattr(ids, "tolist") else list(map(int, ids)) for ids in rows)
+        requests = [(ids, sampling if row else _GREEDY) for ids, row in zip(tokens, sampled, strict=True)]
         self.rollout.sync_weights(prompts.meta_info.get("global_steps"))
         started = time.perf_counter()
         outputs = asyncio.run(self._ask(requests))
@@ -132,21 +133,28 @@ class TokenRollout:
 
     def _tensors(self, prompts: TensorDict, outputs: list[TokenOutput]) -> dict[str, torch.Tensor]:
         width, attention, positions = self._section.response_length, prompts["attention_mask"], prompts["position_ids"]
-        responses = _filled([output.token_ids for output in outputs], width, self._pad).to(prompts["input_ids"].dtype)
-        is_token = torch.arange(width) < torch.tensor([[len(output.token_ids)] for output in outputs])
+        responses = _filled([output.token_ids for output in outputs], width, self._pad, np.int64).to(
+            prompts["input_ids"].dtype
+        )
         # With ignore_eos a response goes on after its end, and that part was never trained on.
-        is_response = get_response_mask(responses, self._ends, attention.dtype) * is_token
+        is_end = np.isin(responses.numpy(), self._ends, kind="sort")
+        ends = np.where(is_end.any(1), is_end.argmax(1) + 1, width)
+        lengths = torch.from_numpy(np.minimum(ends, [len(output.token_ids) for output in outputs]))
+        is_response = torch.arange(width) < lengths[:, None]
         tensors = {
             "prompts": prompts["input_ids"],
             "responses": responses,
             "input_ids": torch.cat([prompts["input_ids"], responses], -1),
-            "attention_mask": torch.cat([attention, is_response], -1),
+            "attention_mask": torch.cat([attention, is_response.to(attention.dtype)], -1),
             "position_ids": torch.cat([positions, positions[..., -1:] + torch.arange(1, width + 1)], -1),
         }
         if self._section.calculate_log_probs:
-            tensors["rollout_log_probs"] = _filled([output.log_probs for output in outputs], width, -1.0).float()
+            tensors["rollout_log_probs"] = _filled([output.log_probs for output in outputs], width, -1.0, np.float32)
         return tensors
 
 
-def _filled(rows: list[list[float]], width: int, filler: float) -> torch.Tensor:
-    return torch.tensor([[*row, *[filler] * (width - len(row))] for row in rows])
+def _filled(rows: list[list[float]], width: int, filler: float, kind: type[np.number]) -> torch.Tensor:
+    filled = np.full((len(rows), width), filler, kind)
+    for place, row in zip(filled, rows, strict=True):
+        place[: len(row)] = np.fromiter(row, kind, len(row))
+    return torch.from_numpy(filled)
