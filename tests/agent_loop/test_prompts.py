@@ -49,6 +49,13 @@ def test_extra_info_is_a_dict(extra_info, advice):
         prompts.check_row(ROW["prompt"], extra_info, "Row 5")
 
 
+def test_pictures_must_be_in_the_messages():
+    prompts.check_media([{"role": "user", "content": [{"type": "image"}]}], {"image": ["a.png"]}, "Row 5")
+    prompts.check_media(ROW["prompt"], {"image": [], "video": None}, "Row 5")
+    with pytest.raises(ConfigError, match="Row 5 has its pictures only in multi_modal_data"):
+        prompts.check_media(ROW["prompt"], {"image": ["a.png"]}, "Row 5")
+
+
 @pytest.fixture
 def check_file(tiny_job, tmp_path):
     """Checks eight rows, of which row 5 is changed."""

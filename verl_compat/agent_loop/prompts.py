@@ -16,6 +16,7 @@ from verl_compat.installed.patching import patch
 from verl_compat.reward import built_in
 
 if TYPE_CHECKING:
+    from datasets import Dataset
     from omegaconf import DictConfig
     from ray.actor import ActorHandle
     from verl.utils.dataset.rl_dataset import RLHFDataset
@@ -24,6 +25,10 @@ if TYPE_CHECKING:
 
 #: These encode the row's messages as they are. Another loop may make its prompt in any way.
 _VERL_LOOPS = ("single_turn_agent", "tool_agent")
+# The usual type comes first, since an abstract one takes several times as long to ask about.
+DICT, _ITERABLE, _SIZED = dict | Mapping, list | Iterable, str | Sized
+# What a chat template is taken to add to a message at most, in tokens.
+_AROUND_MESSAGE = 28
 Row = Mapping[str, Any]
 Messages = Iterable[Mapping[str, object]]
 
@@ -53,31 +58,77 @@ def is_first_encoding(loop: object) -> bool:
 
 
 def check_row(prompt: object, extra_info: object, where: str) -> None:
-    if isinstance(prompt, str) or not isinstance(prompt, Iterable) or not all(isinstance(m, Mapping) for m in prompt):
+    if isinstance(prompt, str) or not isinstance(prompt, _ITERABLE) or not all(isinstance(m, DICT) for m in prompt):
         raise ConfigError(f'{where} needs a list of messages as its prompt: [{{"role": "user", "content": ...}}].')
     for message in prompt:
         role, content = message.get("role"), message.get("content")
         only_calls = content is None and isinstance(calls := message.get("tool_calls"), Sized) and len(calls) > 0
-        if not (isinstance(role, str) and role and (isinstance(content, Sized) or only_calls)):
+        if not (isinstance(role, str) and role and (isinstance(content, _SIZED) or only_calls)):
             raise ConfigError(
                 f"{where} has the message {message!r:.200}. Each message needs a 'role', and a text or a list of "
                 "parts as its 'content'. Correct the row, or remove it."
             )
-    if not (extra_info is None or isinstance(extra_info, Mapping)):
+    if not (extra_info is None or isinstance(extra_info, DICT)):
         advice = "Parse it with json.loads." if isinstance(extra_info, str) else "Use None for an empty cell."
         raise ConfigError(f"{where} has {extra_info!r:.80} as its extra_info, which must be a dict. {advice}")
 
 
-def stored_rows(table: Any, config: DictConfig) -> Iterator[tuple[int, Row]]:
-    """The rows of a list or a Hugging Face dataset, with their numbers. Any other may make its rows slowly."""
-    if isinstance(table, list | tuple):
+def check_media(prompt: Iterable[Row], media: object, where: str) -> None:
+    """From 0.7.0 verl's loops take pictures only from the messages."""
+    has_media = isinstance(media, Mapping) and any(each is not None and len(each) for each in media.values())
+    contents = (message.get("content") for message in prompt)
+    parts = (part for content in contents if content is not None and not isinstance(content, str) for part in content)
+    if has_media and all(part.get("type") == "text" for part in parts):
+        raise ConfigError(
+            f"{where} has its pictures only in multi_modal_data, which this verl ignores. Put each in a message, as "
+            '{"type": "image", "image": ...}.'
+        )
+
+
+def doubtful_rows(table: Any, config: DictConfig, room: float = math.inf) -> Iterator[tuple[int, Row]]:
+    """The rows that may be broken or have more than `room` bytes, with their numbers.
+
+    Only those of a list or a Hugging Face dataset. Any other may make its rows slowly.
+    """
+    if isinstance(table, list | tuple) or getattr(table, "is_stored", False):
         yield from enumerate(table)
     elif hasattr(table, "select_columns") and table.format["type"] is None:
         # Without the other columns, no picture is decoded.
         names = [name for name in (config.data.prompt_key, "extra_info", "agent_name") if name in table.column_names]
-        batches = table.select_columns(names).iter(1024)
+        if not (numbers := _doubtful_numbers(table, config.data.prompt_key, room)):
+            return
+        batches = table.select_columns(names).select(numbers, keep_in_memory=True, new_fingerprint="rows").iter(1024)
         rows = (dict(zip(batch, row, strict=True)) for batch in batches for row in zip(*batch.values(), strict=True))
-        yield from enumerate(rows)
+        yield from zip(numbers, rows, strict=True)
+
+
+def _doubtful_numbers(dataset: Dataset, prompt_key: str, room: float) -> list[int]:
+    """Arrow can vouch for the usual row, whose messages are a role and a text, without making Python objects."""
+    import numpy as np
+    import pyarrow as pa
+    from pyarrow import compute
+
+    types = dict(zip(dataset.data.schema.names, dataset.data.schema.types, strict=True))
+    message, extra_info = getattr(types.get(prompt_key), "value_type", None), types.get("extra_info", pa.null())
+    parts = {part.name: part.type for part in message} if isinstance(message, pa.StructType) else {}
+    is_text = parts.keys() == {"role", "content"} and set(parts.values()) <= {pa.string(), pa.large_string()}
+    if not (is_text and (pa.types.is_struct(extra_info) or pa.types.is_null(extra_info))):
+        return list(range(len(dataset)))
+    in_doubt = [np.zeros(0, bool)]
+    for chunk in dataset.data.column(prompt_key).chunks:
+        # NaN stands for what is missing.
+        counts, roles, texts = (
+            lengths.to_numpy(zero_copy_only=False).astype(float)
+            for lengths in (
+                compute.list_value_length(chunk),
+                *(compute.binary_length(compute.struct_field(chunk.flatten(), name)) for name in ("role", "content")),
+            )
+        )
+        rows = np.arange(len(chunk)).repeat(np.nan_to_num(counts).astype(int))
+        sizes = np.bincount(rows, np.where(roles > 0, roles + texts + _AROUND_MESSAGE, np.nan), len(chunk))
+        in_doubt.append(np.isnan(counts) | ~(sizes <= room))
+    order = slice(None) if dataset._indices is None else dataset._indices.column(0).to_numpy()
+    return np.concatenate(in_doubt)[order].nonzero()[0].tolist()
 
 
 def check_dataset(dataset: RLHFDataset, config: DictConfig) -> None:
@@ -95,16 +146,24 @@ def check_dataset(dataset: RLHFDataset, config: DictConfig) -> None:
     if not validates and files == _listed(data.val_files) != _listed(data.train_files):
         return
     name, default_loop = ", ".join(files).strip("<>"), config.actor_rollout_ref.rollout.agent.default_agent_loop
-    check_length = _length_check(dataset, config)
+    encode, limit = _encoder(dataset, config), data.max_prompt_length
+    checks_length = data.truncation == "error" and not data.filter_overlong_prompts
+    room = limit - len(encode([{"role": "user", "content": ""}])) if checks_length else math.inf
+    # What `run` was given has had the other checks already.
+    given = getattr(dataset.dataframe, "given", None)
+    if given is not None and not checks_length:
+        return
     # A subset of the files knows which of their rows it has.
     prompt_key, kept = data.prompt_key, getattr(dataset.dataframe, "_indices", None)
     numbers = None if kept is None else kept.column(0).to_pylist()
-    for place, row in stored_rows(getattr(dataset.dataframe, "given", dataset.dataframe), config):
+    for place, row in doubtful_rows(dataset.dataframe if given is None else given, config, room):
         prompt, is_verl = row.get(prompt_key), (row.get("agent_name") or default_loop) in _VERL_LOOPS
         where = f"Row {numbers[place] if numbers else place} of {name}"
-        check_row(prompt if is_verl or isinstance(prompt, list) else [], row.get("extra_info"), where)
-        if is_verl and check_length:
-            check_length(row[prompt_key], where)
+        if given is None:
+            check_row(prompt if is_verl or isinstance(prompt, list) else [], row.get("extra_info"), where)
+        # A token has at least one byte, so most prompts need no encoding.
+        if is_verl and checks_length and len(str(prompt).encode()) > room:
+            fit(encode(row[prompt_key]), limit, "error", where)
 
 
 def hold_agent_loops(agent_loop_workers: Iterable[ActorHandle], config: DictConfig) -> None:
@@ -118,10 +177,7 @@ def _listed(files: str | Iterable[str] | None) -> list[str]:
     return [files] if isinstance(files, str) else list(files or ())
 
 
-def _length_check(dataset: RLHFDataset, config: DictConfig) -> Callable[[Messages, str], None] | None:
-    limit = config.data.max_prompt_length
-    if config.data.truncation != "error" or config.data.filter_overlong_prompts:
-        return None
+def _encoder(dataset: RLHFDataset, config: DictConfig) -> Callable[[Messages], list[int]]:
     options = {
         "chat_template": config.actor_rollout_ref.model.get("custom_chat_template"),
         **config.data.get("apply_chat_template_kwargs", {}),
@@ -137,14 +193,7 @@ def _length_check(dataset: RLHFDataset, config: DictConfig) -> Callable[[Message
             return []
         return dataset.tokenizer.encode(text, add_special_tokens=False)
 
-    room = limit - len(encode([{"role": "user", "content": ""}]))
-
-    def check(messages: Messages, where: str) -> None:
-        # A token has at least one byte, so most prompts need no encoding.
-        if len(str(messages).encode()) > room:
-            fit(encode(messages), limit, "error", where)
-
-    return check
+    return encode
 
 
 def _hold_worker(worker: object, limit: int, truncation: str) -> None:
@@ -166,6 +215,8 @@ async def _name_bad_row(run: Original, /, *args: object, **row: Any) -> object:
     where = "A row" if index is None else f"Row {index} (extra_info.index) of {row.get('data_source', 'the data')}"
     if row["agent_name"] in _VERL_LOOPS and (prompt := row.get("raw_prompt")) is not None:
         check_row(prompt, info, where)
+        if traits.IMAGES_KEY:
+            check_media(prompt, row.get("multi_modal_data"), where)
         if _fit_tokenized_prompt.when:
             row["raw_prompt"] = [*map(_Opening, prompt[:1]), *prompt[1:]]
     try:

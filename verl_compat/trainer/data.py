@@ -2,31 +2,41 @@
 
 from __future__ import annotations
 
-import pickle
+import socket
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sized
-from copy import deepcopy
+from array import array
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from copy import copy, deepcopy
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from omegaconf import DictConfig, OmegaConf
 
 from verl_compat.agent_loop import prompts
-from verl_compat.cluster import shipping
 from verl_compat.errors import ConfigError
 from verl_compat.installed import lookup
 from verl_compat.installed.choices import Mode
 from verl_compat.installed.patching import patch
 from verl_compat.maths import choice, order
+from verl_compat.trainer.parcel import PackedList, Parcel
 
 if TYPE_CHECKING:
+    import numpy as np
+    from ray import ObjectRef
     from torch.utils.data import Dataset
 
     from verl_compat.installed.protocols import Original
 
+# The rows that the filter of long prompts reads at once.
+_READ_TOGETHER = 256
+
 
 class Rows:
     """A dataset's rows, each with the same columns, and with its number under `extra_info.index`."""
+
+    #: verl's dataset of them, once the job has made it.
+    in_verl: Dataset | None = None
 
     def __init__(self, name: str, dataset: Any, config: DictConfig, *, needs_answers: bool) -> None:
         is_indexed = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
@@ -40,30 +50,65 @@ class Rows:
         self.name, self.dataset, self._prompt_key = name, dataset, config.data.prompt_key
         answers = {config.data.reward_fn_key: name, "data_source": name, "reward_model": {"ground_truth": None}}
         self._required = [self._prompt_key, *(answers if needs_answers else ())]
-        self._defaults: dict[str, object] = dict(answers)
+        columns: dict[str, object] = {}
         # Any other dataset may make its rows slowly, so those are checked as they are read.
-        for number in range(len(dataset) if isinstance(dataset, list | tuple) else 1):
-            self._defaults = {**dict.fromkeys(self._checked(number)), **self._defaults}
+        for number, row in enumerate(dataset if isinstance(dataset, list | tuple) else [dataset[0]]):
+            columns.update(self._checked(number, row))
+        self._defaults = {**dict.fromkeys(columns), **answers}
         if not isinstance(dataset, list | tuple):
-            for number, row in prompts.stored_rows(dataset, config):
+            for number, row in prompts.doubtful_rows(dataset, config):
                 prompts.check_row(row[self._prompt_key], row.get("extra_info"), f"Row {number} of {name}")
 
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __getitem__(self, number: int) -> dict[str, Any]:
-        row = {**self._defaults, **self._checked(number)}
-        return {**row, "extra_info": {"index": number, **(row.get("extra_info") or {})}}
+    def read(self, numbers: list[int]) -> list[dict[str, Any]]:
+        return [
+            {
+                **self._defaults,
+                **self._checked(number, row),
+                "extra_info": {"index": number, **(row.get("extra_info") or {})},
+            }
+            for number, row in zip(numbers, self._stored(numbers), strict=True)
+        ]
 
-    def _checked(self, number: int) -> Mapping[str, Any]:
-        row, where = self.dataset[number], f"Row {number} of {self.name}"
-        if not isinstance(row, Mapping):
+    def in_stored_order(self) -> range | np.ndarray:
+        """The rows' numbers, in the order in which they are read fastest."""
+        return range(len(self)) if self._places is None else self._places.argsort(kind="stable")
+
+    @cached_property
+    def _places(self) -> np.ndarray | None:
+        """Where a Hugging Face dataset has each row in its table."""
+        import numpy as np
+        from datasets import Dataset
+
+        if type(self.dataset) is not Dataset:
+            return None
+        return np.arange(len(self)) if self.dataset._indices is None else self.dataset._indices.column(0).to_numpy()
+
+    def _stored(self, numbers: list[int]) -> Sequence[Any]:
+        if isinstance(self.dataset, PackedList):
+            return self.dataset.rows(numbers)
+        if len(numbers) > 1 and self._places is not None:
+            start = int(self._places[numbers[0]])
+            if self._places[numbers].tolist() != list(range(start, start + len(numbers))):
+                return self.dataset.__getitems__(numbers)
+            # A slice of the table is read several times as fast as a list of rows.
+            table = copy(self.dataset)
+            table._indices = None
+            columns = table[start : start + len(numbers)]
+            return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        return [self.dataset[number] for number in numbers]
+
+    def _checked(self, number: int, row: object) -> Mapping[str, Any]:
+        where = f"Row {number} of {self.name}"
+        if not isinstance(row, prompts.DICT):
             raise ConfigError(f"{where} is a {type(row).__name__}. Each row must be a dict of columns.")
         if missing := [column for column in self._required if row.get(column) is None]:
             raise ConfigError(f"{where} has no column {' or '.join(map(repr, missing))}. It has {', '.join(row)}.")
         prompts.check_row(row[self._prompt_key], row.get("extra_info"), where)
         answer = row.get("reward_model", {"ground_truth": None})
-        if not isinstance(answer, Mapping) or "ground_truth" not in answer:
+        if not isinstance(answer, prompts.DICT) or "ground_truth" not in answer:
             raise ConfigError(f"{where} has no 'ground_truth' in its column 'reward_model'.")
         return row
 
@@ -94,13 +139,31 @@ class Data:
             )
         if sampler is not None:
             _check_sampler(sampler, config, mode)
+        for each in rows.values():
+            # A sampler may hold the list, and change it.
+            if isinstance(each.dataset, list | tuple) and sampler is None:
+                each.dataset = PackedList(each.dataset)
         # Together, so that a sampler still refers to the dataset that it was given.
-        self._pickled = shipping.pickled((rows, sampler), train_dataset, val_dataset, sampler)
+        is_empty = not rows and sampler is None
+        self._parcel: Parcel | ObjectRef | None = (
+            None if is_empty else Parcel((rows, sampler), train_dataset, val_dataset, sampler)
+        )
         self._sampler: Any = None
+
+    def move_to_object_store(self) -> None:
+        """Once Ray is there. This process then keeps no copy, and the job's actors share one."""
+        import ray
+
+        if isinstance(self._parcel, Parcel):
+            self._parcel = ray.put(self._parcel)
 
     @cached_property
     def _parts(self) -> tuple[dict[str, Rows], Any]:
-        return pickle.loads(self._pickled)
+        import ray
+
+        if self._parcel is None:
+            return {}, None
+        return (self._parcel if isinstance(self._parcel, Parcel) else ray.get(self._parcel)).open()
 
     def rows_for(self, files: object) -> Rows | None:
         return self._parts[0].get(str(files))
@@ -163,11 +226,25 @@ def _read_given_rows(
 ) -> Dataset:
     """The v1 trainer and the fully async rollouter take no dataset, and no trainer checks the prompts of its files."""
     if (rows := data.rows_for(files)) is None:
-        dataset = read_files(files, data_config, tokenizer, processor, **options)
+        dataset = _from_files(files, read_files, data_config, tokenizer, processor, **options)
+    elif rows.in_verl is not None:
+        # A job that never validates has its training rows for that too.
+        return rows.in_verl
     else:
-        dataset = _as_verl(rows, data_config, tokenizer, processor)
+        dataset = rows.in_verl = _as_verl(rows, data_config, tokenizer, processor)
     prompts.check_dataset(dataset, config)
     return dataset
+
+
+def _from_files(files: object, read_files: Original, *args: object, **options: object) -> Dataset:
+    try:
+        return read_files(files, *args, **options)
+    except FileNotFoundError as error:
+        raise ConfigError(
+            f"The job reads its data on the node {socket.gethostname()}, which lacks a file of {files}: {error}. "
+            "Ray may start the job on any node. Put data.train_files and data.val_files where every node sees them, "
+            "or load them in your program and give them to run as train_dataset and val_dataset."
+        ) from error
 
 
 @patch("verl.trainer.ppo.utils:create_rl_sampler")
@@ -197,7 +274,7 @@ def _as_verl(rows: Rows, config: DictConfig, tokenizer: object, processor: objec
             """There is no file."""
 
         def _read_files_and_tokenize(self) -> None:
-            self.dataframe = self.maybe_filter_out_long_prompts(_Frame(rows, range(len(rows))))
+            self.dataframe = self.maybe_filter_out_long_prompts(_Frame(rows, range(len(rows)), processor is not None))
 
     dataset = OwnRows([f"<{rows.name}>"], tokenizer, config, processor)
     if len(dataset) == 0:
@@ -208,8 +285,8 @@ def _as_verl(rows: Rows, config: DictConfig, tokenizer: object, processor: objec
 class _Frame:
     """As much of a Hugging Face dataset as verl's class uses."""
 
-    def __init__(self, rows: Rows, kept: range | list[int]) -> None:
-        self._rows, self._kept = rows, kept
+    def __init__(self, rows: Rows, kept: Sequence[int], has_media: bool) -> None:
+        self._rows, self._kept, self._has_media = rows, kept, has_media
         #: The user's dataset, whole.
         self.given = rows.dataset
 
@@ -218,7 +295,19 @@ class _Frame:
 
     def __getitem__(self, place: int) -> dict[str, Any]:
         # verl changes the row that it gets.
-        return deepcopy(self._rows[self._kept[place]])
+        return deepcopy(self._rows.read([self._kept[place]])[0])
 
-    def filter(self, keeps: Callable[[dict[str, Any]], bool], **_: object) -> _Frame:
-        return _Frame(self._rows, [row for place, row in enumerate(self._kept) if keeps(self[place])])
+    def filter(self, keeps: Callable[[dict[str, Any]], bool], num_proc: int | None = None, **_: object) -> _Frame:
+        """verl calls it once, on all the rows."""
+        from torch.utils.data import DataLoader
+
+        def kept_of(part: list[int]) -> list[int]:
+            numbers = list(map(int, part))
+            rows = zip(numbers, self._rows.read(numbers), strict=True)
+            # To measure a prompt, verl changes it only where it puts pictures in.
+            return [number for number, row in rows if keeps(deepcopy(row) if self._has_media else row)]
+
+        # Forks share the rows. `Dataset.filter` would send each of its processes a copy.
+        forks = {"num_workers": num_proc, "multiprocessing_context": "fork"} if (num_proc or 0) > 1 else {}
+        parts = DataLoader(self._rows.in_stored_order(), _READ_TOGETHER, collate_fn=kept_of, **forks)
+        return _Frame(self._rows, array("q", sorted(chain.from_iterable(parts))), self._has_media)

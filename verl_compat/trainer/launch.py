@@ -152,6 +152,7 @@ class _Launch:
             runtime_env = {**runtime_env, "env_vars": variables}
         actor = ray.remote(Runner).options(num_cpus=1, runtime_env=runtime_env or None).remote()
         self._cleanup.callback(placement.kill, [actor])
+        self._orders.algorithm.data.move_to_object_store()
         self._result = actor.run.remote(config, self._orders)
         return self._result
 
