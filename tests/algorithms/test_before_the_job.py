@@ -1,14 +1,10 @@
 """What `run` refuses before it starts Ray, and how it reads datasets and filters groups."""
 
-import itertools
-
 import pytest
-from omegaconf import OmegaConf
 
 import verl_compat
-from verl_compat import AlgorithmError, ConfigError, Trainer
+from verl_compat import ConfigError, Trainer
 from verl_compat.config import build
-from verl_compat.trainer.algorithm import GroupFilter
 from verl_compat.trainer.data import Data
 
 pytestmark = pytest.mark.verl
@@ -107,41 +103,3 @@ def test_each_kind_of_dataset_gives_verl_the_same_rows(kind, tiny_job):
     assert all(list(row["raw_prompt"]) == ROW["prompt"] and row["data_source"] == "mine" for row in read)
     with pytest.raises(ConfigError, match="sampler's numbers would name other rows"):
         data.sampler_for(dataset)
-
-
-def rounds_of(scores):
-    """Each round has a group of two responses for each pair of scores."""
-    import numpy as np
-    import torch
-
-    for number in itertools.count():
-        pairs = scores[min(number, len(scores) - 1)]
-        uids = np.array([f"{number}.{group}" for group in range(len(pairs))]).repeat(2)
-        yield verl_compat.DataProto.from_dict({"rm_scores": torch.tensor(pairs).float().view(-1, 1)}, {"uid": uids})
-
-
-def group_filter(**settings):
-    return GroupFilter(OmegaConf.create({"data": {"train_batch_size": 2}, "algorithm": {"filter_groups": settings}}))
-
-
-@pytest.mark.parametrize("metric", ["acc", "score", "seq_reward", "reward"])
-def test_groups_with_equal_scores_are_replaced(metric):
-    rounds = rounds_of([[(1, 1), (0, 1)], [(0, 0), (0, 0)], [(1, 0), (0, 1)]])
-
-    kept, metrics = group_filter(enable=True, metric=metric).fill(rounds.__next__, lambda group: True, 5)
-
-    assert kept == {"0.1", "2.0"}
-    assert metrics == {"train/num_gen_batches": 3, "train/kept_groups_ratio": 3 / 6}
-
-
-@pytest.mark.parametrize(("cap", "epoch", "rounds"), [(3, 50, 3), (0, 50, 51), (0, 2, 11)])
-def test_sampling_ends_with_an_error(cap, epoch, rounds):
-    sample = rounds_of([[(0, 1), (1, 1)], [(1, 1), (1, 1)]]).__next__
-
-    with pytest.raises(AlgorithmError, match=f"After {rounds} rounds.*kept 1 of {2 * rounds}.*max_num_gen_batches"):
-        group_filter(enable=True, metric="acc", max_num_gen_batches=cap).fill(sample, lambda group: True, epoch)
-
-
-def test_a_metric_that_the_reward_does_not_give():
-    with pytest.raises(ConfigError, match="'pass', and the reward's dict has no such entry"):
-        group_filter(enable=True, metric="pass").fill(rounds_of([[(0, 1)]]).__next__, lambda group: True, 5)

@@ -92,8 +92,8 @@ def record(config, folder, trainer=Mine, **options):
 
 def check(steps, folder):
     assert {key: steps[0][key] for key in FIRST_STEP} == pytest.approx(FIRST_STEP, rel=0.02)
-    # Two rounds of four prompts for the first step. Then the rest of the epoch, less its odd end, and a new one.
-    assert [rows_of(step) for step in steps] == [[1, 2, 4, 5], [1, 8, 10, 11]]
+    # Four prompts, then as many again for the two that are missing. The second step keeps three of its first four.
+    assert [rows_of(step) for step in steps] == [[1, 2, 4, 5], [8, 10, 11, 13]]
     assert [step["train/num_gen_batches"] for step in steps] == [2, 2]
     assert steps[0]["mine/spread"] > 0 and steps[0]["mine/tokens"] > 4 and "actor/pg_clipfrac" not in steps[0]
     assert (folder / "files/checkpoints/latest_checkpointed_iteration.txt").read_text() == "2"
@@ -138,7 +138,9 @@ def test_in_separate_mode_and_then_resumed_in_colocated_mode(job, tmp_path):
 
     third = verl_compat.run(config, Mine, reward=letters, batch_reward=doubled, train_dataset=ROWS)
 
-    assert (third["training/global_step"], rows_of(third)) == (3, [4, 5, 7, 8])
+    assert (third["training/global_step"], rows_of(third)) == (3, [1, 2, 4, 5])
+    # Rows 1 to 7, since the second step has sampled row 0 of this epoch.
+    assert third["train/kept_groups_ratio"] == 5 / 7
 
 
 @pytest.mark.engines

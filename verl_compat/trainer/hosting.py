@@ -28,6 +28,7 @@ from verl_compat.job_config import like, settling
 from verl_compat.maths import choice
 from verl_compat.reward import contract
 from verl_compat.trainer.base import Finished
+from verl_compat.trainer.loops import v1_dump
 from verl_compat.trainer.session import log_plain_values
 from verl_compat.workers import groups
 
@@ -126,6 +127,7 @@ def _host(trainer: Any, settle: Callable[[DictConfig], DictConfig]) -> None:
     _held.close()
     refuse_shared_gpus()
     log_plain_values.apply()
+    v1_dump.add_reward_columns(trainer)
     _in_drivers_folder(trainer.config)
     had_dynamic_critic = OmegaConf.select(trainer.config, _DYNAMIC_CRITIC)
     config = settle(trainer.config)

@@ -106,8 +106,8 @@ class Session:
             self.take_gpus()
             self._call("on_sample_end")
 
-    def fill(self, sample: Callable[[], Batch], batches_per_epoch: int) -> set[str]:
-        """Calls `sample` for scored responses until enough groups are kept. Returns their uids."""
+    def fill(self, sample: Callable[[int], Batch], batches_per_epoch: int) -> set[str]:
+        """Has `sample` score so many prompts' responses, until enough groups are kept. Returns their uids."""
         assert self.algorithm.group_filter is not None
         kept, metrics = self.algorithm.group_filter.fill(sample, self._keeps, batches_per_epoch)
         Trainer.log(self.trainer, metrics)

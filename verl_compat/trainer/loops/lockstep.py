@@ -6,7 +6,6 @@ import time
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
-from verl_compat.checkpoints import place_in_data
 from verl_compat.installed import traits
 from verl_compat.installed.patching import patch
 from verl_compat.trainer.base import Finished
@@ -15,8 +14,6 @@ from verl_compat.trainer.loops.learning import Learning
 from verl_compat.workers import groups
 
 if TYPE_CHECKING:
-    from torchdata.stateful_dataloader import StatefulDataLoader
-
     from verl_compat.installed.protocols import Batch, Original
     from verl_compat.trainer.base import Metrics
     from verl_compat.trainer.session import Session
@@ -82,11 +79,7 @@ class Lockstep(Learning):
             self._shutdown_dump_executor()
 
     def _load_checkpoint(self) -> None:
-        place_in_data.resume(self, super()._load_checkpoint, counts_epochs=True)
-        if group_filter := self.session.algorithm.group_filter:
-            self.train_dataloader: StatefulDataLoader = refilling.EndlessLoader(
-                self.train_dataloader, group_filter.batches_per_round
-            )
+        refilling.resume(self, self.session, super()._load_checkpoint, counts_epochs=True)
         self.session.begin_training()
 
     def _start_profiling(self, *args: object, **kwargs: object) -> None:

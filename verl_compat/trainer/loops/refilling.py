@@ -1,7 +1,8 @@
-"""Dynamic sampling in RayPPOTrainer and its separate form, whose `fit` samples once in each step."""
+"""Dynamic sampling: prompts in any number, and refills for the trainers whose `fit` samples once in each step."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 from uuid import uuid4
@@ -9,44 +10,62 @@ from uuid import uuid4
 import numpy as np
 import torch
 from tensordict import TensorDict
+from torchdata.stateful_dataloader import StatefulDataLoader
 from verl import DataProto
 
+from verl_compat.checkpoints import place_in_data
 from verl_compat.workers.batches import shallow_copy
 
 if TYPE_CHECKING:
-    from torchdata.stateful_dataloader import StatefulDataLoader
     from verl.trainer.ppo.ray_trainer import RayPPOTrainer
 
     from verl_compat.installed.protocols import Batch
     from verl_compat.trainer.session import Session
 
 
+Columns = dict[str, torch.Tensor | np.ndarray]
+
+
+def resume(trainer: RayPPOTrainer, session: Session, load: Callable[[], None], *, counts_epochs: bool) -> None:
+    """As `place_in_data.resume`. A job that filters groups gets an `EndlessLoader`."""
+    if (group_filter := session.algorithm.group_filter) is None:
+        place_in_data.resume(trainer, load, counts_epochs=counts_epochs)
+        return
+    batches = trainer.train_dataloader
+    # One prompt at a time, so that its state is the place after the last one that was sampled.
+    rows = StatefulDataLoader(
+        batches.dataset, sampler=batches.sampler, num_workers=batches.num_workers, collate_fn=list
+    )
+    trainer.train_dataloader = rows
+    place_in_data.resume(trainer, load, counts_epochs=False)
+    trainer.train_dataloader = EndlessLoader(rows, batches, group_filter.whole_round)
+
+
 class EndlessLoader:
     """Stands for the data loader. An epoch of `fit` keeps its number of steps, however many prompts each takes."""
 
-    def __init__(self, loader: StatefulDataLoader, batches_per_round: int) -> None:
-        self._loader, self._batches_per_round = loader, batches_per_round
-        self._batches = self._for_ever()
+    def __init__(self, rows: StatefulDataLoader, batches: StatefulDataLoader, first_round: int) -> None:
+        self._loader, self._steps, self._collate = rows, len(batches), batches.collate_fn
+        self._rows, self._first_round = self._for_ever(), first_round
 
     def __getattr__(self, name: str) -> object:
         return getattr(self._loader, name)
 
     def __len__(self) -> int:
-        return len(self._loader)
+        return self._steps
 
-    def __iter__(self) -> Iterator[dict[str, torch.Tensor | np.ndarray]]:
-        return (self.next_round() for _ in range(len(self)))
+    def __iter__(self) -> Iterator[Columns]:
+        return (self.take() for _ in range(self._steps))
 
-    def next_round(self) -> dict[str, torch.Tensor | np.ndarray]:
-        batches = [next(self._batches) for _ in range(self._batches_per_round)]
-        join = {True: torch.cat, False: np.concatenate}
-        return {
-            key: join[torch.is_tensor(first)]([batch[key] for batch in batches]) for key, first in batches[0].items()
-        }
+    def take(self, prompts: int | None = None) -> Columns:
+        """By default, a step's first round."""
+        return self._collate(list(itertools.islice(self._rows, prompts or self._first_round)))
 
-    def _for_ever(self) -> Iterator[dict[str, torch.Tensor | np.ndarray]]:
+    def _for_ever(self) -> Iterator[dict[str, object]]:
         while True:
-            yield from self._loader
+            for (row,) in self._loader:
+                # A tensor from a loader's worker keeps a file open for as long as it lives.
+                yield {name: value.clone() if torch.is_tensor(value) else value for name, value in row.items()}
 
 
 def sample_full_batch(
@@ -56,11 +75,11 @@ def sample_full_batch(
     samples = trainer.config.actor_rollout_ref.rollout.n
     rounds: list[tuple[Batch, Batch]] = []
 
-    def sample() -> Batch:
+    def sample(count: int) -> Batch:
         prompts: DataProto = shallow_copy(step)
         repeated = requests
         if rounds:
-            prompts = DataProto.from_single_dict(trainer.train_dataloader.next_round())
+            prompts = DataProto.from_single_dict(trainer.train_dataloader.take(count))
             prompts.non_tensor_batch["uid"] = np.array([str(uuid4()) for _ in range(len(prompts))], dtype=object)
             repeated = trainer._get_gen_batch(prompts).repeat(samples, interleave=True)
             repeated.meta_info = dict(requests.meta_info)

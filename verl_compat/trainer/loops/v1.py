@@ -6,21 +6,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
+from uuid import uuid4
 
-import torch
+import numpy as np
 import transfer_queue
 from omegaconf import DictConfig, OmegaConf
 from verl.trainer.main_ppo import TaskRunnerV1
 from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
+from verl.utils import tensordict_utils
 
-from verl_compat.checkpoints import place_in_data
 from verl_compat.cluster import shipping
 from verl_compat.installed import traits
 from verl_compat.installed.patching import patch
 from verl_compat.job_config.algorithm import FILTER
 from verl_compat.maths import correction
 from verl_compat.reward import contract
-from verl_compat.trainer.loops import parts, v1_batch, v1_queue
+from verl_compat.trainer.loops import parts, refilling, v1_batch, v1_dump, v1_queue
 from verl_compat.trainer.loops.lockstep import Lockstep
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ class V1Trainer(Lockstep, PPOTrainerSync):
             super().__init__(config=config)
         # verl has no setting for this.
         self.replay_buffer.poll_interval = min(getattr(self.replay_buffer, "poll_interval", 0), POLL_SECONDS)
+        v1_dump.add_reward_columns(self)
 
     def init_workers(self) -> None:
         with _without_verl_filter(self.config):
@@ -61,7 +63,7 @@ class V1Trainer(Lockstep, PPOTrainerSync):
         """`_setup` calls this, but the other trainers load in `fit`."""
 
     def fit(self) -> None:
-        place_in_data.resume(self, lambda: PPOTrainerSync._load_checkpoint(self), counts_epochs=False)
+        refilling.resume(self, self.session, lambda: PPOTrainerSync._load_checkpoint(self), counts_epochs=False)
         self.session.begin_training()
         self.on_init_end()
         super().fit(self.agent_loop_manager)
@@ -81,17 +83,15 @@ class V1Trainer(Lockstep, PPOTrainerSync):
             self._responses.rescore(batch, batch_reward)
         return batch, metrics
 
-    def _sample_full_batch(
-        self, sample: Original, batches: int, request: dict[str, Any]
-    ) -> tuple[KVBatchMeta, Metrics]:
+    def _sample_full_batch(self, sample: Original, request: dict[str, Any]) -> tuple[KVBatchMeta, Metrics]:
         rounds: list[KVBatchMeta] = []
         metrics: Metrics = {}
 
-        def sample_round() -> Batch:
-            # `step` has submitted the first batch.
-            for _ in range(batches if rounds else batches - 1):
-                self._add_batch_to_generate()
-            batch, of_round = self._sample_and_score(sample, {**request, "batch_size": request["batch_size"] * batches})
+        def sample_round(prompts: int) -> Batch:
+            # `step` has submitted the first round.
+            if rounds:
+                self._add_prompts_to_generate(prompts)
+            batch, of_round = self._sample_and_score(sample, {**request, "batch_size": prompts})
             rounds.append(batch)
             metrics.update(of_round)
             return self._responses.read(batch)
@@ -102,6 +102,13 @@ class V1Trainer(Lockstep, PPOTrainerSync):
         if dropped := list(tags.keys() - keys):
             transfer_queue.kv_clear(keys=dropped, partition_id="train")
         return replace(rounds[0], keys=keys, tags=[tags[key] for key in keys]), metrics
+
+    def _next_train_batch(self, num_prompts: int | None = None) -> TensorDict:
+        if not self.session.algorithm.group_filter:
+            return super()._next_train_batch(num_prompts)
+        columns = self.train_dataloader.take(num_prompts)
+        uids = np.array([str(uuid4()) for _ in columns["raw_prompt"]], dtype=object)
+        return tensordict_utils.get_tensordict({**columns, "uid": uids}, {"global_steps": self.global_steps})
 
     def _submit_batch_to_rollout(self, batch: TensorDict) -> object:
         for uid in batch["uid"]:
@@ -133,14 +140,7 @@ class V1Trainer(Lockstep, PPOTrainerSync):
 
     def _show(self, tensors: TensorDict) -> None:
         """`tensors` are the few that verl has read, as wide as the longest response. It writes the advantages back."""
-        batch = self._responses.read(self._batch)
-        width, narrow = batch.batch["responses"].shape[1], tensors["response_mask"].shape[1]
-        batch.batch.update({key: v1_batch.padded(tensor, width) for key, tensor in tensors.items()})
-        before = {key: batch.batch[key].clone() for key in v1_batch.PER_TOKEN if key in batch.batch}
-        self.session.learn_from(batch)
-        tensors.update({key: batch.batch[key][:, :narrow] for key in {*tensors.keys(), "advantages", "returns"}})
-        if changed := {key: batch.batch[key] for key in before if not torch.equal(batch.batch[key], before[key])}:
-            v1_batch.write(self._batch, changed)
+        self._responses.show(self._batch, tensors, self.session.learn_from)
 
     def step(self, *args: object, **kwargs: object) -> object:
         self._places.clear()
@@ -165,8 +165,8 @@ def _sample_or_raise(trainer: V1Trainer, sample: Original, **request: object) ->
 @patch("verl.trainer.ppo.v1.replay_buffer:ReplayBuffer.sample", when=traits.V1_TRAINER)
 def _sample_step(trainer: V1Trainer, sample: Original, **request: object) -> tuple[KVBatchMeta, Metrics]:
     """The v1 trainer takes responses in the order in which they end. The filter and the batch reward go here too."""
-    if (group_filter := trainer.session.algorithm.group_filter) and request["partition_id"] == "train":
-        return trainer._sample_full_batch(sample, group_filter.batches_per_round, request)
+    if trainer.session.algorithm.group_filter and request["partition_id"] == "train":
+        return trainer._sample_full_batch(sample, request)
     return trainer._sample_and_score(sample, request)
 
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 import transfer_queue
-from torch.nn.utils.rnn import pad_sequence
 from verl import DataProto
 from verl.utils import tensordict_utils
 
@@ -33,16 +32,34 @@ class Responses:
         self._rollout, self._pad_token = rollout, pad_token
         self._rows: dict[str, int] = {}
 
-    def read(self, keys: KVBatchMeta) -> Batch:
+    def read(self, keys: KVBatchMeta, without: Collection[str] = ()) -> Batch:
         """What the workers have added since the first call may be missing."""
         if not self._rows.keys() >= set(keys.keys):
-            stored = transfer_queue.kv_batch_get(keys=keys.keys, partition_id=keys.partition_id)
+            queue = transfer_queue.get_client()
+            known = queue.kv_retrieve_meta(keys.keys, keys.partition_id)
+            wanted = [name for name in known.field_names if name not in (*_INTERNAL, *without)]
+            stored = queue.get_data(known.select_fields(wanted))
             self._fields = [row or {} for row in _values(stored, "extra_fields")]
             self._batch = _as_batch(stored, self._fields, self._rollout, self._pad_token)
             self._rows = {key: row for row, key in enumerate(keys.keys)}
         if list(self._rows) == list(keys.keys):
             return self._batch
         return self._batch.select_idxs([self._rows[key] for key in keys.keys])
+
+    def show(self, keys: KVBatchMeta, tensors: TensorDict, look: Callable[[Batch], None]) -> None:
+        """`look` gets the batch with `tensors`, and its changes go to those and to the queue. This is the last read."""
+        batch = self.read(keys, without=set(tensors.keys()))
+        # The update needs the memory.
+        self._rows = {}
+        del self._batch
+        width, narrow = batch.batch["responses"].shape[1], tensors["response_mask"].shape[1]
+        for key, tensor in tensors.items():
+            batch.batch[key] = torch.nn.functional.pad(tensor, (0, width - narrow))
+        look(batch)
+        after = {key: batch.batch[key][:, :narrow] for key in {*tensors.keys(), "advantages", "returns"}}
+        if changed := {key: after[key] for key in PER_TOKEN if key in after and not after[key].equal(tensors[key])}:
+            write(keys, changed)
+        tensors.update(after)
 
     def rescore(self, keys: KVBatchMeta, score: Callable[[Batch], None]) -> None:
         """`score` changes the batch in place. This comes before any other read."""
@@ -55,22 +72,31 @@ class Responses:
         write(keys, {"rm_scores": batch.batch["rm_scores"]}, extra_fields=fields)
 
 
+def rewards(keys: KVBatchMeta, own_fields: list[str]) -> dict[str, list[Any]]:
+    """The entries of the reward's dict, as columns. Those of `own_fields` are stored apart from the others."""
+    stored = transfer_queue.kv_batch_get(keys.keys, keys.partition_id, ["extra_fields", *own_fields])
+    extras = [(row or {}).get("reward_extra_info", {}) for row in _values(stored, "extra_fields")]
+    columns = {name: [row.get(name) for row in extras] for name in _names(extras)}
+    return columns | {name: _values(stored, name) for name in own_fields if name in stored}
+
+
 def _as_batch(stored: TensorDict, fields: list[dict[str, Any]], rollout: DictConfig, pad_token: int) -> Batch:
     prompts, responses = stored.pop("prompts").unbind(), stored.pop("responses").unbind()
-
-    def on_left(rows: Iterable[torch.Tensor], value: int = 0) -> torch.Tensor:
-        return padded([row.flip(0) for row in rows], rollout.prompt_length, value).flip(1)
-
-    width = rollout.response_length
-    tensors = {key: padded(stored.pop(key).unbind(), width) for key in PER_TOKEN if key in stored}
-    tensors.update(prompts=on_left(prompts, pad_token), responses=padded(responses, width, pad_token))
-    attention = torch.cat([on_left(map(torch.ones_like, prompts)), padded(map(torch.ones_like, responses), width)], 1)
+    before, after = (torch.tensor([[len(row)] for row in rows]) for rows in (prompts, responses))
+    left, right = max(rollout.prompt_length, int(before.max())), max(rollout.response_length, int(after.max()))
+    tensors = {key: _padded(stored.pop(key).unbind(), right) for key in PER_TOKEN if key in stored}
+    tensors.update(
+        prompts=_padded(prompts, left, pad_token, on_left=True), responses=_padded(responses, right, pad_token)
+    )
+    del prompts, responses
+    places = torch.arange(-left, right)
+    attention = ((places >= -before) & (places < after)).long()
     tensors.update(
         input_ids=torch.cat([tensors["prompts"], tensors["responses"]], 1),
         attention_mask=attention,
-        position_ids=(attention.cumsum(1) - 1).clamp(min=0),
+        position_ids=attention.cumsum(1).sub_(1).clamp_(min=0),
     )
-    columns = {key: _values(stored, key) for key in stored.keys() - {*_INTERNAL, "extra_fields"}}
+    columns = {key: _values(stored, key) for key in stored.keys() - {"extra_fields"}}
     columns["__num_turns__"] = columns.pop("num_turns")
     extras = [row.get("reward_extra_info", {}) for row in fields]
     for rows in (fields, extras):
@@ -95,9 +121,11 @@ def write(keys: KVBatchMeta, tensors: dict[str, torch.Tensor], **columns: object
     transfer_queue.kv_batch_put(keys=keys.keys, partition_id=keys.partition_id, fields=stored)
 
 
-def padded(rows: Iterable[torch.Tensor], width: int, value: int = 0) -> torch.Tensor:
-    tensor = pad_sequence(list(rows), batch_first=True, padding_value=value)
-    return torch.nn.functional.pad(tensor, (0, max(width - tensor.shape[1], 0)), value=value)
+def _padded(rows: Sequence[torch.Tensor], width: int, value: int = 0, *, on_left: bool = False) -> torch.Tensor:
+    tensor = rows[0].new_full((len(rows), width), value)
+    for place, row in zip(tensor, rows, strict=True):
+        place.narrow(0, width - len(row) if on_left else 0, len(row)).copy_(row)
+    return tensor
 
 
 def _values(stored: TensorDict, key: str) -> list[Any]:
