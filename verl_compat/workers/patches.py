@@ -38,12 +38,19 @@ def prepare_megatron(_process: object, *, mbridge: bool) -> None:
 @patch("mbridge.core.bridge:Bridge.load_weights")
 def _keep_value_head_apart(load: Any, models: list[Module], *args: object, **options: object) -> object:
     """With tied embeddings mbridge cannot load a critic, and would save its head under the embedding's name."""
+    import torch.distributed
     from verl.utils.megatron_utils import unwrap_model
 
-    heads = (getattr(part, "output_layer", None) for part in unwrap_model(models))
-    if not any(getattr(head, "out_features", 0) == 1 for head in heads):
+    bridge, parts = load.__self__, unwrap_model(models)
+    has_head = any(getattr(getattr(part, "output_layer", None), "out_features", 0) == 1 for part in parts)
+    # Only the last stage has the head, and the first writes the file.
+    stages = [False] * bridge.mpu.pp_size
+    torch.distributed.all_gather_object(stages, has_head, group=bridge.mpu.pp_group)
+    if not any(stages):
         return load(models, *args, **options)
-    bridge = load.__self__
+    for part in parts if len(stages) > 1 else ():
+        # Or Megatron would add up the gradients of the embedding and the head.
+        part.share_embeddings_and_output_weights = False
     # A copy, since the actor's bridge has the same dictionary.
     bridge._DIRECT_MAPPING = {**bridge._DIRECT_MAPPING, "output_layer.weight": _HEAD}
     with _read_tied_head.apply():
@@ -110,11 +117,14 @@ def _restore_copy(worker: DetachActorWorker, _restore: Original, key: int) -> No
 def _shards(model: Module) -> Iterator[Tensor]:
     from torch.distributed.fsdp import FSDPModule
     from torch.distributed.tensor import DTensor
+    from verl.utils.device import get_torch_device
 
     for module in model.modules():
         if isinstance(module, FSDPModule):
             # A forward pass can leave the gathered copy in the shard's place.
             module.reshard()
+    # verl offloads without blocking, so a shard on the host may not have arrived yet.
+    get_torch_device().synchronize()
     for parameter in model.parameters():
         data = parameter.detach()
         yield data.to_local() if isinstance(data, DTensor) else data
