@@ -9,12 +9,14 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from verl_compat.errors import ConfigError
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
+    from ray import ObjectRef
     from ray.actor import ActorHandle
     from ray.util.placement_group import PlacementGroup
 
@@ -35,12 +37,17 @@ KILLED: set[str] = set()
 _WATCHED_NODE = re.compile(r"node_[0-9a-f]+|local\.cluster\.node|ray\.head\.default|")
 
 logger = logging.getLogger(__name__)
+Answer = TypeVar("Answer")
 
 
 class Pool(NamedTuple):
     name: str
     nodes: int
     gpus_per_node: int
+
+    @property
+    def gpus(self) -> int:
+        return self.nodes * self.gpus_per_node
 
 
 def pool_shape(section: DictConfig, name: str) -> list[int]:
@@ -69,7 +76,7 @@ def require_pools(
 
     def check() -> None:
         check_extras()
-        check_fit(pools, _free_resources(), cpus_per_gpu)
+        check_fit(pools, list(from_inside(_free_resources).values()), cpus_per_gpu)
 
     try:
         return check()
@@ -89,6 +96,51 @@ def require_pools(
         remove_groups(groups)
     _wait_until(lambda: _passes(check))
     check()
+
+
+@contextmanager
+def holding_nodes(gpus: int) -> Iterator[None]:
+    """In here an autoscaler leaves the free GPUs in the cluster, until this job has made pools with `gpus` more.
+
+    Imports, data and the first models can take minutes, and KubeRay removes a node that has been idle for one.
+    """
+    import ray
+
+    # The tasks take no GPU, since verl counts the free ones.
+    needed = gpus and _can_autoscale()
+    tasks = start_beside_free_gpus(partial(_stay_until, _pool_gpus() + gpus), max_retries=0) if needed else []
+    try:
+        yield
+    finally:
+        for task in tasks if ray.is_initialized() else ():
+            ray.cancel(task)
+
+
+def _stay_until(gpus: float) -> None:
+    while _pool_gpus() < gpus:
+        time.sleep(RELEASE_SECONDS)
+
+
+def _pool_gpus() -> float:
+    placed = [group for group in _own_groups() if group["state"] == "CREATED"]
+    return sum(gpus_in(bundle) for group in placed for bundle in group["bundles"].values())
+
+
+def start_beside_free_gpus(function: Callable[[], object], **options: object) -> list[ObjectRef]:
+    """A task on each node where a new pool could go."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    task = ray.remote(num_cpus=0, **options)(lambda: function())
+    nodes = [node for node, free in from_inside(_free_resources).items() if gpus_in(free)]
+    return [task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(n, soft=False)).remote() for n in nodes]
+
+
+def from_inside(question: Callable[[], Answer]) -> Answer:
+    """A driver that came through Ray Client has none of Ray's own state, so there a task asks."""
+    from ray._private.client_mode_hook import client_mode_wrap
+
+    return client_mode_wrap(question)()
 
 
 def refuse_taken_name(prefix: str) -> None:
@@ -115,7 +167,7 @@ def refuse_taken_name(prefix: str) -> None:
 
 def check_fit(pools: Sequence[Pool], nodes: Sequence[Mapping[str, float]], cpus_per_gpu: int = 1) -> None:
     """`nodes` holds each node's free resources."""
-    wanted, free = sum(pool.nodes * pool.gpus_per_node for pool in pools), sum(map(gpus_in, nodes))
+    wanted, free = sum(pool.gpus for pool in pools), sum(map(gpus_in, nodes))
     if wanted > free:
         raise ConfigError(
             f"The job needs {wanted} more GPUs, and the Ray cluster has {free:g} free. "
@@ -147,10 +199,10 @@ def await_groups(groups: Sequence[PlacementGroup], need: str, seconds: float | N
     return True
 
 
-def _free_resources() -> list[dict[str, float]]:
+def _free_resources() -> dict[str, dict[str, float]]:
     from ray._private import state
 
-    return list(state.available_resources_per_node().values())
+    return state.available_resources_per_node()
 
 
 def node_resources() -> list[dict[str, float]]:
@@ -223,21 +275,34 @@ def wait_for_names(kept: set[str]) -> None:
     """Return when only the `kept` actors have names, since the next job needs the others'."""
     import ray
 
-    _wait_until(lambda: not ray.is_initialized() or set(ray.util.list_named_actors()) <= kept)
+    if ray.is_initialized():
+        from_inside(lambda: _end_nccl_stores(kept))
+        _wait_until(lambda: set(ray.util.list_named_actors()) <= kept)
+
+
+def _end_nccl_stores(kept: set[str]) -> None:
+    """The ranks of verl's NCCL engine meet at a detached actor, which outlives them under a fixed name."""
+    import ray
+
+    for name in set(ray.util.list_named_actors()) - kept:
+        with suppress(ValueError):
+            actor = ray.get_actor(name)
+            if actor._ray_actor_creation_function_descriptor.class_name == "NCCLUniqueIDStore":
+                ray.kill(actor)
 
 
 def group_names() -> set[str]:
     """The placement groups that verl holds for this Ray job."""
     import ray
 
-    if not ray.is_initialized():
-        return set()
-    job = ray.get_runtime_context().get_job_id()
-    return {
-        group["name"]
-        for key, group in ray.util.placement_group_table().items()
-        if key.endswith(job) and group["state"] != "REMOVED" and GROUP_MARK in group["name"]
-    }
+    return {group["name"] for group in _own_groups() if group["state"] != "REMOVED"} if ray.is_initialized() else set()
+
+
+def _own_groups() -> list[dict[str, Any]]:
+    import ray
+
+    job, table = ray.get_runtime_context().get_job_id(), ray.util.placement_group_table()
+    return [group for key, group in table.items() if key.endswith(job) and GROUP_MARK in group["name"]]
 
 
 def _described(pools: Sequence[Pool]) -> str:
@@ -269,12 +334,12 @@ def gpus_in(resources: Mapping[str, float]) -> float:
 
 
 def _can_autoscale() -> bool:
-    coming, kinds = _report()
+    coming, kinds = from_inside(_report)
     return coming or not all(map(_WATCHED_NODE.fullmatch, kinds))
 
 
 def nodes_are_coming() -> bool:
-    return _report()[0]
+    return from_inside(_report)[0]
 
 
 def _report() -> tuple[bool, list[str]]:

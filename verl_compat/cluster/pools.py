@@ -24,11 +24,23 @@ if TYPE_CHECKING:
 def connect(config: DictConfig) -> None:
     """Start or join Ray as verl's entry point does, unless this process is connected already."""
     import ray
+    from ray._private.client_mode_hook import client_mode_should_convert
 
     if not ray.is_initialized():
         _start_or_join(config)
     shutdown.restore_sigterm()
     environment.start_vllm_on_v1.apply()
+    if client_mode_should_convert():
+        _sort_from_client.apply()
+
+
+@patch("verl.single_controller.ray.base:sort_placement_group_by_node_ip")
+def _sort_from_client(_sort: Original, groups: list[PlacementGroup]) -> list[PlacementGroup]:
+    """verl reads Ray's private state to put the ranks in order, and a driver on Ray Client has none."""
+    import ray
+
+    addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
+    return sorted(groups, key=lambda group: addresses[ray.util.placement_group_table(group)["bundles_to_node_id"][0]])
 
 
 def _start_or_join(config: DictConfig) -> None:

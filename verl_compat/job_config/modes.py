@@ -17,7 +17,7 @@ from verl_compat.job_config import algorithm, engines, settling
 from verl_compat.job_config.algorithm import ESTIMATOR, SUM_PI_SQUARED, TOKEN_BASELINES, Given
 from verl_compat.job_config.engines import ROLLOUT, use_servers
 from verl_compat.reward import checks
-from verl_compat.weight_sync.engines import DEFAULT_BACKEND, engine_key, engine_module
+from verl_compat.weight_sync.engines import DEFAULT_BACKEND, engine_key, engine_module, names_backend
 
 _ASYNC_DEFAULTS = {
     "async_training.staleness_threshold": 0.1,
@@ -142,8 +142,8 @@ def _own_rollout_gpus(config: DictConfig) -> None:
     rollout = config.actor_rollout_ref.rollout
     _rollout_layout(config)
     use_servers(config)
-    if OmegaConf.select(config, key := f"{engine_key()}.backend") in (None, "naive"):
-        put(config, key, DEFAULT_BACKEND)
+    if not names_backend(config):
+        put(config, f"{engine_key()}.backend", DEFAULT_BACKEND)
     if "custom_backend_module" in (rollout.get("checkpoint_engine") or {}):
         put(config, f"{engine_key()}.custom_backend_module", engine_module(config))
     engines.adjust_for_own_gpus(config)

@@ -35,7 +35,7 @@ def init_agent_loop_manager(config: DictConfig) -> Rollout:
     for_training = settling.for_training(settled)
     pools.check_cluster(settled, gpus=gpus)
 
-    with ExitStack() as cleanup:
+    with placement.holding_nodes(gpus), ExitStack() as cleanup:
         workers = cleanup.enter_context(Workers._start(config, settled, for_training))
         rollout = Rollout._start(settled, workers)
         cleanup.push(rollout._cleanup)
@@ -105,7 +105,7 @@ class Rollout:
         if group is not None and earlier and not earlier.replicas:
             shipping.run_in(group, patches.forget_server, role="actor")
         with shutdown.clean_up() as cleanup:
-            with placement.owning_leftovers(cleanup):
+            with placement.holding_nodes(gpus), placement.owning_leftovers(cleanup):
                 reward = scoring.start(config, pool, cleanup)
                 parts = start_servers(config, group, pool, reward, cleanup)
             if workers is not None:

@@ -64,7 +64,7 @@ def run(
         val_dataset=val_dataset is not None,
         sampler=sampler is not None,
     )
-    config = modes.for_mode(config, mode, given)
+    asked_for, config = config, modes.for_mode(config, mode, given)
     data = {"train_dataset": train_dataset, "val_dataset": val_dataset, "sampler": sampler}
     algorithm = Algorithm(config, mode, chosen, reward=reward, batch_reward=batch_reward, **data)
     pinning.check_names(pinning.read_pins(config), pools.job_pools(config, mode))
@@ -81,14 +81,15 @@ def run(
             reward_key=stack.enter_context(shipping.slot()),
             algorithm=algorithm,
         )
-        launch = _Launch(orders, stack)
+        locks = getattr(chosen if isinstance(chosen, type) else type(chosen), "gpu_lock", Trainer.gpu_lock)
+        yields_gpus = locks is not Trainer.gpu_lock
+        launch = _Launch(orders, stack, has_backend=engines.names_backend(asked_for), yields_gpus=yields_gpus)
         try:
             return launch.through_verl(config)
         except (KeyboardInterrupt, SystemExit) as stop:
             # SystemExit ends a program without a word.
             logger.warning("Ending the job after %s.", "SIGTERM" if isinstance(stop, SystemExit) else "Ctrl-C")
-            locks = getattr(chosen if isinstance(chosen, type) else type(chosen), "gpu_lock", Trainer.gpu_lock)
-            launch.stop(GRACE_SECONDS if locks is Trainer.gpu_lock else None)
+            launch.stop(None if yields_gpus else GRACE_SECONDS)
             raise
         except RayTaskError as error:
             if isinstance(error.cause, VerlCompatError):
@@ -124,8 +125,9 @@ def _choose(trainer: type | Trainer | str | None, config: DictConfig, mode: Mode
 class _Launch:
     """Keeps hold of the job's actor, and has `cleanup` end all that the job started."""
 
-    def __init__(self, orders: Orders, cleanup: ExitStack) -> None:
+    def __init__(self, orders: Orders, cleanup: ExitStack, *, has_backend: bool, yields_gpus: bool) -> None:
         self._orders, self._cleanup = orders, cleanup
+        self._has_backend, self._yields_gpus = has_backend, yields_gpus
         self._result: ObjectRef | None = None
 
     def through_verl(self, config: DictConfig) -> Metrics:
@@ -140,8 +142,12 @@ class _Launch:
         import ray
 
         self._cleanup.enter_context(shutdown.exiting_on_sigterm())
-        pinning.require_pools(pinning.read_pins(config), pools.job_pools(config, self._orders.mode))
+        needed = pools.job_pools(config, self._orders.mode)
+        pinning.require_pools(pinning.read_pins(config), needed)
+        self._cleanup.enter_context(placement.holding_nodes(sum(pool.gpus for pool in needed)))
         pools.check_cluster(config)
+        if self._orders.mode != "colocated" and not self._has_backend:
+            engines.choose_for_nodes(config, yields_gpus=self._yields_gpus)
         config = with_agent_loops(config)
         # The job's actors end with the runner, but its pools would last as long as this process.
         self._cleanup.callback(placement.wait_for_names, set(ray.util.list_named_actors()))

@@ -26,7 +26,8 @@ def launch(config: DictConfig, start: Start) -> None:
     from verl.trainer import main_ppo
     from verl.utils import device
 
-    if traits.CHOOSES_DEVICE:
+    # A driver with no accelerator knows nothing of the nodes', and verl 0.9 would take them for CUDA.
+    if traits.CHOOSES_DEVICE and device.get_torch_device().is_available():
         device.auto_set_device(config)
     runner = _TaskRunner(start, {})
     with environment.taking_verl_runtime_env():
