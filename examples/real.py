@@ -1,6 +1,7 @@
 """Trains a published instruction model with GRPO on vLLM, with whichever verl is installed.
 
-The task is to answer small sums, in as few words as possible. With no GPU, the job runs on the CPU.
+The task is to answer small sums, in as few words as possible. On a GPU it needs flash-attn, as verl does.
+With no GPU, the job runs on the CPU.
 """
 
 import argparse
@@ -25,9 +26,7 @@ SETTINGS = [
     "actor_rollout_ref.actor.ppo_mini_batch_size=4",
     "actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu=8",
     "actor_rollout_ref.actor.use_torch_compile=false",
-    # These two let it run without flash-attn.
-    "+actor_rollout_ref.model.override_config.attn_implementation=sdpa",
-    "actor_rollout_ref.model.use_remove_padding=false",
+    "actor_rollout_ref.model.use_remove_padding=true",
     "actor_rollout_ref.rollout.name=vllm",
     "actor_rollout_ref.rollout.mode=async",
     "actor_rollout_ref.rollout.n=8",
@@ -42,7 +41,7 @@ SETTINGS = [
 ]
 ON_CPU = [
     "actor_rollout_ref.model.enable_gradient_checkpointing=false",
-    "actor_rollout_ref.model.use_remove_padding=true",
+    "+actor_rollout_ref.model.override_config.attn_implementation=sdpa",
     "actor_rollout_ref.rollout.enforce_eager=true",
     "actor_rollout_ref.rollout.max_num_seqs=32",
 ]

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from omegaconf import OmegaConf
 
-from verl_compat import ConfigError
+from verl_compat import ConfigError, VerlCompatWarning
 from verl_compat.config.tree import flatten
 from verl_compat.job_config import engines
 
@@ -136,3 +136,64 @@ def test_rollout_correction_is_refused_with_a_vllm_that_has_only_raw_log_probs(c
     monkeypatch.setattr(engines.metadata, "distributions", lambda name: [SimpleNamespace(version="0.10.0")])
     with pytest.raises(ConfigError, match=r"vLLM 0\.10\.2 or later"):
         engines.adjust(catalogued_job("0.6.1", WARM | {"algorithm.rollout_correction.rollout_is": "token"}))
+
+
+NO_CHUNKS = SERVERS | {f"{ROLLOUT}.enable_chunked_prefill": False, f"{ROLLOUT}.max_num_batched_tokens": 8192}
+LONG = {f"{ROLLOUT}.prompt_length": 1000, f"{ROLLOUT}.response_length": 9000}
+SHORT = {f"{ROLLOUT}.prompt_length": 512, f"{ROLLOUT}.response_length": 512}
+
+
+@pytest.mark.parametrize(
+    ("release", "context", "given", "length", "batch"),
+    [
+        ("0.6.1", 262_144, LONG, None, 10_000),
+        ("0.7.0", 4096, SHORT, None, 8192),
+        ("0.8.0", 262_144, SHORT, 8192, 8192),
+        ("0.8.0", 262_144, LONG, 10_000, 10_000),
+        ("0.8.0", 9000, LONG, None, 9000),
+        ("0.8.0", None, SHORT | {f"{ROLLOUT}.max_model_len": 20_000}, 20_000, 20_000),
+        ("0.8.0", 2048, LONG | {f"{MODEL}.override_config.max_position_embeddings": 65_536}, 10_000, 10_000),
+        ("0.9.1", 262_144, SHORT, 8192, 8192),
+    ],
+)
+@pytest.mark.filterwarnings("error::verl_compat.VerlCompatWarning")
+def test_without_chunks_a_batch_fits_the_job(catalogued_job, monkeypatch, release, context, given, length, batch):
+    monkeypatch.setattr(engines, "_model_sizes", lambda _: {"max_position_embeddings": context})
+    config = catalogued_job(release, NO_CHUNKS | given)
+    changed, rollout = changes(engines.adjust, config), config.actor_rollout_ref.rollout
+
+    assert (rollout.max_model_len, rollout.max_num_batched_tokens) == (length, batch)
+    assert (f"{ROLLOUT}.engine_kwargs.vllm.no_enable_chunked_prefill" in changed) == (release != "0.9.1")
+
+
+@pytest.mark.parametrize(("release", "context"), [("0.7.0", 262_144), ("0.8.0", None), ("0.9.1", None)])
+def test_chunks_stay_where_the_length_cannot_be_bounded(catalogued_job, monkeypatch, release, context):
+    monkeypatch.setattr(engines, "_model_sizes", lambda _: {"max_position_embeddings": context})
+    with pytest.warns(VerlCompatWarning, match="Chunked prefill stays on"):
+        changed = changes(engines.adjust, catalogued_job(release, NO_CHUNKS | SHORT))
+    assert changed == {f"{ROLLOUT}.enable_chunked_prefill": True}
+
+
+SIZE, KL, GAE = "ulysses_sequence_parallel_size", {f"{ACTOR}.use_kl_loss": True}, {"algorithm.adv_estimator": "gae"}
+
+
+@pytest.mark.parametrize(
+    ("release", "size", "model", "key", "needs"),
+    [
+        ("0.6.0", f"{ACTOR}.{SIZE}", MODEL, "_attn_implementation", {}),
+        ("0.9.1", f"{ACTOR}.fsdp_config.{SIZE}", MODEL, "attn_implementation", {}),
+        ("0.8.0", f"actor_rollout_ref.ref.fsdp_config.{SIZE}", MODEL, "attn_implementation", KL),
+        ("0.7.0", f"critic.model.fsdp_config.{SIZE}", "critic.model", "attn_implementation", GAE),
+        ("0.9.1", f"critic.fsdp.{SIZE}", "critic.model", "attn_implementation", GAE),
+    ],
+)
+def test_ulysses_is_refused_without_flash_attention(catalogued_job, release, size, model, key, needs):
+    def adjust(attention, role=needs):
+        engines.adjust(catalogued_job(release, {size: 2, f"{model}.override_config.{key}": attention} | role))
+
+    adjust("flash_attention_3")
+    if needs:
+        adjust("sdpa", role={"algorithm.adv_estimator": "grpo"})
+    for attention in ("sdpa", "eager"):
+        with pytest.raises(ConfigError, match=f"{key}={attention}.*{size}=1"):
+            adjust(attention)

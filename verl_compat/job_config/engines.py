@@ -17,8 +17,12 @@ from verl_compat.installed import choices, traits
 from verl_compat.installed.choices import followed_release, put
 from verl_compat.installed.detection import detect
 from verl_compat.weight_sync import lora
+from verl_compat.weight_sync.engines import names_backend
 
 ROLLOUT = "actor_rollout_ref.rollout"
+_CONTEXT = "max_position_embeddings"
+#: Where under a role the releases keep FSDP's settings.
+_FSDP_PARTS = ("", "fsdp_config.", "fsdp.", "model.fsdp_config.")
 #: The seed of a new torch.Generator, and so of the shuffled order of a job that sets none.
 _TORCH_SEED = 67280421310721
 #: With one of these, training reads the rollout's log-probs.
@@ -34,6 +38,7 @@ def adjust(config: DictConfig, *, verl_loop: bool = False) -> None:
     _finish_saves(config, verl_loop)
     _obey_do_sample(config)
     _seed_subsets(config)
+    _check_ulysses(config)
     if config.trainer.get("val_only"):
         # verl reads val_only only after this validation, and would train without it.
         put(config, "trainer.val_before_train", True)
@@ -45,10 +50,12 @@ def adjust(config: DictConfig, *, verl_loop: bool = False) -> None:
             load_from_disk(config)
         _turn_prefix_cache_off(config)
         _turn_chunked_prefill_off(config)
-        _fit_largest_weight(config)
         _share_longer_context(config)
     elif choices.rollout_name(config) == "sglang" and config.actor_rollout_ref.rollout.mode == "async":
         _check_uvicorn()
+    # vLLM's servers get their weights in buckets, and so does any rollout from verl's NCCL engine.
+    if choices.rollout_name(config) == "vllm" or names_backend(config):
+        _fit_largest_weight(config)
 
 
 def use_servers(config: DictConfig) -> None:
@@ -98,6 +105,27 @@ def _seed_subsets(config: DictConfig) -> None:
         release = followed_release(config)
         is_one = release is not None and maths.Rule.DEFAULT_SEED_IS_ONE in maths.maths_of(release).rules
         put(config, "data.seed", 1 if is_one else _TORCH_SEED)
+
+
+def _check_ulysses(config: DictConfig) -> None:
+    """verl joins the ranks' slices of a sequence only in flash attention. In any other, each sees its own alone."""
+    shared = "actor_rollout_ref"
+    roles = {f"{shared}.actor": shared}
+    if choices.needs_reference_policy(config) and not choices.ref_is_base_model(config):
+        roles[f"{shared}.ref"] = shared
+    if choices.needs_critic(config):
+        roles["critic"] = "critic"
+    for role, owner in roles.items():
+        sizes = (f"{role}.{part}ulysses_sequence_parallel_size" for part in _FSDP_PARTS)
+        size = next((key for key in sizes if (OmegaConf.select(config, key) or 1) > 1), None)
+        if size is None or OmegaConf.select(config, f"{role}.strategy") not in choices.FSDP:
+            continue
+        for key in (f"{owner}.model.override_config.{mark}attn_implementation" for mark in ("", "_")):
+            if "flash" not in (attention := OmegaConf.select(config, key) or "flash"):
+                raise ConfigError(
+                    f"With {key}={attention}, Ulysses would give wrong results: verl shares a sequence between ranks "
+                    f"only in flash attention. Remove that key, or set {size}=1."
+                )
 
 
 def _match_log_probs(config: DictConfig) -> None:
@@ -156,23 +184,48 @@ def _turn_prefix_cache_off(config: DictConfig) -> None:
 
 
 def _turn_chunked_prefill_off(config: DictConfig) -> None:
-    """verl drops this false flag too. Without chunks, vLLM needs room for the longest sequence in one batch."""
+    """verl drops this false flag too. Without chunks, vLLM keeps memory for the longest sequence in one batch."""
     rollout = config.actor_rollout_ref.rollout
-    if rollout.enable_chunked_prefill or traits.VLLM_GETS_FALSE_FLAGS or rollout.mode != "async":
+    if rollout.enable_chunked_prefill or rollout.mode != "async":
         return
-    # Up to 0.6.1 the model is as long as a prompt and a response. From 0.7.1 verl obeys max_model_len.
-    lengths = rollout.prompt_length + rollout.response_length, rollout.max_model_len or 0
-    if traits.SEPARATE_REQUESTS and not (rollout.max_model_len and traits.PUSHES_WEIGHTS):
-        if not (longest := _model_sizes(config).get("max_position_embeddings")):
-            return
-        lengths = (longest, 0)
-    rollout.max_num_batched_tokens = max(rollout.max_num_batched_tokens, *lengths)
-    put(config, f"{ROLLOUT}.engine_kwargs.vllm.no_enable_chunked_prefill", True)
+    if (longest := _bound_sequences(config)) is None:
+        step = f"Set {ROLLOUT}.max_model_len" if traits.PUSHES_WEIGHTS else "Move to verl 0.7.1 or later"
+        warnings.warn(
+            f"Chunked prefill stays on, which changes no result. Without it, vLLM would keep memory for a batch as "
+            f"long as the model's whole context. {step} to turn it off.",
+            VerlCompatWarning,
+            stacklevel=1,
+        )
+        rollout.enable_chunked_prefill = True
+        return
+    rollout.max_num_batched_tokens = max(rollout.max_num_batched_tokens, longest)
+    if not traits.VLLM_GETS_FALSE_FLAGS:
+        put(config, f"{ROLLOUT}.engine_kwargs.vllm.no_enable_chunked_prefill", True)
+
+
+def _bound_sequences(config: DictConfig) -> int | None:
+    """The longest sequence that the servers will take. None if it may be far more than the job needs."""
+    rollout = config.actor_rollout_ref.rollout
+    needed = rollout.prompt_length + rollout.response_length
+    # Up to 0.6.1 that is the server's length, and on 0.7.0 the model's is. From 0.7.1 verl obeys max_model_len.
+    if not traits.SEPARATE_REQUESTS:
+        return needed
+    if traits.PUSHES_WEIGHTS and rollout.max_model_len:
+        return rollout.max_model_len
+    overridden = OmegaConf.select(config, f"actor_rollout_ref.model.override_config.{_CONTEXT}")
+    if not (context := overridden or _model_sizes(config).get(_CONTEXT)):
+        return None
+    if context <= (room := max(needed, rollout.max_num_batched_tokens)):
+        return context
+    if not traits.PUSHES_WEIGHTS:
+        return None
+    rollout.max_model_len = room
+    return room
 
 
 def _share_longer_context(config: DictConfig) -> None:
     """From 0.7.0 verl sizes the server by the overridden model. vLLM reads the model's file, and refuses the size."""
-    name, rollout = "max_position_embeddings", config.actor_rollout_ref.rollout
+    name, rollout = _CONTEXT, config.actor_rollout_ref.rollout
     longest = OmegaConf.select(config, f"actor_rollout_ref.model.override_config.{name}")
     # Ours would take the place of the overrides that verl makes for quantization.
     if (

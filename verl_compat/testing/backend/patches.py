@@ -152,16 +152,11 @@ def _megatron() -> Iterator[None]:
         yield
 
 
-def _value_head() -> Change:
-    """The critic's loader insists on flash attention."""
-    from transformers import AutoModelForTokenClassification
+def _flash_attention() -> Change:
+    """It is verl's default, the critic's loader insists on it, and Ulysses works with no other."""
+    from verl_compat.testing.backend import flash_attention
 
-    load = AutoModelForTokenClassification.from_pretrained
-
-    def with_sdpa(*args: object, **options: object) -> object:
-        return load(*args, **{**options, "attn_implementation": "sdpa"})
-
-    return mock.patch.object(AutoModelForTokenClassification, "from_pretrained", with_sdpa)
+    return flash_attention.applied()
 
 
 @contextmanager
@@ -189,7 +184,7 @@ PATCHES = (
     Patch(_padding),
     Patch(_reward_model, where="verl.experimental.reward_loop.router.naive_router"),
     Patch(_unpinned_offload, training=True),
-    Patch(_value_head, training=True),
+    Patch(_flash_attention, training=True),
     Patch(_pinned_copy, training=True),
     Patch(_fsdp1, training=True),
     Patch(_megatron, training=True),
