@@ -1,4 +1,4 @@
-"""Keeps the table in docs/compatibility.md, from the JUnit reports of `nox -s full`."""
+"""Keeps the table in docs/compatibility.md, from the JUnit reports of `nox -s full` and `nox -s gpu`."""
 
 from __future__ import annotations
 
@@ -55,7 +55,12 @@ FEATURES = (
     Feature("Pinning", "cluster.test_pinning.test_actors_land"),
     Feature("Time-slicing, local orchestrator", "adapters.timeslice.test_two_jobs"),
     Feature("WPI, embedded driver", "adapters.wpi.test_training"),
+    Feature("`run`, `Workers` and `Rollout` over Ray Client", "cluster.test_ray_client"),
+    Feature("FSDP: Ulysses 2", "workers.test_parallel.test_ulysses"),
+    Feature("Megatron: pipeline parallel 2", "workers.test_parallel.*two_stages"),
     Feature("WPI, CUDA memory", "adapters.wpi.test_cuda", "GPU"),
+    Feature("`Workers` under FSDP, on CUDA", r"gpu\..*test_workers.*\[cuda", "GPU"),
+    Feature("`examples/real.py`, on CUDA", r"gpu\..*test_the_real_job", "GPU"),
     Feature("vLLM: `colocated`", r"engines.test_run.test_a_shared.*-colocated"),
     Feature("vLLM: `separate`", r"engines.test_run.test_a_shared.*-separate"),
     Feature("vLLM: `fully_async`", r"engines.test_run.(test_a_shared.*-|test_)fully_async", refused_on=_NO_ASYNC),

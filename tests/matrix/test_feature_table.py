@@ -1,4 +1,5 @@
 import json
+import re
 
 import feature_table
 
@@ -24,3 +25,14 @@ def test_a_feature_has_run_if_a_test_passed_and_none_failed(tmp_path, monkeypatc
     feature_table.record("0.6.1", [report])
     assert json.loads(feature_table.RUNS.read_text()) == {"0.6.1": ["Stable names"]}
     assert "| Stable names | not run | CPU | not run |" in feature_table.PAGE.read_text()
+
+
+def test_only_a_case_on_cuda_fills_a_gpu_cell():
+    def features(test):
+        return [f.name for f in feature_table.FEATURES if f.device == "GPU" and re.match(f.tests, test)]
+
+    assert features("gpu.test_on_a_gpu.test_workers_train_save_and_load[cpu-fsdp2]") == []
+    assert features("gpu.test_on_a_gpu.test_workers_train_save_and_load[cuda-fsdp]") == [
+        "`Workers` under FSDP, on CUDA"
+    ]
+    assert features("gpu.test_on_a_gpu.test_the_real_job_learns") == ["`examples/real.py`, on CUDA"]
