@@ -13,7 +13,7 @@ from verl_compat.adapter_paths import job_variables
 from verl_compat.agent_loop import with_agent_loops
 from verl_compat.checkpoints import resuming
 from verl_compat.cluster import pinning, placement, pools, shipping, shutdown
-from verl_compat.cluster.watch import SAVE_SECONDS
+from verl_compat.cluster.watch import save_seconds
 from verl_compat.errors import ConfigError, VerlCompatError
 from verl_compat.installed import lookup
 from verl_compat.installed.choices import Mode
@@ -30,7 +30,8 @@ if TYPE_CHECKING:
     from ray import ObjectRef
     from verl import DataProto
 
-GRACE_SECONDS = SAVE_SECONDS + 15
+#: For the clean-up, after a save that is under way.
+GRACE_SECONDS = 15
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +90,7 @@ def run(
         except (KeyboardInterrupt, SystemExit) as stop:
             # SystemExit ends a program without a word.
             logger.warning("Ending the job after %s.", "SIGTERM" if isinstance(stop, SystemExit) else "Ctrl-C")
-            launch.stop(None if yields_gpus else GRACE_SECONDS)
+            launch.stop(None if yields_gpus else save_seconds(config) + GRACE_SECONDS)
             raise
         except RayTaskError as error:
             if isinstance(error.cause, VerlCompatError):
