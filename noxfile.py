@@ -361,6 +361,16 @@ def real(session: nox.Session) -> None:
         session.run("python", "-W", "ignore", str(ROOT / "examples/real.py"), "--cpu", *arguments)
 
 
+@nox.session(python=False)
+def gpu(session: nox.Session) -> None:
+    """On one GPU, with the active environment's verl and vLLM: the CUDA tests and the real job, for the table."""
+    # Our pinned vLLM has no kernels for our pinned torch. nox may have put an environment of its own in front.
+    path = os.pathsep.join(folder for folder in os.get_exec_path() if "_nox_script_mode" not in folder)
+    python = shutil.which("python", path=path) or sys.executable
+    code = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "adapters"), os.environ.get("PYTHONPATH")]))
+    session.run(python, "matrix/run_on_gpu.py", *session.posargs, env={"PYTHONPATH": code}, external=True)
+
+
 @nox.session
 def catalog(session: nox.Session) -> None:
     """Regenerate the catalog from matrix/releases.txt, and list what needs a decision."""
