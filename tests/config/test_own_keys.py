@@ -114,3 +114,11 @@ def test_a_typo_is_known_without_its_message():
     with pytest.warns(VerlCompatWarning):
         changes = translate_overrides(overrides, target="0.9.1", strict=False).changes
     assert [(change.kind, is_typo(change)) for change in changes] == [("invalid", True), ("invalid", False)]
+
+
+def test_the_time_for_a_save_is_kept_if_it_is_a_number():
+    assert translate({"verl_compat": {"save_seconds": 90}}, target="0.9.1").config == {
+        "verl_compat": {"save_seconds": 90}
+    }
+    with pytest.raises(ConfigError, match="number of seconds"):
+        translate({"verl_compat": {"save_seconds": "long"}}, target="0.9.1")

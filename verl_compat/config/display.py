@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 
-from verl_compat.catalog import config_keys, maths
+from verl_compat.catalog import config_keys
 
 HIDDEN = "<hidden>"
 
@@ -21,7 +21,7 @@ def may_show(key: str, value: object) -> bool:
         return True
     if isinstance(value, list):
         return all(may_show(key, item) for item in value)
-    is_known = key in config_keys.all_keys() or key in (maths.KEY, maths.SOURCE_KEY)
+    is_known = key in config_keys.all_keys() or key.startswith("verl_compat.")
     return is_known and not key.endswith("url") and bool(_PLAIN.fullmatch(str(value)))
 
 

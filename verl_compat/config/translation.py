@@ -178,7 +178,13 @@ def _parse_written_for(value: object) -> str:
         raise ConfigError(f"{SOURCE_KEY}: {error}") from None
 
 
-_PARSERS = {LIKE: parse_like, SOURCE_KEY: _parse_written_for}
+def _parse_save_seconds(value: object) -> float:
+    from verl_compat.cluster.watch import parse_save_seconds  # here, since it is slow to load
+
+    return parse_save_seconds(value)
+
+
+_PARSERS = {LIKE: parse_like, SOURCE_KEY: _parse_written_for, f"{OWN_SECTION}.save_seconds": _parse_save_seconds}
 
 
 def _check_own_section(state: TranslationState) -> None:
@@ -194,15 +200,15 @@ def _check_own_section(state: TranslationState) -> None:
             if near:
                 report_typo(state, key, f"{text} Did you mean {OWN_SECTION}.{near[0]}?")
             else:
-                state.report(key, "invalid", f"{text} They are {' and '.join(_PARSERS)}.", lost=True)
+                state.report(key, "invalid", f"{text} They are {', '.join(_PARSERS)}.", lost=True)
         elif value is not None and state.is_readable(key):
             try:
-                release = _PARSERS[key](value)
+                parsed = _PARSERS[key](value)
             except ConfigError as error:
-                text = str(error) if may_show(key, value) else f"{key} cannot be {HIDDEN}. Name a release."
+                text = str(error) if may_show(key, value) else f"{key} cannot be {HIDDEN}."
                 raise SettingError(key, text) from None
             if value == state.values[key]:  # A reference stays one.
-                state.values[key] = release
+                state.values[key] = parsed
 
 
 def _open_sections(values: Flat) -> dict[str, Flat]:
