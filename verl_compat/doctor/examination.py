@@ -63,7 +63,7 @@ def examine() -> Report:
     modules = [module for module in KEY_MODULES if tree.has_module(module)]
     late = {name: module for name, (module, _) in neighbours.LOADED_LATE.items() if version_of(name)}
     trial = try_imports(["pyarrow", *modules, *late.values()])
-    broken_late = {name: error for name, module in late.items() if (error := trial.errors[module])}
+    broken_late = {name: cause for name, module in late.items() if (cause := trial.errors[module])}
     # As on a cluster's login node.
     untried = [name for name, error in broken_late.items() if not trial.gpus and _NEEDS_DRIVER.search(error)]
     engines = [name for name in neighbours.NEIGHBOURS if version_of(name)]
