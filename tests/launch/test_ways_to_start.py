@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from sandbox_server import sandbox_server
 from trained import logged
 
 import verl_compat
@@ -168,3 +169,51 @@ def test_a_trainer_of_the_programs_own_gets_other_maths(job):
     assert logged(console, "actor/loss") == logged(console, "critic/loss") == []
     # Only 0.6.1 logs the work of the responses, which is far more than their lengths.
     assert min(logged(console, "global_seqlen/min")) > 6 * 4096
+
+
+@pytest.fixture
+def sandbox():
+    with sandbox_server() as url_and_requests:
+        yield url_and_requests
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("function", ["verls", "own"])
+@pytest.mark.parametrize("way", WAYS)
+def test_the_models_code_runs_only_in_the_sandbox(way, job, sandbox, function, request):
+    import pyarrow.parquet
+
+    url, requests = sandbox
+    link = Path(os.environ["VERL_COMPAT_CLUSTER"], "plugins", "coder.py")
+    link.symlink_to(PROGRAMS / "coder.py")
+    request.addfinalizer(link.unlink)
+    code = f"open({str(job.folder / 'ran here')!r}, 'w')"
+    for file in job.folder.glob("*.parquet"):
+        rows = pyarrow.parquet.read_table(file).to_pylist()
+        for row in rows:
+            row.update(data_source="apps", agent_name="coder")
+            row["reward_model"]["ground_truth"] = '{"inputs": [""], "outputs": ["7"]}'
+            row["extra_info"]["code"] = f"```python\n{code}\n```"
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), file)
+    (job.folder / "loops.yaml").write_text("- {name: coder, _target_: coder.Loop}")
+    key = next(word for word in job.command if "custom_reward_function.path" in word).partition("=")[0]
+    section = "reward" if key.startswith("reward.") else "reward_model"
+    job.command = [word for word in job.command if ".reward_kwargs." not in word and not word.startswith(key)]
+    words = [
+        f"{section}.sandbox_fusion.url={url}",
+        f"{section}.sandbox_fusion.memory_limit_mb=77",
+        f"actor_rollout_ref.rollout.agent.agent_loop_config_path={job.folder}/loops.yaml",
+        *("data.max_response_length=200", "trainer.total_training_steps=1", "trainer.save_freq=-1"),
+        *[f"{key}={link}"] * (function == "own"),
+    ]
+    has_own_manager = function == "own" and verl_compat.has("llm_server") and way not in ("older", "workers")
+    if has_own_manager:
+        words += [f"reward.reward_manager.{w}" for w in ("source=importlib", "name=Manager", f"module.path={link}")]
+
+    console = job.run(*words)
+
+    assert not (job.folder / "ran here").exists()
+    assert {(code in asked["code"], asked["memory_limit_MB"]) for asked in requests} == {(True, 77)}
+    assert way == "workers" or logged(console, "critic/score/mean") == [1]
+    if has_own_manager:
+        assert {file.stem for file in job.folder.glob("*.seen")} == {"train.None", "val.True"}

@@ -22,6 +22,7 @@ _UNDER_RUN = {
     **_FOR_JOBS,
     **dict.fromkeys(ENTRY_POINTS, "verl_compat.launch.entry_points:in_entry_point"),
     "verl.single_controller.ray.base": f"{_HOOKS}:in_worker_groups",
+    "verl.experimental.agent_loop.agent_loop": f"{_HOOKS}:in_agent_loops",
     "transfer_queue": f"{_HOOKS}:in_transfer_queue",
 }
 

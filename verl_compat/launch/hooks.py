@@ -9,13 +9,18 @@ import os
 from collections.abc import Mapping
 from contextlib import ExitStack
 from types import ModuleType
+from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
 from verl_compat.aliases import propagation
 from verl_compat.cluster import shutdown
+from verl_compat.installed import traits
 from verl_compat.installed.patching import patch
 from verl_compat.installed.protocols import Original
 from verl_compat.installed.source import RUN, SOURCE
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
 
 
 @patch("ray._private.runtime_env.uv_runtime_env_hook:hook")
@@ -40,8 +45,25 @@ def host_trainer(start: Original, *args: object, **options: object) -> None:
     if os.environ.get(RUN) and not os.environ.get(SOURCE):
         from verl_compat.trainer import hosting
 
-        hosting.host_caller(hosting.settle_in_place)
+        hosting.host_caller(_settle)
     start(*args, **options)
+
+
+def _settle(config: DictConfig) -> DictConfig:
+    from verl_compat.reward import sandbox
+    from verl_compat.trainer import hosting
+
+    sandbox.use_here(hosting.settle_in_place(config))
+    return config
+
+
+@patch("verl.experimental.agent_loop.agent_loop:AgentLoopManager._init_agent_loop_workers", when=~traits.PUSHES_WEIGHTS)
+def use_sandbox(start: Any) -> None:
+    """These workers start scorers that ignore the sandbox's url, and a program may have them with no trainer."""
+    from verl_compat.reward import sandbox
+
+    start()
+    sandbox.use_in_agent_loops(start.__self__.agent_loop_workers, start.__self__.config)
 
 
 @patch("transfer_queue:init")
@@ -58,6 +80,10 @@ def start_own_queue(init: Original, *args: object, **options: object) -> object:
 
 def in_transfer_queue(module: ModuleType) -> ExitStack:
     return start_own_queue.on(module)
+
+
+def in_agent_loops(module: ModuleType) -> ExitStack:
+    return use_sandbox.on(module.AgentLoopManager)
 
 
 def in_uv_hook(module: ModuleType) -> ExitStack:

@@ -14,7 +14,7 @@ from verl.utils.import_utils import load_extern_object
 from verl.workers.reward_manager import get_reward_manager_cls
 
 from verl_compat.legacy_api import older_config
-from verl_compat.reward import contract
+from verl_compat.reward import contract, sandbox
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -32,6 +32,7 @@ def load_reward_manager(config: DictConfig, tokenizer: object, num_examine: int,
     )
     manager = _manager_class(config)
     if hasattr(manager, "run_single"):
+        sandbox.use_here(plain)
         return manager(config=older_config.translated(config), **reward_kwargs)
     scorer = manager(num_examine=num_examine, reward_fn_key=config.data.reward_fn_key, **reward_kwargs)
     # A manager of the program's own may call its function in any way. Its scores are checked before the update.
@@ -40,6 +41,7 @@ def load_reward_manager(config: DictConfig, tokenizer: object, num_examine: int,
         contract.hold_manager(scorer)
     elif package == "verl.workers.reward_manager" and name == "batch":
         contract.hold_batch_manager(scorer)
+    sandbox.use_in_manager(scorer, plain)
     return scorer
 
 

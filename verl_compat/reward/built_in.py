@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from verl_compat.catalog.releases import read_ranges
@@ -10,7 +10,7 @@ from verl_compat.cluster import shipping
 from verl_compat.installed import choices
 from verl_compat.installed.detection import detect
 from verl_compat.installed.patching import patch
-from verl_compat.reward import contract
+from verl_compat.reward import contract, sandbox
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -28,7 +28,8 @@ def match_here(config: DictConfig) -> None:
         _verify.apply(reads_boxes)
 
 
-def match_in_scorers(agent_loop_workers: Iterable[ActorHandle], config: DictConfig) -> None:
+def match_in_scorers(agent_loop_workers: Collection[ActorHandle], config: DictConfig) -> None:
+    sandbox.use_in_agent_loops(agent_loop_workers, config)
     if (reads_boxes := _wanted(config)) is not None:
         shipping.run_in(contract.reward_workers(agent_loop_workers), _match_in_scorer, reads_boxes)
 

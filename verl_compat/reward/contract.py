@@ -6,6 +6,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Protocol
@@ -29,6 +30,8 @@ MANAGERS = ("naive", "dapo", "gdpo", "rate_limited")
 #: verl passes these for a reward model, and 0.6.1 passes them always.
 MODEL_ARGUMENTS = ("reward_router_address", "reward_model_tokenizer")
 Score = float | dict[str, Any]
+
+_validating = ContextVar("validating", default=False)
 
 
 class Manager(Protocol):
@@ -111,8 +114,9 @@ def score(agent_loop_workers: Iterable[ActorHandle], config: DictConfig) -> None
 
 def hold_workers(agent_loop_workers: Iterable[ActorHandle], manager_name: str) -> None:
     """For the reward workers that score these agent loops' responses."""
+    shipping.run_in(workers := list(agent_loop_workers), _tell_of_validation)
     if manager_name in MANAGERS:
-        shipping.run_in(reward_workers(agent_loop_workers), _hold_worker)
+        shipping.run_in(reward_workers(workers), _hold_worker)
 
 
 def reward_workers(agent_loop_workers: Iterable[ActorHandle]) -> set[ActorHandle]:
@@ -184,6 +188,29 @@ def _pass_loop_fields(run: Original, data: Batch, *args: object) -> object:
     On 0.6.0 the method is the reward worker's `reward_wrapper`.
     """
     return run(_with_loop_fields(data), *args)
+
+
+def _tell_of_validation(agent_loop_worker: object) -> None:
+    _note_validation.on(agent_loop_worker)
+    _mark_validation.apply()
+
+
+@patch("verl.experimental.agent_loop.agent_loop:AgentLoopWorker._run_agent_loop")
+async def _note_validation(run: Original, /, *args: Any, **row: Any) -> object:
+    """Only this method knows whether a row is for validation, and it does not tell the reward manager."""
+    token = _validating.set(bool((args[1] if len(args) > 1 else row["trajectory"])["validate"]))
+    try:
+        return await run(*args, **row)
+    finally:
+        _validating.reset(token)
+
+
+@patch("verl.protocol:DataProto.__post_init__")
+def _mark_validation(check: Any) -> None:
+    """Agent loops give a reward manager no `meta_info["validate"]`, so it would score validation as training."""
+    check()
+    if _validating.get():
+        check.__self__.meta_info["validate"] = True
 
 
 def _scorers_of(agent_loop_worker: object) -> list[ActorHandle]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from verl_compat.installed import choices
-from verl_compat.reward import contract
+from verl_compat.reward import contract, sandbox
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -37,6 +37,7 @@ def manager(config: DictConfig, tokenizer: PreTrainedTokenizerBase, *, validatio
         contract.hold_manager(scorer)
     elif choices.reward_manager_name(config) == "batch":
         contract.hold_batch_manager(scorer)
+    sandbox.use_in_manager(scorer, config)
     return scorer
 
 

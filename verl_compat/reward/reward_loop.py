@@ -10,6 +10,7 @@ from packaging.version import Version
 from verl_compat.cluster import shipping
 from verl_compat.installed import choices
 from verl_compat.installed.patching import patch
+from verl_compat.reward import sandbox
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -26,6 +27,7 @@ def streams(config: DictConfig) -> bool:
 
 def fix(manager: RewardLoopManager, config: DictConfig) -> None:
     """For a new RewardLoopManager."""
+    sandbox.use_in_scorers(manager.reward_loop_workers, config)
     if not choices.needs_reward_model(config):
         return
     model = manager.reward_model_manager
