@@ -93,8 +93,10 @@ def owner(name: str) -> str | None:
     return next((package for package, module in NEIGHBOURS.items() if dotted.startswith(f"{module}.")), None)
 
 
-def breaks(release: str, imported: Collection[str]) -> list[Break]:
-    return [b for b in _BREAKS if (b.name in imported if b.name else release in read_ranges(b.releases))]
+def breaks(release: str, imported: Collection[str], *, conditional: bool = False) -> list[Break]:
+    """With `conditional`, also those that depend on another package or on a variable."""
+    known = (b for b in _BREAKS if conditional or not (b.beside or b.variable))
+    return [b for b in known if (b.name in imported if b.name else release in read_ranges(b.releases))]
 
 
 def is_harmless(release: str, package: str, version: str) -> bool:

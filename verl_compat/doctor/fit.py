@@ -92,7 +92,7 @@ class Fit:
 
     @cached_property
     def _breaks(self) -> list[Break]:
-        return neighbours.breaks(self.release, {need.name for need in self.needs})
+        return neighbours.breaks(self.release, {need.name for need in self.needs}, conditional=True)
 
     @cached_property
     def _limits(self) -> list[Requirement]:
