@@ -93,7 +93,7 @@ class CpuCluster:
         import ray
 
         ray.shutdown()
-        ray.init(address=self.address, logging_level="warning")
+        _connect(self.address)
         deadline = time.monotonic() + RESET_SECONDS
         while ray.available_resources().get("GPU", 0) < ray.cluster_resources().get("GPU", 0):
             if time.monotonic() > deadline:
@@ -163,8 +163,19 @@ def cpu_cluster(
             address, logs = stack.enter_context(local_nodes(layout, folder / "r", disks, client=client))
             os.environ["RAY_ADDRESS"] = address
             stack.callback(ray.shutdown)
-            ray.init(address=address, logging_level="warning")
+            _connect(address)
         yield CpuCluster(address, logs, folder / launcher.DISK, disks)
+
+
+def _connect(address: str) -> None:
+    import ray
+
+    try:
+        ray.init(address=address, logging_level="warning")
+    except ConnectionAbortedError:
+        # Ray Client's proxy starts a process for each connection, and now and then that start fails.
+        ray.shutdown()
+        ray.init(address=address, logging_level="warning")
 
 
 def _make_disks(folder: Path, nodes: Collection[int]) -> dict[int, Path]:
