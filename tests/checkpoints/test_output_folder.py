@@ -11,7 +11,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from verl_compat import ConfigError
-from verl_compat.checkpoints import of_groups, output_folder
+from verl_compat.checkpoints import anywhere, of_groups, output_folder
 
 JOB = """
 import os, sys
@@ -91,6 +91,8 @@ def test_a_file_system_without_locks_stops_no_job(live_job, tmp_path, monkeypatc
         raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr(output_folder.fcntl, "flock", no_locks)
+    # The nodes of a cluster that an earlier test has left running would still have locks.
+    monkeypatch.setattr(anywhere, "disks", lambda: [anywhere.HERE])
 
     with output_folder.held(config_for(tmp_path)):
         assert str(os.getpid()) in (tmp_path / output_folder.LOCK_FILE).read_text()

@@ -3,6 +3,8 @@
 import json
 import re
 import warnings
+from contextlib import nullcontext
+from importlib.util import find_spec
 
 import pytest
 
@@ -53,6 +55,18 @@ def test_run_refuses_a_job_that_does_not_fit_before_it_starts_ray(setting, messa
         verl_compat.run(tiny_job(setting))
 
 
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("trainer.default_local_dir=hdfs://store/saved", "would take that for a local folder"),
+        ("trainer.default_hdfs_dir=hdfs://store/saved", "verl cannot resume from there"),
+    ],
+)
+def test_a_remote_folder_is_refused(setting, message, tiny_job):
+    with pytest.raises(ConfigError, match=message):
+        verl_compat.run(tiny_job(setting))
+
+
 def test_another_strategy_is_refused(saved, tiny_job):
     config = tiny_job()
     (saved / "actor/fsdp_config.json").write_text(json.dumps({"FSDP_version": 1, "world_size": 1}))
@@ -81,6 +95,26 @@ def test_a_megatron_layout_loads_only_on_its_own_releases(layout, saved, tiny_jo
     else:
         with pytest.raises(ConfigError, match="has the Megatron layout of verl"):
             resuming.check(config)
+
+
+@pytest.mark.parametrize("kind", ["dp_reshardable", "fully_sharded_model_space"])
+def test_megatrons_optimizer_is_refused_in_a_format_that_cannot_be_loaded(kind, saved, tiny_job):
+    import torch
+
+    release = verl_compat.detect().release
+    for file in (saved / "actor").iterdir():
+        file.unlink()
+    for name in ["optimizer/dist_ckpt", "extra/dist_ckpt"] if release.startswith("0.9") else ["dist_ckpt"]:
+        (saved / "actor" / name).mkdir(parents=True)
+        torch.save({"optimizer": {"param_state_sharding_type": kind}}, saved / "actor" / name / "common.pt")
+    config = tiny_job()
+    config.actor_rollout_ref.actor.strategy = "megatron"
+
+    is_refused = release < "0.7.1" if kind == "dp_reshardable" else release >= "0.7.1" and find_spec("megatron")
+    with pytest.raises(ConfigError, match=f"{kind}.*take optimizer out") if is_refused else nullcontext():
+        resuming.check(config)
+    config.actor_rollout_ref.actor.checkpoint.load_contents = ["model", "extra"]
+    check_quietly(config)
 
 
 def test_a_missing_part_is_refused_unless_the_job_does_not_load_it(saved, tiny_job):

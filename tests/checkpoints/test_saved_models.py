@@ -1,11 +1,9 @@
 """A config that transformers 5 has saved, as the installed transformers reads it."""
 
 import json
-from contextlib import nullcontext
 
 import pytest
 
-from verl_compat import ConfigError
 from verl_compat.checkpoints import saved_models
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192}
@@ -77,19 +75,3 @@ def test_the_installed_transformers_reads_the_tokenizer(tmp_path):
     portable(tmp_path, "tokenizer_config.json", tokenizer_class="TokenizersBackend", extra_special_tokens=[START])
 
     assert START in AutoTokenizer.from_pretrained(tmp_path / "actor/huggingface").all_special_tokens
-
-
-@pytest.mark.verl
-@pytest.mark.parametrize("key", ["actor_rollout_ref.model.path", "critic.model.path"])
-@pytest.mark.parametrize(("rope", "advice"), [(PLAIN, 'Add "rope_theta": 123456.0'), (LAYERS, "with transformers 5")])
-def test_a_model_that_would_be_misread_is_refused(key, rope, advice, tmp_path, tiny_job):
-    import transformers
-    from omegaconf import OmegaConf
-
-    config = tiny_job("algorithm.adv_estimator=gae")
-    OmegaConf.update(config, key, str(saved(tmp_path, rope_parameters=rope).parent))
-    with pytest.raises(ConfigError, match=advice) if transformers.__version__.startswith("4") else nullcontext():
-        saved_models.refuse_misread(config)
-
-    portable(tmp_path, rope_parameters=PLAIN)
-    saved_models.refuse_misread(config)

@@ -14,7 +14,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from verl_compat import VerlCompatError
-from verl_compat.checkpoints import of_groups, output_folder, overwriting, resuming, saving
+from verl_compat.checkpoints import anywhere, of_groups, output_folder, overwriting, resuming, saving
 
 pytestmark = [
     pytest.mark.verl,
@@ -36,13 +36,15 @@ def on(node, value):
 def root(tmp_path, monkeypatch):
     """The output folder, of which each of two nodes has its own."""
 
-    def each(disks, step, *given):
-        def there(node, value):
-            return [on(node, path) for path in value] if isinstance(value, list) else on(node, value)
+    def there(node, value):
+        return [on(node, path) for path in value] if isinstance(value, list) else on(node, value)
 
-        return [step(*(there(node, value) for value in given)) for node in ("driver", "other", "driver")]
+    def run(disks, step, *given):
+        return [step(*(there(disk or "driver", value) for value in given)) for disk in disks]
 
-    monkeypatch.setattr(overwriting.Disks, "each", each)
+    monkeypatch.setattr(overwriting.Disks, "each", lambda _, *call: run(("driver", "other", "driver"), *call))
+    monkeypatch.setattr(anywhere, "disks", lambda: [anywhere.HERE, "driver", "other"])
+    monkeypatch.setattr(anywhere, "on", run)
     return tmp_path / "disks/driver/saved"
 
 
@@ -98,6 +100,7 @@ def restarted(root):
     """The checkpoint that a new job resumes from."""
     trainer = guarded(root, {})
     output_folder.settle(trainer.config)
+    output_folder.recover(trainer.config)
     with output_folder.held(trainer.config):
         return trainer._load_checkpoint()
 
@@ -207,6 +210,39 @@ def test_with_a_limit_of_one_the_last_checkpoint_goes_after_the_next_on_each_nod
         assert weights_in(restarted(root)) in ({"old"}, {"new"})
 
     assert not any(on(node, root / "global_step_1/actor").exists() for node in NODES)
+
+
+def test_a_higher_limit_holds_on_each_node(root):
+    trainer = guarded(root, groups("any"), max_actor_ckpt_to_keep=2)
+    for trainer.global_steps in (1, 2, 3):
+        trainer._save_checkpoint()
+
+    for node in NODES:
+        steps = {role: {path.parent.name[-1] for path in on(node, root).glob(f"*/{role}")} for role in groups("")}
+        assert steps == {"actor": {"2", "3"}, "critic": {"1", "2", "3"}}
+
+
+def test_a_trainer_on_another_node_gets_the_newest_place_in_the_data(root):
+    guarded(root, groups("first"), step=1)._save_checkpoint()
+    guarded(root, groups("second"), step=2)._save_checkpoint()
+    for name in (resuming.LATEST_FILE, "global_step_2/data.pt", "global_step_2/verl_compat.json"):
+        (root / name).rename(on("other", root / name))
+    (root / resuming.LATEST_FILE).write_text("1")
+    os.utime(root / resuming.LATEST_FILE, (0, 0))
+
+    assert restarted(root) == root / "global_step_2"
+    assert (root / resuming.LATEST_FILE).read_text() == "2"
+    assert zipfile.Path(root / "global_step_2/data.pt", "place").read_text() == "second"
+
+
+def test_a_job_that_saves_on_another_disk_is_noticed(root, monkeypatch):
+    monkeypatch.setattr(output_folder, "WAIT_SECONDS", 0)
+    with output_folder.locked(on("other", root)):
+        monkeypatch.setattr(output_folder, "_PROCESS", "second")
+        with pytest.raises(VerlCompatError, match="Another job"):
+            restarted(root)
+
+    assert restarted(root) is None
 
 
 @pytest.mark.parametrize("by", ["workers", "trainer"])

@@ -13,15 +13,19 @@ import shutil
 import zipfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from verl_compat.checkpoints import anywhere
 from verl_compat.cluster import shipping
 from verl_compat.installed.protocols import WorkerGroup
 
 Result = TypeVar("Result")
+#: Takes a step and its arguments, and runs it on one disk after the other.
+Each = Callable[..., list[Any]]
 
 ROLES = ("actor", "critic")
 DATA_FILE = "data.pt"
+LATEST_FILE = "latest_checkpointed_iteration.txt"
 # In these, an empty folder stands for a part that the checkpoint does not have.
 DRAFT, _OLD = ".draft", ".old"
 #: Their names once the new checkpoint is whole on every disk.
@@ -36,18 +40,36 @@ _REST_SECONDS = 5
 
 
 class Disks:
-    """The disk of this process, and that of each node of the worker groups."""
+    """The disk of each node of the worker groups, and with `here` that of this process."""
 
-    def __init__(self, groups: Iterable[WorkerGroup] = ()) -> None:
-        self._groups = list(groups)
+    def __init__(self, groups: Iterable[WorkerGroup] = (), *, here: bool = True) -> None:
+        self._groups, self._here = list(groups), here
+        self._others: list[anywhere.Disk] = []
         self._workers = [worker for group in self._groups for worker in getattr(group, "workers", ())]
-        nodes = shipping.run_in(self._workers, _node) if self._workers else []
-        self._one_of_each_node = list(dict(zip(nodes, self._workers, strict=True)).values())
+        self._nodes = shipping.run_in(self._workers, _node) if self._workers else []
+        self._one_of_each_node = list(dict(zip(self._nodes, self._workers, strict=True)).values())
 
     def each(self, step: Callable[..., Result], *given: object) -> list[Result]:
         """One after the other, since they may all be the same disk."""
         there = [shipping.run_in([worker], lambda _: step(*given))[0] for worker in self._one_of_each_node]
-        return [*there, step(*given)]
+        others = [anywhere.on([disk], step, *given)[0] for disk in self._others]
+        return [*there, *others, *([step(*given)] if self._here or not there else [])]
+
+    def add_holders(self, folder: Path) -> None:
+        """A save over `folder` must clear the nodes of earlier jobs too, or a rank could later load their shards."""
+        nodes = [disk for disk in anywhere.disks() if disk not in (anywhere.HERE, *self._nodes)]
+        self._others = [node for node, has in zip(nodes, anywhere.on(nodes, has_roles, folder), strict=True) if has]
+
+    def first(self, step: Callable[..., Result], *given: object, wait: bool = True) -> Result | None:
+        """Always in the same process. Without `wait`, a worker that is dead or stuck holds nothing up."""
+        if self._here or not self._workers:
+            return step(*given)
+        results = (shipping.run_in if wait else shipping.start_in)(self._workers[:1], lambda _: step(*given))
+        return results[0] if wait else None
+
+    def in_each_worker(self, step: Callable[[object], object]) -> None:
+        if self._workers:
+            shipping.run_in(self._workers, step)
 
     def await_background_saves(self) -> None:
         for group in self._groups:
@@ -80,7 +102,16 @@ def has_leftovers(folder: Path) -> bool:
 
 def is_cut_off(folder: Path) -> bool:
     """Whether the folder is unfit to be read before `recover`."""
-    return (folder / _NEW).is_dir() or ((folder / _OLD).is_dir() and not _is_decided(folder))
+    return anywhere.exists(folder / _NEW) or is_undecided(folder)
+
+
+def is_undecided(folder: Path) -> bool:
+    return anywhere.exists(folder / _OLD) and not any(anywhere.each(_is_decided, folder))
+
+
+def set_aside_under(root: Path) -> list[Path]:
+    """The checkpoints whose old parts are aside on some disk."""
+    return [old.parent for old in anywhere.find(root, f"global_step_*/{_OLD}")]
 
 
 def begin_draft(folder: Path) -> None:
@@ -100,10 +131,10 @@ def set_aside(folder: Path, files: Iterable[str]) -> None:
             aside.mkdir()
 
 
-def keep_new(folder: Path, disks: Disks) -> None:
+def keep_new(folder: Path, each: Each) -> None:
     # No disk finishes before all have decided, so a cut leaves the decision on one of them.
-    disks.each(_decide, folder)
-    disks.each(_finish, folder)
+    each(_decide, folder)
+    each(_finish, folder)
 
 
 def keep_old(folder: Path) -> None:
@@ -112,15 +143,15 @@ def keep_old(folder: Path) -> None:
     remove(folder / DRAFT)
 
 
-def recover(folder: Path, disks: Disks) -> None:
-    if any(disks.each(_is_decided, folder)):
-        keep_new(folder, disks)
+def recover(folder: Path, each: Each) -> None:
+    if any(each(_is_decided, folder)):
+        keep_new(folder, each)
     else:
-        disks.each(keep_old, folder)
+        each(keep_old, folder)
 
 
 def recover_here(folder: Path) -> None:
-    """Before there are workers. A decision for the new checkpoint stays, since the other disks must learn of it."""
+    """When the workers may be dead. A decision for the new checkpoint stays: the other disks must learn of it."""
     if (folder / _OLD).is_dir() and not _is_decided(folder):
         keep_old(folder)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import json
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ import torch
 from torch.utils.data import RandomSampler, SequentialSampler
 from torchdata.stateful_dataloader import sampler as stateful
 
-from verl_compat.checkpoints import loader_state, resuming
+from verl_compat.checkpoints import anywhere, loader_state, resuming
 from verl_compat.checkpoints.loader_state import NOTES, State
 from verl_compat.errors import ConfigError, VerlCompatWarning
 from verl_compat.installed.patching import patch
@@ -76,6 +77,7 @@ def resume(trainer: VerlTrainer, load_checkpoint: Callable[[], None], *, counts_
     """
     loader, config = trainer.train_dataloader, trainer.config
     _add_notes(loader, config)
+    resuming.bring_here(config)
     load_checkpoint()
     # From 0.8.0 verl leaves the state out when the step looks like the end of an epoch, and repeats the first order.
     saved = loader.next_iter_state or (_saved_state(config) if trainer.global_steps else None)
@@ -178,6 +180,6 @@ def _digest(dataset: object, config: DictConfig) -> str | None:
 
 def _saved_state(config: DictConfig) -> State | None:
     file = resuming.data_file(config)
-    if file is None or not file.is_file():
+    if file is None or (content := anywhere.read(file)) is None:
         return None
-    return torch.load(file, weights_only=False) or None
+    return torch.load(io.BytesIO(content), weights_only=False) or None

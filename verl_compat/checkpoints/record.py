@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from verl_compat.catalog.maths import INSTALLED, KEY, Rule, maths_of, parse_like
+from verl_compat.checkpoints import anywhere
 from verl_compat.errors import ConfigError
 from verl_compat.installed import choices
 from verl_compat.installed.detection import detect
@@ -36,10 +37,10 @@ def write(folder: Path, config: DictConfig) -> None:
 
 def maths_in(folder: Path) -> str | None:
     """The value of `KEY` that goes on with the checkpoint's maths here. None if it has no record."""
-    if not (file := folder / FILE).is_file():
+    if (text := anywhere.read(file := folder / FILE)) is None:
         return None
     try:
-        record = json.loads(file.read_bytes())
+        record = json.loads(text)
         if record["format"] > FORMAT:
             raise ValueError(f"it has format {record['format']}, which a newer verl_compat wrote")
         maths = parse_like(record["maths"])
@@ -54,5 +55,4 @@ def maths_in(folder: Path) -> str | None:
 
 def is_format_2(folder: Path) -> bool:
     """Whether `data.pt` has our entry. torch does not compress its files."""
-    file = folder / "data.pt"
-    return file.is_file() and b"verl_compat" in file.read_bytes()
+    return b"verl_compat" in (anywhere.read(folder / "data.pt") or b"")

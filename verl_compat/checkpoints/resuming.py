@@ -6,11 +6,17 @@ import json
 import re
 import shlex
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from verl_compat.catalog.maths import SOURCE_KEY
-from verl_compat.checkpoints import overwriting, saved_models
+from verl_compat.checkpoints import anywhere, base_models, output_folder, overwriting, record, saved_models
+from verl_compat.checkpoints.overwriting import LATEST_FILE as LATEST_FILE
+from verl_compat.cluster import watch
 from verl_compat.errors import ConfigError
 from verl_compat.installed import choices, traits
 from verl_compat.installed.detection import detect
@@ -18,11 +24,11 @@ from verl_compat.installed.detection import detect
 if TYPE_CHECKING:
     from omegaconf import DictConfig
 
-LATEST_FILE = "latest_checkpointed_iteration.txt"
 #: verl's fully async trainer names a checkpoint after the number of syncs, so ours notes the step in this file.
 STEP_FILE = "training_step.txt"
 #: The user makes this file in a checkpoint, to resume it from the beginning of the data.
 RESTART_FILE = "restart_data"
+OUR_FILES = (record.FILE, STEP_FILE, RESTART_FILE)
 
 _FSDP_FILES = {"model": "model", "optimizer": "optim", "extra": "extra_state"}
 _SHARD = re.compile(r"(?:model|optim|extra_state)_world_size_(\d+)_rank_\d+\.pt")
@@ -33,29 +39,78 @@ _SEEDS_AS_LATER = "0.6.1"
 _SWITCH = f"Use the strategy that saved it, or {_MERGE}."
 
 
+class _Missing(ConfigError):
+    """No disk has a part of the checkpoint."""
+
+
 def check(config: DictConfig) -> None:
-    """Refuse a checkpoint that this job cannot resume from, and a start that would overwrite whole ones."""
-    saved_models.refuse_misread(config)
-    root = Path(config.trainer.default_local_dir)
-    if (folder := checkpoint(config)) is None:
-        if config.trainer.resume_mode != "disable" and _last_whole(root):
-            raise ConfigError(
-                f"{root} has checkpoints, but verl would start from step 0 and overwrite them: it resumes only with "
-                f"trainer.resume_mode=auto and a {LATEST_FILE}. {_how_to_go_on(root)}"
-            )
-        return
-    if not folder.is_dir():
-        if config.trainer.resume_mode != "auto":
-            raise ConfigError(f"trainer.resume_from_path is {folder}, and there is no such folder.")
-        raise ConfigError(f"{root / LATEST_FILE} names {folder.name}, which is gone. {_how_to_go_on(root)}")
+    """Refuse a checkpoint that this job cannot resume from, and a start that would overwrite whole ones.
+
+    It also points `config` at models that the installed transformers can read. Call it again in the trainer's process,
+    since nodes may have joined by then.
+    """
+    output_folder.refuse_remote_folders(config)
+    watch.save_seconds(config)
+    with found(config) as folder:
+        base_models.make_readable(config)
+        if folder:
+            _check_folder(config, folder)
+        elif (named := checkpoint(config)) is None:
+            _refuse_start_beside_checkpoints(config)
+        elif config.trainer.resume_mode != "auto":
+            if not _awaits_nodes(config):
+                raise ConfigError(f"trainer.resume_from_path is {named}, and there is no such folder.")
+        else:
+            root = named.parent
+            raise ConfigError(f"{root / LATEST_FILE} names {named.name}, which is gone. {_how_to_go_on(root)}")
+
+
+@contextmanager
+def found(config: DictConfig) -> Iterator[Path | None]:
+    """The checkpoint that the job would resume from, if some disk has it. In the block, `anywhere` reaches them all."""
+    with anywhere.joined(config):
+        output_folder.recover(config)
+        folder = checkpoint(config)
+        yield folder if folder and anywhere.exists(folder) else None
+
+
+def _refuse_start_beside_checkpoints(config: DictConfig) -> None:
+    if config.trainer.resume_mode != "disable" and _last_whole(root := Path(config.trainer.default_local_dir)):
+        raise ConfigError(
+            f"{root} has checkpoints, but verl would start from step 0 and overwrite them: it resumes only with "
+            f"trainer.resume_mode=auto and a {LATEST_FILE}. {_how_to_go_on(root)}"
+        )
+
+
+def bring_here(config: DictConfig) -> None:
+    """Fetch the trainer's own files of the checkpoint. Ray may have put the last trainer on another node."""
+    if (folder := checkpoint(config)) and anywhere.exists(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in (overwriting.DATA_FILE, *OUR_FILES):
+            anywhere.bring_here(folder / name)
+        if config.trainer.resume_mode == "auto":
+            anywhere.bring_here(folder.with_name(LATEST_FILE))
+
+
+def _check_folder(config: DictConfig, folder: Path) -> None:
     if overwriting.is_cut_off(folder):
         raise ConfigError(
             f"A save into {folder} has not ended. If a job is still saving there, wait for it or end it. If it was cut "
             "off, start again as a user who may write there, or call Workers.load on it. That makes the folder whole."
         )
-    check_roles(config, folder)
+    try:
+        check_roles(config, folder)
+    except _Missing:
+        if not _awaits_nodes(config):
+            raise
     if file := data_file(config):
         _check_data(config, file)
+
+
+def _awaits_nodes(config: DictConfig) -> bool:
+    """An autoscaler may yet add the nodes that have the files."""
+    ranks = config.trainer.nnodes * config.trainer.n_gpus_per_node
+    return anywhere.is_connected() and sum(anywhere.gpus().values()) < ranks
 
 
 def check_roles(config: DictConfig, folder: Path, roles: tuple[str, ...] = ()) -> None:
@@ -66,8 +121,8 @@ def check_roles(config: DictConfig, folder: Path, roles: tuple[str, ...] = ()) -
         contents = list(_FSDP_FILES if wanted is None else wanted)
         if not contents:
             continue
-        if not (folder / role).is_dir():
-            raise ConfigError(
+        if not anywhere.exists(folder / role):
+            raise _Missing(
                 f"{folder} has no {role}. It was saved without one, or trainer.max_{role}_ckpt_to_keep has "
                 "removed it. Resume from another checkpoint, or set trainer.resume_mode=disable."
             )
@@ -92,9 +147,9 @@ def checkpoint(config: DictConfig) -> Path | None:
 
 def latest(root: Path) -> Path | None:
     """The checkpoint that verl's tracker file names."""
-    if not (file := root / LATEST_FILE).is_file():
+    if (text := anywhere.read(file := root / LATEST_FILE)) is None:
         return None
-    if (text := file.read_bytes().strip()).isdigit():
+    if (text := text.strip()).isdigit():
         return root / f"global_step_{int(text)}"
     if b"\0" in text.rstrip(b"\0") or text.startswith((b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff")):
         fault = "is saved as UTF-16 or with a byte order mark (BOM), and verl reads only plain ASCII digits"
@@ -106,7 +161,7 @@ def latest(root: Path) -> Path | None:
 def data_file(config: DictConfig) -> Path | None:
     """The file with the place in the data from which the job goes on."""
     folder = checkpoint(config)
-    return folder / overwriting.DATA_FILE if folder and not (folder / RESTART_FILE).exists() else None
+    return folder / overwriting.DATA_FILE if folder and not anywhere.exists(folder / RESTART_FILE) else None
 
 
 def how_to_restart_data(file: Path) -> str:
@@ -115,18 +170,17 @@ def how_to_restart_data(file: Path) -> str:
 
 def noted_step(config: DictConfig) -> int | None:
     folder = checkpoint(config)
-    return int((folder / STEP_FILE).read_text()) if folder and (folder / STEP_FILE).is_file() else None
+    return int(step) if folder and (step := anywhere.read(folder / STEP_FILE)) else None
 
 
 def _last_whole(root: Path) -> int | None:
-    steps = [
-        int(step)
-        for folder in root.glob("global_step_*")
-        if (step := folder.name.removeprefix("global_step_")).isdecimal()
-        and any(folder.glob("actor/*"))
-        and (overwriting.is_written(folder) or (folder / RESTART_FILE).exists())
-    ]
-    return max(steps, default=None)
+    names = (actor.parent.name.removeprefix("global_step_") for actor in anywhere.find(root, "global_step_*/actor"))
+    for step in sorted((int(name) for name in names if name.isdecimal()), reverse=True):
+        folder = root / f"global_step_{step}"
+        is_whole = any(anywhere.each(overwriting.is_written, folder)) or anywhere.exists(folder / RESTART_FILE)
+        if is_whole and anywhere.find(folder, "actor/*"):
+            return step
+    return None
 
 
 def _how_to_go_on(root: Path) -> str:
@@ -141,12 +195,13 @@ def _how_to_go_on(root: Path) -> str:
 def _check_data(config: DictConfig, file: Path) -> None:
     from omegaconf import OmegaConf
 
-    if not file.is_file():
+    if (names := anywhere.read(file, _pickle_in)) is None:
+        if _awaits_nodes(config):
+            return
         raise ConfigError(
             f"There is no {file}, so the job cannot know which rows it has trained on. Resume from a whole checkpoint. "
             + how_to_restart_data(file)
         )
-    names = _pickle_in(file)
     lacks_order = config.data.shuffle and b"yielded" in names and not re.search(rb"generator|verl_compat", names)
     has_its_default = "seed" in config.data and OmegaConf.select(config, SOURCE_KEY) == _SEEDS_AS_LATER
     if lacks_order and config.data.get("seed") is None and not has_its_default:
@@ -180,14 +235,12 @@ def _check_fsdp(config: DictConfig, section: DictConfig, role: Path, contents: l
         raise ConfigError(f"{role} was saved by {saved}, and {section.strategy} cannot load it. Set {key}.strategy.")
     for part in (part for part in _FSDP_FILES if part in contents):
         files = [role / f"{_FSDP_FILES[part]}_world_size_{ranks}_rank_{rank}.pt" for rank in range(ranks)]
-        here = [file for file in files if file.is_file()]
-        # Without a shared disk, each node has only the files of its own ranks.
-        if len(here) not in (ranks, trainer.n_gpus_per_node):
-            _refuse_missing(role, part, next(file for file in files if file not in here).name)
-        for file in here:
-            names = _pickle_in(file)
+        disks = anywhere.find(role, f"{_FSDP_FILES[part]}_world_size_{ranks}_rank_*.pt")
+        if missing := [file for file in files if file not in disks]:
+            _refuse_missing(role, part, missing[0].name)
+        anywhere.read_all(disks, _pickle_in)
         if part == "model" and role.name == "actor":
-            _check_weight_names(config, role, names)
+            _check_weight_names(config, role, anywhere.read(files[0], _pickle_in))
 
 
 def _check_weight_names(config: DictConfig, role: Path, names: bytes) -> None:
@@ -201,7 +254,8 @@ def _check_weight_names(config: DictConfig, role: Path, names: bytes) -> None:
             f"{role} holds only a LoRA adapter, which verl {detect().version} cannot resume from. "
             "Save it again without actor_rollout_ref.actor.checkpoint.save_lora_only."
         )
-    if b".experts." in names and saved_models.stores_experts_otherwise(role / "huggingface", b".experts.0." in names):
+    is_otherwise = partial(saved_models.stores_experts_otherwise, saved_one_by_one=b".experts.0." in names)
+    if b".experts." in names and anywhere.read(role / "huggingface", is_otherwise):
         raise ConfigError(
             f"{role} was saved with another major version of transformers, which lays this model's experts out "
             f"differently. Resume on the release that saved it. Or, on that release, {_MERGE}."
@@ -214,8 +268,28 @@ def _check_megatron(role: Path, contents: list[str]) -> None:
     _refuse_other_megatron_layout(role)
     for part in ("optimizer", "extra"):
         place = f"{part}/dist_ckpt" if traits.SPLITS_MEGATRON_CHECKPOINTS else "dist_ckpt"
-        if part in contents and not any(role.glob(f"{place}/*")):
+        if part in contents and not anywhere.find(role, f"{place}/*"):
             _refuse_missing(role, part, place)
+        if part in contents and part == "optimizer" and (why := anywhere.read(role / place / "common.pt", _unreadable)):
+            raise ConfigError(
+                f"{role} has Megatron's optimizer in the format {why}. Resume on the release that saved it, or go on "
+                f"with a new optimizer: take optimizer out of {_KEYS[role.name]}.checkpoint.load_contents."
+            )
+
+
+def _unreadable(common: Path) -> str | None:
+    """The optimizer's format and why it cannot be read, if so. This runs where the file, and so Megatron, is."""
+    names = _pickle_in(common) if zipfile.is_zipfile(common) else b""
+    if (newer := re.search(rb"(dp|fully)_reshardable", names)) and not traits.NAMES_MEGATRON_FORMAT:
+        return f"{newer[0].decode()} of verl 0.7.1 and later, which {detect().version} cannot load"
+    # Its source, since importing Megatron takes long and may need a GPU.
+    folders = getattr(find_spec("megatron"), "submodule_search_locations", None) or ()
+    sources = [
+        file.read_bytes() for folder in folders for file in Path(folder).glob("core/dist_checkpointing/mapping.py")
+    ]
+    if b"fully_sharded_model_space" in names and any(b"flattened_range is not supported" in text for text in sources):
+        return "fully_sharded_model_space of verl 0.7.0 and earlier, which the installed megatron-core cannot load"
+    return None
 
 
 def _refuse_other_megatron_layout(role: Path) -> None:
@@ -233,27 +307,27 @@ def _refuse_other_megatron_layout(role: Path) -> None:
 
 
 def _refuse_missing(role: Path, part: str, name: str) -> None:
-    raise ConfigError(
+    raise _Missing(
         f"{role} lacks {name}. Resume from a whole checkpoint, or go on without that part: "
         f"take {part} out of {_KEYS[role.name]}.checkpoint.load_contents."
     )
 
 
 def _has_old_megatron_layout(role: Path) -> bool:
-    return any(role.glob("dist_ckpt/*")) and not _has_split_megatron_layout(role)
+    return bool(anywhere.find(role, "dist_ckpt/*")) and not _has_split_megatron_layout(role)
 
 
 def _has_split_megatron_layout(role: Path) -> bool:
-    return any((role / part).is_dir() for part in ("model", "optimizer", "extra"))
+    return any(anywhere.exists(role / part) for part in ("model", "optimizer", "extra"))
 
 
 def _world_sizes(role: Path) -> set[int]:
-    return {int(shard[1]) for file in role.iterdir() if (shard := _SHARD.fullmatch(file.name))}
+    return {int(shard[1]) for file in anywhere.find(role, "*.pt") if (shard := _SHARD.fullmatch(file.name))}
 
 
 def _fsdp_strategy(role: Path) -> str | None:
     try:
-        return {1: "fsdp", 2: "fsdp2"}[json.loads((role / "fsdp_config.json").read_text())["FSDP_version"]]
+        return {1: "fsdp", 2: "fsdp2"}[json.loads(anywhere.read(role / "fsdp_config.json") or "")["FSDP_version"]]
     except (OSError, ValueError, KeyError):
         return None
 

@@ -6,21 +6,19 @@ its defaults in silence. Version 5 reads the older keys too, so a file can have 
 
 from __future__ import annotations
 
+import copy
 import json
 import os
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from verl_compat.errors import ConfigError
-from verl_compat.installed import choices
-
-if TYPE_CHECKING:
-    from omegaconf import DictConfig
 
 Settings = dict[str, Any]
 
+CONFIGS = _MODEL, _TOKENIZER = "config.json", "tokenizer_config.json"
 # Models whose older keys have names of their own.
 _NEOX = {"rope_theta": "rotary_emb_base", "partial_rotary_factor": "rotary_pct"}
 _OWN_NAMES = {"gpt_neox": _NEOX, "gpt_neox_japanese": _NEOX}
@@ -32,60 +30,37 @@ _THETA_OF_LAYERS = {"gemma3_text": _GEMMA, "gemma3n_text": _GEMMA, "modernbert":
 def make_portable(checkpoint: str | os.PathLike[str]) -> None:
     """Complete the configs of the models that have just been saved under `checkpoint`."""
     for pattern in ("*/huggingface", "*/model/huggingface"):
-        # A hidden folder holds the checkpoint that this one replaces.
-        for folder in Path(checkpoint).glob(f"[!.]{pattern}"):
-            _rewrite(folder / "config.json", _complete_model)
-            _rewrite(folder / "tokenizer_config.json", _complete_tokenizer)
+        for name in CONFIGS:
+            # A hidden folder holds the checkpoint that this one replaces.
+            for file in Path(checkpoint).glob(f"[!.]{pattern}/{name}"):
+                _rewrite(file)
 
 
-def refuse_misread(config: DictConfig) -> None:
-    """Refuse a model that the installed transformers would run with other settings than the model's own.
-
-    `override_config` is no way out, since the inference servers read the model's file by themselves.
-    """
-    from omegaconf import OmegaConf
-
-    sections = ["actor_rollout_ref.model"]
-    sections += ["actor_rollout_ref.ref.model"] if choices.needs_reference_policy(config) else []
-    sections += ["critic.model"] if choices.needs_critic(config) else []
-    for section in sections:
-        model = OmegaConf.select(config, f"{section}.hf_config_path") or OmegaConf.select(config, f"{section}.path")
-        if model and (file := _config_file(model)):
-            _refuse_misread(file)
+def completed(name: str, settings: Settings) -> Settings:
+    """A copy of what one of the `CONFIGS` holds, which both versions read alike."""
+    (_complete_model if name == _MODEL else _complete_tokenizer)(settings := copy.deepcopy(settings))
+    return settings
 
 
-def _config_file(model: str) -> Path | None:
-    """In a folder, or in the cache of the Hugging Face Hub."""
-    from huggingface_hub import try_to_load_from_cache
-
-    if (file := Path(model, "config.json").expanduser()).is_file():
-        return file
-    with suppress(ValueError):
-        if isinstance(cached := try_to_load_from_cache(model, "config.json"), str):
-            return Path(cached)
-    return None
-
-
-def _refuse_misread(file: Path) -> None:
-    if b"rope_parameters" not in (text := file.read_bytes()) or _installed_major() >= 5:
-        return
-    if _major(settings := json.loads(text)) == 4:
-        return
-    fault = f"{file} keeps its rotary settings under rope_parameters, where transformers 4 does not look."
-    for part in (part for part in _parts(settings) if part.get("rope_parameters")):
+def changes_for_version_4(model: str, files: Mapping[str, Settings]) -> Iterator[str]:
+    """What the `CONFIGS` of a model lack, in words. Refuses a model whose settings that version has no keys for."""
+    config, tokenizer = (files.get(name, {}) for name in CONFIGS)
+    for part in [part for part in _parts(config) if part.get("rope_parameters") and _major(config) != 4]:
         if not (older := _older_keys(part)):
-            raise ConfigError(f"{fault} It has no keys for these, so use a release of verl with transformers 5.")
-        if missing := {key: value for key, value in older.items() if part.get(key) != value}:
             raise ConfigError(
-                f"{fault} The model would run with that version's defaults. Add {json.dumps(missing)[1:-1]} beside "
-                "that key, in this file or in a copy of the model."
+                f"{model} keeps its rotary settings under rope_parameters, and transformers 4 has no keys for them. "
+                "Use a release of verl with transformers 5."
             )
+        if missing := {key: value for key, value in older.items() if part.get(key) != value}:
+            yield f"add {json.dumps(missing)[1:-1]} beside rope_parameters in {_MODEL}"
+    if added := {key: value for key, value in completed(_TOKENIZER, tokenizer).items() if tokenizer.get(key) != value}:
+        yield f"put {json.dumps(added)[1:-1]} in place of the newer keys in {_TOKENIZER}"
 
 
 def stores_experts_otherwise(folder: Path, saved_one_by_one: bool) -> bool:
     """Whether the installed transformers differs from the saved model in having a module for each expert."""
     file = folder / "config.json"
-    if not file.is_file() or _major(json.loads(file.read_bytes())) in (None, _installed_major()):
+    if not file.is_file() or _major(json.loads(file.read_bytes())) in (None, installed_major()):
         return False
     import torch
     from transformers import AutoConfig, AutoModel
@@ -141,12 +116,9 @@ def _complete_tokenizer(config: Settings) -> None:
         config["additional_special_tokens"] = config.pop("extra_special_tokens")
 
 
-def _rewrite(file: Path, complete: Callable[[Settings], None]) -> None:
-    if not file.is_file():
-        return
-    text = file.read_bytes()
-    complete(settings := json.loads(text))
-    if settings != json.loads(text):
+def _rewrite(file: Path) -> None:
+    saved = json.loads(file.read_bytes())
+    if (settings := completed(file.name, saved)) != saved:
         # In one move, so that a stop cannot leave half a file.
         draft = file.with_suffix(".draft")
         draft.write_text(json.dumps(settings, indent=2, sort_keys=True, ensure_ascii=False) + "\n", "utf-8")
@@ -162,11 +134,9 @@ def _parts(config: Settings) -> Iterator[Settings]:
 
 
 def _major(config: Settings) -> int | None:
-    version = config.get("transformers_version")
-    return int(version.partition(".")[0]) if version else None
+    saved_by = config.get("transformers_version")
+    return int(saved_by.partition(".")[0]) if saved_by else None
 
 
-def _installed_major() -> int:
-    import transformers
-
-    return int(transformers.__version__.partition(".")[0])
+def installed_major() -> int:
+    return int(version("transformers").partition(".")[0])

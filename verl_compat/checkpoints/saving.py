@@ -6,11 +6,12 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from verl_compat.checkpoints import output_folder, overwriting, record, resuming, saved_models
-from verl_compat.cluster.watch import Watch
+from verl_compat.checkpoints import anywhere, other_torch, output_folder, overwriting, record, resuming, saved_models
+from verl_compat.cluster.watch import Watch, save_seconds
 from verl_compat.errors import ConfigError
 from verl_compat.installed.patching import patch
 
@@ -24,7 +25,6 @@ Uninterrupted = Callable[[], AbstractContextManager[None]]
 
 _LIMITS = {"actor": "max_actor_ckpt_to_keep", "critic": "max_critic_ckpt_to_keep"}
 _OLD_LIMIT = "remove_previous_ckpt_in_save"
-_OUR_FILES = (record.FILE, resuming.STEP_FILE, resuming.RESTART_FILE)
 
 
 @dataclass
@@ -33,6 +33,8 @@ class _Job:
     uninterrupted: Uninterrupted
     #: The settled config.
     config: DictConfig
+    #: The names of the checkpoints that some disk had when the job began.
+    earlier: set[str]
     saved: list[Path] = field(default_factory=list)
     is_saving: bool = False
 
@@ -44,8 +46,9 @@ class _Job:
 @contextmanager
 def save(config: DictConfig, watching: Watch) -> Iterator[Callable[[VerlTrainer], None]]:
     """Holds the output folder. Give the trainer to the result, and each of its saves leaves a whole checkpoint."""
+    uninterrupted = partial(watching.uninterrupted, save_seconds(config))
     with output_folder.held(config):
-        yield lambda trainer: guard(trainer, watching.uninterrupted, config)
+        yield lambda trainer: guard(trainer, uninterrupted, config)
 
 
 def guard(trainer: VerlTrainer, uninterrupted: Uninterrupted, config: DictConfig | None = None) -> None:
@@ -53,7 +56,9 @@ def guard(trainer: VerlTrainer, uninterrupted: Uninterrupted, config: DictConfig
 
     `config` is the settled config that the checkpoints record, if that is not the trainer's.
     """
-    job = _Job(trainer, uninterrupted, trainer.config if config is None else config)
+    config = trainer.config if config is None else config
+    earlier = {folder.name for folder in anywhere.find(Path(config.trainer.default_local_dir), "global_step_*")}
+    job = _Job(trainer, uninterrupted, config, earlier)
     for owner in type(trainer).__mro__:
         # Our own classes only decide whether to save, and when.
         if "_save_checkpoint" in vars(owner) and not owner.__module__.startswith("verl_compat."):
@@ -76,17 +81,17 @@ def save_whole(job: _Job, save: Original, *args: object, **options: object) -> o
     try:
         with job.uninterrupted(), output_folder.locked(folder.parent), output_folder.naming_full_disk(folder):
             disks = overwriting.Disks(job.groups)
-            with _replacing(folder, disks), _noting_next(folder, number), _keeping_two(section) as single:
+            if folder.name in job.earlier:
+                disks.add_holders(folder)
+            with _replacing(folder, disks), _noting_next(folder, number), _keeping_two(section) as limits:
                 record.write(folder, job.config)
                 if hasattr(trainer, "current_param_version"):
                     (folder / resuming.STEP_FILE).write_text(str(trainer.global_steps))
                 result = save(*args, **options)
                 disks.each(saved_models.make_portable, folder)
-            # A save that goes on in the background is not the latest yet.
-            if _is_latest(folder):
-                disks.each(_remove_all, [earlier / role for earlier in set(job.saved) - {folder} for role in single])
-                job.saved.clear()
-            job.saved.append(folder)
+            if limits and any(disks.each(overwriting.has_roles, folder)):
+                job.saved = [*(earlier for earlier in job.saved if earlier != folder), folder]
+                _prune(job.saved, limits, disks)
             return result
     finally:
         job.is_saving = False
@@ -94,24 +99,25 @@ def save_whole(job: _Job, save: Original, *args: object, **options: object) -> o
 
 @patch("verl.trainer.ppo.ray_trainer:RayPPOTrainer._load_checkpoint")
 def recover_first(job: _Job, load: Original, *args: object, **options: object) -> object:
-    """A save that was cut off must be ended on the disk of each node, and only the workers reach those."""
+    """verl looks only at the disk of its own process, and its workers read only what their torch has written."""
     folder = None
     # A project's own method may name its checkpoints in another way.
     with suppress(ConfigError):
         folder = resuming.checkpoint(job.config)
     if folder:
-        disks = overwriting.Disks(job.groups)
-        if any(disks.each(overwriting.has_leftovers, folder)):
+        if any(anywhere.each(overwriting.has_leftovers, folder)):
             with output_folder.locked(folder.parent):
-                overwriting.recover(folder, disks)
+                overwriting.recover(folder, anywhere.in_turn)
+        resuming.bring_here(job.config)
+        overwriting.Disks(job.groups).in_each_worker(other_torch.install)
     return load(*args, **options)
 
 
 @contextmanager
 def _replacing(folder: Path, disks: overwriting.Disks) -> Iterator[None]:
-    overwriting.recover(folder, disks)
+    overwriting.recover(folder, disks.each)
     if overwrites := any(disks.each(overwriting.has_roles, folder)) or (folder / overwriting.DATA_FILE).exists():
-        disks.each(overwriting.set_aside, folder, _OUR_FILES)
+        disks.each(overwriting.set_aside, folder, resuming.OUR_FILES)
     try:
         yield
     except BaseException:
@@ -127,7 +133,7 @@ def _replacing(folder: Path, disks: overwriting.Disks) -> Iterator[None]:
             folder.rmdir()
     elif overwrites:
         disks.await_background_saves()
-        overwriting.keep_new(folder, disks)
+        overwriting.keep_new(folder, disks.each)
 
 
 @contextmanager
@@ -144,22 +150,30 @@ def _noting_next(folder: Path, number: int) -> Iterator[None]:
 
 
 @contextmanager
-def _keeping_two(trainer: DictConfig) -> Iterator[list[str]]:
-    """With a limit of one, verl removes the latest checkpoint before the next is whole. Yields the roles with it."""
+def _keeping_two(trainer: DictConfig) -> Iterator[dict[str, int]]:
+    """With a limit of one, verl removes the latest checkpoint before the next is whole. Yields each role's limit."""
     before = {key: trainer[key] for key in (*_LIMITS.values(), _OLD_LIMIT) if key in trainer}
-    single = [role for role, key in _LIMITS.items() if before.get(key) == 1 or before.get(_OLD_LIMIT)]
-    during = {_LIMITS[role]: 2 for role in single} | {_OLD_LIMIT: False}
+    asked = {role: 1 if before.get(_OLD_LIMIT) else before.get(key) for role, key in _LIMITS.items()}
+    limits = {role: limit for role, limit in asked.items() if isinstance(limit, int) and limit > 0}
+    during = {_LIMITS[role]: max(limit, 2) for role, limit in limits.items()} | {_OLD_LIMIT: False}
     trainer.update({key: value for key, value in during.items() if key in before})
     try:
-        yield single
+        yield limits
     finally:
         trainer.update(before)
 
 
-def _is_latest(folder: Path) -> bool:
-    with suppress(ConfigError):
-        return resuming.latest(folder.parent) == folder
-    return False
+def _prune(saved: list[Path], limits: dict[str, int], disks: overwriting.Disks) -> None:
+    """verl prunes only the disk of rank 0. A save that goes on in the background is not the latest yet."""
+    _, latest = max(disks.each(_named_latest, saved[-1].parent))
+    whole = next((count for count, folder in enumerate(saved, 1) if folder.name == latest), 0)
+    disks.each(_remove_all, [folder / role for role, limit in limits.items() for folder in saved[:whole][:-limit]])
+
+
+def _named_latest(root: Path) -> tuple[int, str]:
+    if not (file := root / resuming.LATEST_FILE).is_file():
+        return 0, ""
+    return file.stat().st_mtime_ns, f"global_step_{file.read_text(errors='replace').strip()}"
 
 
 def _remove_all(folders: list[Path]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from contextlib import nullcontext
 from pathlib import Path
 
 from omegaconf import DictConfig, OmegaConf
@@ -23,8 +24,8 @@ IMPLIED = f"{SETTLED}.implied"
 def prepare(config: DictConfig, *, resumes: bool = False) -> None:
     """Changes `config` in place, before any worker is built from it. `resumes` is as in `settling.settle`."""
     if (name := choice.asked_for(config)) is None:
-        checkpoint = resuming.checkpoint(config) if resumes else None
-        name = choice.implied(config, checkpoint if checkpoint and checkpoint.is_dir() else None)
+        with resuming.found(config) if resumes else nullcontext() as checkpoint:
+            name = choice.implied(config, checkpoint)
         put(config, IMPLIED, True)
     put(config, KEY, name)
     correction.settle(config, maths := chosen(config))

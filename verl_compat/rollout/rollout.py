@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from verl_compat.agent_loop import with_agent_loops
+from verl_compat.checkpoints import base_models
 from verl_compat.cluster import placement, pools, shipping, shutdown
 from verl_compat.cluster.placement import own_replicas
 from verl_compat.errors import VerlCompatError, WeightSyncError
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 def init_agent_loop_manager(config: DictConfig) -> Rollout:
     """Start the workers and a rollout on their GPUs, and sync the weights. Closing the rollout closes both."""
     settled = settling.checked_copy(config)
+    base_models.make_readable(settled, here=True)
     # The rollout's own checks would otherwise come after the models have loaded.
     gpus = sum(placement.pool_shape(settled.trainer, "trainer"))
     layout.check_hybrid(settled, gpus)
@@ -100,6 +102,7 @@ class Rollout:
         pools.check_cluster(config, gpus=gpus, new_servers=not (earlier and earlier.replicas))
         if group is None:
             placement.require_pools(layout.standalone_pools(config))
+        base_models.make_readable(config, here=True)
         config = with_agent_loops(config)
 
         if group is not None and earlier and not earlier.replicas:

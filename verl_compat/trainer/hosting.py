@@ -17,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 from verl_compat.adapter_paths import PROJECTS, refuse_shared_gpus
 from verl_compat.agent_loop import prompts
 from verl_compat.catalog.maths import INSTALLED, KEY, SOURCE_VARIABLE, Rule
-from verl_compat.checkpoints import resuming, saving
+from verl_compat.checkpoints import base_models, resuming, saving
 from verl_compat.cluster import watch as cluster_watch
 from verl_compat.errors import ConfigError
 from verl_compat.installed.detection import detect
@@ -134,6 +134,7 @@ def _host(trainer: Any, settle: Callable[[DictConfig], DictConfig]) -> None:
     # An older trainer gets its maths from its adapters.
     if not os.environ.get(SOURCE):
         _give_maths(trainer, config, had_dynamic_critic)
+    base_models.refuse_misread(config)
     resuming.check(config)
     for name in ("train_dataset", "val_dataset"):
         if (dataset := getattr(trainer, name, None)) is not None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from omegaconf import DictConfig
 
-from verl_compat.checkpoints import saving
+from verl_compat.checkpoints import resuming, saving
 from verl_compat.cluster import pools, watch as cluster_watch
 from verl_compat.cluster.watch import Watch
 from verl_compat.installed import choices
@@ -51,6 +51,8 @@ class Runner:
         session = _GuardedSession(_with_config(Trainer if native_subclass else chosen, config, orders.mode))
         session.watch, session.algorithm = watch, orders.algorithm
         with saving.save(config, watch) as session.guard_saves, session.running(), watch.watching():
+            # Nodes may have joined since the driver looked.
+            resuming.check(config)
             pools.pin(config)
             orders.algorithm.start(config, orders.reward_key)
             _train(config, session, *([chosen] if native_subclass else []))

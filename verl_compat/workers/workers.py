@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from verl_compat.adapter_paths import refuse_shared_gpus
 from verl_compat.algorithms.registry import chosen_policy_loss
 from verl_compat.catalog.maths import Rule
-from verl_compat.checkpoints import of_groups, saved_models
+from verl_compat.checkpoints import base_models, of_groups, output_folder
 from verl_compat.cluster import placement, pools
 from verl_compat.errors import ConfigError, VerlCompatError
 from verl_compat.installed import choices
@@ -59,15 +59,18 @@ class Workers:
         settled = settling.checked_copy(config, rollout=False)
         if settled.actor_rollout_ref.hybrid_engine:
             settling.check_servers(settled)
+        base_models.make_readable(settled, here=True)
         return cls._start(config, settled, settling.for_training(settled))
 
     @classmethod
     def _start(cls, asked_for: DictConfig, settled: DictConfig, for_training: DictConfig) -> Workers:
         refuse_shared_gpus()
-        saved_models.refuse_misread(settled)
         pools.connect(settled)
         with ExitStack() as cleanup:
             pool = pools.create_pool("global_pool", placement.pool_shape(settled.trainer, "trainer"), cleanup)
+            # The pool may have waited for new nodes.
+            base_models.make_readable(settled)
+            base_models.follow(for_training, settled)
             groups = (engine if choices.uses_engine(settled) else legacy).start(for_training, pool, cleanup)
             workers = cls.__new__(cls)._set_up(asked_for, settled, pool, **groups)
             workers._cleanup, workers._is_as_configured = cleanup.pop_all(), True
@@ -139,6 +142,7 @@ class Workers:
         folder = of_groups.check(self.config, groups, _absolute(path), as_configured=self._is_as_configured)
         if (name := like.of_checkpoint(self.config, folder)) is not None:
             settled = settling.checked_copy(like.with_implied(self._asked_for, name), rollout=False)
+            base_models.follow(settled, self.config)
             self._use(like.switched(self.config, settled, folder))
         of_groups.load(groups, folder)
 
@@ -215,4 +219,5 @@ class Workers:
 
 def _absolute(path: str | os.PathLike[str]) -> Path:
     """The workers have another working directory."""
+    output_folder.refuse_remote("The path", os.fspath(path))
     return Path(path).expanduser().absolute()
