@@ -44,6 +44,8 @@ def generate() -> str:
 def _public_names(module: str) -> dict[str, str]:
     """Each with the module to look in."""
     tree = _module(module)
+    if module == "verl_compat.config":
+        return {name: f"{module}.{home}" for name, home in _constant(tree, "_HOMES").items()}
     if module != "verl_compat":
         return dict.fromkeys(_constant(tree, "__all__"), module)
     imported = [

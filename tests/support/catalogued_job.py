@@ -11,6 +11,7 @@ from omegaconf import OmegaConf
 
 from verl_compat.catalog import config_keys
 from verl_compat.catalog.releases import KNOWN_RELEASES, read_ranges
+from verl_compat.checkpoints import anywhere
 from verl_compat.config.tree import nest
 from verl_compat.installed import detection
 from verl_compat.installed.traits import State, Trait
@@ -37,6 +38,8 @@ def catalogued_job(monkeypatch, tmp_path):
         (tmp_path / release / "version/version").write_text(release)
         monkeypatch.setattr(detection, "_package_folder", lambda: str(tmp_path / release))
         monkeypatch.setattr(Trait, "state", property(state))
+        # There is no Ray here either, so the job's files are on this disk.
+        monkeypatch.setattr(anywhere, "_has_cluster", lambda address: False)
         config = pickle.loads(pickled_defaults(release, variant))
         for key, value in {"actor_rollout_ref.rollout.name": "vllm", **dict(settings)}.items():
             OmegaConf.update(config, key, value)
