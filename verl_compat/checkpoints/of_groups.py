@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from verl_compat.checkpoints import anywhere, other_torch, output_folder, overwriting, record, resuming, saved_models
+from verl_compat.checkpoints import anywhere, output_folder, overwriting, record, resuming, saved_models
 from verl_compat.errors import VerlCompatError
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def check(config: DictConfig, groups: Mapping[str, WorkerGroup], folder: Path, *
 
 def load(groups: Mapping[str, WorkerGroup], folder: Path) -> None:
     disks = overwriting.Disks(groups.values(), here=False)
-    disks.in_each_worker(other_torch.install)
+    disks.prepare_to_load()
     saved_at = disks.each(_saved_at, folder)
     for role, group in groups.items():
         group.load_checkpoint(str(folder / role), del_local_after_load=False)

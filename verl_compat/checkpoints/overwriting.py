@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from verl_compat.checkpoints import anywhere
+from verl_compat.checkpoints import anywhere, main_weights, other_torch
 from verl_compat.cluster import shipping
 from verl_compat.installed.protocols import WorkerGroup
 
@@ -67,9 +67,9 @@ class Disks:
         results = (shipping.run_in if wait else shipping.start_in)(self._workers[:1], lambda _: step(*given))
         return results[0] if wait else None
 
-    def in_each_worker(self, step: Callable[[object], object]) -> None:
-        if self._workers:
-            shipping.run_in(self._workers, step)
+    def prepare_to_load(self) -> None:
+        for install in (other_torch.install, main_weights.install) if self._workers else ():
+            shipping.run_in(self._workers, install)
 
     def await_background_saves(self) -> None:
         for group in self._groups:

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from verl_compat.checkpoints import anywhere, other_torch, output_folder, overwriting, record, resuming, saved_models
+from verl_compat.checkpoints import anywhere, output_folder, overwriting, record, resuming, saved_models
 from verl_compat.cluster.watch import Watch, save_seconds
 from verl_compat.errors import ConfigError
 from verl_compat.installed.patching import patch
@@ -109,7 +109,7 @@ def recover_first(job: _Job, load: Original, *args: object, **options: object) -
             with output_folder.locked(folder.parent):
                 overwriting.recover(folder, anywhere.in_turn)
         resuming.bring_here(job.config)
-        overwriting.Disks(job.groups).in_each_worker(other_torch.install)
+        overwriting.Disks(job.groups).prepare_to_load()
     return load(*args, **options)
 
 
