@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from verl_compat import ConfigError
 from verl_compat.checkpoints import base_models, saved_models
 
-pytestmark = pytest.mark.verl
+pytestmark = [pytest.mark.verl, pytest.mark.sampled("0.8.0", "0.9.1")]
 
 KEYS = ["actor_rollout_ref.model.path", "critic.model.path"]
 

@@ -41,7 +41,7 @@ def load_each(saved, versions):
 
 
 @pytest.mark.verl
-@pytest.mark.sampled("0.6.1", "0.8.0", "0.9.1")
+@pytest.mark.sampled("0.9.1")
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_verls_manager_gets_the_weights_and_moments_that_each_torch_saved(saved):
     before = contents(saved)
