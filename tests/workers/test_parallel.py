@@ -5,7 +5,7 @@ import copy
 import pytest
 from sequences import log_probs, plain_log_probs, random_batch
 
-from verl_compat import Workers
+from verl_compat import Workers, detect
 
 pytestmark = [pytest.mark.cluster, pytest.mark.full]
 ACTOR, EMBEDDING = "actor_rollout_ref.actor", "model.embed_tokens.weight"
@@ -23,7 +23,9 @@ def test_a_tied_megatron_critic_with_two_stages_saves_its_embedding(cpu_cluster,
         return {name: weight for file in folder.rglob("*.safetensors") for name, weight in load_file(file).items()}
 
     stages = [f"{role}.megatron.pipeline_model_parallel_size=2" for role in (ACTOR, "critic")]
-    config, batch = tiny_job(*ON_TWO_GPUS, *stages, strategy="megatron"), random_batch()
+    # Up to 0.8.0 a critic is saved only in Megatron's own format, unless it is asked for in this one too.
+    also = ["critic.checkpoint.save_contents=[model,optimizer,extra,hf_model]"] if detect().release < "0.9" else []
+    config, batch = tiny_job(*ON_TWO_GPUS, *stages, *also, strategy="megatron"), random_batch()
     with Workers.create(config) as workers:
         workers.save(tmp_path / "saved")
         for role in ("actor", "critic"):
