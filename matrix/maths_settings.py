@@ -50,7 +50,7 @@ TRIALS = [
     f"{ACTOR}.ppo_epochs=2",
     f"{ACTOR}.shuffle=true",
     f"{ACTOR}.use_dynamic_bsz=true {ACTOR}.ppo_max_token_len_per_gpu=100",
-    f"{ACTOR}.ppo_micro_batch_size_per_gpu=null {ACTOR}.ppo_micro_batch_size=4",
+    f"{ACTOR}.ppo_micro_batch_size_per_gpu=null {ACTOR}.ppo_micro_batch_size=2",
     "data.seed=7",
     "data.train_max_samples=12",
     "data.train_batch_size=6 actor_rollout_ref.rollout.n=2",
