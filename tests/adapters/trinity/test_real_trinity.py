@@ -60,6 +60,8 @@ def job(folder, algorithm, sync):
             "total_steps": 3,
             "trainer_strategy": "fsdp2",
             "grad_clip": 0.3,
+            # Two responses in a micro-batch.
+            "max_token_len_per_gpu": 72,
             "trainer_config": {"model": {"override_config": {"attn_implementation": "sdpa"}}},
         },
         "synchronizer": {"sync_method": sync, "sync_timeout": 120},
@@ -87,8 +89,9 @@ def test_trinity_trains_and_saves(cpu_cluster, tmp_path, algorithm, sync):
     logged = scalars(tmp_path)
     assert_trained(logged["actor/grad_norm"], logged["actor/kl_loss"], logged["training/rollout_probs_diff_max"])
     assert min(logged["actor/grad_norm"]) > 0.1, "more than the KL loss must have a gradient"
-    assert algorithm != "ppo" or all(0 < loss < 1 for loss in logged["critic/vf_loss"])
     assert (tmp_path / "letters/tiny/global_step_3/actor/model_world_size_1_rank_0.pt").exists()
     assert "clipped at trainer.grad_clip=0.3" in result.stderr
     if algorithm == "ppo":
-        print("critic/grad_norm", logged["critic/grad_norm"])
+        # verl 0.8.0 adds up the means of the 8 micro-batches. One mean is at least half the square of its mean error.
+        steps = zip(*(logged[f"critic/{key}"] for key in ("vf_loss", "returns/mean", "vpred_mean")), strict=True)
+        assert all(6 * (returns - values) ** 2 / 2 < loss < 8 for loss, returns, values in steps)
