@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import ray
 import torch
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from verl.single_controller.ray import RayClassWithInitArgs
 from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.rollout.base import BaseRollout
@@ -40,7 +41,10 @@ class CpuReplica(RolloutReplica):
         waking_workers = self.workers if mode == "hybrid" and not PUSHES_WEIGHTS else []
         # Named after its first worker: hybrid and standalone replicas can share a rank.
         name = NAME_PREFIX + self.workers[0]._actor_id.hex()
-        actor = ray.remote(CpuServer).options(name=name, num_cpus=0, max_concurrency=10_000)
+        # On its workers' node, as verl's servers are: another node may not have the model.
+        node = await self.workers[0].__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id())
+        place = NodeAffinitySchedulingStrategy(node, soft=False)
+        actor = ray.remote(CpuServer).options(name=name, num_cpus=0, max_concurrency=10_000, scheduling_strategy=place)
         server = actor.remote(self.model_config.path, self.config, self.replica_rank, mode, waking_workers)
         await server.status.remote()
         self.servers = [server]
