@@ -7,6 +7,7 @@ from collections import Counter
 
 import newer_model
 import pytest
+from omegaconf import OmegaConf
 
 import verl_compat
 from verl_compat.cluster import shipping
@@ -94,6 +95,9 @@ def test_workers_take_a_model_from_their_node_and_save_there(cpu_cluster, tiny_j
 
 def test_a_job_trains_and_samples_with_the_models_own_rotary_settings(cpu_cluster, tiny_job, tmp_path):
     config = tiny_job("trainer.total_training_steps=1")
+    if storage := OmegaConf.select(config, "transfer_queue.backend.SimpleStorage"):
+        # TransferQueue would then also choose the node without CPUs.
+        storage.num_data_storage_units = len(NODES)
     for disk in cpu_cluster.own_disks.values():
         newer_model.as_version_5(tmp_path / "model", disk / "newer")
     config.actor_rollout_ref.model.path = str(cpu_cluster.disk / "newer")
@@ -104,3 +108,15 @@ def test_a_job_trains_and_samples_with_the_models_own_rotary_settings(cpu_cluste
             assert found == [pytest.approx(newer_model.THETA, rel=0.02)]
 
     assert verl_compat.run(config, Inspecting)["training/rollout_probs_diff_max"] < 1e-3
+
+
+def test_a_rollout_takes_a_model_from_its_node(cpu_cluster, tiny_job, tiny_prompts, tmp_path):
+    config = tiny_job()
+    newer_model.as_version_5(tmp_path / "model", cpu_cluster.own_disks[GPU_NODE] / "served")
+    config.actor_rollout_ref.model.path = str(cpu_cluster.disk / "served")
+
+    with verl_compat.Rollout.create(config) as rollout:
+        assert len(rollout.generate_sequences(tiny_prompts(config, 2))) == 2
+        (served,) = shipping.run_in(cpu_cluster.servers(), newer_model.served_theta)
+
+    assert served == pytest.approx(newer_model.THETA, rel=0.02)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from verl_compat.checkpoints import resuming, saving
 from verl_compat.cluster import pools, watch as cluster_watch
@@ -26,6 +26,8 @@ from verl_compat.workers import groups
 
 if TYPE_CHECKING:
     from verl_compat.installed.protocols import VerlTrainer
+
+_STORAGE_NODES = "transfer_queue.backend.SimpleStorage.required_node_resource"
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,9 @@ def _with_config(chosen: type[Trainer] | Trainer, config: DictConfig, mode: Mode
 def _train(config: DictConfig, session: Session, *subclass: type) -> None:
     mode = session.trainer.mode
     name = "v1" if mode == "colocated" and choices.uses_v1(config) else mode
+    if name == "v1" and OmegaConf.select(config, _STORAGE_NODES) is None:
+        # TransferQueue puts its storage on every node, and fails on a head node that offers no CPUs.
+        choices.put(config, _STORAGE_NODES, "CPU")
     loop = import_module(f"{__package__}.loops.{name}")
     data.provide(session.algorithm.data, config)
     log_plain_values.apply()
