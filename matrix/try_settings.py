@@ -12,12 +12,20 @@ from pathlib import Path
 from typing import Any
 
 from maths_settings import BASE, TRIALS
-from verl_compat import ConfigError
+from verl_compat import ConfigError, Trainer
 from verl_compat.testing import cpu_cluster, record_run, untamed_job
 from verl_compat.testing.parity.comparison import differing_metrics
 
 _COMPARED = re.compile(r"(actor|critic)/(grad_norm|lr|pg_loss|vf_loss|kl_loss|reward_kl_penalty_coeff|advantages/max)")
 _TOLERANCE = 0.02
+
+
+class Seeded(Trainer):
+    def on_step_begin(self, step: int) -> None:
+        import torch
+
+        # use_pf_ppo draws its samples from torch's generator, which verl does not seed.
+        torch.manual_seed(step)
 
 
 def record(file: Path, only: str) -> None:
@@ -34,7 +42,7 @@ def record(file: Path, only: str) -> None:
 
 def _train(folder: Path, number: int, trial: str) -> dict[str, Any]:
     try:
-        steps = record_run(untamed_job(folder, *BASE, *trial.split()), folder / str(number))
+        steps = record_run(untamed_job(folder, *BASE, *trial.split()), folder / str(number), Seeded)
     except ConfigError as error:
         return {"refused": str(error)}
     except Exception as error:
