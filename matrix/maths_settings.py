@@ -50,7 +50,6 @@ TRIALS = [
     f"{ACTOR}.ppo_epochs=2",
     f"{ACTOR}.shuffle=true",
     f"{ACTOR}.use_dynamic_bsz=true {ACTOR}.ppo_max_token_len_per_gpu=100",
-    f"{ACTOR}.ppo_micro_batch_size_per_gpu=null {ACTOR}.ppo_micro_batch_size=2",
     "data.seed=7",
     "data.train_max_samples=12",
     "data.train_batch_size=6 actor_rollout_ref.rollout.n=2",
@@ -90,5 +89,6 @@ NOT_TRIED = {
     "They are the same code for the critic as for the actor, or another name of a key that is tried": (
         r"critic\.(optim\.|shuffle|ppo_micro)|optim\.(clip_grad|total_training_steps|optimizer_impl)"
     ),
+    "verl's legacy workers reject it, and we refuse it for the engine workers": r"actor\.ppo_micro_batch_size$",
     "They name a model, or draw random weights or rows": r"critic\.model|freeze_vision_tower|algorithm\.pf_ppo",
 }
