@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
-from uuid import uuid4
 
 from verl_compat.aliases import propagation
 from verl_compat.cluster import shutdown
@@ -67,15 +66,15 @@ def use_sandbox(start: Any) -> None:
 
 
 @patch("transfer_queue:init")
-def start_own_queue(init: Original, *args: object, **options: object) -> object:
+def start_own_queue(init: Original, conf: DictConfig | None = None) -> object:
     """verl's v1 task runner would share its queue, and so its samples, with each other job on the cluster."""
     # Only the call that starts a queue has a config.
-    if os.environ.get(RUN) and any(value is not None for value in (*args, *options.values())):
-        from verl_compat.trainer.loops import v1
+    if os.environ.get(RUN) and conf is not None:
+        from verl_compat.trainer.loops import v1_queue
 
-        if v1._NAMESPACE_VARIABLE not in os.environ:
-            v1._using(f"{v1._SHARED_NAMESPACE}_{uuid4().hex}")
-    return init(*args, **options)
+        if v1_queue.NAMESPACE_VARIABLE not in os.environ:
+            v1_queue.prepare(conf)
+    return init(conf)
 
 
 def in_transfer_queue(module: ModuleType) -> ExitStack:

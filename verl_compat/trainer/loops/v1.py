@@ -36,9 +36,6 @@ if TYPE_CHECKING:
 
 #: verl looks for finished responses every 2 s. The GPUs idle for up to that long after each round of sampling.
 POLL_SECONDS = 0.4
-# `verl-compat run` reads these here.
-_NAMESPACE_VARIABLE, _SHARED_NAMESPACE = v1_queue._NAMESPACE_VARIABLE, v1_queue._SHARED_NAMESPACE
-_using = v1_queue._using
 
 
 class V1Trainer(Lockstep, PPOTrainerSync):

@@ -11,19 +11,21 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
+from omegaconf import DictConfig, OmegaConf
 from ray.runtime_env import RuntimeEnv
 
 from verl_compat.cluster.environment import EXTERNAL_MODULES, join_modules, with_external_module
+from verl_compat.installed.choices import put
 from verl_compat.installed.patching import patch
 
 if TYPE_CHECKING:
-    from omegaconf import DictConfig
     from ray.actor import ActorHandle
 
     from verl_compat.installed.protocols import Original
 
 _SHARED_NAMESPACE = "transfer_queue"
-_NAMESPACE_VARIABLE = "VERL_COMPAT_QUEUE_NAMESPACE"
+NAMESPACE_VARIABLE = "VERL_COMPAT_QUEUE_NAMESPACE"
+_STORAGE_NODES = "backend.SimpleStorage.required_node_resource"
 
 
 @contextmanager
@@ -33,12 +35,20 @@ def running(config: DictConfig) -> Iterator[None]:
 
     # verl's own runner sets it here too. Any earlier, it would change Ray's runtime environment.
     config.transfer_queue.enable = True
-    with _using(f"{_SHARED_NAMESPACE}_{uuid4().hex}"):
+    with prepare(config.transfer_queue):
         transfer_queue.init(config.transfer_queue)
         try:
             yield
         finally:
             transfer_queue.close()
+
+
+def prepare(queue_config: DictConfig) -> ExitStack:
+    """For the queue that this process starts next. Returns the undo."""
+    if OmegaConf.select(queue_config, _STORAGE_NODES) is None:
+        # TransferQueue puts its storage on every node, and fails on a head node that offers no CPUs.
+        put(queue_config, _STORAGE_NODES, "CPU")
+    return _using(f"{_SHARED_NAMESPACE}_{uuid4().hex}")
 
 
 @patch("ray:get_actor")
@@ -55,7 +65,7 @@ def start_with_own_queue(own: str, start: Original, *args: object, **options: An
     runtime_env = dict(options.get("runtime_env") or {})
     variables = runtime_env.get("env_vars") or {}
     modules = join_modules(variables.get(EXTERNAL_MODULES), with_external_module(__name__)[EXTERNAL_MODULES])
-    runtime_env["env_vars"] = {**variables, EXTERNAL_MODULES: modules, _NAMESPACE_VARIABLE: own}
+    runtime_env["env_vars"] = {**variables, EXTERNAL_MODULES: modules, NAMESPACE_VARIABLE: own}
     return start(*args, **{**options, "runtime_env": RuntimeEnv(**runtime_env)})
 
 
@@ -66,5 +76,5 @@ def _using(namespace: str) -> ExitStack:
 
 
 # In the job's actors, verl imports this module as it is itself imported.
-if _namespace := os.environ.get(_NAMESPACE_VARIABLE):
+if _namespace := os.environ.get(NAMESPACE_VARIABLE):
     _using(_namespace)
