@@ -92,6 +92,19 @@ def test_a_checkpoints_record_comes_before_the_source(settled, saved, first, giv
     assert OmegaConf.select(settled(second, {KEY: "0.8.0"}), KEY) == "0.8.0"
 
 
+def test_a_checkpoint_that_appears_after_the_choice_does_not_change_its_maths_in_silence(settled, saved):
+    late = saved.parent.rename(saved.parent.with_name("late"))
+    new, chosen = settled("0.9.1"), settled("0.9.1", {KEY: "0.8.0"})
+    job_config_like.refuse_late_checkpoint(new)
+    record.write(late / saved.name, settled("0.9.1", {KEY: "0.6.1"}))
+    late.rename(saved.parent)
+
+    with pytest.raises(ConfigError, match=rf"joined the cluster.*\+{KEY}=0\.6\.1"):
+        job_config_like.refuse_late_checkpoint(new)
+    job_config_like.refuse_late_checkpoint(chosen)
+    job_config_like.refuse_late_checkpoint(settled("0.9.1"))
+
+
 def test_a_checkpoint_with_no_record(settled, saved):
     assert [settled("0.9.1", given).verl_compat.like for given in ({}, {SOURCE_KEY: "0.6.1"})] == ["installed", "0.6.1"]
 

@@ -19,6 +19,8 @@ from verl_compat.maths.plan import NORM_MODE, Plan, differing_rules, plan_for, s
 
 #: True if the user did not choose the maths, so that a checkpoint may.
 IMPLIED = f"{SETTLED}.implied"
+#: True if the implied maths are those of a new job, since no checkpoint was found.
+_IS_NEW = f"{SETTLED}.is_new"
 
 
 def prepare(config: DictConfig, *, resumes: bool = False) -> None:
@@ -27,6 +29,7 @@ def prepare(config: DictConfig, *, resumes: bool = False) -> None:
         with resuming.found(config) if resumes else nullcontext() as checkpoint:
             name = choice.implied(config, checkpoint)
         put(config, IMPLIED, True)
+        put(config, _IS_NEW, checkpoint is None)
     put(config, KEY, name)
     correction.settle(config, maths := chosen(config))
     if maths is None:
@@ -46,6 +49,18 @@ def of_checkpoint(config: DictConfig, folder: Path) -> str | None:
     """The maths that running workers must change to as they load `folder`, if any."""
     name = choice.implied(config, folder) if OmegaConf.select(config, IMPLIED) else None
     return None if name == OmegaConf.select(config, KEY) else name
+
+
+def refuse_late_checkpoint(config: DictConfig) -> None:
+    """A node that joins after the config was settled may bring a checkpoint with other maths."""
+    if not OmegaConf.select(config, _IS_NEW):
+        return
+    with resuming.found(config) as folder:
+        if folder and (name := of_checkpoint(config, folder)):
+            raise ConfigError(
+                f"{folder} is on a node that joined the cluster after the job had chosen its maths. "
+                f"Start the job again with +{KEY}={name}, to keep those of that checkpoint."
+            )
 
 
 def with_implied(config: DictConfig, name: str) -> DictConfig:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from verl_compat.checkpoints import resuming, saving
 from verl_compat.cluster import pools, watch as cluster_watch
@@ -18,6 +18,7 @@ from verl_compat.cluster.watch import Watch
 from verl_compat.installed import choices
 from verl_compat.installed.choices import Mode
 from verl_compat.installed.source import RUN
+from verl_compat.job_config import like
 from verl_compat.trainer import data
 from verl_compat.trainer.algorithm import Algorithm
 from verl_compat.trainer.base import Metrics, Trainer
@@ -26,8 +27,6 @@ from verl_compat.workers import groups
 
 if TYPE_CHECKING:
     from verl_compat.installed.protocols import VerlTrainer
-
-_STORAGE_NODES = "transfer_queue.backend.SimpleStorage.required_node_resource"
 
 
 @dataclass(frozen=True)
@@ -55,6 +54,7 @@ class Runner:
         with saving.save(config, watch) as session.guard_saves, session.running(), watch.watching():
             # Nodes may have joined since the driver looked.
             resuming.check(config)
+            like.refuse_late_checkpoint(config)
             pools.pin(config)
             orders.algorithm.start(config, orders.reward_key)
             _train(config, session, *([chosen] if native_subclass else []))
@@ -90,9 +90,6 @@ def _with_config(chosen: type[Trainer] | Trainer, config: DictConfig, mode: Mode
 def _train(config: DictConfig, session: Session, *subclass: type) -> None:
     mode = session.trainer.mode
     name = "v1" if mode == "colocated" and choices.uses_v1(config) else mode
-    if name == "v1" and OmegaConf.select(config, _STORAGE_NODES) is None:
-        # TransferQueue puts its storage on every node, and fails on a head node that offers no CPUs.
-        choices.put(config, _STORAGE_NODES, "CPU")
     loop = import_module(f"{__package__}.loops.{name}")
     data.provide(session.algorithm.data, config)
     log_plain_values.apply()
