@@ -65,4 +65,4 @@ def test_an_agent_loops_own_score_of_nan_is_never_trained_on(job, monkeypatch, t
 
     with pytest.raises(AlgorithmError, match=r"score of row 2 .* of letters is nan"):
         verl_compat.run(job("trainer.save_freq=1"))
-    assert not (tmp_path / "checkpoints").exists()
+    assert not list(tmp_path.glob("checkpoints/global_step_*"))

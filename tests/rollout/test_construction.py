@@ -7,6 +7,7 @@ import pytest
 
 import verl_compat
 from verl_compat.errors import ConfigError, UnavailableError, VerlCompatError, WeightSyncError
+from verl_compat.installed import lookup
 
 pytestmark = pytest.mark.cluster
 
@@ -93,7 +94,7 @@ def reward_model_job(tiny_job, folder, own_pool, *more):
     if own_pool:
         settings += [f"reward_model.{key}=1" for key in ("nnodes", "n_gpus_per_node")]
         settings += ["reward_model.enable_resource_pool=true"]
-    if verl_compat.probes.exists("verl.workers.fsdp_workers:RewardModelWorker"):
+    if lookup.exists("verl.workers.fsdp_workers:RewardModelWorker"):
         settings += ["reward_model.strategy=fsdp2", "reward_model.micro_batch_size_per_gpu=2"]
         if "use_reward_loop" in tiny_job().reward_model:
             settings += ["reward_model.use_reward_loop=false"]
@@ -113,7 +114,7 @@ def test_a_reward_model_scores_the_batch(cpu_cluster, tiny_job, tiny_prompts, tm
     import ray
 
     config = reward_model_job(tiny_job, tmp_path / "reward_model", own_pool)
-    if "reward" in config and not verl_compat.probes.exists("verl.experimental.reward_loop.router.naive_router"):
+    if "reward" in config and not lookup.exists("verl.experimental.reward_loop.router.naive_router"):
         with pytest.raises(UnavailableError, match="wheel leaves out"):
             verl_compat.init_agent_loop_manager(config)
     else:
@@ -137,7 +138,7 @@ async def compute_score(solution_str, reward_router_address, **_):
 
 @pytest.mark.full
 def test_a_reward_function_can_ask_the_model(cpu_cluster, tiny_job, tiny_prompts, tmp_path):
-    if not verl_compat.probes.exists("verl.experimental.reward_loop.router.naive_router"):
+    if not lookup.exists("verl.experimental.reward_loop.router.naive_router"):
         pytest.skip("this wheel has no router")
     (function := tmp_path / "ask.py").write_text(ASKING_FUNCTION)
     config = reward_model_job(tiny_job, tmp_path / "reward_model", True, f"custom_reward_function.path={function}")

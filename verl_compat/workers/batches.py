@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from verl_compat.installed.protocols import Batch
 
+Value = TypeVar("Value")
 SEQUENCE_KEYS = ("input_ids", "attention_mask", "position_ids", "responses")
 LOSSES = ("actor/pg_loss", "actor/kl_loss", "critic/vf_loss")
 # Reported by some releases only, so that a program which read them would break on the others.
@@ -76,11 +77,18 @@ def add_up_losses(reported: dict[str, list[float]], divisor: int) -> None:
 
 def summary(reported: dict[str, list[float]]) -> dict[str, float]:
     """Reduce by verl's rule. A metric that verl does not know, from a custom loss say, is kept."""
-    # The legacy actor of 0.7 reports a KL loss of zero when there is none.
-    hidden = NOT_PORTABLE if "actor/kl_coef" in reported else (*NOT_PORTABLE, "actor/kl_loss")
     return {
         name: max(values) if "max" in name else min(values) if "min" in name else fmean(values)
-        for name, values in reported.items()
+        for name, values in portable(reported).items()
+    }
+
+
+def portable(metrics: dict[str, Value]) -> dict[str, Value]:
+    # The legacy actor of 0.7 reports a KL loss of zero when there is none.
+    hidden = NOT_PORTABLE if "actor/kl_coef" in metrics else (*NOT_PORTABLE, "actor/kl_loss")
+    return {
+        name: value
+        for name, value in metrics.items()
         if name not in hidden and not name.startswith(NOT_PORTABLE_PREFIXES)
     }
 

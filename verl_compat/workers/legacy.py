@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from verl_compat.errors import ConfigError
 from verl_compat.installed import choices, traits
 from verl_compat.installed.detection import detect
+from verl_compat.maths import choice
 from verl_compat.workers import batches
 from verl_compat.workers.groups import start_group
 
@@ -94,10 +95,16 @@ class Calls:
     def update_actor(self, batch: Batch) -> dict[str, list[float]]:
         batch.meta_info["multi_turn"] = self.config.actor_rollout_ref.rollout.multi_turn.enable
         strategy = self.config.actor_rollout_ref.actor.strategy
-        return _per_step(self.actor.update_actor(batch), "actor", strategy)
+        return self._reported(self.actor.update_actor(batch), "actor", strategy)
 
     def update_critic(self, batch: Batch) -> dict[str, list[float]]:
-        return _per_step(self.critic.update_critic(batch), "critic", self.config.critic.strategy)
+        return self._reported(self.critic.update_critic(batch), "critic", self.config.critic.strategy)
+
+    def _reported(self, output: Batch, role: str, strategy: str) -> dict[str, list[float]]:
+        # With chosen maths, verl's own losses are right as they are, or are rewritten later.
+        if choice.chosen(self.config):
+            return batches.flattened(output.meta_info["metrics"])
+        return _per_step(output, role, strategy)
 
 
 def _per_step(output: Batch, role: str, strategy: str) -> dict[str, list[float]]:

@@ -60,6 +60,10 @@ class Losses:
 
     def complete(self, metrics: dict[str, Any], *roles: str) -> None:
         """Add to `metrics` what these roles have noted since the last call."""
+        self.follow_maths(metrics, *roles)
+        self.add_own_metrics(metrics, *roles)
+
+    def follow_maths(self, metrics: dict[str, Any], *roles: str) -> None:
         import ray
 
         for role in self._groups.keys() & roles:
@@ -71,6 +75,8 @@ class Losses:
                 # Under pipeline parallelism only the last stage has losses.
                 if ranks := [steps for steps in ranks if any(steps)]:
                     logged.rewrite(metrics, ranks, plan, self._config)
+
+    def add_own_metrics(self, metrics: dict[str, Any], *roles: str) -> None:
         if self._has_own_loss and "actor" in roles:
             for name in functions.PLACEHOLDERS:
                 metrics.pop(name, None)

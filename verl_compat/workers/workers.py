@@ -188,7 +188,10 @@ class Workers:
             batch = batch if rows == sorted(rows) else batch.select_idxs(rows)
         self._losses.begin(role)
         logged = batches.summary(update(batch))
-        self._losses.complete(logged, role)
+        self._losses.follow_maths(logged, role)
+        # The maths add what their release would log.
+        logged = batches.portable(logged)
+        self._losses.add_own_metrics(logged, role)
         return logged
 
     def _infer(self, role: str, call: Callable[[Batch], Batch], batch: Batch, micro_batch: int | None) -> Batch:
