@@ -57,9 +57,9 @@ class Timed(verl_compat.Trainer):
 
     def time(self, owner, *names):
         def timed(function):
-            def call(*args):
+            def call(*args, **options):
                 started, self.depth = time.perf_counter(), self.depth + 1
-                result = function(*args)
+                result = function(*args, **options)
                 self.depth -= 1
                 self.seconds += 0 if self.depth else time.perf_counter() - started
                 return result
