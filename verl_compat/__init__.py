@@ -16,7 +16,7 @@ from verl_compat.errors import (
 )
 from verl_compat.installed.detection import detect as detect
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from verl.experimental.agent_loop.agent_loop import (
@@ -65,18 +65,22 @@ if TYPE_CHECKING:
         AgentLoop as AgentLoop,
         AgentOutput as AgentOutput,
         register_agent_loop as register_agent_loop,
+        tool as tool,
     )
     from verl_compat.algorithms import (
         register_advantage as register_advantage,
         register_policy_loss as register_policy_loss,
     )
     from verl_compat.cluster.ports import get_free_port as get_free_port, get_held_port as get_held_port
+    from verl_compat.exporting import export as export
     from verl_compat.installed.lookup import has as has, require as require
     from verl_compat.rollout import Rollout as Rollout, init_agent_loop_manager as init_agent_loop_manager
     from verl_compat.rollout.old_manager import FullyAsyncAgentLoopManager as FullyAsyncAgentLoopManager
     from verl_compat.trainer import Trainer as Trainer, register_trainer as register_trainer, run as run
+    from verl_compat.trainer.evaluation import evaluate as evaluate
     from verl_compat.trainer.loops.old_trainer import FullyAsyncRayPPOTrainer as FullyAsyncRayPPOTrainer
     from verl_compat.trainer.loops.task_runner import TaskRunner as TaskRunner
+    from verl_compat.trainer.supervised import sft as sft
     from verl_compat.workers import Workers as Workers
     from verl_compat.workers.roles import (
         create_resource_pool_manager as create_resource_pool_manager,

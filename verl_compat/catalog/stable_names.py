@@ -125,6 +125,8 @@ OWN_NAMES: dict[str, str] = {
     "Rollout": "verl_compat.rollout",
     "Trainer": "verl_compat.trainer",
     "Workers": "verl_compat.workers",
+    "evaluate": "verl_compat.trainer.evaluation",
+    "export": "verl_compat.exporting",
     "has": "verl_compat.installed.lookup",
     "init_agent_loop_manager": "verl_compat.rollout",
     "register_advantage": "verl_compat.algorithms",
@@ -133,6 +135,8 @@ OWN_NAMES: dict[str, str] = {
     "register_trainer": "verl_compat.trainer",
     "require": "verl_compat.installed.lookup",
     "run": "verl_compat.trainer",
+    "sft": "verl_compat.trainer.supervised",
+    "tool": "verl_compat.agent_loop",
 }
 
 

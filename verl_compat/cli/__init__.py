@@ -16,6 +16,7 @@ _COMMANDS = {
     "check": "verl_compat.cli.check:check",
     "fix": "verl_compat.cli.fix:command",
     "run": "verl_compat.cli.run:command",
+    "export": "verl_compat.cli.export:command",
     "wpi-driver": "verl_compat_adapters.wpi.command:command",
 }
 
