@@ -19,8 +19,9 @@ from verl_compat.config.display import printable
 from verl_compat.errors import UnavailableError
 from verl_compat.installed import lookup
 from verl_compat.installed.detection import detect
-from verl_compat.installed.source import ALLOW_LOSS, OWN_KEYS, RUN, SOURCE
-from verl_compat.launch import command_line, own_settings, start
+from verl_compat.installed.source import ALLOW_LOSS, KEPT, OWN_KEYS, RUN, SOURCE
+from verl_compat.kept_verl.folder import locate
+from verl_compat.launch import command_line, keeping, own_settings, start
 from verl_compat.launch.plan import plan, written_for
 from verl_compat.launch.shell import interception, reading, script
 from verl_compat.maths.choice import VARIABLE as LIKE
@@ -37,19 +38,29 @@ from verl_compat.maths.choice import VARIABLE as LIKE
     metavar="RELEASE",
     help="The release that the job was written for. It keeps its maths and defaults.",
 )
+@click.option(
+    "--keep",
+    metavar="VERL",
+    help="A folder that holds verl/, or a release. The job runs on that verl, and the installed one serves vLLM.",
+)
 @click.option("--like", metavar="MATHS", help="A release, `installed` or `stable`: whose steps and curves the job has.")
 @click.option("--allow-loss", is_flag=True, help="Start even if a setting would be dropped.")
 @click.option("-m", "is_module", is_flag=True, hidden=True)
 @click.argument("words", nargs=-1, metavar="[ARG]...", type=click.UNPROCESSED)
-def command(source: str | None, like: str | None, allow_loss: bool, is_module: bool, words: tuple[str, ...]) -> None:
+def command(
+    source: str | None, keep: str | None, like: str | None, allow_loss: bool, is_module: bool, words: tuple[str, ...]
+) -> None:
     """Run unmodified code on the installed verl.
 
     Starts a Python script, module or installed command, or each verl job of a shell script, with aliases on and its
-    Hydra overrides translated. With --from, an older trainer keeps that release's workers and config. A Python job
+    Hydra overrides translated. With --from, an older trainer keeps that release's workers and config. With
+    --keep, the job keeps its whole older verl, and gets the installed vLLM, transformers and torch. A Python job
     takes this process's place, so its exit status and signals are its own.
     """
     if not words or words[0].startswith("-"):
         raise click.UsageError(f"No such option: {printable(words[0])}" if words else "Give a SCRIPT or -m MODULE.")
+    if source and keep is not None:
+        raise click.UsageError("--from moves a job to the installed verl, and --keep leaves it on its own. Give one.")
     program, *arguments = words
     source = source and parse_release(source)
     like = None if like is None else command_line.check_like(like, arguments)
@@ -59,9 +70,11 @@ def command(source: str | None, like: str | None, allow_loss: bool, is_module: b
         name = os.path.basename(program)
         hint = " Leave `python` out." if name.startswith("python") else " Leave `bash` out." * (name == "bash")
         raise click.UsageError(f"There is no script {program!r}.{hint}")
-    for name in (SOURCE, SOURCE_VARIABLE, ALLOW_LOSS, RUN, OWN_KEYS, interception.SCRIPT):
+    for name in (SOURCE, SOURCE_VARIABLE, ALLOW_LOSS, RUN, OWN_KEYS, KEPT, interception.SCRIPT):
         os.environ.pop(name, None)
-    options = [f"--{name}={value}" for name, value in (("from", source), ("like", like)) if value]
+    kept = None if keep is None else locate(keep)
+    given = {"from": source, "keep": kept and kept.folder, "like": like}
+    options = [f"--{name}={value}" for name, value in given.items() if value]
     options += ["--allow-loss"] * allow_loss
     if not is_module and reading.is_shell(program):
         _stop_on(list(reading.obstacles(program)), allow_loss, "through this script")
@@ -69,10 +82,13 @@ def command(source: str | None, like: str | None, allow_loss: bool, is_module: b
         _run_script(program, arguments, options, allow_loss)
     target = Program(program, is_module)
     start.search_like_python(None if is_module else program)
+    serving = kept and keeping.enter(kept, arguments)
     version = detect().version
     if is_module and program.startswith("verl.") and not lookup.exists(program):
         raise UnavailableError(f"verl {version} has no {printable(program)}. {absence.advice(program)}")
-    translated, contracts = plan(target, arguments, source, like)
+    translated, contracts = (
+        keeping.plan_kept(target, arguments, like, serving) if serving else plan(target, arguments, source, like)
+    )
     _tell(*translated.changes)
     _stop_on(translated.problems, allow_loss, f"on verl {version}")
     variables = {

@@ -15,6 +15,8 @@ SOURCE = "VERL_COMPAT_FROM"
 ALLOW_LOSS = "VERL_COMPAT_ALLOW_LOSS"
 #: Set by `verl-compat run`: verl's entry points and the program's own trainers go through our stages.
 RUN = "VERL_COMPAT_RUN"
+#: `verl-compat run --keep`: the absolute folder that holds the kept `verl/`.
+KEPT = "VERL_COMPAT_KEPT"
 #: The settings that verl would drop and the program's own code reads, with spaces between them.
 OWN_KEYS = "VERL_COMPAT_OWN_KEYS"
 #: For Ray's workers: the driver's working directory as it joined Ray.

@@ -73,14 +73,19 @@ def plan(program: Program, arguments: Sequence[str], source: str | None, like: s
 def _translated(program: Program, arguments: Sequence[str], source: str | None, like: str | None) -> Translated:
     module, script = (program.name, "") if program.is_module else (None, program.name)
     job = translate_arguments(module, arguments, source, script, like)
-    maths, release = like or source or INSTALLED, detect().release
+    job.problems.extend(problems_with_maths(program, like or source))
+    return job
+
+
+def problems_with_maths(program: Program, asked_for: str | None) -> list[str]:
+    maths, release = asked_for or INSTALLED, detect().release
     differs = maths == STABLE or (maths != INSTALLED and describe_differences(maths, release))
     if differs and not program.is_verl and obstacles.drives_workers(_files(program)):
-        job.problems.append(
+        return [
             f"The program calls verl's workers itself, so it would have the maths of {release} and not of {maths}. "
             f"Pass --like {INSTALLED} to accept that, or use verl_compat.Workers."
-        )
-    return job
+        ]
+    return []
 
 
 def _needs_older_trainer(

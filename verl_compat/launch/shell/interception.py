@@ -16,6 +16,7 @@ from verl_compat.errors import ConfigError
 #: JSON: the options of `verl-compat run`, and the file to create when a job is seen. Below a job there is no file.
 SCRIPT = "VERL_COMPAT_SCRIPT"
 SITE = str(Path(__file__).with_name("site"))
+_KEEP = "--keep="
 _PYTHON = re.compile(r"(?:.*/)?python[\d.]*")
 _PACKAGES = ("verl", "verl_compat", *PROJECTS)
 _SETTING = re.compile(r"(?:--[\w-]+=)?[+~]*(\w+\.[\w.]+)=")
@@ -45,7 +46,7 @@ def take_over() -> None:
     elif not seen and not has_verl_settings(program):
         # A job starts many helpers of its own, such as Ray's workers.
         return
-    elif _is_job(program):
+    elif _is_job(program, options):
         words = ["-m", "verl_compat", "run", *options, *program]
     else:
         sys.meta_path.insert(0, _UnseenJob(program, may_go_on="--allow-loss" in options))
@@ -115,7 +116,7 @@ def _is_ray(program: list[str]) -> bool:
     return program[:2] == ["-m", "ray.scripts.scripts"] or (bool(program) and Path(program[0]).name == "ray")
 
 
-def _is_job(program: list[str]) -> bool:
+def _is_job(program: list[str], options: list[str]) -> bool:
     """It imports verl, itself or through the project's other files, or gives verl's keys to Hydra."""
     from verl_compat.launch.program_files import reachable
 
@@ -123,7 +124,8 @@ def _is_job(program: list[str]) -> bool:
         if program[1].partition(".")[0] == "verl":
             return "." in program[1]
         stem, folder = program[1].replace(".", "/"), os.getcwd()
-        files = [Path(root, name) for root in ("", *sys.path) for name in (f"{stem}.py", f"{stem}/__main__.py")]
+        roots = ["", *sys.path, *filter(None, [_kept_in(options)])]
+        files = [Path(root, name) for root in roots for name in (f"{stem}.py", f"{stem}/__main__.py")]
     else:
         files, folder = [Path(name) for name in program[:1]], os.path.dirname(os.path.realpath("".join(program[:1])))
     # Python adds this folder only after `sitecustomize`.
@@ -133,6 +135,10 @@ def _is_job(program: list[str]) -> bool:
     finally:
         del sys.path[0]
     return found.imports_any(*_PACKAGES) or (found.imports_any("hydra") and has_verl_settings(program))
+
+
+def _kept_in(options: list[str]) -> str | None:
+    return next((option.removeprefix(_KEEP) for option in options if option.startswith(_KEEP)), None)
 
 
 def _submitted(command: list[str], options: list[str]) -> list[str] | None:

@@ -1,0 +1,48 @@
+"""Whether a kept verl can work beside what is installed here. It imports none of those packages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from importlib.util import find_spec
+from typing import NamedTuple
+
+from verl_compat.catalog import neighbours
+from verl_compat.catalog.neighbours import CORE, Need
+from verl_compat.catalog.releases import read_ranges, span
+from verl_compat.errors import UnavailableError
+from verl_compat.installed.detection import Installation, _installation
+from verl_compat.kept_verl.folder import KEEPABLE, installed_folder
+
+#: The installed releases that can serve a kept verl's rollouts.
+SERVING = "0.9.0-"
+
+
+class Lack(NamedTuple):
+    #: The module that is missing, or too old.
+    module: str
+    problem: str
+
+
+def is_pair(kept: str, installed: str) -> bool:
+    return kept in read_ranges(KEEPABLE) and installed in read_ranges(SERVING)
+
+
+def serving_verl() -> Installation:
+    """The installed verl. Raises UnavailableError if it cannot serve a kept one."""
+    wanted = f"A job that keeps its verl needs {span(read_ranges(SERVING))} installed, for the rollouts."
+    try:
+        verl = _installation(str(installed_folder()))
+    except UnavailableError as error:
+        raise UnavailableError(f"{error} {wanted}", name="verl") from error
+    if verl.release not in read_ranges(SERVING):
+        raise UnavailableError(f"The installed verl is {verl.version}. {wanted}", name="verl")
+    return verl
+
+
+def lacks(release: str, needs: Iterable[Need] | None = None, *, uses_vllm: bool = True) -> Iterator[Lack]:
+    """The packages that a kept verl is without. Its `needs` are those of `release`, unless they are given."""
+    if uses_vllm and not find_spec("vllm"):
+        yield Lack("vllm", "vLLM is not installed, and it serves a kept job's rollouts.")
+    for need in neighbours.needs(release) if needs is None else needs:
+        if need.part == CORE and need.name.isidentifier() and not find_spec(need.name):
+            yield Lack(need.name, f"{need.name} is not installed, and the kept {need.module} imports it.")

@@ -1,0 +1,51 @@
+"""Starts a Python job of `verl-compat run --keep`. Its arguments were written for the kept verl, so they stay."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+from verl_compat.check.launch.configs import Program
+from verl_compat.errors import UnavailableError
+from verl_compat.installed.detection import Installation, detect
+from verl_compat.kept_verl import fit, folder
+from verl_compat.launch.command_line import Translated, settings_in
+from verl_compat.launch.plan import Plan, plan, problems_with_maths
+
+_NEIGHBOURS = {"vllm": "vLLM", "transformers": "transformers", "torch": "torch"}
+
+
+def enter(kept: folder.Kept, arguments: Sequence[str]) -> Installation:
+    """Makes this process see the kept verl, and returns the installed one. Raises if the pair cannot work."""
+    folder.use(kept.folder)
+    advice = "`verl-compat doctor --keep`, with the same verl, prints the pip line."
+    try:
+        serving = fit.serving_verl()
+    except UnavailableError as error:
+        raise UnavailableError(f"{error} {advice}") from error
+    # A script's other programs, such as one that prepares the data, need no server.
+    uses_vllm = settings_in(arguments).get("actor_rollout_ref.rollout.name") == "vllm"
+    if lacks := [lack.problem for lack in fit.lacks(kept.release, uses_vllm=uses_vllm)]:
+        raise UnavailableError("\n".join([*lacks, advice]))
+    # For reading the files of its recipes. The job itself is another process.
+    sys.path.append(str(kept.folder))
+    return serving
+
+
+def plan_kept(program: Program, arguments: Sequence[str], like: str | None, serving: Installation) -> Plan:
+    """The catalog does not know a fork's keys, so only the job's own composed config can be judged."""
+    own_keys = plan(program, arguments, None, like).job.own_keys
+    problems = problems_with_maths(program, like)
+    return Plan(Translated(list(arguments), [_what_it_gets(serving)], problems, own_keys=own_keys))
+
+
+def _what_it_gets(serving: Installation) -> str:
+    kept = detect()
+    new = [
+        f"{name} {one.version}" for key, name in _NEIGHBOURS.items() for one in [*metadata.distributions(name=key)][:1]
+    ]
+    return (
+        f"The job keeps verl {kept.version} in {kept.path.parent}. It gets the vLLM server of verl {serving.version}"
+        f"{''.join(f', {each}' for each in new)}, and not that verl's training engines, features or fixes."
+    )
