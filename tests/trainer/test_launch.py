@@ -142,6 +142,6 @@ def test_the_example_learns(shared_cluster):
 
     output = subprocess.run([sys.executable, example, "--steps", "10"], capture_output=True, text=True, check=True)
 
-    rewards = [float(reward) for reward in re.findall(r"step +\d+/10  reward (\S+)", output.stdout)]
+    rewards = [float(reward) for reward in re.findall(r"step +\d+  reward (\S+)", output.stdout)]
     assert len(rewards) == 10
     assert min(rewards[-2:]) > max(rewards[:2]) + 0.1

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import verl_compat
+from verl_compat.testing import read_curve
 
 pytestmark = pytest.mark.cluster
 
@@ -63,6 +64,8 @@ def check_mode(mode, config, recorder, events):
     assert [step["training/global_step"] for step in metrics] == [1, 2]
     assert [any(key.startswith("val-core/") for key in step) for step in metrics] == [False, True]
     assert saved(config) == ["global_step_2"]
+    curve = read_curve(config.trainer.default_local_dir)
+    assert [(line["step"], line.get(GAP)) for line in curve] == [(0, None), (1, metrics[0][GAP]), (2, last[GAP])]
     for step in metrics:
         assert step["critic/score/min"] >= offset
         assert step["actor/grad_norm"] > 0
@@ -109,6 +112,7 @@ def test_ppo_resumes_at_the_end_of_an_epoch(mode, cpu_cluster, tiny_job, recorde
 
     assert events.take()[0] == documented_order(mode, [2], save=[2])
     assert saved(config) == ["global_step_1", "global_step_2"]
+    assert [line[GAP] for line in read_curve(config.trainer.default_local_dir)] == [first[GAP], second[GAP]]
     # The policy equals its reference until the first update, so this shows that the update was loaded.
     assert abs(first["actor/kl_loss"]) < 1e-5 < second["actor/kl_loss"]
     assert second[GAP] < 1e-3
@@ -136,6 +140,7 @@ def test_fully_async_ends_and_resumes_in_mid_cycle(cpu_cluster, tiny_job, record
 
     verl_compat.run(changed(config, trainer__total_training_steps=5), recorder, "fully_async")
     assert events.take()[0] == documented_order("fully_async", [4, 5], save=[5], unsynced=[4])
+    assert [line["step"] for line in read_curve(config.trainer.default_local_dir)] == [1, 2, 3, 4, 5]
 
 
 @pytest.mark.sampled("0.7.0")

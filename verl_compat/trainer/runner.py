@@ -6,6 +6,7 @@ import math
 import os
 import pickle
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -19,7 +20,7 @@ from verl_compat.installed import choices
 from verl_compat.installed.choices import Mode
 from verl_compat.installed.source import RUN
 from verl_compat.job_config import like
-from verl_compat.trainer import data
+from verl_compat.trainer import curves, data
 from verl_compat.trainer.algorithm import Algorithm
 from verl_compat.trainer.base import Metrics, Trainer
 from verl_compat.trainer.session import Session, log_plain_values
@@ -51,10 +52,11 @@ class Runner:
         watch = cluster_watch.watch(orders.stop_key)
         session = _GuardedSession(_with_config(Trainer if native_subclass else chosen, config, orders.mode))
         session.watch, session.algorithm = watch, orders.algorithm
-        with saving.save(config, watch) as session.guard_saves, session.running(), watch.watching():
+        with saving.save(config, watch) as session.guard_saves, ExitStack() as end, session.running(), watch.watching():
             # Nodes may have joined since the driver looked.
             resuming.check(config)
             like.refuse_late_checkpoint(config)
+            session.curve = end.enter_context(curves.kept(config))
             pools.pin(config)
             orders.algorithm.start(config, orders.reward_key)
             _train(config, session, *([chosen] if native_subclass else []))

@@ -15,6 +15,7 @@ from verl_compat.errors import AlgorithmError
 from verl_compat.installed.patching import patch
 from verl_compat.trainer.algorithm import Algorithm
 from verl_compat.trainer.base import Finished, Metrics, Trainer, overrides
+from verl_compat.trainer.curves import Curve, plain
 
 if TYPE_CHECKING:
     from verl_compat.installed.protocols import Batch, Original, VerlTrainer
@@ -28,6 +29,7 @@ class Session:
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
         self.last_metrics: Metrics = {}
+        self.curve = Curve(None)
         self.step: int | None = None
         self.sample_due = False
         self.sync_due = False
@@ -42,6 +44,7 @@ class Session:
                 yield
             self._call("on_train_end")
             self.last_metrics.update(self._take_logged())
+            self.curve.add(self.last_metrics)
             self.give_back_gpus()
         except BaseException as error:
             with ExitStack() as stack:
@@ -154,6 +157,7 @@ class Session:
         if self.step is None and not self.stopping:
             # All that a run with trainer.val_only has to return.
             self.last_metrics = plain(metrics)
+            self.curve.add(metrics)
 
     @property
     def can_veto_saves(self) -> bool:
@@ -188,6 +192,7 @@ class Session:
     def end_step(self, metrics: Mapping[str, Any]) -> None:
         step, self.step = self.step, None
         self.last_metrics = plain(metrics)
+        self.curve.add(metrics, step)
         self._call("on_step_end", step, dict(self.last_metrics))
 
     def _call(self, hook: str, *args: object) -> Any:
@@ -217,11 +222,6 @@ def _only_logged(action: str) -> Iterator[None]:
         yield
     except Exception:
         logger.exception("%s failed while the run was already failing.", action)
-
-
-def plain(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """Releases differ in which values are NumPy or torch scalars."""
-    return {key: value.item() if getattr(value, "ndim", None) == 0 else value for key, value in metrics.items()}
 
 
 @patch("verl.utils.tracking:Tracking.log")
