@@ -110,3 +110,21 @@ def test_the_prefix_cache_outlives_a_sync_until_it_is_cleared(new_server):
     assert log_prob(server) != pytest.approx(log_prob(other), abs=1e-4)
     asyncio.run(server.clear_kv_cache())
     assert log_prob(server) == pytest.approx(log_prob(other), abs=1e-4)
+
+
+def test_experts_arrive_one_by_one_as_in_the_checkpoint(tmp_path):
+    import torch
+    from safetensors.torch import load_file
+
+    from verl_compat.testing.backend.engine import StrictEngine
+    from verl_compat.testing.model import write_moe_model
+
+    path = str(write_moe_model(tmp_path))
+    engine, stored = StrictEngine(path, "dummy"), load_file(tmp_path / "model.safetensors")
+    engine.load_weights(stored)
+    torch.testing.assert_close(engine.model.state_dict(), StrictEngine(path, "auto").model.state_dict())
+    # vLLM passes over this form without a word.
+    with pytest.raises(KeyError, match="gate_up_proj"):
+        engine.load_weights({"model.layers.0.mlp.experts.gate_up_proj": torch.zeros(4, 48, 32)})
+    with pytest.raises(ValueError, match="shape"):
+        engine.load_weights({"model.layers.0.mlp.experts.0.up_proj.weight": torch.zeros(1, 32)})

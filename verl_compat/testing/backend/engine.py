@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 BLOCK_SIZE = 16
 MAX_BLOCKS = 1024
+_PACKED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_STORED_PACKED = ("gpt_oss",)
 
 
 class StrictEngine:
@@ -38,8 +40,13 @@ class StrictEngine:
 
     def load_weights(self, weights: Mapping[str, torch.Tensor]) -> None:
         self.memory.require("load weights", [WEIGHTS])
-        if unknown := self.model.load_state_dict(weights, strict=False).unexpected_keys:
-            raise KeyError(f"The model has no weights named {unknown}.")
+        places = _places(self.model)
+        if unknown := [name for name in weights if name not in places]:
+            raise KeyError(f"The model's checkpoint has no weights named {unknown}.")
+        for name, weight in weights.items():
+            if weight.shape != places[name].shape:
+                raise ValueError(f"{name} has the shape {places[name].shape}, and came as {weight.shape}.")
+            places[name].copy_(weight)
 
     def sample(
         self, prompt: Sequence[int], params: Mapping[str, Any], seed: int, forced: Sequence[int] = ()
@@ -50,6 +57,20 @@ class StrictEngine:
         for pair in decode(self.model, prompt, params, seed, forced, cache):
             self.memory.require("generate")
             yield pair
+
+
+def _places(model: PreTrainedModel) -> dict[str, torch.Tensor]:
+    """Where each weight goes. As with vLLM, experts come one by one, although transformers 5 holds them packed."""
+    places = {}
+    for name, tensor in model.state_dict().items():
+        experts, _, packed = name.rpartition(".")
+        if experts.endswith(".experts") and packed in _PACKED and model.config.model_type not in _STORED_PACKED:
+            for number, expert in enumerate(tensor):
+                for part, rows in zip(_PACKED[packed], expert.chunk(len(_PACKED[packed])), strict=True):
+                    places[f"{experts}.{number}.{part}.weight"] = rows
+        else:
+            places[name] = tensor
+    return places
 
 
 class PrefixCache:

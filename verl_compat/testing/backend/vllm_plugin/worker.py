@@ -12,6 +12,7 @@ from unittest import mock
 
 import torch
 from torch.nn.functional import silu
+from vllm.model_executor.layers.fused_moe import cpu_fused_moe
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from verl_compat.testing.backend.memory import KV_CACHE, WEIGHTS, DeviceMemory
@@ -88,6 +89,12 @@ def _install_kernels() -> None:
         compute_slot_mapping_kernel_impl=_slot_mapping,
         silu_and_mul=_silu_and_mul,
     )
+    # vLLM 0.11 would run experts on Intel's extension, although it has them in plain torch too.
+    if hasattr(cpu_fused_moe, "IPEXFusedMOE") and hasattr(cpu_fused_moe, "CPUFusedMOE"):
+        cpu_fused_moe.IPEXFusedMOE = cpu_fused_moe.CPUFusedMOE
+    # vLLM 0.24 builds this activation during the forward pass, where its own check forbids that.
+    if hasattr(cpu_fused_moe, "MoEActivation"):
+        cpu_fused_moe._CPU_MOE_ACT_FN[cpu_fused_moe.MoEActivation.SILU] = cpu_fused_moe.SiluAndMul.forward_native
 
 
 def _slot_mapping(
