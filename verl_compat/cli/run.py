@@ -20,6 +20,7 @@ from verl_compat.errors import UnavailableError
 from verl_compat.installed import lookup
 from verl_compat.installed.detection import detect
 from verl_compat.installed.source import ALLOW_LOSS, KEPT, OWN_KEYS, RUN, SOURCE
+from verl_compat.kept_verl import nodes
 from verl_compat.kept_verl.folder import locate
 from verl_compat.launch import command_line, keeping, own_settings, start
 from verl_compat.launch.plan import plan, written_for
@@ -70,9 +71,13 @@ def command(
         name = os.path.basename(program)
         hint = " Leave `python` out." if name.startswith("python") else " Leave `bash` out." * (name == "bash")
         raise click.UsageError(f"There is no script {program!r}.{hint}")
-    for name in (SOURCE, SOURCE_VARIABLE, ALLOW_LOSS, RUN, OWN_KEYS, KEPT, interception.SCRIPT):
+    kept = (
+        None
+        if keep is None
+        else locate(str(nodes.folder_here()) if keep == nodes.SENT and KEPT in os.environ else keep)
+    )
+    for name in (SOURCE, SOURCE_VARIABLE, ALLOW_LOSS, RUN, OWN_KEYS, KEPT, nodes.DIGEST, interception.SCRIPT):
         os.environ.pop(name, None)
-    kept = None if keep is None else locate(keep)
     given = {"from": source, "keep": kept and kept.folder, "like": like}
     options = [f"--{name}={value}" for name, value in given.items() if value]
     options += ["--allow-loss"] * allow_loss
@@ -98,6 +103,8 @@ def command(
         SOURCE_VARIABLE: written_for(target, source),
         OWN_KEYS: " ".join(translated.own_keys),
         ALLOW_LOSS: "1" if allow_loss else None,
+        # For the job's child processes.
+        "PYTHONPATH": kept and interception.python_path(),
     }
     os.environ.update({name: value for name, value in variables.items() if value})
     if translated.own_settings:

@@ -115,7 +115,9 @@ def use(folder: str | Path) -> None:
         raise ConfigError(f"This process has imported {loaded} already, so it cannot keep the verl in {folder}.")
     os.environ[KEPT] = str(package.parent)
     cache.take_bytecode()
-    sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, _KeptFinder)]
+    # The second is from our `sitecustomize`.
+    replaced = (_KeptFinder.__name__, "AwaitsKeptVerl")
+    sys.meta_path[:] = [finder for finder in sys.meta_path if type(finder).__name__ not in replaced]
     # Behind the import hooks, which ask the other finders and wrap what they find.
     sys.meta_path.insert(sys.meta_path.index(PathFinder), _KeptFinder(package.parent))
 

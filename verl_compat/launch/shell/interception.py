@@ -24,11 +24,13 @@ _SETTING = re.compile(r"(?:--[\w-]+=)?[+~]*(\w+\.[\w.]+)=")
 
 def variables(options: Sequence[str], seen: str | None = None) -> dict[str, str]:
     """The environment under which each Python calls `take_over`."""
+    return {SCRIPT: json.dumps({"options": list(options), "seen": seen}), "PYTHONPATH": python_path()}
+
+
+def python_path() -> str:
+    """The PYTHONPATH under which each Python loads our `sitecustomize`."""
     others = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry != SITE]
-    return {
-        SCRIPT: json.dumps({"options": list(options), "seen": seen}),
-        "PYTHONPATH": os.pathsep.join([SITE, *others] if any(others) else [SITE]),
-    }
+    return os.pathsep.join([SITE, *others] if any(others) else [SITE])
 
 
 def take_over() -> None:
@@ -145,11 +147,16 @@ def _submitted(command: list[str], options: list[str]) -> list[str] | None:
     """`ray job submit`, with an entry point that goes through `verl-compat run` on the cluster."""
     if not any(command[place : place + 2] == ["job", "submit"] for place in range(len(command))) or "--help" in command:
         return None
-    run = ["-m", "verl_compat", "run", *options]
-    for place in range(command.index("--") + 1 if "--" in command else 1, len(command)):
+    given, run = command, ["-m", "verl_compat", "run", *options]
+    if kept := _kept_in(options):
+        from verl_compat.kept_verl.nodes import SENT
+
+        run[run.index(_KEEP + kept)] = _KEEP + SENT
+        command = ["-m", f"{__package__}.submit", kept, *command[1 + (command[0] == "-m") :]]
+    for place in range(command.index("--") + 1 if "--" in command else command.index("submit"), len(command)):
         word, rest = command[place], command[place + 1 :]
         if word == "verl-compat" or rest[:2] == ["-m", "verl_compat"]:
-            return command
+            return given
         if _PYTHON.fullmatch(word) and (split := split_python_command(rest))[1]:
             return [*command[: place + 1], *split[0], *run, *split[1]]
         if Path(word).name in ("bash", "sh") and rest and not rest[0].startswith("-"):

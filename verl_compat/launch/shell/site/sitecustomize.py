@@ -1,9 +1,10 @@
-"""Python imports this as it starts, since a launch script has this folder on its PYTHONPATH."""
+"""Python imports this as it starts, since a launch script, or a job that keeps its verl, has it on PYTHONPATH."""
 
 import os
 import runpy
 import sys
-from importlib.machinery import PathFinder
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec
 
 
 def _take_over() -> None:
@@ -19,9 +20,24 @@ def _take_over() -> None:
         interception.take_over()
 
 
+class AwaitsKeptVerl:
+    """Most Pythons that a job starts, such as a reward's sandbox, never import verl, and must stay quick."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> "ModuleSpec | None":
+        if path or not name.startswith(("verl", "recipe")) or name == "verl_compat":
+            return None
+        sys.meta_path.remove(self)
+        if "VERL_COMPAT_KEPT" in os.environ and find_spec("verl_compat"):
+            from verl_compat.kept_verl import install
+
+            install()
+        return find_spec(name)
+
+
 def _run_the_hidden_one() -> None:
-    here = os.path.dirname(os.path.abspath(__file__))
-    spec = PathFinder.find_spec("sitecustomize", [entry for entry in sys.path if os.path.abspath(entry) != here])
+    here, entries = os.path.dirname(os.path.abspath(__file__)), [os.path.abspath(entry) for entry in sys.path]
+    # Only later ones, since that may be Ray's copy of this file.
+    spec = PathFinder.find_spec("sitecustomize", entries[entries.index(here) + 1 :])
     if spec and spec.origin:
         runpy.run_path(spec.origin, run_name="sitecustomize")
 
@@ -33,4 +49,6 @@ if "VERL_COMPAT_SCRIPT" in os.environ:
         # Python would only print the error, and start the job as it is.
         print("verl-compat: Not started.", error, file=sys.stderr, flush=True)
         os._exit(2)
+if "VERL_COMPAT_KEPT" in os.environ:
+    sys.meta_path.insert(0, AwaitsKeptVerl())
 _run_the_hidden_one()
