@@ -58,7 +58,7 @@ def check(
 
         forecast = Forecast(result.findings, since, result.releases - {since})
         write = partial(output.as_text_by_cause if form == "text" else output.as_json, forecast=forecast.of)
-        conclusion = list(map(output.printable, forecast.lines()))
+        conclusion = list(map(output.printable, forecast.lines(paths or [Path()])))
     if lines := list(write(result.findings)):
         click.echo("\n".join(lines) + "\n" * (form == "text"))
     if form != "json":

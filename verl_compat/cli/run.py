@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 import sysconfig
+from collections.abc import Mapping
 from importlib.metadata import entry_points
 from typing import NoReturn
 
@@ -13,19 +14,31 @@ import click
 
 from verl_compat.catalog import parse_release
 from verl_compat.catalog.maths import SOURCE_VARIABLE
+from verl_compat.catalog.stored import api
 from verl_compat.check import absence
 from verl_compat.check.launch.configs import Program
 from verl_compat.config.display import printable
 from verl_compat.errors import UnavailableError
 from verl_compat.installed import lookup
 from verl_compat.installed.detection import detect
-from verl_compat.installed.source import ALLOW_LOSS, KEPT, OWN_KEYS, RUN, SOURCE
-from verl_compat.kept_verl import nodes
-from verl_compat.kept_verl.folder import locate
+from verl_compat.installed.source import ALLOW_LOSS, KEEP_ADVICE, KEPT, OWN_KEYS, RUN, SOURCE, or_keep
+from verl_compat.kept_verl import fit, nodes
 from verl_compat.launch import command_line, keeping, own_settings, start
 from verl_compat.launch.plan import plan, written_for
 from verl_compat.launch.shell import interception, reading, script
 from verl_compat.maths.choice import VARIABLE as LIKE
+
+_OF_ANOTHER_JOB = (
+    SOURCE,
+    SOURCE_VARIABLE,
+    ALLOW_LOSS,
+    RUN,
+    OWN_KEYS,
+    KEPT,
+    KEEP_ADVICE,
+    nodes.DIGEST,
+    interception.SCRIPT,
+)
 
 
 @click.command(
@@ -71,31 +84,29 @@ def command(
         name = os.path.basename(program)
         hint = " Leave `python` out." if name.startswith("python") else " Leave `bash` out." * (name == "bash")
         raise click.UsageError(f"There is no script {program!r}.{hint}")
-    kept = (
-        None
-        if keep is None
-        else locate(str(nodes.folder_here()) if keep == nodes.SENT and KEPT in os.environ else keep)
-    )
-    for name in (SOURCE, SOURCE_VARIABLE, ALLOW_LOSS, RUN, OWN_KEYS, KEPT, nodes.DIGEST, interception.SCRIPT):
+    target, kept = Program(program, is_module), None if keep is None else keeping.find(keep)
+    of_script = os.environ.get(KEEP_ADVICE) if interception.SCRIPT in os.environ else None
+    for name in _OF_ANOTHER_JOB:
         os.environ.pop(name, None)
+    _export({KEEP_ADVICE: source and keeping.advise(source, like, target, arguments, of_script)})
     given = {"from": source, "keep": kept and kept.folder, "like": like}
     options = [f"--{name}={value}" for name, value in given.items() if value]
     options += ["--allow-loss"] * allow_loss
     if not is_module and reading.is_shell(program):
         _stop_on(list(reading.obstacles(program)), allow_loss, "through this script")
-        os.environ.update({name: value for name, value in ((LIKE, like), (SOURCE_VARIABLE, source)) if value})
+        _export({LIKE: like, SOURCE_VARIABLE: source, KEPT: kept and str(kept.folder)})
         _run_script(program, arguments, options, allow_loss)
-    target = Program(program, is_module)
     start.search_like_python(None if is_module else program)
     serving = kept and keeping.enter(kept, arguments)
     version = detect().version
     if is_module and program.startswith("verl.") and not lookup.exists(program):
-        raise UnavailableError(f"verl {version} has no {printable(program)}. {absence.advice(program)}")
+        missing = f"verl {version} has no {printable(program)}. {absence.advice(program)}"
+        raise UnavailableError(or_keep(missing) if source and api(source).find(program) else missing)
     translated, contracts = (
         keeping.plan_kept(target, arguments, like, serving) if serving else plan(target, arguments, source, like)
     )
     _tell(*translated.changes)
-    _stop_on(translated.problems, allow_loss, f"on verl {version}")
+    _stop_on(translated.problems, allow_loss, f"on verl {version}", can_keep=fit.can_serve(translated.dropped_keys))
     variables = {
         RUN: "1",
         LIKE: like,
@@ -106,7 +117,7 @@ def command(
         # For the job's child processes.
         "PYTHONPATH": kept and interception.python_path(),
     }
-    os.environ.update({name: value for name, value in variables.items() if value})
+    _export(variables)
     if translated.own_settings:
         own_settings.hand_over(translated.own_settings)
     elif not target.is_verl and translated.arguments == arguments and not interception.has_verl_settings(arguments):
@@ -115,6 +126,10 @@ def command(
     flags = interception.split_python_command(sys.orig_argv[1:])[0]
     job = [*(["-m"] if is_module else []), translated.module or program, *translated.arguments]
     os.execv(sys.executable, [sys.executable, *flags, "-m", start.__name__, *job])
+
+
+def _export(variables: Mapping[str, str | None]) -> None:
+    os.environ.update({name: value for name, value in variables.items() if value})
 
 
 def _run_script(path: str, arguments: list[str], options: list[str], allow_loss: bool) -> NoReturn:
@@ -127,10 +142,11 @@ def _run_script(path: str, arguments: list[str], options: list[str], allow_loss:
     raise SystemExit(status or int(not (saw_a_job or goes_on or allow_loss)))
 
 
-def _stop_on(problems: list[str], allow_loss: bool, where: str) -> None:
+def _stop_on(problems: list[str], allow_loss: bool, where: str, *, can_keep: bool = False) -> None:
     _tell(*(f"problem: {problem}" for problem in problems))
     if problems and not allow_loss:
-        _tell(f"Not started. The job would not mean the same {where}. Fix each problem, or pass --allow-loss.")
+        verdict = f"Not started. The job would not mean the same {where}. Fix each problem, or pass --allow-loss."
+        _tell(*(or_keep(verdict) if can_keep else verdict).split("\n"))
         raise SystemExit(1)
 
 

@@ -22,7 +22,11 @@ def may_show(key: str, value: object) -> bool:
     if isinstance(value, list):
         return all(may_show(key, item) for item in value)
     is_known = key in config_keys.all_keys() or key.startswith("verl_compat.")
-    return is_known and not key.endswith("url") and bool(_PLAIN.fullmatch(str(value)))
+    return is_known and not key.endswith("url") and is_plain(str(value))
+
+
+def is_plain(text: str) -> bool:
+    return bool(_PLAIN.fullmatch(text))
 
 
 def shown_value(key: str, value: object) -> str:

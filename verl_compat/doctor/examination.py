@@ -14,11 +14,12 @@ from importlib.util import find_spec
 from verl_compat.catalog import neighbours
 from verl_compat.catalog.releases import RELEASES, pins_file, span
 from verl_compat.catalog.source import SourceTree
-from verl_compat.doctor.fit import Fault, Fit, version_of
+from verl_compat.doctor.fit import PIP_NAMES, Fault, Fit, version_of
 from verl_compat.doctor.needs import KEY_MODULES, Trial, needs_of, try_imports
 from verl_compat.errors import UnavailableError
 from verl_compat.installed.detection import Installation, detect
 from verl_compat.installed.lookup import FEATURES, has
+from verl_compat.kept_verl import fit as pair, folder
 
 _NEEDS_DRIVER = re.compile(r"libcuda\.so|NVIDIA driver|No CUDA GPUs|active drivers")
 
@@ -34,6 +35,8 @@ class Report:
     neighbours: dict[str, str] = field(default_factory=lambda: _neighbours())
     #: The release that the faults are about, if that is not the installed one.
     target: str | None = None
+    #: The verl that a job would keep beside the installed one.
+    kept: folder.Kept | None = None
 
     @property
     def fix(self) -> str | None:
@@ -98,6 +101,27 @@ def examine_move(target: str) -> Report:
         command = f"verl-compat check --from {report.verl.release} --verl {target}"
         report.notes.append(f"`{command}` tells what must change in your own code.")
     return report
+
+
+def examine_keep(text: str) -> Report:
+    """The report on the installed verl, and whether it can serve the verl that `run --keep` takes `text` for."""
+    kept = folder.locate(text)
+    try:
+        serving = pair.serving_verl(kept.folder)
+    except UnavailableError as error:
+        return Report(faults=[Fault(str(error), [*_known_good(RELEASES[-1]), _vllm_for(RELEASES[-1])])], kept=kept)
+    # The kept verl may come first, as the working directory does.
+    sys.path.insert(0, str(serving.path.parent))
+    report = examine()
+    for module, problem in pair.lacks(kept.release, needs_of(SourceTree(kept.folder), ())):
+        package = _vllm_for(serving.release) if module == "vllm" else PIP_NAMES.get(module, module)
+        report.faults.append(Fault(problem, [package]))
+    report.kept = kept
+    return report
+
+
+def _vllm_for(release: str) -> str:
+    return neighbours.advised(release, "vllm") or "vllm"
 
 
 def _neighbours() -> dict[str, str]:

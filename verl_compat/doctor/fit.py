@@ -25,7 +25,7 @@ from verl_compat.catalog import neighbours
 from verl_compat.catalog.neighbours import CORE, NEIGHBOURS, Break, Need
 from verl_compat.catalog.source import parse
 
-_PIP_NAMES = {
+PIP_NAMES = {
     "PIL": "pillow",
     "hydra": "hydra-core",
     "ray": "ray[default]",
@@ -118,7 +118,7 @@ class Fit:
     def _missing(self) -> Iterator[Fault]:
         for _, package, module in sorted(need for need in self.needs if need.part == CORE and "." not in need.name):
             if find_spec(package) is None:
-                name = _PIP_NAMES.get(package, package)
+                name = PIP_NAMES.get(package, package)
                 yield Fault(f"{name} is not installed, and {module} imports it.", [str(self._required.get(name, name))])
 
     def _known_breaks(self) -> Iterator[tuple[str, Fault]]:

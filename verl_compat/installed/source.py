@@ -17,6 +17,8 @@ ALLOW_LOSS = "VERL_COMPAT_ALLOW_LOSS"
 RUN = "VERL_COMPAT_RUN"
 #: `verl-compat run --keep`: the absolute folder that holds the kept `verl/`.
 KEPT = "VERL_COMPAT_KEPT"
+#: Under `verl-compat run --from`: the sentence that gives the `--keep` command, if that can run the job.
+KEEP_ADVICE = "VERL_COMPAT_KEEP_ADVICE"
 #: The settings that verl would drop and the program's own code reads, with spaces between them.
 OWN_KEYS = "VERL_COMPAT_OWN_KEYS"
 #: For Ray's workers: the driver's working directory as it joined Ray.
@@ -53,6 +55,11 @@ class Source:
     def scores_in_trainer(self) -> bool:
         """The trainer calls a `reward_fn`. In the same releases, generating is what syncs the weights."""
         return self.release in read_ranges(REWARD_IN_TRAINER)
+
+
+def or_keep(refusal: str) -> str:
+    """For the refusal of something that works on the older release itself."""
+    return "\n".join(filter(None, [refusal, os.environ.get(KEEP_ADVICE)]))
 
 
 def current() -> Source:

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
+from pathlib import Path
 from typing import NamedTuple
 
 from verl_compat.catalog import neighbours
 from verl_compat.catalog.neighbours import CORE, Need
 from verl_compat.catalog.releases import read_ranges, span
+from verl_compat.config.decisions import ROLLOUT
 from verl_compat.errors import UnavailableError
 from verl_compat.installed.detection import Installation, _installation
 from verl_compat.kept_verl.folder import KEEPABLE, installed_folder
 
 #: The installed releases that can serve a kept verl's rollouts.
 SERVING = "0.9.0-"
+_IN_KEPT_VERL = tuple(f"{ROLLOUT}.{name}" for name in ("mode", "agent.", "multi_turn.", "skip_", "log_prob_"))
 
 
 class Lack(NamedTuple):
@@ -27,11 +30,16 @@ def is_pair(kept: str, installed: str) -> bool:
     return kept in read_ranges(KEEPABLE) and installed in read_ranges(SERVING)
 
 
-def serving_verl() -> Installation:
+def can_serve(dropped_keys: Iterable[str]) -> bool:
+    """Whether a kept job could have these settings, which the translation drops. Its server's go through that too."""
+    return all(key.startswith(_IN_KEPT_VERL) or not key.startswith(f"{ROLLOUT}.") for key in dropped_keys)
+
+
+def serving_verl(kept: Path | None = None) -> Installation:
     """The installed verl. Raises UnavailableError if it cannot serve a kept one."""
     wanted = f"A job that keeps its verl needs {span(read_ranges(SERVING))} installed, for the rollouts."
     try:
-        verl = _installation(str(installed_folder()))
+        verl = _installation(str(installed_folder(kept)))
     except UnavailableError as error:
         raise UnavailableError(f"{error} {wanted}", name="verl") from error
     if verl.release not in read_ranges(SERVING):

@@ -48,14 +48,18 @@ def locate(text: str) -> Kept:
         )
     folder = holder_of_verl(path)
     if folder is None:
-        empty = next((each for each in (path, path / "verl") if _is_empty(each)), None)
+        empty = next((each for each in (path, path / "verl") if is_empty(each)), None)
         raise ConfigError(
             f"{empty} is empty. If it is a git submodule, run `git submodule update --init` first."
             if empty
             else f"{path} has no verl/__init__.py. Give the folder that holds your verl/."
         )
-    release = _installation(str(folder / "verl")).release
+    release = release_in(folder)
     return Kept(folder, _keepable(release, f"The verl in {folder}, which is most like {release},"))
+
+
+def release_in(folder: Path) -> str:
+    return _installation(str(folder / "verl")).release
 
 
 def holder_of_verl(path: Path) -> Path | None:
@@ -68,7 +72,7 @@ def holder_of_verl(path: Path) -> Path | None:
     return None
 
 
-def _is_empty(folder: Path) -> bool:
+def is_empty(folder: Path) -> bool:
     with suppress(OSError):
         return set(os.listdir(folder)) <= {".git"}
     return False
@@ -140,9 +144,9 @@ class _KeptFinder:
         return spec
 
 
-def installed_folder() -> Path:
+def installed_folder(kept: str | Path | None = None) -> Path:
     """The package folder of the verl that serves the rollouts: the newest that Python finds, but for the kept one."""
-    kept = os.environ.get(KEPT)
+    kept = kept or os.environ.get(KEPT)
     others = [verl for verl in _every_verl() if not kept or verl.path.resolve() != Path(kept, "verl").resolve()]
     if not others:
         raise UnavailableError(f"No verl is installed for {sys.executable}, other than the kept one.", name="verl")

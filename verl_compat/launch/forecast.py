@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from verl_compat.adapter_paths import ADAPTED_MODULES
@@ -11,20 +12,24 @@ from verl_compat.catalog import KNOWN_RELEASES, span
 from verl_compat.catalog.releases import read_ranges
 from verl_compat.catalog.stored import api
 from verl_compat.check.findings import Finding
+from verl_compat.check.launch.configs import Configs
+from verl_compat.check.output import shown
 from verl_compat.config.moves import spellings
 from verl_compat.installed.source import ADAPTED
-from verl_compat.launch import obstacles, program_files
+from verl_compat.launch import keep_command, obstacles, program_files
 
 ABSORBS, LEAVES, DECIDES = "absorbs it", "leaves it", "decides at the start"
 _ALWAYS_TRANSLATED = ("moved-key", "override-prefix", "search-path")
+_OTHER_ENGINE = re.compile(r"""rollout\.name=["']?(?:sglang|trtllm)""")
 _ADAPTED_FILES = tuple(f"/{module.replace('.', '/')}.py" for module in ADAPTED_MODULES)
 
 
 class Forecast:
     """For the newest of `releases`. It looks at each Python file that has a finding, and at what those import."""
 
-    def __init__(self, findings: Iterable[Finding], source: str, releases: Iterable[str]) -> None:
+    def __init__(self, findings: Sequence[Finding], source: str, releases: Iterable[str]) -> None:
         self._source, self._target = source, max(releases, key=KNOWN_RELEASES.index, default=source)
+        self._findings = findings
         self._files = program_files.reachable({Path(one.path) for one in findings if one.path.suffix == ".py"})
         self._assessment = obstacles.assess(
             self._files, source, self._target, has_own_config=False, divides_losses=True
@@ -45,8 +50,8 @@ class Forecast:
         # Whether such a setting is dropped depends on its value, and on the job's other settings.
         return DECIDES if finding.rule in obstacles.CONFIG_RULES else LEAVES
 
-    def lines(self) -> Iterator[str]:
-        """What it would do with the project as a whole."""
+    def lines(self, paths: Sequence[Path] = (Path(),)) -> Iterator[str]:
+        """What it would do with the project at `paths` as a whole."""
         if self._target == self._source or not self._files.trees:
             return
         start = f"On {self._target}, `verl-compat run --from {self._source}`"
@@ -60,3 +65,16 @@ class Forecast:
             yield from (f"  {obstacle}" for obstacle in self._assessment.obstacles)
         else:
             yield f"{start} absorbs every finding in Python. It checks the config as the job starts."
+        if (
+            any(self.of(one) == LEAVES for one in self._findings if one.path.suffix == ".py")
+            or self._assessment.obstacles
+        ):
+            yield from self._with_keep(paths)
+
+    def _with_keep(self, paths: Sequence[Path]) -> Iterator[str]:
+        """The command has the project's launch script, where one can be told, and none is given for SGLang's."""
+        scripts = {path for path in (*paths, *(one.path for one in self._findings)) if path.suffix == ".sh"}
+        served = [path for path in scripts if not _OTHER_ENGINE.search(Configs().text_of(path))]
+        if served or not scripts:
+            program = shown(served[0]) if len(served) == 1 else "SCRIPT"
+            yield from filter(None, [keep_command.advice(self._source, self._target, paths, [program], [])])

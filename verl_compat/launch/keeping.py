@@ -1,19 +1,29 @@
-"""Starts a Python job of `verl-compat run --keep`. Its arguments were written for the kept verl, so they stay."""
+"""What `verl-compat run` does for `--keep`. A job's arguments were written for the kept verl, so they stay."""
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Sequence
 from importlib import metadata
+from pathlib import Path
 
+from verl_compat.catalog.maths import INSTALLED
 from verl_compat.check.launch.configs import Program
 from verl_compat.errors import UnavailableError
 from verl_compat.installed.detection import Installation, detect
-from verl_compat.kept_verl import fit, folder
-from verl_compat.launch.command_line import Translated, settings_in
+from verl_compat.installed.source import KEPT
+from verl_compat.kept_verl import fit, folder, nodes
+from verl_compat.launch import keep_command
+from verl_compat.launch.command_line import Translated
 from verl_compat.launch.plan import Plan, plan, problems_with_maths
 
+_ENGINE = "actor_rollout_ref.rollout.name"
 _NEIGHBOURS = {"vllm": "vLLM", "transformers": "transformers", "torch": "torch"}
+
+
+def find(text: str) -> folder.Kept:
+    return folder.locate(str(nodes.folder_here()) if text == nodes.SENT and KEPT in os.environ else text)
 
 
 def enter(kept: folder.Kept, arguments: Sequence[str]) -> Installation:
@@ -25,7 +35,7 @@ def enter(kept: folder.Kept, arguments: Sequence[str]) -> Installation:
     except UnavailableError as error:
         raise UnavailableError(f"{error} {advice}") from error
     # A script's other programs, such as one that prepares the data, need no server.
-    uses_vllm = settings_in(arguments).get("actor_rollout_ref.rollout.name") == "vllm"
+    uses_vllm = _engine(arguments) == "vllm"
     if lacks := [lack.problem for lack in fit.lacks(kept.release, uses_vllm=uses_vllm)]:
         raise UnavailableError("\n".join([*lacks, advice]))
     # For reading the files of its recipes. The job itself is another process.
@@ -33,11 +43,33 @@ def enter(kept: folder.Kept, arguments: Sequence[str]) -> Installation:
     return serving
 
 
+def advise(
+    source: str | None, like: str | None, program: Program, arguments: Sequence[str], of_script: str | None
+) -> str:
+    """What a refusal of `--from` says of `--keep`. `of_script` is that of the script that started this job, if any."""
+    if not source:
+        return ""
+    try:
+        installed = fit.serving_verl().release
+    except UnavailableError:
+        return ""
+    if _engine(arguments) in ("sglang", "trtllm"):
+        return ""
+    words = [*(["--like", like] if like and like != INSTALLED else ()), *["-m"] * program.is_module, program.name]
+    places = [Path(), *([] if program.is_module else [Path(program.name)])]
+    return of_script or keep_command.advice(source, installed, places, words, arguments)
+
+
 def plan_kept(program: Program, arguments: Sequence[str], like: str | None, serving: Installation) -> Plan:
     """The catalog does not know a fork's keys, so only the job's own composed config can be judged."""
     own_keys = plan(program, arguments, None, like).job.own_keys
     problems = problems_with_maths(program, like)
     return Plan(Translated(list(arguments), [_what_it_gets(serving)], problems, own_keys=own_keys))
+
+
+def _engine(arguments: Sequence[str]) -> str | None:
+    settings = (word.lstrip("+").partition("=") for word in reversed(arguments))
+    return next((value.strip("'\"") for key, _, value in settings if key == _ENGINE), None)
 
 
 def _what_it_gets(serving: Installation) -> str:

@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from verl_compat.errors import UnavailableError
 from verl_compat.installed.detection import detect
+from verl_compat.installed.source import or_keep
 
 
 class Absent:
@@ -16,7 +17,7 @@ class Absent:
 
     @classmethod
     def refuse(cls) -> NoReturn:
-        raise UnavailableError(f"{cls.__name__} has no adapter on verl {detect().version}. {cls.advice}")
+        raise UnavailableError(or_keep(f"{cls.__name__} has no adapter on verl {detect().version}. {cls.advice}"))
 
 
 class RewardModelWorker(Absent):

@@ -119,4 +119,4 @@ def _refuse_internals(worker: type) -> None:
         for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
             if isinstance(node, ast.ClassDef) and node.lineno <= codes[0].co_firstlineno <= (node.end_lineno or 0):
                 for line, problem in internals.reaches(node, source.current().release):
-                    raise UnavailableError(f"{file}:{line}: {problem}. {internals.ADVICE}")
+                    raise UnavailableError(source.or_keep(f"{file}:{line}: {problem}. {internals.ADVICE}"))

@@ -164,7 +164,10 @@ def _translate(snapshot: _Snapshot, written_for: source.Source) -> _Translated:
         advice = (
             f"The job would not mean the same on verl {detect().version}. Change these settings, or pass --allow-loss."
         )
-        raise ConfigError("\n".join([*problems, advice]))
+        # A kept job's server gets its settings through the same translation.
+        is_served = any(change.lost and change.key.startswith(ROLLOUT) for change in changes)
+        text = "\n".join([*problems, advice])
+        raise ConfigError(text if is_served else source.or_keep(text))
     if written_for.scores_in_trainer:
         # Each agent loop worker had a scorer of its own.
         result.config.reward.num_workers = result.config.actor_rollout_ref.rollout.agent.num_workers
@@ -208,6 +211,5 @@ def _refuse_switches(config: DictConfig, written_for: source.Source) -> None:
         switches.append(("actor_rollout_ref.actor.checkpoint.async_save", "No save would be finished. Turn it off."))
     for key, advice in switches:
         if OmegaConf.select(config, key):
-            raise ConfigError(
-                f"A trainer of verl {written_for.release} cannot have {key} on verl {detect().version}. {advice}"
-            )
+            text = f"A trainer of verl {written_for.release} cannot have {key} on verl {detect().version}. {advice}"
+            raise ConfigError(source.or_keep(text) if OmegaConf.select(config, f"{ROLLOUT}.name") == "vllm" else text)

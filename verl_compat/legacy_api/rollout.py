@@ -34,8 +34,10 @@ class AgentLoopManager:
     ) -> None:
         if type(self) is not AgentLoopManager:
             raise UnavailableError(
-                f"{type(self).__module__}.{type(self).__name__} extends AgentLoopManager, whose internals have "
-                "changed. Write an agent loop with verl_compat.register_agent_loop."
+                source.or_keep(
+                    f"{type(self).__module__}.{type(self).__name__} extends AgentLoopManager, whose internals have "
+                    "changed. Write an agent loop with verl_compat.register_agent_loop."
+                )
             )
         if not isinstance(worker_group, RoleGroup):
             raise UnavailableError(

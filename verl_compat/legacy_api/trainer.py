@@ -145,8 +145,10 @@ class RayPPOTrainer(ray_trainer.RayPPOTrainer):
     def fit(self) -> None:
         if isinstance(self.train_dataloader.sampler, data.AbstractCurriculumSampler):
             raise UnavailableError(
-                "verl's loop no longer updates a curriculum sampler. "
-                "Call its update(batch) from the on_batch hook of a verl_compat.Trainer."
+                source.or_keep(
+                    "verl's loop no longer updates a curriculum sampler. "
+                    "Call its update(batch) from the on_batch hook of a verl_compat.Trainer."
+                )
             )
         self._init_dump_executor()
         ray_trainer.RayPPOTrainer.fit(_ViewForVerl(self))

@@ -17,6 +17,8 @@ from verl_compat.errors import ConfigError
 SCRIPT = "VERL_COMPAT_SCRIPT"
 SITE = str(Path(__file__).with_name("site"))
 _KEEP = "--keep="
+# Spelled out, since each Python of the script would wait for the imports of their modules.
+_KEPT, _START = "VERL_COMPAT_KEPT", "verl_compat.launch.start"
 _PYTHON = re.compile(r"(?:.*/)?python[\d.]*")
 _PACKAGES = ("verl", "verl_compat", *PROJECTS)
 _SETTING = re.compile(r"(?:--[\w-]+=)?[+~]*(\w+\.[\w.]+)=")
@@ -39,11 +41,14 @@ def take_over() -> None:
     flags, program = split_python_command(sys.orig_argv[1:])
     words = None
     if ours := _of_our_command(program):
+        if ours[0] != _START:
+            os.environ.pop(_KEPT, None)
         if ours[0] == "run":
             _note_job(seen)
     elif _is_ray(program):
         # Ray's own processes are no jobs, and a cluster that the script starts outlives it.
         del os.environ[SCRIPT]
+        os.environ.pop(_KEPT, None)
         words = _submitted(program, options) if seen or has_verl_settings(program) else None
     elif not seen and not has_verl_settings(program):
         # A job starts many helpers of its own, such as Ray's workers.

@@ -24,7 +24,7 @@ class AwaitsKeptVerl:
     """Most Pythons that a job starts, such as a reward's sandbox, never import verl, and must stay quick."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> "ModuleSpec | None":
-        if path or not name.startswith(("verl", "recipe")) or name == "verl_compat":
+        if path or not name.startswith(("verl", "recipe")) or name == "verl_compat" or self not in sys.meta_path:
             return None
         sys.meta_path.remove(self)
         if "VERL_COMPAT_KEPT" in os.environ and find_spec("verl_compat"):
