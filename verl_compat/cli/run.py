@@ -114,8 +114,6 @@ def command(
         SOURCE_VARIABLE: written_for(target, source),
         OWN_KEYS: " ".join(translated.own_keys),
         ALLOW_LOSS: "1" if allow_loss else None,
-        # For the job's child processes.
-        "PYTHONPATH": kept and interception.python_path(),
     }
     _export(variables)
     if translated.own_settings:

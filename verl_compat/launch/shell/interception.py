@@ -26,13 +26,11 @@ _SETTING = re.compile(r"(?:--[\w-]+=)?[+~]*(\w+\.[\w.]+)=")
 
 def variables(options: Sequence[str], seen: str | None = None) -> dict[str, str]:
     """The environment under which each Python calls `take_over`."""
-    return {SCRIPT: json.dumps({"options": list(options), "seen": seen}), "PYTHONPATH": python_path()}
-
-
-def python_path() -> str:
-    """The PYTHONPATH under which each Python loads our `sitecustomize`."""
     others = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry != SITE]
-    return os.pathsep.join([SITE, *others] if any(others) else [SITE])
+    return {
+        SCRIPT: json.dumps({"options": list(options), "seen": seen}),
+        "PYTHONPATH": os.pathsep.join([SITE, *others] if any(others) else [SITE]),
+    }
 
 
 def take_over() -> None:

@@ -28,7 +28,7 @@ class AwaitsKeptVerl:
             return None
         sys.meta_path.remove(self)
         if "VERL_COMPAT_KEPT" in os.environ and find_spec("verl_compat"):
-            from verl_compat.kept_verl import install
+            from verl_compat.kept_verl.start import install
 
             install()
         return find_spec(name)
