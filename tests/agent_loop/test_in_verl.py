@@ -3,7 +3,7 @@
 import pytest
 
 from verl_compat import AgentLoop, AgentOutput, register_agent_loop
-from verl_compat.agent_loop import base, with_agent_loops
+from verl_compat.agent_loop import with_agent_loops
 from verl_compat.agent_loop.output import to_native
 from verl_compat.config import build
 from verl_compat.errors import ConfigError, UnavailableError
@@ -54,29 +54,6 @@ def test_a_new_field_is_passed_on_or_refused(name, value):
     else:
         with pytest.raises(UnavailableError, match=f"does not read AgentOutput.{name}"):
             to_native(output, 4, 4, 9)
-
-
-@pytest.fixture
-def tokenizer(tiny_job):
-    from transformers import AutoTokenizer
-
-    return AutoTokenizer.from_pretrained(tiny_job().actor_rollout_ref.model.path)
-
-
-@once
-def test_a_later_turn_is_rendered_without_the_preamble(tokenizer):
-    tokenizer.chat_template = "System, {{ mood }}." + tokenizer.chat_template
-    turn, text = [{"role": "tool", "content": "é"}], "<|im_start|>tool\né<|im_end|>\n<|im_start|>assistant\n"
-    assert base.render(tokenizer, turn, False, mood="calm") == "System, calm." + text
-    assert base.render(tokenizer, turn, True, mood="calm") == text
-
-    with pytest.raises(ValueError, match="text only"):
-        base.render(tokenizer, [{"role": "user", "content": [{"type": "image"}]}], False)
-    with pytest.raises(TypeError, match="list of messages"):
-        base.render(tokenizer, "Hello", False)
-    tokenizer.chat_template = "{{ messages | length }}"
-    with pytest.raises(ValueError, match="rewrites earlier turns"):
-        base.render(tokenizer, turn, True)
 
 
 @once

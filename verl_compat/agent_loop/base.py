@@ -10,16 +10,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from verl_compat.agent_loop import in_verl, prompts
+from verl_compat.agent_loop import in_verl, prompts, templates
 from verl_compat.agent_loop.output import AgentOutput
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
     from transformers import PreTrainedTokenizerBase, ProcessorMixin
     from verl.workers.rollout.replica import TokenOutput
-
-# Stands for the conversation so far. Some templates refuse one that has no user's turn.
-EARLIER_TURNS = [{"role": "user", "content": ""}]
 
 
 @dataclass(frozen=True)
@@ -40,6 +37,8 @@ class Trajectory:
         self.request_id = uuid.uuid4().hex
         self.metrics: dict[str, float] = {"generate_sequences": 0.0}
         self.extra_fields: dict[str, object] = {}
+        # The latest response, or its prompt if it is empty.
+        self.tokens: Sequence[int] = ()
 
     async def request(self, **arguments: object) -> TokenOutput:
         start = time.perf_counter()
@@ -83,18 +82,26 @@ class AgentLoop(ABC):
         tools: Sequence[Mapping[str, Any]] | None = None,
         *,
         remove_system_prompt: bool = False,
+        after: Sequence[int] | None = None,
     ) -> list[int]:
         """The tokens of `messages`, up to where the model's response begins.
 
-        With `remove_system_prompt` they continue a conversation, as a tool's result does. The first call without
-        it gives the prompt, which is cut as `data.truncation` says.
+        With `remove_system_prompt` they continue a conversation, as a tool's result does, and begin with what the
+        template puts after a response. That includes the end token, if the response was cut short. The response is
+        the latest of `generate`, or the tokens `after`.
+
+        The first call without `remove_system_prompt` gives the prompt, which is cut as `data.truncation` says.
         """
-        options = {**self.config.data.get("apply_chat_template_kwargs", {}), "tools": tools}
+        options = {**templates.options_of(self.config), "tools": tools}
         template = self.tokenizer if self.processor is None else self.processor
 
         def encode() -> list[int]:
-            text = render(template, messages, remove_system_prompt, **options)
-            return self.tokenizer.encode(text, add_special_tokens=False)
+            render = templates.render_later if remove_system_prompt else templates.render
+            tokens = self.tokenizer.encode(render(template, messages, **options), add_special_tokens=False)
+            if not remove_system_prompt:
+                return tokens
+            earlier = self._trajectory.tokens if after is None else after
+            return templates.after_end_token(self.tokenizer, tokens, earlier[-1] if len(earlier) else None)
 
         tokens, truncation = await asyncio.to_thread(encode), self.config.data.get("truncation", "error")
         # With `error` the loop may still shorten the prompt itself, so its output is checked.
@@ -114,35 +121,7 @@ class AgentLoop(ABC):
             return Response([], [] if wants_log_probs else None, None)
         params.update(in_verl.token_limit(limit))
         output = await self._trajectory.request(prompt_ids=list(prompt_ids), sampling_params=params, **media)
+        self._trajectory.tokens = output.token_ids[:limit] or prompt_ids
         # verl's clients mix up None and the empty list.
         log_probs = (output.log_probs or [])[:limit] if wants_log_probs else None
         return Response(output.token_ids[:limit], log_probs, output)
-
-
-def render(
-    template: PreTrainedTokenizerBase | ProcessorMixin,
-    messages: Iterable[Mapping[str, Any]],
-    continuation: bool,
-    **options: object,
-) -> str:
-    """The text of `messages` and the opening of the response; for a `continuation`, without the template's preamble."""
-    if isinstance(messages, str | Mapping):
-        raise TypeError(f"Expected a list of messages, got one {type(messages).__name__}.")
-    turns = list(messages)
-    for turn in turns:
-        parts = turn.get("content")
-        if parts is not None and not isinstance(parts, str) and any(part["type"] != "text" for part in parts):
-            raise ValueError(
-                "apply_chat_template handles text only, since other content needs more tokens than the template "
-                "gives it. Encode these messages with self.processor."
-            )
-    if not continuation:
-        return template.apply_chat_template(turns, tokenize=False, add_generation_prompt=True, **options)
-    before = template.apply_chat_template(EARLIER_TURNS, tokenize=False, add_generation_prompt=False, **options)
-    whole = render(template, EARLIER_TURNS + turns, False, **options)
-    if not whole.startswith(before):
-        raise ValueError(
-            "This chat template rewrites earlier turns when a new one is added, so a turn cannot be rendered "
-            "alone. Encode the turn with self.tokenizer."
-        )
-    return whole[len(before) :]

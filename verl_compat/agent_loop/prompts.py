@@ -9,6 +9,7 @@ from copy import copy
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from verl_compat.agent_loop import templates, tool_calls
 from verl_compat.cluster import shipping
 from verl_compat.errors import ConfigError
 from verl_compat.installed import traits
@@ -134,10 +135,12 @@ def _doubtful_numbers(dataset: Dataset, prompt_key: str, room: float) -> list[in
 def check_dataset(dataset: RLHFDataset, config: DictConfig) -> None:
     """Refuse a row that cannot be trained on. `dataset` is verl's, and `config` is the whole job's.
 
-    What cannot be seen here, such as the tokens of tools and pictures, is left to `hold_agent_loops`.
+    What cannot be seen here, such as the tokens of verl's tools and of pictures, is left to `hold_agent_loops`.
     """
     from verl.utils.dataset.rl_dataset import RLHFDataset
 
+    if tool_calls.schemas_of(config) and getattr(dataset, "tokenizer", None):
+        tool_calls.check_template(dataset.tokenizer, getattr(dataset, "processor", None), config)
     own = (getattr(type(dataset), name, None) for name in ("__getitem__", "_build_messages"))
     if tuple(own) != (RLHFDataset.__getitem__, RLHFDataset._build_messages) or not hasattr(dataset, "dataframe"):
         return
@@ -146,9 +149,12 @@ def check_dataset(dataset: RLHFDataset, config: DictConfig) -> None:
     if not validates and files == _listed(data.val_files) != _listed(data.train_files):
         return
     name, default_loop = ", ".join(files).strip("<>"), config.actor_rollout_ref.rollout.agent.default_agent_loop
-    encode, limit = _encoder(dataset, config), data.max_prompt_length
+    limit, encode = data.max_prompt_length, _encoder(dataset, config, shows_tools=False)
+    with_tools = _encoder(dataset, config, shows_tools=True)
+    if data.filter_overlong_prompts and tool_calls.schemas_of(config):
+        _filter_with_tools(dataset, config, name)
     checks_length = data.truncation == "error" and not data.filter_overlong_prompts
-    room = limit - len(encode([{"role": "user", "content": ""}])) if checks_length else math.inf
+    room = limit - len(with_tools([{"role": "user", "content": ""}])) if checks_length else math.inf
     # What `run` was given has had the other checks already.
     given = getattr(dataset.dataframe, "given", None)
     if given is not None and not checks_length:
@@ -157,13 +163,14 @@ def check_dataset(dataset: RLHFDataset, config: DictConfig) -> None:
     prompt_key, kept = data.prompt_key, getattr(dataset.dataframe, "_indices", None)
     numbers = None if kept is None else kept.column(0).to_pylist()
     for place, row in doubtful_rows(dataset.dataframe if given is None else given, config, room):
-        prompt, is_verl = row.get(prompt_key), (row.get("agent_name") or default_loop) in _VERL_LOOPS
+        prompt, loop = row.get(prompt_key), row.get("agent_name") or default_loop
+        is_verl = loop in _VERL_LOOPS
         where = f"Row {numbers[place] if numbers else place} of {name}"
         if given is None:
             check_row(prompt if is_verl or isinstance(prompt, list) else [], row.get("extra_info"), where)
         # A token has at least one byte, so most prompts need no encoding.
         if is_verl and checks_length and len(str(prompt).encode()) > room:
-            fit(encode(row[prompt_key]), limit, "error", where)
+            fit((with_tools if loop == tool_calls.LOOP else encode)(row[prompt_key]), limit, "error", where)
 
 
 def hold_agent_loops(agent_loop_workers: Iterable[ActorHandle], config: DictConfig) -> None:
@@ -177,17 +184,24 @@ def _listed(files: str | Iterable[str] | None) -> list[str]:
     return [files] if isinstance(files, str) else list(files or ())
 
 
-def _encoder(dataset: RLHFDataset, config: DictConfig) -> Callable[[Messages], list[int]]:
-    options = {
-        "chat_template": config.actor_rollout_ref.model.get("custom_chat_template"),
-        **config.data.get("apply_chat_template_kwargs", {}),
-        "add_generation_prompt": True,
-        "tokenize": False,
-    }
+def _filter_with_tools(dataset: RLHFDataset, config: DictConfig, name: str) -> None:
+    """verl's filter measured the prompts without them."""
+    measuring = copy(dataset)
+    measuring.tokenizer = tool_calls.showing_tools(dataset.tokenizer, config)
+    measuring.processor = dataset.processor and tool_calls.showing_tools(dataset.processor, config)
+    dataset.dataframe = measuring.maybe_filter_out_long_prompts(dataset.dataframe)
+    if not len(dataset.dataframe):
+        raise OverlongPromptError(f"With the tools, every prompt of {name} is over data.max_prompt_length. Raise it.")
+
+
+def _encoder(dataset: RLHFDataset, config: DictConfig, *, shows_tools: bool) -> Callable[[Messages], list[int]]:
+    options = {**templates.options_of(config), "add_generation_prompt": True, "tokenize": False}
+    template = dataset.processor or dataset.tokenizer
+    template = tool_calls.showing_tools(template, config) if shows_tools else template
 
     def encode(messages: Messages) -> list[int]:
         try:
-            text = (dataset.processor or dataset.tokenizer).apply_chat_template(list(messages), **options)
+            text = template.apply_chat_template(list(messages), **options)
         except Exception:
             # verl's agent loops have their own ways with some templates, and report the rest.
             return []

@@ -5,15 +5,16 @@ from __future__ import annotations
 import copy
 import inspect
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from verl_compat.agent_loop import in_verl
+from verl_compat.agent_loop import in_verl, tool_loop
 from verl_compat.agent_loop.base import AgentLoop, Trajectory
 from verl_compat.agent_loop.output import AgentOutput, to_native
+from verl_compat.agent_loop.tools import describe
 from verl_compat.cluster import pools, shipping
 from verl_compat.errors import ConfigError
 
@@ -48,29 +49,35 @@ def register_agent_loop(name: str) -> Callable[[Loop], Loop]:
     return register
 
 
-def with_agent_loops(config: DictConfig) -> DictConfig:
-    """A copy of `config` under which verl's workers know the loops registered in this process so far.
+def with_agent_loops(config: DictConfig, tools: Sequence[Callable[..., object]] = ()) -> DictConfig:
+    """A copy of `config` under which verl's workers know the loops registered in this process so far, and `tools`.
 
     `Rollout` and `run` call it themselves. It connects to Ray, if there are any loops, to reach every node.
     """
     from omegaconf import OmegaConf
 
-    config = copy.deepcopy(config)
-    if not LOOPS:
+    config = copy.deepcopy(tool_loop.choose(config, tools))
+    loops: dict[str, Callable[[], AgentLoop]] = dict(LOOPS)
+    if tools:
+        if tool_loop.NAME in LOOPS:
+            raise ConfigError(f"tools= runs the loop {tool_loop.NAME}, and you have registered one. Rename yours.")
+        loops[tool_loop.NAME] = partial(tool_loop.ToolLoop, describe(tools))
+    if not loops:
         return config
     agent = config.actor_rollout_ref.rollout.agent
-    entries = _listed_in(agent.agent_loop_config_path)
-    files = {f"{index}.pickle": shipping.pickled(loop) for index, loop in enumerate(LOOPS.values())}
+    entries = _listed_in(agent.agent_loop_config_path, loops)
     pools.connect(config)
+    send = partial(shipping.pickled, whole=shipping.modules_only_here())
+    files = {f"{index}.pickle": send(loop, *tools) for index, loop in enumerate(loops.values())}
     folder = shipping.new_folder()
-    for name, file in zip(LOOPS, files, strict=True):
+    for name, file in zip(loops, files, strict=True):
         entries.append({"name": name, "_target_": BRIDGE, "pickled": f"{folder}/{file}"})
     shipping.write_on_every_node(folder, {**files, "loops.yaml": OmegaConf.to_yaml(entries).encode()})
     agent.agent_loop_config_path = f"{folder}/loops.yaml"
     return config
 
 
-def _listed_in(path: str | None) -> list[dict[str, str]]:
+def _listed_in(path: str | None, ours: Collection[str]) -> list[dict[str, str]]:
     """The entries of the user's own list of loops. verl reads only one such file."""
     from omegaconf import OmegaConf
 
@@ -82,9 +89,9 @@ def _listed_in(path: str | None) -> list[dict[str, str]]:
     if not isinstance(listed, list) or not all(isinstance(entry, dict) and "name" in entry for entry in listed):
         raise ConfigError(f"{path} must hold a list of agent loops, each with a name and a _target_.")
     for entry in listed:
-        if entry["name"] in LOOPS and entry.get("_target_") != BRIDGE:
+        if entry["name"] in ours and entry.get("_target_") != BRIDGE:
             raise ConfigError(f"The agent loop {entry['name']} is both in {path} and registered. Rename one.")
-    return [entry for entry in listed if entry["name"] not in LOOPS]
+    return [entry for entry in listed if entry["name"] not in ours]
 
 
 class Bridge:
@@ -126,5 +133,5 @@ class Bridge:
 
 
 @cache
-def _load(path: str) -> type[AgentLoop]:
+def _load(path: str) -> Callable[[], AgentLoop]:
     return pickle.loads(Path(path).read_bytes())

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import sys
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
@@ -22,17 +23,17 @@ if TYPE_CHECKING:
 _NAMESPACE = "verl_compat"
 
 
-def pickled(value: object, *held: object) -> bytes:
+def pickled(value: object, *held: object, whole: Collection[str] = ()) -> bytes:
     """A class, instance or function: by name if workers can import its module, and otherwise whole.
 
-    The same goes for the objects in `held`, which `value` contains.
+    The same goes for the objects in `held`, which `value` contains. What it uses of the modules `whole` goes whole.
     """
     from ray import cloudpickle
 
     parts = [part for each in (value, *held) for part in (each, getattr(each, "func", None), *_classes(each))]
     names = {getattr(part, "__module__", "builtins") for part in parts}
-    names -= cloudpickle.cloudpickle.list_registry_pickle_by_value()
-    modules = [sys.modules[name] for name in names & sys.modules.keys() if not _importable(name)]
+    names = {name for name in names & sys.modules.keys() if not _importable(name)}.union(whole)
+    modules = [sys.modules[name] for name in names - cloudpickle.cloudpickle.list_registry_pickle_by_value()]
     for module in modules:
         cloudpickle.register_pickle_by_value(module)
     try:
@@ -45,6 +46,28 @@ def pickled(value: object, *held: object) -> bytes:
     finally:
         for module in modules:
             cloudpickle.unregister_pickle_by_value(module)
+
+
+def modules_only_here() -> list[str]:
+    """The program's own loaded modules that some node cannot import."""
+    import ray
+
+    own = list(filter(_is_own, list(sys.modules)))
+    packages = {name.partition(".")[0] for name in own}
+
+    def missing() -> set[str]:
+        return {name for name in packages if name not in sys.modules and find_spec(name) is None}
+
+    lacking = set().union(*ray.get(start_on_every_node(missing)))
+    return [name for name in own if name.partition(".")[0] in lacking]
+
+
+def _is_own(name: str) -> bool:
+    """Whether the module is a Python file that no wheel has installed."""
+    names = getattr(sys.modules[name], "__dict__", {})
+    path = Path(names.get("__file__") or "")
+    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    return path.suffix == ".py" and names.get("__name__") == name and not is_installed
 
 
 def _classes(value: object) -> tuple[type, ...]:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from verl_compat.agent_loop import with_agent_loops
+from verl_compat.agent_loop import tool_calls, tool_loop, with_agent_loops
 from verl_compat.checkpoints import base_models
 from verl_compat.cluster import placement, pools, shipping, shutdown
 from verl_compat.cluster.placement import own_replicas
 from verl_compat.errors import VerlCompatError, WeightSyncError
+from verl_compat.installed import choices
 from verl_compat.job_config import settling
 from verl_compat.reward import checks
 from verl_compat.rollout import layout, scoring
@@ -26,10 +27,11 @@ if TYPE_CHECKING:
 
 
 @blocking
-def init_agent_loop_manager(config: DictConfig) -> Rollout:
+def init_agent_loop_manager(config: DictConfig, *, tools: Sequence[Callable[..., object]] = ()) -> Rollout:
     """Start the workers and a rollout on their GPUs, and sync the weights. Closing the rollout closes both."""
-    settled = settling.checked_copy(config)
+    settled = settling.checked_copy(tool_loop.choose(config, tools))
     base_models.make_readable(settled, here=True)
+    _check_template(settled)
     # The rollout's own checks would otherwise come after the models have loaded.
     gpus = sum(placement.pool_shape(settled.trainer, "trainer"))
     layout.check_hybrid(settled, gpus)
@@ -39,12 +41,17 @@ def init_agent_loop_manager(config: DictConfig) -> Rollout:
 
     with placement.holding_nodes(gpus), ExitStack() as cleanup:
         workers = cleanup.enter_context(Workers._start(config, settled, for_training))
-        rollout = Rollout._start(settled, workers)
+        rollout = Rollout._start(settled, workers, tools)
         cleanup.push(rollout._cleanup)
         rollout.sync_weights(0)
         rollout._cleanup = cleanup.pop_all()
     rollout._workers_outlive = False
     return rollout
+
+
+def _check_template(config: DictConfig) -> None:
+    if tool_calls.schemas_of(config):
+        tool_calls.check_template(*choices.tokenizer_and_processor(config), config)
 
 
 class Rollout:
@@ -77,19 +84,28 @@ class Rollout:
 
     @classmethod
     @blocking
-    def create(cls, config: DictConfig, workers: Workers | RayWorkerGroup | None = None) -> Rollout:
+    def create(
+        cls,
+        config: DictConfig,
+        workers: Workers | RayWorkerGroup | None = None,
+        *,
+        tools: Sequence[Callable[..., object]] = (),
+    ) -> Rollout:
         """Start servers on the GPUs of `workers`, which is `Workers` or the actor's worker group.
 
         With none, the servers are standalone: they take GPUs of their own and load the model from its path.
+        The model may call `tools`, as in `run`.
         """
-        settled = settling.checked_copy(config)
+        settled = settling.checked_copy(tool_loop.choose(config, tools))
         if workers is not None and not isinstance(workers, Workers):
             pool = getattr(workers, "resource_pool", None)
             workers = Workers.__new__(Workers)._set_up(config, settled, pool, actor=workers)
-        return cls._start(settled, workers)
+        return cls._start(settled, workers, tools)
 
     @classmethod
-    def _start(cls, config: DictConfig, workers: Workers | None) -> Rollout:
+    def _start(
+        cls, config: DictConfig, workers: Workers | None, tools: Sequence[Callable[..., object]] = ()
+    ) -> Rollout:
         group, pool = (None, None) if workers is None else (workers._group("actor"), workers.pool)
         gpus = checks.check(config, has_pool=pool is not None)
         earlier = None if group is None else layout.earlier_servers(group)
@@ -103,7 +119,8 @@ class Rollout:
         if group is None:
             placement.require_pools(layout.standalone_pools(config))
         base_models.make_readable(config, here=True)
-        config = with_agent_loops(config)
+        _check_template(config)
+        config = with_agent_loops(config, tools)
 
         if group is not None and earlier and not earlier.replicas:
             shipping.run_in(group, patches.forget_server, role="actor")
