@@ -76,6 +76,21 @@ def refuse_misread(config: DictConfig) -> None:
             )
 
 
+def as_named(config: DictConfig, path: str) -> str:
+    """The model that `path` stands for, in a form that outlasts the job."""
+    model = next((model for model, folder in _linked(config).items() if folder == path), path)
+    return str(folder.absolute()) if (folder := Path(model).expanduser()).is_dir() else model
+
+
+def folder_of(model: str, not_needed: list[str] = _NEVER_READ) -> Path:
+    """Downloads a model that is named as on the Hugging Face Hub."""
+    if (folder := Path(model).expanduser().absolute()).is_dir():
+        return folder
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(model, ignore_patterns=not_needed, local_files_only=not _is_on_hub(model)))
+
+
 def _models(config: DictConfig) -> dict[str, str]:
     """By key, for the roles that the job has."""
     from omegaconf import OmegaConf
@@ -154,20 +169,13 @@ def _new_folder() -> str:
     return folder
 
 
-def _files(model: str, not_needed: list[str]) -> list[Path]:
-    if not (folder := Path(model).expanduser().absolute()).is_dir():
-        from huggingface_hub import snapshot_download
-
-        folder = Path(snapshot_download(model, ignore_patterns=not_needed, local_files_only=not _is_on_hub(model)))
-    return list(folder.iterdir())
-
-
 def _is_small(file: Path) -> bool:
     return file.is_file() and not any(map(file.match, _NEVER_READ + _WEIGHTS)) and file.stat().st_size < _SMALL_BYTES
 
 
 def _small_files(model: str) -> dict[str, bytes]:
-    files = {file.name: file.read_bytes() for file in _files(model, _NEVER_READ + _WEIGHTS) if _is_small(file)}
+    folder = folder_of(model, _NEVER_READ + _WEIGHTS)
+    files = {file.name: file.read_bytes() for file in folder.iterdir() if _is_small(file)}
     for name in files.keys() & saved_models.CONFIGS:
         files[name] = json.dumps(saved_models.completed(name, json.loads(files[name])), indent=2).encode()
     return files
@@ -186,6 +194,6 @@ def _write(folder: Path, files: dict[str, bytes]) -> None:
 def _link_weights(model: str, folder: Path) -> None:
     # A node that does not have the model may not be the job's.
     with suppress(FileNotFoundError, ValueError):
-        for file in _files(model, _NEVER_READ):
+        for file in folder_of(model).iterdir():
             with suppress(FileExistsError):
                 (folder / file.name).symlink_to(file)

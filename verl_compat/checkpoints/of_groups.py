@@ -24,6 +24,7 @@ def save(config: DictConfig, groups: Mapping[str, WorkerGroup], folder: Path, st
         if any(anywhere.each(overwriting.has_leftovers, folder)):
             overwriting.recover(folder, anywhere.in_turn)
         disks.add_holders(folder)
+        disks.prepare_to_save()
         try:
             disks.each(overwriting.keep_old, folder)
             disks.each(overwriting.begin_draft, folder)

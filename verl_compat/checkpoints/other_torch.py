@@ -46,7 +46,7 @@ def _read_shards(model: Module, read: Original, file: object, *args: object, **o
         class Unpickler(pickle.Unpickler):
             def find_class(self, module: str, name: str) -> object:
                 if module.startswith(_PRIVATE):
-                    return type(name, (_Record,), {})
+                    return type(name, (Record,), {})
                 found = super().find_class(module, name)
                 return partial(_rebuild, found, meshes, file) if name == "_rebuild_from_type_v2" else found
 
@@ -60,13 +60,13 @@ def _read_shards(model: Module, read: Original, file: object, *args: object, **o
         ) from error
 
 
-class _Record:
+class Record:
     """What a pickle holds of one object."""
 
     arguments: tuple[Any, ...]
     fields: dict[str, Any]
 
-    def __new__(cls, *arguments: object) -> _Record:
+    def __new__(cls, *arguments: object) -> Record:
         record = super().__new__(cls)
         record.arguments, record.fields = arguments, {}
         return record
@@ -86,7 +86,7 @@ def _meshes(model: Module | None) -> list[DeviceMesh]:
 def _rebuild(
     rebuild: Original, meshes: list[DeviceMesh], file: object, make: object, kind: type, args: object, state: Any
 ) -> object:
-    if not issubclass(kind, _Record):
+    if not issubclass(kind, Record):
         return rebuild(make, kind, args, state)
     from torch.distributed.tensor import DTensor, placement_types
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from verl_compat.checkpoints import anywhere, main_weights, other_torch
+from verl_compat.checkpoints import anywhere, hf_model, main_weights, other_torch
 from verl_compat.cluster import shipping
 from verl_compat.installed.protocols import WorkerGroup
 
@@ -33,7 +33,7 @@ _NEW, _REPLACED = ".new", ".replaced"
 #: What verl writes into a role's folder. All else in there is the user's.
 _VERL = re.compile(
     r"\w+_world_size_\d+_rank_\d+\.pt|huggingface|lora_adapter|adapter_checkpoint|dist_ckpt|model|optimizer|extra"
-    r"|(fsdp_config|transformer_config|ckpt_contents|lora_train_meta)\.json"
+    r"|(fsdp_config|transformer_config|ckpt_contents|lora_train_meta|peft_config)\.json"
 )
 _FINISH_SAVES = "async_calls_finalize_fn_exec"
 _REST_SECONDS = 5
@@ -66,6 +66,10 @@ class Disks:
             return step(*given)
         results = (shipping.run_in if wait else shipping.start_in)(self._workers[:1], lambda _: step(*given))
         return results[0] if wait else None
+
+    def prepare_to_save(self) -> None:
+        if self._workers:
+            shipping.run_in(self._workers, hf_model.install)
 
     def prepare_to_load(self) -> None:
         for install in (other_torch.install, main_weights.install) if self._workers else ():

@@ -171,6 +171,8 @@ def _is_verl(sampler: Sampler) -> bool:
 
 def _digest(dataset: object, config: DictConfig) -> str | None:
     """Of a few prompts as the files have them. Each release makes something else of a row."""
+    if isinstance(own := getattr(dataset, "verl_compat_digest", None), str):
+        return own
     rows: Any = getattr(dataset, "dataframe", None)
     if not (hasattr(rows, "column_names") and len(rows)):
         return None

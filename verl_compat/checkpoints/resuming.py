@@ -33,10 +33,10 @@ OUR_FILES = (record.FILE, STEP_FILE, RESTART_FILE)
 _FSDP_FILES = {"model": "model", "optimizer": "optim", "extra": "extra_state"}
 _SHARD = re.compile(r"(?:model|optim|extra_state)_world_size_(\d+)_rank_\d+\.pt")
 _KEYS = {"actor": "actor_rollout_ref.actor", "critic": "critic"}
-_MERGE = "merge it with `python -m verl.model_merger merge`, and start a new job from the merged model"
+_EXPORT = "make a model of it with `verl-compat export`, and start a new job from that"
 #: The one release that saves no order, and whose default seed is that of the later ones.
 _SEEDS_AS_LATER = "0.6.1"
-_SWITCH = f"Use the strategy that saved it, or {_MERGE}."
+_SWITCH = f"Use the strategy that saved it, or {_EXPORT}."
 
 
 class _Missing(ConfigError):
@@ -98,6 +98,7 @@ def _check_folder(config: DictConfig, folder: Path) -> None:
             f"A save into {folder} has not ended. If a job is still saving there, wait for it or end it. If it was cut "
             "off, start again as a user who may write there, or call Workers.load on it. That makes the folder whole."
         )
+    _refuse_other_kind(config, folder)
     try:
         check_roles(config, folder)
     except _Missing:
@@ -105,6 +106,19 @@ def _check_folder(config: DictConfig, folder: Path) -> None:
             raise
     if file := data_file(config):
         _check_data(config, file)
+
+
+def _refuse_other_kind(config: DictConfig, folder: Path) -> None:
+    from omegaconf import OmegaConf
+
+    by_sft = record.is_supervised(folder)
+    is_known = anywhere.exists(folder / record.FILE) or not _awaits_nodes(config)
+    if is_known and by_sft != bool(OmegaConf.select(config, record.SUPERVISED)):
+        raise ConfigError(
+            f"{folder} was saved by {'sft' if by_sft else 'an RL job'}, and this job would go on with its steps and "
+            "its optimizer. To start from its weights, export it (verl_compat.export), give that folder as "
+            "actor_rollout_ref.model.path, and choose another trainer.default_local_dir."
+        )
 
 
 def _awaits_nodes(config: DictConfig) -> bool:
@@ -226,7 +240,7 @@ def _check_fsdp(config: DictConfig, section: DictConfig, role: Path, contents: l
     if sizes and ranks not in sizes:
         raise ConfigError(
             f"{role} was saved with world size {min(sizes)}, and this job has world size {ranks} (trainer.nnodes x "
-            f"trainer.n_gpus_per_node). FSDP cannot share it out anew. Use the same number of GPUs, or {_MERGE}."
+            f"trainer.n_gpus_per_node). FSDP cannot share it out anew. Use the same number of GPUs, or {_EXPORT}."
         )
     # The engine workers of 0.7 read the second key, and all others the first.
     engine = section.get("fsdp_config") or section.get("fsdp") or {}
@@ -258,7 +272,7 @@ def _check_weight_names(config: DictConfig, role: Path, names: bytes) -> None:
     if b".experts." in names and anywhere.read(role / "huggingface", is_otherwise):
         raise ConfigError(
             f"{role} was saved with another major version of transformers, which lays this model's experts out "
-            f"differently. Resume on the release that saved it. Or, on that release, {_MERGE}."
+            f"differently. Resume on the release that saved it. Or {_EXPORT}."
         )
 
 
@@ -297,12 +311,12 @@ def _refuse_other_megatron_layout(role: Path) -> None:
         raise ConfigError(
             f"{role} has the Megatron layout of verl 0.8.0 and earlier, which {detect().version} "
             "cannot load. Convert it with scripts/migrate_megatron_checkpoint_layout.py from verl's "
-            "repository, or set trainer.resume_mode=disable."
+            f"repository, or {_EXPORT}."
         )
     if not traits.SPLITS_MEGATRON_CHECKPOINTS and _has_split_megatron_layout(role):
         raise ConfigError(
             f"{role} has the Megatron layout of verl 0.9.0 and later, which {detect().version} cannot load. "
-            f"Resume on such a release, or start a new job from the weights in {role / 'model/huggingface'}."
+            f"Resume on such a release, or {_EXPORT}."
         )
 
 

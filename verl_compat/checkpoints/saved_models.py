@@ -8,8 +8,11 @@ from __future__ import annotations
 
 import copy
 import json
+import math
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -25,6 +28,12 @@ _OWN_NAMES = {"gpt_neox": _NEOX, "gpt_neox_japanese": _NEOX}
 _GEMMA = {"full_attention": "rope_theta", "sliding_attention": "rope_local_base_freq"}
 _BERT = {"full_attention": "global_rope_theta", "sliding_attention": "local_rope_theta"}
 _THETA_OF_LAYERS = {"gemma3_text": _GEMMA, "gemma3n_text": _GEMMA, "modernbert": _BERT, "modernbert-decoder": _BERT}
+#: By model type, the keys that version 5 writes under a new name, and their names in version 4.
+_RENAMED = {
+    kind: {"num_local_experts": "num_experts"}
+    for kind in ("qwen3_moe", "qwen3_vl_moe_text", "qwen3_omni_moe_talker_text")
+}
+_DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 
 
 def make_portable(checkpoint: str | os.PathLike[str]) -> None:
@@ -34,6 +43,19 @@ def make_portable(checkpoint: str | os.PathLike[str]) -> None:
             # A hidden folder holds the checkpoint that this one replaces.
             for file in Path(checkpoint).glob(f"[!.]{pattern}/{name}"):
                 _rewrite(file)
+
+
+def set_dtype(config: Settings, dtype: str) -> None:
+    """transformers before 4.56 reads only the second key."""
+    for key in ("dtype", "torch_dtype"):
+        set_everywhere(config, key, dtype)
+
+
+def set_everywhere(config: Settings, key: str, value: object) -> None:
+    """In the config, and in those inside it that have the key."""
+    for part in _parts(config):
+        if part is config or (key in part and "model_type" in part):
+            part[key] = value
 
 
 def completed(name: str, settings: Settings) -> Settings:
@@ -53,6 +75,9 @@ def changes_for_version_4(model: str, files: Mapping[str, Settings]) -> Iterator
             )
         if missing := {key: value for key, value in older.items() if part.get(key) != value}:
             yield f"add {json.dumps(missing)[1:-1]} beside rope_parameters in {_MODEL}"
+    for part in _parts(config):
+        if missing := _older_names(part):
+            yield f"add {json.dumps(missing)[1:-1]} to {_MODEL}"
     if added := {key: value for key, value in completed(_TOKENIZER, tokenizer).items() if tokenizer.get(key) != value}:
         yield f"put {json.dumps(added)[1:-1]} in place of the newer keys in {_TOKENIZER}"
 
@@ -75,12 +100,19 @@ def stores_experts_otherwise(folder: Path, saved_one_by_one: bool) -> bool:
 
 
 def _complete_model(config: Settings) -> None:
+    for part in list(_parts(config)):
+        part.update(_older_names(part))
     for part in [part for part in _parts(config) if part.get("rope_parameters")]:
         if (_major(config) or 5) >= 5:
             part.update(_older_keys(part))
         else:
             # Version 4 only passed this key on from the first model, and trained with the older ones.
             del part["rope_parameters"]
+
+
+def _older_names(part: Settings) -> Settings:
+    names = _RENAMED.get(part.get("model_type", ""), {})
+    return {old: part[new] for new, old in names.items() if new in part and old not in part}
 
 
 def _older_keys(part: Settings) -> Settings:
@@ -117,12 +149,28 @@ def _complete_tokenizer(config: Settings) -> None:
 
 
 def _rewrite(file: Path) -> None:
-    saved = json.loads(file.read_bytes())
-    if (settings := completed(file.name, saved)) != saved:
+    settings = completed(file.name, saved := json.loads(file.read_bytes()))
+    # FSDP's `hf_model` says bfloat16 whatever it holds, and transformers 5 rounds to what the config says.
+    if file.name == _MODEL and (dtype := _stored_dtype(file.parent)):
+        set_dtype(settings, dtype)
+    if settings != saved:
         # In one move, so that a stop cannot leave half a file.
         draft = file.with_suffix(".draft")
         draft.write_text(json.dumps(settings, indent=2, sort_keys=True, ensure_ascii=False) + "\n", "utf-8")
         draft.replace(file)
+
+
+def _stored_dtype(folder: Path) -> str | None:
+    """That of most of the folder's values, if it has weights."""
+    counts: Counter[str] = Counter()
+    for file in folder.glob("*.safetensors"):
+        from safetensors import SafetensorError, safe_open
+
+        # Another node may still be writing the file.
+        with suppress(SafetensorError, FileNotFoundError), safe_open(file, "numpy") as stored:
+            for tensor in map(stored.get_slice, stored.keys()):
+                counts[tensor.get_dtype()] += math.prod(tensor.get_shape())
+    return _DTYPES.get(counts.most_common(1)[0][0]) if counts else None
 
 
 def _parts(config: Settings) -> Iterator[Settings]:

@@ -59,10 +59,10 @@ def guard(trainer: VerlTrainer, uninterrupted: Uninterrupted, config: DictConfig
     config = trainer.config if config is None else config
     earlier = {folder.name for folder in anywhere.find(Path(config.trainer.default_local_dir), "global_step_*")}
     job = _Job(trainer, uninterrupted, config, earlier)
-    for owner in type(trainer).__mro__:
-        # Our own classes only decide whether to save, and when.
-        if "_save_checkpoint" in vars(owner) and not owner.__module__.startswith("verl_compat."):
-            save_whole.on(owner, job)
+    owners = [owner for owner in type(trainer).__mro__ if "_save_checkpoint" in vars(owner)]
+    # On top of verl's classes, our own only decide whether to save, and when.
+    for owner in [each for each in owners if not each.__module__.startswith("verl_compat.")] or owners[-1:]:
+        save_whole.on(owner, job)
     # The second is the fully async trainer's.
     for name in ("_load_checkpoint", "load_checkpoint"):
         if hasattr(trainer, name):
@@ -81,6 +81,7 @@ def save_whole(job: _Job, save: Original, *args: object, **options: object) -> o
     try:
         with job.uninterrupted(), output_folder.locked(folder.parent), output_folder.naming_full_disk(folder):
             disks = overwriting.Disks(job.groups)
+            disks.prepare_to_save()
             if folder.name in job.earlier:
                 disks.add_holders(folder)
             with _replacing(folder, disks), _noting_next(folder, number), _keeping_two(section) as limits:

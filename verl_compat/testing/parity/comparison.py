@@ -5,13 +5,12 @@ from __future__ import annotations
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from verl_compat.errors import ConfigError, UnavailableError
-from verl_compat.testing.parity.recording import ABOUT, FILES, read_metrics
+from verl_compat.testing.parity.recording import ABOUT, FILES, METRICS, read_metrics
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,17 +23,7 @@ _NOISE = {"/lr": 0, "/ppo_kl": 2e-3, "/vpred_mean": 2e-3, "/values/mean": 2e-3, 
 _TEXT = (".json", ".jsonl", ".txt", ".jinja")
 # Of a dumped response. Releases add other fields, and random ids.
 _DUMPED = ("input", "output", "gts", "score", "step")
-KEYS = (
-    "actor/grad_norm",
-    "actor/pg_loss",
-    "actor/kl_loss",
-    "actor/entropy",
-    "actor/lr",
-    "critic/grad_norm",
-    "critic/vf_loss",
-    "critic/score/mean",
-    "response_length/clip_ratio",
-)
+_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
 
 class Difference(NamedTuple):
@@ -57,6 +46,8 @@ class Comparison:
     keys_in_one: list[str]
     files_in_one: list[str]
     files_that_differ: list[str]
+    #: Those that a run or the first model lacks, or has in another shape. With any, there is no distance.
+    unmatched_weights: list[str] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return not self.differences and not self.weights_differ
@@ -66,7 +57,12 @@ class Comparison:
         earliest = {difference.key: difference for difference in reversed(self.differences)}
         for place, (step, key, first, second) in enumerate(sorted(earliest.values(), key=lambda each: each[:2])):
             lines.append(f"{'Also' if place else 'First'} at step {step}, {key}: {_shown(first)} and {_shown(second)}")
-        if self.weight_distance is None:
+        if names := self.unmatched_weights:
+            lines.append(
+                f"The weights were not compared: the runs and their start differ in the names or shapes of "
+                f"{len(names)}, such as {names[0]}."
+            )
+        elif self.weight_distance is None:
             lines.append("The weights were not compared: a run saved no Hugging Face model, or its start is gone.")
         else:
             lines.append(f"The final weights differ by {self.weight_distance:.1%} of what training changed.")
@@ -91,13 +87,17 @@ def compare_runs(
     steps = [read_metrics(folder) for folder in folders]
     keys = [{key for step in run for key in step if not key.startswith(NOT_COMPARED)} for run in steps]
     files = [{file.relative_to(f / FILES) for file in (f / FILES).rglob("*") if file.is_file()} for f in folders]
+    # The job's own log has timings.
+    files = [{name for name in names if name.name != METRICS} for names in files]
     texts = sorted(name for name in files[0] & files[1] if name.suffix in _TEXT)
-    distance = _weight_distance(folders)
+    distance, unmatched = _weight_distance(folders)
     return Comparison(
         names=(_name_of(folders[0]), _name_of(folders[1])),
         differences=list(differing_metrics(steps[0], steps[1], tolerance)),
         weight_distance=distance,
-        weights_differ=distance is not None and distance > weight_tolerance,
+        # NaN is not within any tolerance.
+        weights_differ=bool(unmatched) or (distance is not None and not distance <= weight_tolerance),
+        unmatched_weights=unmatched,
         keys_in_one=sorted(keys[0] ^ keys[1]),
         files_in_one=sorted(map(str, files[0] ^ files[1])),
         files_that_differ=[
@@ -146,42 +146,34 @@ def _content(file: Path) -> object:
     return sorted(json.dumps([row.get(key) for key in _DUMPED] if "output" in row else row) for row in rows)
 
 
-def _weight_distance(folders: list[Path]) -> float | None:
+def _weight_distance(folders: list[Path]) -> tuple[float | None, list[str]]:
+    """No distance unless every weight was compared. Also returns those that the three models do not have alike."""
     starts = [Path(_about(folder)["model"]) for folder in folders]
     ends = [sorted(folder.glob(f"{FILES}/checkpoints/*/actor/**/huggingface/*.safetensors")) for folder in folders]
     start_files = next(filter(None, (sorted(start.glob("*.safetensors")) for start in starts)), None)
     if not (start_files and all(ends)):
-        return None
-    from safetensors.torch import load_file
-
-    start, first, second = ({k: v for f in files for k, v in load_file(f).items()} for files in (start_files, *ends))
+        return None, []
+    start, first, second = models = [_weights_in(files) for files in (start_files, *ends)]
+    shapes = [{(name, weight.shape) for name, weight in model.items()} for model in models]
+    if unmatched := sorted({name for name, _ in set.union(*shapes) - set.intersection(*shapes)}):
+        return None, unmatched
+    # A tied head counts once.
+    names = [name for name in start if name != _HEAD or not all(_is_tied(model) for model in models)]
 
     def distance(one: dict[str, Tensor], other: dict[str, Tensor]) -> float:
-        names = start.keys() & first.keys() & second.keys()
         return math.sqrt(sum(float((one[name].double() - other[name].double()).square().sum()) for name in names))
 
-    moved = max(distance(first, start), distance(second, start))
-    return distance(first, second) / moved if moved else 0.0
+    between, moved = distance(first, second), max(distance(first, start), distance(second, start))
+    return (between / moved if moved else between) if names else None, []
 
 
-def plot_runs(
-    folders: Iterable[str | os.PathLike[str]], file: str | os.PathLike[str], keys: Iterable[str] = KEYS
-) -> None:
-    """Write a picture with a panel for each of `keys`, and in it a curve for each folder of `record_run`."""
-    try:
-        from matplotlib.figure import Figure
-    except ModuleNotFoundError as error:
-        raise UnavailableError("plot_runs needs matplotlib. Install verl-compat's `testing` extra.") from error
+def _weights_in(files: list[Path]) -> dict[str, Tensor]:
+    """With a tied head, which only some releases store."""
+    from safetensors.torch import load_file
 
-    runs = [(read_metrics(folder), _name_of(folder)) for folder in (Path(each).expanduser() for each in folders)]
-    if not (shown := [key for key in keys if any(key in step for steps, _ in runs for step in steps)]):
-        raise ConfigError("None of these runs has any of the keys to plot.")
-    rows = math.ceil(len(shown) / 3)
-    figure = Figure(figsize=(12, 3 * rows + 1), layout="constrained")
-    for place, key in enumerate(shown, start=1):
-        axes = figure.add_subplot(rows, 3, place, title=key, xlabel="step")
-        for number, (steps, name) in enumerate(runs):
-            values = [step.get(key, math.nan) for step in steps]
-            axes.plot(range(1, len(steps) + 1), values, marker="o+xs"[number % 4], fillstyle="none", label=name)
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3)
-    figure.savefig(file)
+    weights = {name: weight for file in files for name, weight in load_file(file).items()}
+    return {_HEAD: weights[_EMBEDDING], **weights} if _EMBEDDING in weights else weights
+
+
+def _is_tied(weights: dict[str, Tensor]) -> bool:
+    return _EMBEDDING in weights and weights[_HEAD].equal(weights[_EMBEDDING])

@@ -1,0 +1,75 @@
+"""Makes FSDP's saves of a LoRA job usable: they record the adapter's settings, and `hf_model` has it merged in.
+
+All of this runs in the worker.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+import warnings
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from verl_compat.checkpoints import adapters
+from verl_compat.checkpoints.saved_models import Settings
+from verl_compat.errors import ConfigError, VerlCompatWarning
+from verl_compat.installed.patching import patch
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
+
+    from verl_compat.installed.protocols import Original
+
+_MANAGERS = "verl.utils.checkpoint.fsdp_checkpoint_manager"
+
+
+def install(_process: object) -> None:
+    if _MANAGERS in sys.modules:
+        _record_adapter.apply()
+
+
+@patch(f"{_MANAGERS}:FSDPCheckpointManager.save_checkpoint")
+def _record_adapter(save: Any, local_path: str | None, *args: object, **options: object) -> object:
+    """verl records LoRA's alpha only on some releases, and its other settings on none that has only engine workers."""
+    manager = save.__self__
+    peft = getattr(manager.model, "peft_config", {}).get("default")
+    if peft is None or local_path is None or manager.rank != 0:
+        return save(local_path, *args, **options)
+    # Sets become lists.
+    text = json.dumps(peft.to_dict(), indent=2, sort_keys=True, default=sorted)
+    with ExitStack() as undo:
+        if getattr(manager, "should_save_hf_model", False):
+            undo.enter_context(_merge_adapter.apply(json.loads(text), manager.model.config, Path(local_path), undo))
+        result = save(local_path, *args, **options)
+    Path(local_path, adapters.CONFIG_FILE).write_text(text + "\n", "utf-8")
+    return result
+
+
+@patch(f"{_MANAGERS}:get_fsdp_full_state_dict", only_there=True)
+def _merge_adapter(
+    peft: Settings,
+    config: PretrainedConfig,
+    role: Path,
+    after: ExitStack,
+    gather: Original,
+    *args: object,
+    **options: object,
+) -> object:
+    """With LoRA, `hf_model` has PEFT's names for all weights, and transformers loads it as a random model."""
+    state = gather(*args, **options)
+    try:
+        merges = adapters.merges({name: tuple(tensor.shape) for name, tensor in state.items()})
+    except ConfigError as error:
+        # The shards are saved, so the job goes on.
+        warnings.warn(f"{role / 'huggingface'} gets no weights. {error}", VerlCompatWarning, stacklevel=1)
+        after.callback(lambda: [file.unlink() for file in role.glob("huggingface/model*.safetensors*")])
+        return state
+    ends = [merge for name, merge in merges.items() if name.endswith(("lm_head.weight", "embed_tokens.weight"))]
+    if any(merge.updates or adapters.is_adapter(merge.base) for merge in ends):
+        # The two are no longer equal, and a tied model would keep only one.
+        for part in (config, config.get_text_config()):
+            after.callback(setattr, part, "tie_word_embeddings", getattr(part, "tie_word_embeddings", False))
+            part.tie_word_embeddings = False
+    return {name: merge.apply(state.pop, peft) for name, merge in merges.items()}
