@@ -1,7 +1,6 @@
 """The loop behind `tools=`, with a model whose responses are scripted."""
 
 import asyncio
-import json
 
 import pytest
 from omegaconf import OmegaConf
@@ -50,7 +49,7 @@ async def echo(text: str) -> str:
 
 
 def call(name, **arguments):
-    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+    return tool_calls.write(name, arguments)
 
 
 @pytest.fixture
@@ -111,7 +110,7 @@ def test_a_template_with_no_place_for_tools_gets_them_in_the_system_message(talk
             for text in ("{", "[]", '{"name": ["add"]}', '{"name": "add", "arguments": [1]}', "3")
         ),
         ('<tool_call>{"name": "add", "arguments": "{\\"a\\": 1, \\"b\\": 2}"}</tool_call>', "3", 0, 0),
-        (call("echo", text="a\ud800"), "a?", 0, 0),
+        (call("echo", text="a!").replace("!", "\\ud800"), "a?", 0, 0),
         (f"<think>{call('sub')}</think>{call('add', a=1, b='1')}", "2", 0, 0),
     ],
 )

@@ -53,13 +53,17 @@ def offer(template: Template, messages: Iterable[Message], config: DictConfig) -
     render = partial(templates.render, template, [QUESTION], **templates.options_of(config))
     if render(tools=schemas) != render(tools=None):
         return turns, schemas
+    return list_in_system_message(turns, schemas), None
+
+
+def list_in_system_message(turns: Sequence[Message], schemas: Schemas) -> list[Message]:
     listed = "\n".join(json.dumps(schema["function"], ensure_ascii=False) for schema in schemas)
     text = f"Tools:\n{listed}\nTo call one, write {_OPEN}{_FORM}{_CLOSE}"
     if not turns or turns[0]["role"] != "system":
-        return [{"role": "system", "content": text}, *turns], None
+        return [{"role": "system", "content": text}, *turns]
     own = turns[0]["content"]
     content = f"{own}\n\n{text}" if isinstance(own, str) else [*own, {"type": "text", "text": f"\n\n{text}"}]
-    return [{**turns[0], "content": content}, *turns[1:]], None
+    return [{**turns[0], "content": content}, *turns[1:]]
 
 
 def showing_tools(template: Template, config: DictConfig) -> Template:
@@ -74,6 +78,11 @@ def showing_tools(template: Template, config: DictConfig) -> Template:
 def _apply_with_tools(template: Template, config: DictConfig, messages: Iterable[Message], **options: object) -> object:
     turns, schemas = offer(template, messages, config)
     return template.apply_chat_template(turns, **{**templates.options_of(config), **options, "tools": schemas})
+
+
+def write(name: str, arguments: object) -> str:
+    """A call, for a template that renders none."""
+    return _OPEN + json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False) + _CLOSE
 
 
 def find(response: str) -> list[str]:
