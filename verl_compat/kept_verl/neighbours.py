@@ -1,6 +1,6 @@
 """What a kept verl and its project expect of the packages around them, and the newer packages no longer do.
 
-Each mend is made in the neighbour, not in verl, because projects carry their own copies of verl's code.
+Where it can be, a mend is made in the neighbour and not in verl, because projects carry copies of verl's code.
 """
 
 from __future__ import annotations
@@ -9,45 +9,14 @@ import asyncio
 import threading
 from collections.abc import Callable
 from functools import cache, partial
+from importlib.metadata import version
 from types import ModuleType
-from typing import TYPE_CHECKING
 
 import wrapt
+from packaging.version import Version
 
 from verl_compat.installed.patching import Patch, patch
-from verl_compat.installed.protocols import Original
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel
-
-#: Names that the root of transformers 5 has lost, each with the name that does its work now.
-_RENAMED = {"AutoModelForVision2Seq": "AutoModelForImageTextToText"}
-
-
-@patch("transformers.utils.import_utils:_LazyModule.__getattr__")
-def answer_older_names(look_up: Original, name: str) -> object:
-    """transformers replaces its root module while it loads, so a name that is set on that module would be lost."""
-    try:
-        return look_up(name)
-    except AttributeError:
-        if name not in _RENAMED:
-            raise
-    return look_up(_RENAMED[name])
-
-
-@patch("transformers.tokenization_utils_base:PreTrainedTokenizerBase.apply_chat_template")
-def return_token_ids(apply: Original, *args: object, **options: object) -> object:
-    """transformers 5 returns a dict by default. Its length is 2, so a filter on the length of prompts passes all."""
-    return apply(*args, **{"return_dict": False, **options})
-
-
-@patch("transformers.modeling_utils:PreTrainedModel.post_init")
-def list_layers_to_wrap(post_init: Original) -> None:
-    """transformers 5 makes a set of them, with classes that the model may not hold. The FSDP wrappers take neither."""
-    post_init()
-    model: PreTrainedModel = post_init.__self__  # type: ignore[attr-defined]
-    held = {type(module).__name__ for module in model.modules()}
-    model._no_split_modules = sorted(held.intersection(model._no_split_modules or ()))
+from verl_compat.kept_verl import text_models, vision_models
 
 
 @patch("uvloop:EventLoopPolicy.get_event_loop")
@@ -62,15 +31,20 @@ def make_loop_on_demand(get_loop: Callable[[], asyncio.AbstractEventLoop]) -> as
     return get_loop()
 
 
-PATCHES = (answer_older_names, return_token_ids, list_layers_to_wrap, make_loop_on_demand)
+@cache
+def install() -> None:
+    """Mend each module when this process imports it, or now if it has. This imports none of them."""
+    wrapt.register_post_import_hook(lambda _: make_loop_on_demand.apply(), "uvloop")
+    for mend in (*text_models.PATCHES, *vision_models.PATCHES):
+        wrapt.register_post_import_hook(partial(_beside_transformers_5, mend), mend.target.partition(":")[0])
+
+
+def _beside_transformers_5(mend: Patch, module: ModuleType) -> None:
+    # A fork of verl may have dropped the function, and then it needs no mend.
+    if mend.target.partition(":")[2].partition(".")[0] in vars(module) and _has_transformers_5():
+        mend.apply()
 
 
 @cache
-def install() -> None:
-    """Mend each neighbour when this process imports it, or now if it has. This imports none of them."""
-    for mend in PATCHES:
-        wrapt.register_post_import_hook(partial(_apply, mend), mend.target.partition(":")[0])
-
-
-def _apply(mend: Patch, _module: ModuleType) -> None:
-    mend.apply()
+def _has_transformers_5() -> bool:
+    return Version(version("transformers")).major >= 5
