@@ -5,7 +5,6 @@ from importlib.metadata import version
 
 import pytest
 
-
 pytestmark = [pytest.mark.cluster, pytest.mark.full]
 TWO_STEPS = "trainer.total_training_steps=2"
 

@@ -91,6 +91,8 @@ FINISHES_ASYNC_SAVES = Part(
 )
 #: The FSDP engine gives a padded batch the right attention mask.
 MASKS_PADDED_BATCHES = Change("verl.workers.utils.padding:build_attention_mask_from_nested", "0.8.0-")
+#: Engine workers mend a vision model's position ids when a batch arrives.
+MENDS_POSITION_IDS = Part("verl.utils.tensordict_utils:maybe_fix_3d_position_ids", "0.7.1-")
 #: A policy loss returns a dict of metrics. Without it, three fixed ones.
 LOSSES_RETURN_METRICS = Change(f"{_PPO}.rollout_corr_helper", "0.6.1-")
 #: Engine workers report a loss, and not the share of each micro-batch.
@@ -135,9 +137,28 @@ GREEDY_ROWS = Change(f"{_ROLLOUT}.llm_server", "0.8.0-")
 IMAGES_KEY = Change("verl.experimental.agent_loop.agent_loop:AgentLoopBase.process_vision_info", "0.7.0-")
 #: Agent loops leave the encoding of a prompt to their base class. Without it, each calls the tokenizer.
 LOOPS_SHARE_ENCODING = IMAGES_KEY
+LOOPS_READ_VIDEO = IMAGES_KEY
+LOOPS_READ_AUDIO = Change("verl.experimental.agent_loop.agent_loop:AgentLoopBase.process_multi_modal_info", "0.8.0-")
+#: The default agent loop encodes a prompt with the processor, and passes its pictures on.
+SINGLE_TURN_HAS_PICTURES = Change(f"{_PPO}.rollout_corr_helper", "0.6.1-")
+#: vLLM never samples the token that stands for a picture.
+BANS_PLACEHOLDERS = Change(f"{_ROLLOUT}.utils:get_vision_placeholder_token_ids", "0.9.0-")
 #: Agent loops encode messages with a method of their base class. From 0.8.0 it cuts what is too long.
 LOOPS_APPLY_TEMPLATE = Part("verl.experimental.agent_loop.agent_loop:AgentLoopBase.apply_chat_template", "0.7.0-0.9.0")
 LOOPS_CAP_PROMPTS = Part("verl.experimental.agent_loop.agent_loop:AgentLoopBase._cap_text_prompt_length", "0.9.0-")
+#: Tools get `agent_data=`, and a tool's result is rendered with `data.apply_chat_template_kwargs`.
+TOOLS_GET_AGENT_DATA = Change(
+    "verl.experimental.agent_loop.tool_agent_loop:ToolAgentLoop._call_tool(agent_data)", "0.7.0-"
+)
+RESULTS_GET_TEMPLATE_OPTIONS = TOOLS_GET_AGENT_DATA
+#: `tool_response_truncate_side` names the side that is cut off. Without it, the side that is kept.
+NAMES_SIDE_TO_CUT = Change("verl.tools.function_tool", "0.8.0-")
+#: The error that the model reads names the tool.
+ERRORS_NAME_TOOL = NAMES_SIDE_TO_CUT
+#: An agent loop worker builds the tools once. On 0.6 the loop's class does, and on 0.7 each row's loop.
+WORKER_BUILDS_TOOLS = NAMES_SIDE_TO_CUT
+#: A tool's result begins with what the chat template puts after the model's end token.
+SEPARATES_TURNS = Change("verl.utils.tokenizer.chat_template:initialize_turn_separator", "0.9.0-")
 #: HTTP servers start with any uvicorn. Without it, uvicorn 0.41 and later shut them down at once.
 STARTS_ANY_UVICORN = Change(f"{_ROLLOUT}.utils:run_uvicorn", "0.7.1-")
 VLLM_GETS_FALSE_FLAGS = Change(f"{_VLLM}.utils:_optional_bool_vllm_args", "0.9.1-")
