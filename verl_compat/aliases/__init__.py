@@ -11,7 +11,7 @@ from verl_compat.aliases.finder import AliasFinder
 from verl_compat.catalog.releases import parse_release, read_ranges, span
 from verl_compat.errors import ConfigError
 from verl_compat.installed.detection import detect
-from verl_compat.installed.source import ADAPTED, ALLOW_LOSS, ENTRY_POINTS, RUN, SOURCE, Source
+from verl_compat.installed.source import ADAPTED, ALLOW_LOSS, ENTRY_POINTS, KEPT, RUN, SOURCE, Source
 
 __all__ = ["install", "uninstall"]
 
@@ -25,6 +25,7 @@ _UNDER_RUN = {
     "verl.experimental.agent_loop.agent_loop": f"{_HOOKS}:in_agent_loops",
     "transfer_queue": f"{_HOOKS}:in_transfer_queue",
 }
+_FOR_KEPT = {"ray.client_builder": "verl_compat.kept_verl.nodes:in_client_builder"}
 
 
 def install(source: str | None = None) -> None:
@@ -43,6 +44,7 @@ def install(source: str | None = None) -> None:
         os.environ[SOURCE] = release
         finder.keep_contracts_of(release)
     finder.add_hooks(_UNDER_RUN if os.environ.get(RUN) else _FOR_JOBS if release else _ALWAYS)
+    finder.add_hooks(_FOR_KEPT if KEPT in os.environ else {})
 
 
 def uninstall() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +20,7 @@ from verl_compat.catalog.stable_names import RECIPE
 from verl_compat.catalog.stored import all_modules
 from verl_compat.installed import lookup
 from verl_compat.installed.detection import detect
+from verl_compat.installed.source import KEPT
 
 #: These load what a program asked for.
 _WANT_ALIASES = (lookup.__name__, __package__, contracts.ADAPTERS)
@@ -199,7 +201,8 @@ def _asks_what_verl_has(namespace: Mapping[str, str]) -> bool:
 
 
 def _is_watched(module: str) -> bool:
-    return module == "recipe" or f"{module}.".startswith(("verl.", f"{RECIPE}."))
+    # A kept verl stays as it is, so that a project's `except ImportError` takes the branch that it always took.
+    return (module == "recipe" or f"{module}.".startswith(("verl.", f"{RECIPE}."))) and KEPT not in os.environ
 
 
 def _loaded_modules() -> list[tuple[str, ModuleType]]:

@@ -11,7 +11,7 @@ from typing import Any
 from verl_compat.catalog.maths import SOURCE_VARIABLE
 from verl_compat.cluster.environment import EXTERNAL_MODULES, join_modules, split_modules
 from verl_compat.errors import ConfigError
-from verl_compat.installed.source import ALLOW_LOSS, DRIVER_FOLDER, OWN_KEYS, RUN, SOURCE
+from verl_compat.installed.source import ALLOW_LOSS, DRIVER_FOLDER, KEPT, OWN_KEYS, RUN, SOURCE
 from verl_compat.maths.choice import VARIABLE as LIKE
 
 _AUTOLOAD = "verl_compat.aliases.autoload"
@@ -54,6 +54,8 @@ def with_aliases(runtime_env: Mapping[str, Any] | None) -> dict[str, object]:
     ours = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
     variables = {DRIVER_FOLDER: os.getcwd(), **ours, **(extended.get("env_vars") or {})}
     extended["env_vars"] = {**variables, EXTERNAL_MODULES: _with_autoload({**os.environ, **variables})}
+    if KEPT in os.environ:
+        return resolve_name("verl_compat.kept_verl.start:for_workers")(extended)
     # verl reads the variable when it is imported, which is too late for a worker that starts with `recipe`.
     extended.setdefault("worker_process_setup_hook", "verl_compat.aliases.install")
     return extended

@@ -13,7 +13,7 @@ from verl_compat.errors import ConfigError
 from verl_compat.installed.choices import PARALLEL_SIZES, needs_critic, needs_reference_policy, replica_size
 from verl_compat.installed.detection import detect
 from verl_compat.installed.source import ALLOW_LOSS, OWN_KEYS
-from verl_compat.job_config import engines, like
+from verl_compat.job_config import engines, kept, like
 from verl_compat.job_config.engines import ROLLOUT
 
 # Megatron's scheduler insists on a length, even when the rate is constant.
@@ -35,6 +35,7 @@ def settle(config: DictConfig, *, verl_loop: bool = False, resumes: bool = False
     OmegaConf.resolve(config)
     output_folder.settle(config)
     like.prepare(config, resumes=resumes)
+    kept.adjust(config)
     engines.adjust(config, verl_loop=verl_loop)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 import sys
 from contextlib import ExitStack
 from types import ModuleType
@@ -16,7 +17,7 @@ from verl_compat.cluster import shutdown
 from verl_compat.config.decisions import FILTER_GROUPS
 from verl_compat.installed import choices
 from verl_compat.installed.choices import Mode, put
-from verl_compat.installed.source import ENTRY_POINTS
+from verl_compat.installed.source import ENTRY_POINTS, KEPT
 from verl_compat.trainer import hosting, launcher, run
 
 if TYPE_CHECKING:
@@ -59,6 +60,9 @@ def run_ppo(config: DictConfig, task_runner_class: ActorClass | None = None) -> 
 
 def _mode(config: DictConfig, home: str) -> Mode | None:
     """The mode of `run` that does what the task runner of this module would."""
+    # A kept verl may be a fork, whose task runner does more than that of its release.
+    if KEPT in os.environ:
+        return None
     if home not in (*ENTRY_POINTS, _PLAIN_V0) or any(_is_changed(sys.modules[name]) for name in (_MAIN, home)):
         return None
     if home == _FULLY_ASYNC:

@@ -16,9 +16,11 @@ def search_like_python(script: str | None) -> None:
 
 def main() -> None:
     from verl_compat.aliases import install
-    from verl_compat.installed.source import ENTRY_POINTS
+    from verl_compat.installed.source import ENTRY_POINTS, KEPT
     from verl_compat.launch import own_settings
 
+    if KEPT in os.environ:
+        import_module("verl_compat.kept_verl.start").install()
     own_settings.take()
     is_module = sys.argv[1] == "-m"
     sys.argv = sys.argv[2 if is_module else 1 :]

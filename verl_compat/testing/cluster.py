@@ -112,6 +112,7 @@ def cpu_cluster(
     fork: bool = True,
     own_disks: Collection[int] = (),
     client: bool = False,
+    keep: str | os.PathLike[str] | None = None,
 ) -> Iterator[CpuCluster]:
     """Start Ray on loopback with `gpus` pretended GPUs, and connect this process to it.
 
@@ -119,6 +120,7 @@ def cpu_cluster(
     With `fork`, verl is imported once and workers are forked; without it each starts as in production.
     The nodes whose indexes are in `own_disks` each have their own `cluster.disk`, working folder and model cache.
     With `client`, this process connects through Ray Client. Child processes join the cluster through the environment.
+    The workers of a job with `verl-compat run --keep VERL` are forked only if `keep` is that VERL.
     """
     layout = [{"GPU": gpus}] if nodes is None else nodes
     if not layout or any(amount < 0 for node in layout for amount in node.values()):
@@ -127,7 +129,10 @@ def cpu_cluster(
         raise ConfigError(f"own_disks takes indexes of nodes, from 0 to {len(layout) - 1}; got {list(own_disks)}.")
     detect()
 
+    from verl_compat.kept_verl.folder import locate
     from verl_compat.testing import fork_server
+
+    kept = None if keep is None else locate(os.fspath(keep)).folder
 
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         raise ClusterError("This process is already connected to Ray. Call ray.shutdown() before cpu_cluster().")
@@ -147,7 +152,7 @@ def cpu_cluster(
                 variables["HF_HUB_CACHE"] = str(folder / launcher.DISK / "hub")
             if fork:
                 with _exported(variables):
-                    stack.enter_context(fork_server.running(folder))
+                    stack.enter_context(fork_server.running(folder, kept))
 
         # These imports take as long as the fork server's, so the two run side by side.
         import ray

@@ -21,6 +21,7 @@ from unittest import mock
 
 from verl_compat.cluster.environment import EXTERNAL_MODULES, split_modules
 from verl_compat.installed import lookup
+from verl_compat.installed.source import KEPT
 from verl_compat.testing import engines
 from verl_compat.testing.launcher import SOCKET_NAME, enter_disk
 
@@ -38,8 +39,9 @@ PRELOADED = (
 
 
 @contextmanager
-def running(folder: Path) -> Iterator[None]:
+def running(folder: Path, kept: Path | None = None) -> Iterator[None]:
     """Run the server. Workers that are asked for while it is still importing wait for it."""
+    variables = {**os.environ, **({KEPT: str(kept)} if kept else {})}
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(folder / SOCKET_NAME))
         listener.listen(128)
@@ -49,7 +51,7 @@ def running(folder: Path) -> Iterator[None]:
             # Older Rays read these once, at import, and a worker stops if they were empty then. This job id
             # means "the job of my first task", and the process is one that a worker must not outlive.
             # Ray limits a worker's threads in the same way, but too late for a torch that is imported here.
-            env={**os.environ, "RAY_JOB_ID": "ffffffff", "RAY_RAYLET_PID": str(os.getpid()), "OMP_NUM_THREADS": "1"},
+            env={**variables, "RAY_JOB_ID": "ffffffff", "RAY_RAYLET_PID": str(os.getpid()), "OMP_NUM_THREADS": "1"},
             pass_fds=[listener.fileno()],
             start_new_session=True,
         )
@@ -62,6 +64,8 @@ def running(folder: Path) -> Iterator[None]:
 
 
 def _preload() -> None:
+    if KEPT in os.environ:
+        importlib.import_module("verl_compat.kept_verl.autoload")
     from verl_compat.testing.backend import patches, vllm_plugin
 
     patches.install(training=True)
@@ -108,6 +112,9 @@ def _become_worker(launcher: socket.socket) -> None:
         os.close(source)
     with launcher.makefile() as stream:
         request = json.loads(stream.readline())
+    if request["environment"].get(KEPT) != os.environ.get(KEPT):
+        # This process has another verl than the job's, so the launcher must start a plain worker.
+        os._exit(0)
     os.environ.clear()
     os.environ.update(request["environment"])
     enter_disk()

@@ -20,6 +20,7 @@ from verl_compat.catalog.maths import INSTALLED, KEY, SOURCE_VARIABLE, Rule
 from verl_compat.checkpoints import base_models, resuming, saving
 from verl_compat.cluster import watch as cluster_watch
 from verl_compat.errors import ConfigError
+from verl_compat.installed import traits
 from verl_compat.installed.detection import detect
 from verl_compat.installed.patching import patch
 from verl_compat.installed.protocols import Original, VerlTrainer
@@ -27,6 +28,7 @@ from verl_compat.installed.source import ALLOW_LOSS, DRIVER_FOLDER, SOURCE
 from verl_compat.job_config import like, settling
 from verl_compat.maths import choice
 from verl_compat.reward import contract
+from verl_compat.trainer import curves
 from verl_compat.trainer.base import Finished
 from verl_compat.trainer.loops import v1_dump
 from verl_compat.trainer.session import log_plain_values
@@ -62,6 +64,10 @@ def settle_in_place(config: DictConfig) -> DictConfig:
     with _written_for_installed_by_default():
         settling.settle(config, verl_loop="async_training" not in config, resumes=True)
     refuse(*unread_keys(config))
+    rollout = config.actor_rollout_ref.rollout
+    if rollout.get("mode") == "async" and config.actor_rollout_ref.hybrid_engine and not traits.SEPARATE_REQUESTS:
+        # verl 0.6 sends weights only to servers that wake, so with this off they would never get any.
+        rollout.free_cache_engine = True
     if _reads_in_other_order(config):
         _refuse_maths(config, "this trainer shuffles its data in the installed release's order", "data.shuffle=False")
     return config
@@ -141,6 +147,7 @@ def _host(trainer: Any, settle: Callable[[DictConfig], DictConfig]) -> None:
             prompts.check_dataset(dataset, config)
     watch = cluster_watch.watch()
     guard = _held.enter_context(saving.save(config, watch))
+    _held.enter_context(curves.kept(config, from_logger=True))
     if hasattr(trainer, "_save_checkpoint"):
         guard(trainer)
     _held.enter_context(groups.start_workers(trainer if _has_verl_loader(trainer) else None, config))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING
 
 from verl_compat.config.features import to_fsdp_keys
 from verl_compat.errors import ConfigError
 from verl_compat.installed import choices, traits
+from verl_compat.installed.source import KEPT
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -36,7 +38,7 @@ def needs_our_merge(config: DictConfig, *, own_gpus: bool) -> bool:
         return False
     if own_gpus or shared.model.get("lora", {}).get("merge"):
         return not traits.SENDS_MERGED_LORA
-    serves = {"vllm": traits.VLLM_SERVES_ADAPTERS, "sglang": traits.SGLANG_SERVES_ADAPTERS}
+    serves = {"vllm": traits.VLLM_SERVES_ADAPTERS or KEPT in os.environ, "sglang": traits.SGLANG_SERVES_ADAPTERS}
     return not serves.get(shared.rollout.name, True)
 
 

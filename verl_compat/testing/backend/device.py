@@ -78,11 +78,10 @@ def _store(size: int) -> torch.distributed.Store:
     return torch.distributed.FileStore(os.path.join(os.environ["VERL_COMPAT_CLUSTER"], "-".join(group)), size)
 
 
-def platform() -> object:
+def platform(cuda: Any) -> object:
     """verl's CUDA platform with the device swapped, so that Ray's resource is still called GPU."""
-    from verl.plugin.platform.platform_cuda import PlatformCUDA
 
-    class CpuPlatform(PlatformCUDA):
+    class CpuPlatform(cuda):
         device_name = vendor_name = "cpu"
         device_module = torch.cpu
         set_device = synchronize = set_allocator_settings = empty_cache = _nothing

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import importlib
+import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NoReturn
 from unittest import mock
@@ -13,6 +14,7 @@ from unittest import mock
 from verl_compat.installed import lookup
 from verl_compat.installed.choices import reward_model_section
 from verl_compat.installed.protocols import Batch
+from verl_compat.installed.source import KEPT
 from verl_compat.testing import engines
 
 ROLLOUT_NAME = "cpu"
@@ -44,11 +46,19 @@ def _device() -> Change:
     return mock.patch.multiple("verl.utils.device", **answers)
 
 
-def _platform() -> Change:
+def _platform(load: Callable[[str], Any] = lookup.load) -> Change:
     """Without an accelerator verl falls back to CUDA."""
     from verl_compat.testing.backend.device import platform
 
-    return mock.patch("verl.plugin.platform.platform_manager._current_platform", platform())
+    cpu = platform(load("verl.plugin.platform.platform_cuda:PlatformCUDA"))
+    return mock.patch.object(load("verl.plugin.platform.platform_manager"), "_current_platform", cpu)
+
+
+def _serving_platform() -> Change:
+    """So does the installed verl that serves a kept one."""
+    from verl_compat.kept_verl import installed_verl
+
+    return _platform(installed_verl.load) if KEPT in os.environ else nullcontext()
 
 
 def _offline_datasets() -> Change:
@@ -94,6 +104,18 @@ def _gloo() -> Change:
     from verl_compat.testing.backend.device import over_gloo
 
     return mock.patch("torch.distributed.init_process_group", over_gloo(torch.distributed.init_process_group))
+
+
+def _scalar_gather() -> Change:
+    """The sync rollout of 0.6 gathers a tensor with no dimension into tensors with one. Only NCCL takes that."""
+    import torch.distributed
+
+    gather = torch.distributed.all_gather
+
+    def as_nccl(outputs: list[torch.Tensor], tensor: torch.Tensor, *args: object, **options: object) -> object:
+        return gather(outputs, tensor if tensor.dim() else tensor.view_as(outputs[0]), *args, **options)
+
+    return mock.patch("torch.distributed.all_gather", as_nccl)
 
 
 def _padding() -> Change:
@@ -177,10 +199,12 @@ PATCHES = (
     Patch(_torch_cpu),
     Patch(_device),
     Patch(_platform, where="verl.plugin.platform"),
+    Patch(_serving_platform),
     Patch(_offline_datasets),
     Patch(_replica),
     Patch(_adapter),
     Patch(_gloo, training=True),
+    Patch(_scalar_gather, where="verl.workers.rollout.vllm_rollout.vllm_rollout_spmd", training=True),
     Patch(_padding),
     Patch(_reward_model, where="verl.experimental.reward_loop.router.naive_router"),
     Patch(_unpinned_offload, training=True),

@@ -12,6 +12,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from verl_compat.installed.source import KEPT
+
 _ENTRY_POINTS = f"[vllm.platform_plugins]\nverl_compat_cpu = {__name__}:platform\n"
 _PRELOADED = (
     "verl.workers.rollout.vllm_rollout.vllm_async_server",
@@ -36,7 +38,7 @@ def platform() -> str | None:
 
 def preload() -> None:
     """For the fork server: a vLLM server is up to three processes, and each would spend ten seconds on imports."""
-    for name in _PRELOADED:
+    for name in (*_PRELOADED, *["verl_compat.kept_verl.server"] * (KEPT in os.environ)):
         # A job that needs a module with a missing dependency reports that itself.
         with suppress(ImportError):
             importlib.import_module(name)
