@@ -11,7 +11,7 @@ from typing import Any
 from verl_compat.catalog.maths import SOURCE_VARIABLE
 from verl_compat.cluster.environment import EXTERNAL_MODULES, join_modules, split_modules
 from verl_compat.errors import ConfigError
-from verl_compat.installed.source import ALLOW_LOSS, DRIVER_FOLDER, KEPT, OWN_KEYS, RUN, SOURCE
+from verl_compat.installed.source import ALLOW_LOSS, DRIVER_FOLDER, KEEP_ADVICE, KEPT, OWN_KEYS, RUN, SOURCE
 from verl_compat.maths.choice import VARIABLE as LIKE
 
 _AUTOLOAD = "verl_compat.aliases.autoload"
@@ -19,7 +19,7 @@ _AUTOLOAD = "verl_compat.aliases.autoload"
 _HOOK = "RAY_RUNTIME_ENV_HOOK"
 _OUR_HOOK = f"{__name__}.add_to_runtime_env"
 _EARLIER_HOOK = "VERL_COMPAT_EARLIER_RUNTIME_ENV_HOOK"
-_PASSED_ON = (LIKE, SOURCE_VARIABLE, SOURCE, ALLOW_LOSS, RUN, OWN_KEYS)
+_PASSED_ON = (LIKE, SOURCE_VARIABLE, SOURCE, ALLOW_LOSS, RUN, OWN_KEYS, KEEP_ADVICE)
 
 
 def start() -> None:
