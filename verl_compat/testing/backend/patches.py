@@ -236,3 +236,9 @@ def applied(*, training: bool) -> Iterator[None]:
 def install(*, training: bool) -> None:
     """Apply the patches for the rest of this process's life."""
     _for_good.enter_context(applied(training=training))
+
+
+def install_in_engine() -> None:
+    """For the processes that vLLM starts in a kept job. They import only the verl that serves, which has no plug-ins."""
+    for make in (_torch_cpu, _serving_platform):
+        _for_good.enter_context(make())

@@ -33,7 +33,11 @@ def declare(folder: Path) -> None:
 
 
 def platform() -> str | None:
-    return f"{__name__}.platform.Platform" if "VERL_COMPAT_CLUSTER" in os.environ else None
+    if "VERL_COMPAT_CLUSTER" not in os.environ:
+        return None
+    if KEPT in os.environ and "verl" not in sys.modules:
+        importlib.import_module("verl_compat.testing.backend.patches").install_in_engine()
+    return f"{__name__}.platform.Platform"
 
 
 def preload() -> None:
