@@ -87,7 +87,7 @@ def test_each_kind_of_dataset_gives_verl_the_same_rows(kind, tiny_job):
     import torch
 
     from verl_compat.installed import choices
-    from verl_compat.trainer.data import _as_verl
+    from verl_compat.trainer.data import as_verl
 
     rows = [ROW, {**ROW, "prompt": [{"role": "user", "content": "long " * 99}]}, *[ROW] * 3]
     given = {"list": list, "Hugging Face": datasets.Dataset.from_list}.get(
@@ -96,7 +96,7 @@ def test_each_kind_of_dataset_gives_verl_the_same_rows(kind, tiny_job):
     config = tiny_job("data.filter_overlong_prompts=true")
     data = Data(config, "colocated", train_dataset=given(rows), sampler=range(5))
 
-    dataset = _as_verl(data.rows_for(config.data.train_files), config.data, *choices.tokenizer_and_processor(config))
+    dataset = as_verl(data.rows_for(config.data.train_files), config.data, *choices.tokenizer_and_processor(config))
 
     read = [dataset[place] for place in [*range(len(dataset)), 0]]
     assert [row["extra_info"]["index"] for row in read] == [0, 2, 3, 4, 0]

@@ -103,7 +103,7 @@ def test_long_prompts_are_filtered_in_order(tiny_job, kind, processes):
         given = datasets.Dataset.from_list(given).shuffle(seed=0).select(range(600 if kind == "shuffled" else 400))
     rows = Data(config, "colocated", train_dataset=given).rows_for(config.data.train_files)
 
-    dataset = trainer_data._as_verl(rows, config.data, *choices.tokenizer_and_processor(config))
+    dataset = trainer_data.as_verl(rows, config.data, *choices.tokenizer_and_processor(config))
 
     short = [number for number, answer in enumerate(answers(given)) if int(answer) % 3 == 0]
     assert [dataset[place]["index"] for place in range(len(dataset))] == short

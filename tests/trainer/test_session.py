@@ -38,7 +38,7 @@ class Locking(Trainer):
 
 def one_step(trainer):
     session = Session(trainer)
-    session.algorithm = SimpleNamespace(advantage=None, data=SimpleNamespace(curriculum=None))
+    session.algorithm = SimpleNamespace(advantage=None, has_tools=False, data=SimpleNamespace(curriculum=None))
     with session.running():
         session.begin_init(native=None)
         session.end_init()

@@ -115,8 +115,8 @@ def test_the_named_trainer_is_never_dropped(monkeypatch):
     monkeypatch.setitem(base._registered, "locked", Locked)
     config = job("+async_training.trainer_name=locked")
 
-    assert launch._choose(None, config, "colocated") is Locked
-    assert launch._choose(Further, config, "colocated") is Further
+    assert launch.choose(None, config, "colocated") is Locked
+    assert launch.choose(Further, config, "colocated") is Further
     with pytest.raises(ConfigError, match="selects Locked, but run was given Trainer"):
         verl_compat.run(config, Trainer)
     with pytest.raises(TypeError, match=r"must be a verl_compat.Trainer"):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from omegaconf import DictConfig
 
 from verl_compat.adapter_paths import refuse_shared_gpus
+from verl_compat.agent_loop import tool_calls
 from verl_compat.algorithms.functions import BatchReward
 from verl_compat.algorithms.registry import chosen_advantage, chosen_policy_loss
 from verl_compat.cluster import shipping
@@ -48,6 +49,7 @@ class Algorithm:
         self.group_filter = GroupFilter(config) if filters else None
         self.data = Data(config, mode, needs_answers=not only_batch_reward, **data)
         self.advantage, self.policy_loss = chosen_advantage(config), chosen_policy_loss(config)
+        self.has_tools = bool(tool_calls.schemas_of(config))
         readers = (self.group_filter, self.batch_reward, self.advantage, data.get("sampler"))
         #: Whether a function of the user's gets the batch, which must then have the dataset's columns.
         self.reads_batch = overrides(trainer, "on_batch") or any(reader is not None for reader in readers)

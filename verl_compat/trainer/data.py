@@ -32,6 +32,17 @@ if TYPE_CHECKING:
 _READ_TOGETHER = 256
 
 
+def check_kind(name: str, dataset: Any) -> None:
+    is_indexed = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
+    if not is_indexed or isinstance(dataset, str | Mapping) or hasattr(dataset, "iloc"):
+        raise TypeError(
+            f"{name} must be a list of dicts, a Hugging Face Dataset, or a torch Dataset with a length, "
+            f"not a {type(dataset).__name__}."
+        )
+    if len(dataset) == 0:
+        raise ConfigError(f"{name} is empty.")
+
+
 class Rows:
     """A dataset's rows, each with the same columns, and with its number under `extra_info.index`."""
 
@@ -39,14 +50,7 @@ class Rows:
     in_verl: Dataset | None = None
 
     def __init__(self, name: str, dataset: Any, config: DictConfig, *, needs_answers: bool) -> None:
-        is_indexed = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
-        if not is_indexed or isinstance(dataset, str | Mapping) or hasattr(dataset, "iloc"):
-            raise TypeError(
-                f"{name} must be a list of dicts, a Hugging Face Dataset, or a torch Dataset with a length, "
-                f"not a {type(dataset).__name__}."
-            )
-        if len(dataset) == 0:
-            raise ConfigError(f"{name} is empty.")
+        check_kind(name, dataset)
         self.name, self.dataset, self._prompt_key = name, dataset, config.data.prompt_key
         answers = {config.data.reward_fn_key: name, "data_source": name, "reward_model": {"ground_truth": None}}
         self._required = [self._prompt_key, *(answers if needs_answers else ())]
@@ -231,7 +235,7 @@ def _read_given_rows(
         # A job that never validates has its training rows for that too.
         return rows.in_verl
     else:
-        dataset = rows.in_verl = _as_verl(rows, data_config, tokenizer, processor)
+        dataset = rows.in_verl = as_verl(rows, data_config, tokenizer, processor)
     prompts.check_dataset(dataset, config)
     return dataset
 
@@ -265,7 +269,7 @@ def verl_updates(sampler: object) -> bool:
     return any(base.__name__ == "AbstractCurriculumSampler" for base in type(sampler).__mro__)
 
 
-def _as_verl(rows: Rows, config: DictConfig, tokenizer: object, processor: object) -> Dataset:
+def as_verl(rows: Rows, config: DictConfig, tokenizer: object, processor: object) -> Dataset:
     """verl's dataset class, which adds the fields that its release's trainer wants."""
     from verl.utils.dataset.rl_dataset import RLHFDataset
 
@@ -286,16 +290,18 @@ class _Frame:
     """As much of a Hugging Face dataset as verl's class uses."""
 
     def __init__(self, rows: Rows, kept: Sequence[int], has_media: bool) -> None:
-        self._rows, self._kept, self._has_media = rows, kept, has_media
+        self._rows, self._has_media = rows, has_media
+        #: The number of each row that the filter has left.
+        self.kept = kept
         #: The user's dataset, whole.
         self.given = rows.dataset
 
     def __len__(self) -> int:
-        return len(self._kept)
+        return len(self.kept)
 
     def __getitem__(self, place: int) -> dict[str, Any]:
         # verl changes the row that it gets.
-        return deepcopy(self._rows.read([self._kept[place]])[0])
+        return deepcopy(self._rows.read([self.kept[place]])[0])
 
     def filter(self, keeps: Callable[[dict[str, Any]], bool], num_proc: int | None = None, **_: object) -> _Frame:
         """verl calls it once, on all the rows."""

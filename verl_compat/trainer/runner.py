@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from omegaconf import DictConfig
 
@@ -30,6 +30,33 @@ if TYPE_CHECKING:
     from verl_compat.installed.protocols import VerlTrainer
 
 
+class Work(Protocol):
+    """What a job trains on, and how: that of `run`, or that of `sft`."""
+
+    def move_to_object_store(self) -> None:
+        """In the driver, once Ray is there."""
+
+    def train(self, config: DictConfig, session: Session, *subclass: type) -> None:
+        """In the job's actor."""
+
+
+@dataclass(frozen=True)
+class Reinforcement:
+    algorithm: Algorithm
+    reward_key: str
+
+    def move_to_object_store(self) -> None:
+        self.algorithm.data.move_to_object_store()
+
+    def train(self, config: DictConfig, session: Session, *subclass: type) -> None:
+        session.algorithm, mode = self.algorithm, session.trainer.mode
+        self.algorithm.start(config, self.reward_key)
+        name = "v1" if mode == "colocated" and choices.uses_v1(config) else mode
+        loop = import_module(f"{__package__}.loops.{name}")
+        data.provide(self.algorithm.data, config)
+        loop.train(config, session, *subclass)
+
+
 @dataclass(frozen=True)
 class Orders:
     """What the driver gives the actor, apart from the config."""
@@ -38,8 +65,7 @@ class Orders:
     trainer: bytes
     variables: dict[str, str]
     stop_key: str
-    reward_key: str
-    algorithm: Algorithm
+    work: Work
 
 
 class Runner:
@@ -51,15 +77,15 @@ class Runner:
         native_subclass = isinstance(chosen, type) and not issubclass(chosen, Trainer)
         watch = cluster_watch.watch(orders.stop_key)
         session = _GuardedSession(_with_config(Trainer if native_subclass else chosen, config, orders.mode))
-        session.watch, session.algorithm = watch, orders.algorithm
+        session.watch = watch
         with saving.save(config, watch) as session.guard_saves, ExitStack() as end, session.running(), watch.watching():
             # Nodes may have joined since the driver looked.
             resuming.check(config)
             like.refuse_late_checkpoint(config)
             session.curve = end.enter_context(curves.kept(config))
             pools.pin(config)
-            orders.algorithm.start(config, orders.reward_key)
-            _train(config, session, *([chosen] if native_subclass else []))
+            log_plain_values.apply()
+            orders.work.train(config, session, *([chosen] if native_subclass else []))
         return session.last_metrics
 
 
@@ -87,12 +113,3 @@ def _with_config(chosen: type[Trainer] | Trainer, config: DictConfig, mode: Mode
     if isinstance(chosen, type):
         chosen.__init__(trainer)
     return trainer
-
-
-def _train(config: DictConfig, session: Session, *subclass: type) -> None:
-    mode = session.trainer.mode
-    name = "v1" if mode == "colocated" and choices.uses_v1(config) else mode
-    loop = import_module(f"{__package__}.loops.{name}")
-    data.provide(session.algorithm.data, config)
-    log_plain_values.apply()
-    loop.train(config, session, *subclass)

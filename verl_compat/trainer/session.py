@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from verl_compat._background import BackgroundLoop
+from verl_compat.agent_loop import tool_loop
 from verl_compat.errors import AlgorithmError
 from verl_compat.installed.patching import patch
 from verl_compat.trainer.algorithm import Algorithm
@@ -128,16 +129,21 @@ class Session:
     @property
     def wants_batch(self) -> bool:
         algorithm = self.algorithm
-        return bool(algorithm.advantage) or overrides(self.trainer, "on_batch") or algorithm.data.curriculum is not None
+        is_read = algorithm.advantage or algorithm.has_tools or overrides(self.trainer, "on_batch")
+        return bool(is_read) or algorithm.data.curriculum is not None
 
     def learn_from(self, batch: Batch) -> None:
         """Between the scores and the update. The batch has verl's advantages, unless the user's take their place."""
+        if self.algorithm.has_tools:
+            Trainer.log(self.trainer, tool_loop.metrics(batch.non_tensor_batch))
         if advantage := self.algorithm.advantage:
             Trainer.log(self.trainer, advantage(batch))
-        if overrides(self.trainer, "on_batch"):
-            self._call("on_batch", self.step, batch)
+        self.show_batch(batch)
         if (curriculum := self.algorithm.data.curriculum) is not None:
             curriculum.update(batch)
+
+    def show_batch(self, batch: Batch) -> None:
+        self._call("on_batch", self.step, batch)
 
     @contextmanager
     def updating_weights(self, synced: bool = True) -> Iterator[None]:

@@ -63,8 +63,12 @@ class Workers:
         return cls._start(config, settled, settling.for_training(settled))
 
     @classmethod
-    def _start(cls, asked_for: DictConfig, settled: DictConfig, for_training: DictConfig) -> Workers:
-        refuse_shared_gpus()
+    def _start(
+        cls, asked_for: DictConfig, settled: DictConfig, for_training: DictConfig, *, is_locked: bool = False
+    ) -> Workers:
+        """`is_locked` says that the caller takes turns with any other jobs on these GPUs."""
+        if not is_locked:
+            refuse_shared_gpus()
         pools.connect(settled)
         with ExitStack() as cleanup:
             pool = pools.create_pool("global_pool", placement.pool_shape(settled.trainer, "trainer"), cleanup)
