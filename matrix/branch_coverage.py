@@ -38,11 +38,14 @@ class Coverage:
     def start(self, session: str, site_packages: Path) -> dict[str, str]:
         """Forget the session's earlier run. Returns the variables under which that environment's Python records."""
         for stale in set(self._folder.parent.glob("*")) - {self._folder}:
-            shutil.rmtree(stale)
+            shutil.rmtree(stale, ignore_errors=True)
         code = self._folder / sys.implementation.cache_tag
         code.mkdir(parents=True, exist_ok=True)
         for name, marked in self._modules.items():
-            (code / name).write_bytes(marked)
+            # Renamed last, since the tests of another nox may be loading it.
+            partial = self._folder / f"{session}.partial"
+            partial.write_bytes(marked)
+            partial.replace(code / name)
         shutil.copy(RECORDER, site_packages)
         line = f"import os; 'BRANCH_HITS' in os.environ and __import__({RECORDER.stem!r})\n"
         (site_packages / f"{RECORDER.stem}.pth").write_text(line, "utf-8")

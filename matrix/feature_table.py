@@ -1,109 +1,122 @@
-"""Keeps the table in docs/compatibility.md, from the JUnit reports of `nox -s full` and `nox -s gpu`."""
+"""The table of what has run. Tests add to a journal that git ignores, and `Table.write` enters that in the page."""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable
+import subprocess
 from pathlib import Path
-from typing import NamedTuple
-from xml.etree import ElementTree
+from statistics import median
+from typing import Literal, NamedTuple
 
-from verl_compat.catalog import RELEASES
-from verl_compat.catalog.releases import read_ranges
-from wheels import MATRIX
+from features import FEATURES
+from verl_compat.catalog.releases import RELEASES
 
-RUNS = MATRIX / "runs.json"
-PAGE = MATRIX.parent / "docs" / "compatibility.md"
-_TABLE = re.compile(r"^\| Feature \|.*\n(?:\|.*\n)*", re.MULTILINE)
-
-
-class Feature(NamedTuple):
-    name: str
-    #: A pattern for the start of the dotted names of the tests that prove it.
-    tests: str
-    device: str = "CPU"
-    #: The wheels that lack what it needs. A test that passes there has shown only the refusal.
-    refused_on: frozenset[str] = frozenset()
+Outcome = Literal["failed", "ok", "refused"]
+#: A cell shows the first of these that one of its tests had.
+OUTCOMES: tuple[Outcome, ...] = ("failed", "ok", "refused")
+JOURNAL, CELLS, PAGE = ".cache/runs.jsonl", "matrix/runs.jsonl", "docs/runs.md"
+#: The guess for a row that has not run on any release.
+UNKNOWN_SECONDS = 45
+_TABLES = re.compile(r"(?<=<!-- generated -->\n).*?(?=<!-- end -->)", re.DOTALL)
+_RAISED = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
-_NO_ASYNC = read_ranges("0.6.0-0.7.1")
-FEATURES = (
-    Feature("Stable names", "installed.test_stable_names"),
-    Feature("Aliases", "aliases.test_imports"),
-    Feature("Aliases in Ray workers", "aliases.test_ray"),
-    Feature("`doctor`", "doctor."),
-    Feature("`build`, and translated settings taking effect", "config."),
-    Feature("Trinity's configs", "config.test_trinity_releases"),
-    Feature("rllm's `sync_config`", "adapters.rllm.test_sync"),
-    Feature("rllm trains, unedited", "adapters.rllm.test_real_rllm"),
-    Feature("Trinity trains, unedited", "adapters.trinity.test_real_trinity"),
-    Feature("`Rollout`, `Workers`, `AgentLoop`", "rollout.test_hybrid"),
-    Feature("Standalone replicas", "rollout.test_construction.test_standalone"),
-    Feature(
-        "Reward model in a `Rollout`",
-        "rollout.test_construction.test_a_reward_model_scores",
-        refused_on=read_ranges("0.7.1"),
-    ),
-    Feature("`colocated`", "trainer.test_modes.test_colocated"),
-    Feature("`separate`", "trainer.test_modes.test_separate"),
-    Feature("`fully_async`", "trainer.test_modes.test_fully_async", refused_on=_NO_ASYNC),
-    Feature("`like=0.6.1`", r"testing.test_parity.test_like.*0\.6\.1"),
-    Feature("`like=0.9.1`", r"testing.test_parity.test_like.*0\.9\.1"),
-    Feature("The reward contract", "algorithms.test_reward_contract"),
-    Feature("Own advantage, loss, filter and data", "algorithms.test_whole_algorithm.test_it_takes"),
-    Feature("Pinning", "cluster.test_pinning.test_actors_land"),
-    Feature("Time-slicing, local orchestrator", "adapters.timeslice.test_two_jobs"),
-    Feature("WPI, embedded driver", "adapters.wpi.test_training"),
-    Feature("`run`, `Workers` and `Rollout` over Ray Client", "cluster.test_ray_client"),
-    Feature("FSDP: Ulysses 2", "workers.test_parallel.test_ulysses"),
-    Feature("Megatron: pipeline parallel 2", "workers.test_parallel.*two_stages"),
-    Feature("WPI, CUDA memory", "adapters.wpi.test_cuda", "GPU"),
-    Feature("`Workers` under FSDP, on CUDA", r"gpu\..*test_workers.*\[cuda", "GPU"),
-    Feature("`examples/real.py`, on CUDA", r"gpu\..*test_the_real_job", "GPU"),
-    Feature("vLLM: `colocated`", r"engines.test_run.test_a_shared.*-colocated"),
-    Feature("vLLM: `separate`", r"engines.test_run.test_a_shared.*-separate"),
-    Feature("vLLM: `fully_async`", r"engines.test_run.(test_a_shared.*-|test_)fully_async", refused_on=_NO_ASYNC),
-    Feature("vLLM: `Workers` and `Rollout`", "engines.test_own_loop"),
-    Feature("vLLM: FSDP2", r"engines\..*\[.*fsdp2"),
-    Feature("vLLM: FSDP1", r"engines\..*\[.*fsdp\b"),
-    Feature("vLLM: Megatron", r"engines\..*(\[.*megatron|megatrons_critic)"),
-    Feature("vLLM: tensor parallel 2", "engines.test_run.test_tensor_parallel"),
-    Feature("vLLM: LoRA under FSDP", "engines.test_run.*_lora"),
-    Feature("vLLM: a critic", "engines.test_run.test_a_critic"),
-    Feature(
-        "vLLM: a reward model on its own pool", "engines.test_run.test_a_reward_model", refused_on=read_ranges("0.7.1")
-    ),
-    Feature("vLLM: WPI", "engines.test_run.test_wpi"),
-    Feature("vLLM: save and resume", "engines.test_run.test_save_and_resume"),
-    Feature("verl's SGLang servers, over a stand-in engine", "engines.test_sglang"),
-)
+class Cell(NamedTuple):
+    release: str
+    feature: str
+    commit: str
+    hardware: str
+    #: When its last test ended, in ISO form and UTC.
+    time: str
+    seconds: int
+    #: By pytest's id. A test that skipped is left out.
+    tests: dict[str, Outcome]
+
+    @property
+    def outcome(self) -> Outcome:
+        return min(self.tests.values(), key=OUTCOMES.index)
+
+    def line(self) -> str:
+        return json.dumps(self._asdict(), sort_keys=True) + "\n"
 
 
-def record(release: str, reports: Iterable[Path]) -> None:
-    """A feature has run on ``release`` if one of its tests passed and none failed. Others stay as they were."""
-    outcomes = {
-        f"{case.get('classname')}.{case.get('name')}".removeprefix("tests."): {part.tag for part in case}
-        for report in reports
-        for case in ElementTree.parse(report).iter("testcase")
-    }
-    runs = json.loads(RUNS.read_text("utf-8"))
-    ran = set(runs.get(release, ()))
-    for feature in FEATURES:
-        own = [tags for test, tags in outcomes.items() if re.match(feature.tests, test)]
-        if release in feature.refused_on or any(tags & {"failure", "error"} for tags in own):
-            ran.discard(feature.name)
-        elif any("skipped" not in tags for tags in own):
-            ran.add(feature.name)
-    runs[release] = sorted(ran)
-    RUNS.write_text(json.dumps(runs, indent=1, sort_keys=True) + "\n", "utf-8")
-    PAGE.write_text(with_table(PAGE.read_text("utf-8")), "utf-8")
+class Table:
+    def __init__(self, root: Path = Path(__file__).parents[1]) -> None:
+        self.root = root
+
+    def commit(self) -> str | None:
+        """The commit that the tree holds, or None if it differs in more than the table and what jobs leave behind."""
+
+        def git(*words: str) -> str:
+            return subprocess.check_output(["git", *words], cwd=self.root, stderr=subprocess.DEVNULL, text=True).strip()
+
+        try:
+            changed = git("status", "--porcelain", "--untracked-files=no", "--", ".", f":!{CELLS}", f":!{PAGE}")
+            added = git("ls-files", "--others", "--exclude-standard", "--", "*.py", "adapters", "tests", "verl_compat")
+            # A copy inside another project's repository has no commit of its own.
+            return None if changed or added or git("rev-parse", "--show-prefix") else git("rev-parse", "HEAD")
+        except (OSError, subprocess.CalledProcessError):
+            return None
+
+    def note(self, cell: Cell) -> None:
+        (self.root / JOURNAL).parent.mkdir(exist_ok=True)
+        # One write, since several pytests run side by side.
+        with (self.root / JOURNAL).open("ab", buffering=0) as journal:
+            journal.write(cell.line().encode())
+
+    def cells(self, files: tuple[str, ...] = (CELLS, JOURNAL)) -> dict[tuple[str, str], Cell]:
+        """The latest of each release and feature. Runs of one commit on the same hardware add up."""
+        paths = [self.root / file for file in files]
+        lines = {line for path in paths if path.exists() for line in path.read_text("utf-8").splitlines() if line}
+        names = {feature.name for feature in FEATURES}
+        cells: dict[tuple[str, str], Cell] = {}
+        for cell in sorted((Cell(**json.loads(line)) for line in lines), key=lambda cell: cell.time):
+            earlier = cells.get((cell.release, cell.feature), cell)
+            if (earlier.commit, earlier.hardware) == (cell.commit, cell.hardware):
+                cell = cell._replace(tests=earlier.tests | cell.tests, seconds=max(earlier.seconds, cell.seconds))
+            if cell.feature in names and cell.release in RELEASES:
+                cells[cell.release, cell.feature] = cell
+        return cells
+
+    def empty(self, release: str) -> dict[str, float]:
+        """The rows that `full` could fill for `release`, cheapest first, with the seconds that they took elsewhere."""
+        commit = self.commit()
+        # What failed on another commit may have been fixed.
+        cells = {key: cell for key, cell in self.cells().items() if cell.outcome != "failed" or cell.commit == commit}
+        costs = {}
+        for feature in FEATURES:
+            if not feature.session and (release, feature.name) not in cells:
+                seconds = [c.seconds for c in cells.values() if (c.feature, c.outcome) == (feature.name, "ok")]
+                costs[feature.name] = median(seconds or [UNKNOWN_SECONDS])
+        return dict(sorted(costs.items(), key=lambda item: item[1]))
+
+    def page(self) -> str:
+        """What the page should say, by the committed cells."""
+        cells = self.cells((CELLS,))
+        runs = sorted({(cell.time[:10], cell.commit[:10], cell.hardware) for cell in cells.values()})
+
+        def shown(cell: Cell | None) -> str:
+            if cell is None:
+                return ""
+            number = runs.index((cell.time[:10], cell.commit[:10], cell.hardware)) + 1
+            return cell.outcome + str(number).translate(_RAISED)
+
+        rows = [[f.name, *(shown(cells.get((release, f.name))) for release in RELEASES)] for f in FEATURES]
+        text = _markdown(["Feature", *RELEASES], rows)
+        if runs:
+            legend = [[str(number), *run] for number, run in enumerate(runs, 1)]
+            text += _markdown(["Run", "Date", "Commit", "Hardware"], legend)
+        return _TABLES.sub(lambda _: text + "\n", (self.root / PAGE).read_text("utf-8"))
+
+    def write(self) -> str:
+        """Enter the journal in the committed files. Returns a summary."""
+        cells = self.cells()
+        (self.root / CELLS).write_text("".join(cells[key].line() for key in sorted(cells)), "utf-8")
+        (self.root / PAGE).write_text(self.page(), "utf-8")
+        counts = [f"{sum(cell.outcome == outcome for cell in cells.values())} {outcome}" for outcome in OUTCOMES]
+        return f"{PAGE}: {', '.join(counts)}, {len(FEATURES) * len(RELEASES) - len(cells)} empty"
 
 
-def with_table(page: str) -> str:
-    runs = json.loads(RUNS.read_text("utf-8"))
-    rows = [["Feature", *RELEASES], ["---"] * (len(RELEASES) + 1)]
-    for name, _, device, refused_on in FEATURES:
-        cells = {release: device for release, ran in runs.items() if name in ran} | dict.fromkeys(refused_on, "refused")
-        rows.append([name, *(cells.get(release, "not run") for release in RELEASES)])
-    return _TABLE.sub("".join(f"| {' | '.join(row)} |\n" for row in rows), page)
+def _markdown(header: list[str], rows: list[list[str]]) -> str:
+    return "\n" + "".join(f"|{'|'.join(row)}|\n" for row in [header, ["---"] * len(header), *rows])

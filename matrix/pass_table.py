@@ -13,6 +13,9 @@ class PassTable:
     def __init__(self) -> None:
         self._rows: dict[str, Counter[str]] = {}
 
+    def __bool__(self) -> bool:
+        return bool(self._rows)
+
     def expect(self, row: str) -> None:
         """Show ``row`` even if its session ends before any test."""
         self._rows.setdefault(row, Counter())

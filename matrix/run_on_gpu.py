@@ -1,16 +1,11 @@
-"""Runs what needs a GPU with this Python's own verl, vLLM and flash-attn, and writes the table of what has run."""
+"""Runs what needs a GPU with this Python's own verl, vLLM and flash-attn."""
 
 from __future__ import annotations
 
-import os
 import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
-from tempfile import TemporaryDirectory
-
-import feature_table
-import verl_compat
 
 ROOT = Path(__file__).parents[1]
 TESTS = ["tests/adapters/wpi/test_cuda.py", "tests/gpu", "-k", "not (test_workers and cpu)"]
@@ -28,17 +23,9 @@ def lacking() -> list[str]:
 
 
 def run(arguments: list[str]) -> int:
-    """A test that skips leaves its row as it was."""
-    with TemporaryDirectory() as folder:
-        report = Path(folder, "gpu.xml")
-        command = [sys.executable, "-m", "pytest", "--full", f"--junitxml={report}", *TESTS, *arguments]
-        status = subprocess.run(command, cwd=ROOT, check=False).returncode
-        verl = verl_compat.detect()
-        # Chosen tests, or a verl between releases, do not speak for a cell.
-        if report.exists() and not arguments and str(verl.version) == verl.release:
-            feature_table.record(verl.release, [report])
-            print(f"The results for verl {verl.release} are in {os.path.relpath(feature_table.PAGE)}.")
-    return status
+    # Chosen tests do not speak for a cell.
+    command = [sys.executable, "-m", "pytest", "--full", *TESTS, *(arguments or ["--record"])]
+    return subprocess.run(command, cwd=ROOT, check=False).returncode
 
 
 if __name__ == "__main__":

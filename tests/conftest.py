@@ -7,7 +7,7 @@ import pytest
 
 import verl_compat
 
-pytest_plugins = ["verl_compat.testing.fixtures", "catalogued_job", "exit_timeout", "project_folder"]
+pytest_plugins = ["verl_compat.testing.fixtures", "catalogued_job", "exit_timeout", "project_folder", "recorded_runs"]
 
 
 def pytest_addoption(parser):

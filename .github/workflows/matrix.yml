@@ -20,7 +20,7 @@ jobs:
           python-version: "3.11"
       - run: pip install "nox[uv]"
       - id: list
-        run: echo "names=$(nox --list --json | jq -c '[.[] | select(.name != "trinity" and .name != "coverage") | .session]')" >> "$GITHUB_OUTPUT"
+        run: echo "names=$(nox --list --json -s lint docs quick tests slow engines | jq -c '[.[].session]')" >> "$GITHUB_OUTPUT"
 
   nox:
     needs: sessions
@@ -39,7 +39,7 @@ jobs:
         with:
           python-version: "3.11"
       - run: pip install "nox[uv]"
-      - if: matrix.session != 'lint'
+      - if: matrix.session != 'lint' && matrix.session != 'docs'
         run: nox -s trinity # the tests read what it saves
       - run: nox -s "$SESSION"
       - uses: actions/upload-artifact@v4

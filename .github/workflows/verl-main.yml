@@ -16,10 +16,6 @@ jobs:
   nox:
     runs-on: ubuntu-latest
     timeout-minutes: 60
-    strategy:
-      fail-fast: false
-      matrix:
-        session: [main_rows, main_tests]
     env:
       UV_TORCH_BACKEND: cpu # the CUDA build is gigabytes larger
       VERL_CHECKOUT: ${{ github.workspace }}/verl-main
@@ -37,5 +33,5 @@ jobs:
         with:
           python-version: "3.11"
       - run: pip install "nox[uv]"
-      - run: nox -s ${{ matrix.session }}
+      - run: nox -s verl_main
         working-directory: project

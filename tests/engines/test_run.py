@@ -110,6 +110,13 @@ def test_fully_async_keeps_the_steps_between_two_syncs(train, job, strategy):
     assert steps[1]["actor/kl_loss"] > 1e-3
 
 
+def test_fully_async_is_refused_where_the_wheel_lacks_it(job, refused):
+    if verl_compat.has("fully_async"):
+        pytest.skip("this wheel has it")
+    with refused(verl_compat.UnavailableError, match=r"wheels from 0\.8\.0"):
+        verl_compat.run(job(), mode="fully_async")
+
+
 @pytest.mark.full
 def test_fully_async_validates_on_the_trainers_gpus(train, job):
     config = job(TWO_STEPS, "async_training.use_trainer_do_validate=true", "trainer.test_freq=1")
@@ -117,13 +124,13 @@ def test_fully_async_validates_on_the_trainers_gpus(train, job):
 
 
 @pytest.mark.parametrize("mode", ["colocated", full("separate"), full("fully_async")])
-def test_a_reward_model_on_its_own_pool(train, job, tmp_path, mode):
+def test_a_reward_model_on_its_own_pool(train, job, tmp_path, refused, mode):
     import torch
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
     release = verl_compat.detect().release
-    if release == "0.7.1" or (release < "0.7.1" and mode != "colocated"):
-        pytest.skip("refused: this wheel has no reward model for this mode")
+    if release <= "0.7.1" and mode != "colocated":
+        pytest.skip("this wheel has no reward model for this mode")
     policy, folder = job().actor_rollout_ref.model.path, tmp_path / "reward_model"
     torch.manual_seed(0)
     model = AutoModelForSequenceClassification.from_pretrained(policy, num_labels=1)
@@ -138,7 +145,12 @@ def test_a_reward_model_on_its_own_pool(train, job, tmp_path, mode):
     else:
         keys |= {"strategy": "fsdp2", "micro_batch_size_per_gpu": 4, "model.input_tokenizer": None}
     settings = [f"reward_model.{key}={json.dumps(value)}" for key, value in keys.items()]
-    steps = train(job(TWO_STEPS, "custom_reward_function.path=null", *settings), mode)
+    config = job(TWO_STEPS, "custom_reward_function.path=null", *settings)
+    if release == "0.7.1":
+        with refused(verl_compat.UnavailableError, match="router"):
+            verl_compat.run(config)
+        return
+    steps = train(config, mode)
     # A model that sleeps has no weights, and gives every response the same score. Probabilities differ by under 1.
     for step in steps:
         assert step["critic/score/max"] > step["critic/score/min"] + 1

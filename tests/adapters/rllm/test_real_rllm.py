@@ -11,7 +11,7 @@ from trained import assert_trained, logged, run_job
 pytestmark = [
     pytest.mark.cluster,
     pytest.mark.full,
-    pytest.mark.skipif(not find_spec("rllm"), reason="needs a checkout of rllm; `nox -s rllm_trains` installs it"),
+    pytest.mark.skipif(not find_spec("rllm"), reason="needs a checkout of rllm; `nox -s projects` installs it"),
 ]
 SCRIPT = Path(__file__).with_name("letters.py")
 

@@ -15,7 +15,7 @@ from verl_compat.cluster.environment import EXTERNAL_MODULES, join_modules
 pytestmark = [
     pytest.mark.cluster,
     pytest.mark.full,
-    pytest.mark.skipif(not find_spec("trinity"), reason="needs Trinity-RFT; `nox -s trinity_trains` installs it"),
+    pytest.mark.skipif(not find_spec("trinity"), reason="needs Trinity-RFT; `nox -s projects` installs it"),
 ]
 
 
