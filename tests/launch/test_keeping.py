@@ -122,6 +122,7 @@ def job_server(tmp_path_factory, monkeypatch):
         server.folder, server.jobs = tmp_path_factory.mktemp("packages"), []
         for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
             monkeypatch.setenv(name, f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("RAY_AUTH_TOKEN", "test")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server

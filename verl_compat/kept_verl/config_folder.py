@@ -12,7 +12,8 @@ from verl_compat.installed.protocols import Original
 _IN_CHECKOUT = re.compile(r"file://(?:\.\.?/)*(?:verl/)+((?:trainer|experimental)(?:/\w+)*/config)/?")
 
 
-@patch("hydra._internal.core_plugins.file_config_source:FileConfigSource.__init__")
+# The base class, since Hydra loads its own subclasses anew as it looks for plug-ins.
+@patch("hydra.plugins.config_source:ConfigSource.__init__")
 def read_kept_config(start: Original, provider: str, path: str) -> None:
     """Recipes name `file://verl/trainer/config`, which Hydra reads from the working directory."""
     inside = _IN_CHECKOUT.fullmatch(path)

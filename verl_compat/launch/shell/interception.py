@@ -17,8 +17,8 @@ from verl_compat.errors import ConfigError
 SCRIPT = "VERL_COMPAT_SCRIPT"
 SITE = str(Path(__file__).with_name("site"))
 _KEEP = "--keep="
-# Spelled out, since each Python of the script would wait for the imports of their modules.
-_KEPT, _START = "VERL_COMPAT_KEPT", "verl_compat.launch.start"
+# Spelled out, since each Python of the script would wait for the imports of its module.
+_KEPT = "VERL_COMPAT_KEPT"
 _PYTHON = re.compile(r"(?:.*/)?python[\d.]*")
 _PACKAGES = ("verl", "verl_compat", *PROJECTS)
 _SETTING = re.compile(r"(?:--[\w-]+=)?[+~]*(\w+\.[\w.]+)=")
@@ -39,7 +39,7 @@ def take_over() -> None:
     flags, program = split_python_command(sys.orig_argv[1:])
     words = None
     if ours := _of_our_command(program):
-        if ours[0] != _START:
+        if not ours[0].startswith("verl_compat."):
             os.environ.pop(_KEPT, None)
         if ours[0] == "run":
             _note_job(seen)
