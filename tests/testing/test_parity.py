@@ -99,3 +99,30 @@ def test_the_command_compares_and_plots(written, tmp_path):
     assert "actor/grad_norm" in (tmp_path / "c.svg").read_text()
     with pytest.raises(ConfigError, match="keys to plot"):
         plot_runs([first], tmp_path / "d.png", keys=["nothing"])
+
+
+@pytest.mark.verl
+def test_weights_get_a_distance_only_if_all_of_them_were_compared(written, tmp_path):
+    import torch
+    from safetensors.torch import save_file
+
+    def record(name, weights):
+        folder = written(name, [{}])
+        (folder / "run.json").write_text(json.dumps({"verl": "0.9.1", "like": None, "model": str(tmp_path)}))
+        (model := folder / "files/checkpoints/global_step_1/actor/huggingface").mkdir(parents=True)
+        save_file({key: torch.full((1,), value) for key, value in weights.items()}, model / "model.safetensors")
+        return folder
+
+    name = "model.embed_tokens.weight"
+    save_file({name: torch.zeros(1)}, tmp_path / "model.safetensors")
+    first = record("first", {name: 4.0})
+
+    assert compare_runs(first, record("tied", {name: 3.0, "lm_head.weight": 3.0})).weight_distance == 0.25
+    assert not compare_runs(first, record("diverged", {name: float("nan")}))
+    for pair in [
+        (first, record("more", {name: 4.0, "lora_A": 1.0})),
+        (record("peft", {f"base_model.{name}": 1.0}), record("other peft", {f"base_model.{name}": 2.0})),
+    ]:
+        assert not (comparison := compare_runs(*pair))
+        assert comparison.weight_distance is None
+        assert "weights were not compared" in str(comparison)

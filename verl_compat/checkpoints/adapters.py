@@ -64,18 +64,20 @@ class Merge:
 
 
 def is_adapter(name: str) -> bool:
-    return ".lora_" in name or _OWN_COPY in name
+    return bool(re.search(r"\.lora_|\.default(\.|$)", name))
 
 
 def plain_name(name: str) -> str:
     return re.sub(r"\.(base_layer|modules_to_save\.default)(?=\.)", "", name.removeprefix(PREFIX))
 
 
-def merges(shapes: Shapes) -> dict[str, Merge]:
+def merges(shapes: Shapes, config: Settings) -> dict[str, Merge]:
     """For each weight of the plain model. Refuses an adapter of which any part would be left out."""
+    if config.get("alora_invocation_tokens"):
+        raise ConfigError("Cannot merge an adapter that acts only after its alora_invocation_tokens.")
     bases = [name for name in shapes if not is_adapter(name) and ".original_module." not in name]
     found = {plain_name(name): Merge(name) for name in (*bases, *(name for name in shapes if _OWN_COPY in name))}
-    left = {name for name in shapes if ".lora_" in name}
+    left = {name for name in shapes if is_adapter(name) and _OWN_COPY not in name}
     for update in _updates(shapes, {name: shapes[merge.base] for name, merge in found.items()}):
         found[update.weight].updates.append(update)
         left -= {update.down, update.up, update.magnitude}

@@ -32,18 +32,17 @@ def install(_process: object) -> None:
 
 @patch(f"{_MANAGERS}:FSDPCheckpointManager.save_checkpoint")
 def _record_adapter(save: Any, local_path: str | None, *args: object, **options: object) -> object:
-    """verl records LoRA's alpha only on some releases, and its other settings on none that has only engine workers."""
+    """An export needs all of LoRA's settings. verl records some of them, and only on some releases."""
     manager = save.__self__
     peft = getattr(manager.model, "peft_config", {}).get("default")
     if peft is None or local_path is None or manager.rank != 0:
         return save(local_path, *args, **options)
-    # Sets become lists.
-    text = json.dumps(peft.to_dict(), indent=2, sort_keys=True, default=sorted)
+    settings = {key: sorted(value) if isinstance(value, set) else value for key, value in peft.to_dict().items()}
     with ExitStack() as undo:
         if getattr(manager, "should_save_hf_model", False):
-            undo.enter_context(_merge_adapter.apply(json.loads(text), manager.model.config, Path(local_path), undo))
+            undo.enter_context(_merge_adapter.apply(settings, manager.model.config, Path(local_path), undo))
         result = save(local_path, *args, **options)
-    Path(local_path, adapters.CONFIG_FILE).write_text(text + "\n", "utf-8")
+    Path(local_path, adapters.CONFIG_FILE).write_text(json.dumps(settings, indent=2, default=str) + "\n", "utf-8")
     return result
 
 
@@ -60,7 +59,7 @@ def _merge_adapter(
     """With LoRA, `hf_model` has PEFT's names for all weights, and transformers loads it as a random model."""
     state = gather(*args, **options)
     try:
-        merges = adapters.merges({name: tuple(tensor.shape) for name, tensor in state.items()})
+        merges = adapters.merges({name: tuple(tensor.shape) for name, tensor in state.items()}, peft)
     except ConfigError as error:
         # The shards are saved, so the job goes on.
         warnings.warn(f"{role / 'huggingface'} gets no weights. {error}", VerlCompatWarning, stacklevel=1)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from verl_compat.checkpoints.overwriting import remove
 from verl_compat.errors import ConfigError
 from verl_compat.exporting.weights import read_json, write_json
 
@@ -33,7 +34,7 @@ def drafting(folder: Path) -> Iterator[Path]:
             draft.rename(folder)
             return
         for file in sorted(earlier, key=lambda file: file.name not in _CONFIGS):
-            file.unlink()
+            remove(file)
         for file in sorted(draft.iterdir(), key=lambda file: (file.name != _LIST, file.name in _CONFIGS)):
             file.replace(folder / file.name)
 
@@ -72,7 +73,7 @@ def _claimed(draft: Path, folder: Path) -> Iterator[None]:
                 raise ConfigError(f"Another export is writing {folder}. Wait for it, or give another folder.") from None
         try:
             for file in list(draft.iterdir()):
-                file.unlink()
+                remove(file)
             yield
         finally:
             shutil.rmtree(draft, ignore_errors=True)

@@ -34,13 +34,15 @@ def settings(role: Path, weights: Weights, alpha: float | None) -> Settings:
     if config and alpha not in (None, config["lora_alpha"]):
         raise ConfigError(f"{role} was trained with lora_alpha {config['lora_alpha']}, not {alpha:g}. Leave it out.")
     if "target_modules" in config:
-        return config
+        # verl up to 0.7.1 saves a regular expression as a list of its letters.
+        is_spelt_out = all(len(name) == 1 for name in config["target_modules"] or [""])
+        return config | ({"target_modules": "".join(config["target_modules"])} if is_spelt_out else {})
     if not (alpha := config.get("lora_alpha", alpha)):
         raise ConfigError(
             f"{role} has a LoRA adapter, and does not say with which alpha it was trained. Pass that job's "
             "actor_rollout_ref.model.lora_alpha, which its log shows, as lora_alpha= or --lora-alpha."
         )
-    merges = _merges(weights)
+    merges = _merges(weights, config)
     updates = [update for merge in merges.values() for update in merge.updates]
     rank = config.get("r") or min(update.rank for update in updates)
     # transformers 5 packs several weights of an expert into one. PEFT multiplies rank and alpha by their number.
@@ -73,10 +75,12 @@ def merged(weights: Weights, config: Settings) -> Weights:
         load = partial(merge.apply, lambda name: weights[name].load(), config)
         return Weight(base.shape, torch.float32, load) if merge.updates else base
 
-    return {name: weight(merge) for name, merge in _merges(weights).items()}
+    return {name: weight(merge) for name, merge in _merges(weights, config).items()}
 
 
 def write_adapter(folder: Path, weights: Weights, config: Settings, dtype: torch.dtype | None) -> None:
+    if config.get("bias", "none") != "none":
+        raise ConfigError("This job has also trained the model's biases, which an adapter would lack. Merge it.")
     tensors = {
         re.sub(r"(\.modules_to_save)?\.default(?=\.|$)", "", name): weight.load().to(dtype or weight.dtype)
         for name, weight in weights.items()
@@ -86,8 +90,8 @@ def write_adapter(folder: Path, weights: Weights, config: Settings, dtype: torch
     write_json(folder / "adapter_config.json", {**config, "inference_mode": True})
 
 
-def _merges(weights: Weights) -> dict[str, adapters.Merge]:
-    return adapters.merges({name: weight.shape for name, weight in weights.items()})
+def _merges(weights: Weights, config: Settings) -> dict[str, adapters.Merge]:
+    return adapters.merges({name: weight.shape for name, weight in weights.items()}, config)
 
 
 def _ending(parameter: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
+import zlib
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +17,7 @@ from transformers import AutoTokenizer, PreTrainedModel
 
 from verl_compat.checkpoints import saved_models
 from verl_compat.errors import ConfigError
-from verl_compat.exporting.weights import Weights, read_json, write_json, write_model
+from verl_compat.exporting.weights import Weight, Weights, in_memory, read_json, write_json, write_model
 
 _PACKED = re.compile(r"(.+\.experts)\.(gate_up|down)_proj")
 
@@ -31,11 +32,19 @@ def write(folder: Path, weights: Weights, dtype: torch.dtype | None) -> None:
     main = dtype or sizes.most_common(1)[0][0]
     if not is_tied:
         saved_models.set_everywhere(config, "tie_word_embeddings", False)
+    # That was the job's choice. With flash attention here, the model would load only where that is installed.
+    config.pop("attn_implementation", None)
     saved_models.set_dtype(config, str(main).removeprefix("torch."))
     write_json(file, config)
     write_model(folder, _as_stored(weights, model, dtype), sizes.total() * main.itemsize)
     if model is not None:
         _check(folder, type(model))
+
+
+def as_trained(folder: Path) -> Weights:
+    """A stored model, with the names that it has in a job. Empty if it brings its own code."""
+    kind = _class_of(folder)
+    return in_memory(kind.from_pretrained(folder, torch_dtype="auto").state_dict()) if kind else {}
 
 
 def check_tokenizer(folder: Path) -> None:
@@ -48,17 +57,21 @@ def check_tokenizer(folder: Path) -> None:
             raise ConfigError(f"The checkpoint's tokenizer does not load: {error}") from error
 
 
-def _empty_model(folder: Path) -> PreTrainedModel | None:
+def _class_of(folder: Path) -> type[PreTrainedModel] | None:
     """None for a model that brings its own code, which an export never runs."""
     config = read_json(folder / "config.json")
     name = (config.get("architectures") or ["a model with no name"])[0]
-    if (kind := getattr(transformers, name, None)) is None:
-        if "auto_map" in config:
-            return None
+    if (kind := getattr(transformers, name, None)) is None and "auto_map" not in config:
         raise ConfigError(
             f"transformers {transformers.__version__} does not have {name}. Export it with the version that saved it, "
             f"{config.get('transformers_version')}."
         )
+    return kind
+
+
+def _empty_model(folder: Path) -> PreTrainedModel | None:
+    if (kind := _class_of(folder)) is None:
+        return None
     with torch.device("meta"):
         model = kind(kind.config_class.from_pretrained(folder, attn_implementation="eager"))
     model.tie_weights()
@@ -71,9 +84,14 @@ def _without_copies(weights: Weights, model: PreTrainedModel | None) -> tuple[We
     named = model.named_parameters(remove_duplicate=False) if model else ()
     sources = {name: source for name, tensor in named if (source := first.setdefault(id(tensor), name)) != name}
     sources = {name: source for name, source in sources.items() if name in weights and source in weights}
-    if all(weights[name].load().equal(weights[source].load()) for name, source in sources.items()):
+    if all(_checksum(weights[name]) == _checksum(weights[source]) for name, source in sources.items()):
         return {name: weight for name, weight in weights.items() if name not in sources}, True
     return weights, False
+
+
+def _checksum(weight: Weight) -> int:
+    """So that two of the largest weights need not be in memory at once."""
+    return zlib.crc32(weight.load().contiguous().view(torch.uint8).numpy().data)
 
 
 def _as_stored(

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 DTYPES = ("bfloat16", "float16", "float32")
 LORA = ("merge", "adapter")
+_KEEP_THE_BASE = (None, True, False, "gaussian", "eva", "orthogonal")
 _WEIGHT_FILES = ("*.safetensors", "*.index.json", "pytorch_model*.bin", ".*")
 
 
@@ -63,6 +64,10 @@ def _write(
         if base and Path(base).expanduser().resolve() == target:
             raise ConfigError(f"{target} is the model that the adapter was trained on. Give another folder.")
         is_alone = all(map(adapters.is_adapter, weights))
+        if is_alone and not as_adapter and lora.recorded(role).get("init_lora_weights") not in _KEEP_THE_BASE:
+            raise ConfigError(
+                f"{role} lacks the base weights, which its init_lora_weights changed. Export the adapter."
+            )
         if is_alone and not (as_adapter and "target_modules" in lora.recorded(role)):
             weights = _base_weights(role, base) | weights
         config = lora.settings(role, weights, alpha) | {"base_model_name_or_path": base}
@@ -132,18 +137,21 @@ def _weights_in(role: Path) -> Weights:
 
 
 def _base_weights(role: Path, base: str | None) -> Weights:
+    from verl_compat.exporting import model
     from verl_compat.exporting.weights import in_safetensors
 
     try:
-        weights = in_safetensors(base_models.folder_of(base)) if base else {}
+        folder = base_models.folder_of(base) if base else None
     except (OSError, ValueError):
-        weights = {}
-    if not weights:
+        folder = None
+    if folder is None:
         raise ConfigError(
-            f"{role} holds only a LoRA adapter{f', and no safetensors were found for {base}' if base else ''}. Pass "
-            "the model that it was trained on as base_model= or --base-model."
+            f"{role} holds only a LoRA adapter{f', and {base} was not found' if base else ''}. Pass the model that it "
+            "was trained on as base_model= or --base-model."
         )
-    return weights
+    # Megatron-Bridge names an adapter's weights as the files do, and FSDP as the living model does.
+    is_of_fsdp = (role / "fsdp_config.json").is_file()
+    return (model.as_trained(folder) if is_of_fsdp else {}) or in_safetensors(folder)
 
 
 def _copy_small_files(source: Path, draft: Path) -> None:

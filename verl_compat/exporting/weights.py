@@ -50,6 +50,10 @@ def joined(name: str, shape: tuple[int, ...], pieces: Sequence[Piece]) -> Weight
     return Weight(shape, dtype, pieces[0][1].load if len(pieces) == 1 else load)
 
 
+def in_memory(tensors: dict[str, Tensor]) -> Weights:
+    return {name: Weight((*tensor.shape,), tensor.dtype, tensor.clone) for name, tensor in tensors.items()}
+
+
 def in_safetensors(folder: Path, stem: str = "model") -> Weights:
     """Empty if the folder has none. A missing file shows in the check of the result."""
     if (index := folder / f"{stem}.safetensors.index.json").is_file():

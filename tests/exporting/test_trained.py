@@ -1,0 +1,71 @@
+"""An exported model gives the log-probs of the workers that trained it."""
+
+import pytest
+from sequences import log_probs, plain_log_probs, random_batch
+
+from verl_compat import Workers, detect, export
+
+pytestmark = pytest.mark.cluster
+ACTOR, MODEL = "actor_rollout_ref.actor", "actor_rollout_ref.model"
+LORA = f"{MODEL}.lora_rank=4", f"{MODEL}.lora_alpha=24"
+HF_MODEL, TWO_GPUS = f"{ACTOR}.checkpoint.save_contents=[model,hf_model]", "trainer.n_gpus_per_node=2"
+
+
+def trained(config, folder):
+    """Saves into `folder`, and returns a check for a model's folder."""
+    import torch
+
+    with Workers.create(config) as workers:
+        batch = random_batch()
+        batch = batch.union(workers.log_probs(batch))
+        for _ in range(2):
+            workers.update_actor(batch)
+        workers.save(folder)
+        after = log_probs(workers, batch)
+    assert (after - batch.batch["old_log_probs"]).abs().max() > 0.15
+
+    def check(model):
+        config.actor_rollout_ref.model.path = str(model)
+        # bfloat16 alone gives up to 0.03.
+        torch.testing.assert_close(plain_log_probs(config, batch), after, atol=0.04, rtol=0)
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("strategy", "overrides"),
+    [
+        pytest.param("fsdp2", (*LORA, HF_MODEL), marks=pytest.mark.sampled("0.9.1"), id="fsdp2 with LoRA"),
+        pytest.param("fsdp2", (TWO_GPUS, HF_MODEL), marks=pytest.mark.full, id="fsdp2"),
+        pytest.param("fsdp", (TWO_GPUS, *LORA), marks=pytest.mark.full, id="fsdp with LoRA"),
+        pytest.param("megatron", (), marks=[pytest.mark.full, pytest.mark.engines], id="megatron"),
+    ],
+)
+def test_an_export_gives_the_workers_log_probs(strategy, overrides, cpu_cluster, tiny_job, tmp_path):
+    check = trained(tiny_job("actor_rollout_ref.hybrid_engine=false", *overrides, strategy=strategy), tmp_path / "step")
+
+    check(export(tmp_path / "step", tmp_path / "whole"))
+    if LORA[0] in overrides:
+        # transformers finds the first model by the adapter's config.
+        check(export(tmp_path / "step", tmp_path / "adapter", lora="adapter"))
+    if HF_MODEL in overrides:
+        check(tmp_path / "step/actor/huggingface")
+
+
+@pytest.mark.full
+@pytest.mark.engines
+@pytest.mark.parametrize("split", ["tensor", "pipeline"])
+def test_megatrons_own_format_gives_the_weights_that_verl_gathers(split, cpu_cluster, tiny_job, tmp_path):
+    import torch
+    from safetensors.torch import load_file
+
+    if detect().release >= "0.8":
+        pytest.skip("from 0.8.0 Megatron always has a bridge, which saves transformers' format")
+    own = f"{ACTOR}.megatron.use_mbridge=false", f"{ACTOR}.megatron.{split}_model_parallel_size=2"
+    config = tiny_job("actor_rollout_ref.hybrid_engine=false", TWO_GPUS, HF_MODEL, *own, strategy="megatron")
+    check = trained(config, tmp_path / "step")
+    (tmp_path / "step/actor/huggingface/model.safetensors").rename(gathered := tmp_path / "gathered")
+
+    check(export(tmp_path / "step", tmp_path / "whole"))
+    ours, theirs = load_file(tmp_path / "whole/model.safetensors"), load_file(gathered)
+    torch.testing.assert_close(ours, {name: theirs[name] for name in ours}, atol=0, rtol=0)
