@@ -47,6 +47,19 @@ def test_the_installed_transformers_reads_the_same_rotary_settings(kind, rope, o
         assert read.rope_parameters == rope
 
 
+def test_plain_settings_beside_those_of_the_layers_are_passed_over(tmp_path):
+    rope = {**LAYERS, "rope_type": "default", "rope_theta": None}
+
+    assert portable(tmp_path, model_type="gemma3_text", rope_parameters=rope)["rope_local_base_freq"] == 77.0
+
+
+def test_the_number_of_experts_is_under_both_names(tmp_path):
+    config = {"model_type": "qwen3_moe", "num_local_experts": 4}
+
+    assert portable(tmp_path, **config)["num_experts"] == 4
+    assert '"num_experts": 4' in next(saved_models.changes_for_version_4("model", {"config.json": config}))
+
+
 def test_the_models_inside_a_model_are_completed(tmp_path):
     config = portable(tmp_path, text_config={"rope_parameters": {**PLAIN, "mrope_section": [2, 1, 1]}})
 

@@ -77,9 +77,8 @@ def test_experts_in_the_other_versions_layout_are_exported(tmp_path, out):
     model = small_model("qwen3_moe", **EXPERTS)
     model.save_pretrained(tmp_path / "model")
     state = stored(tmp_path / "model")
-    for experts in (
-        [f"model.layers.{n}.mlp.experts" for n in (0, 1)] if state.keys() == model.state_dict().keys() else ()
-    ):
+    is_version_4 = state.keys() == model.state_dict().keys()
+    for experts in ("model.layers.0.mlp.experts", "model.layers.1.mlp.experts") if is_version_4 else ():
         gate, up, down = (
             torch.stack([state.pop(f"{experts}.{number}.{part}_proj.weight") for number in range(3)])
             for part in ("gate", "up", "down")
@@ -150,9 +149,9 @@ def test_a_file_that_the_user_added_or_changed_is_never_lost(name, step, out):
 def test_the_draft_of_a_killed_export_is_cleared_and_that_of_a_running_one_is_not(step, out):
     from verl_compat.exporting.folder import drafting
 
-    with drafting(out) as draft, pytest.raises(ConfigError, match="Another export is writing"):
+    with drafting(out), pytest.raises(ConfigError, match="Another export is writing"):
         export(step, out)
-    (out / draft.name[draft.name.rindex(".") :]).mkdir()
+    (out / ".verl_compat_draft").mkdir()
     (out / ".verl_compat_draft/7.part").touch()
 
     assert not list(export(step, out).rglob("*.part"))

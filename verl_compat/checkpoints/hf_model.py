@@ -22,15 +22,13 @@ if TYPE_CHECKING:
 
     from verl_compat.installed.protocols import Original
 
-_MANAGERS = "verl.utils.checkpoint.fsdp_checkpoint_manager"
-
 
 def install(_process: object) -> None:
-    if _MANAGERS in sys.modules:
+    if _record_adapter.target.partition(":")[0] in sys.modules:
         _record_adapter.apply()
 
 
-@patch(f"{_MANAGERS}:FSDPCheckpointManager.save_checkpoint")
+@patch("verl.utils.checkpoint.fsdp_checkpoint_manager:FSDPCheckpointManager.save_checkpoint")
 def _record_adapter(save: Any, local_path: str | None, *args: object, **options: object) -> object:
     """An export needs all of LoRA's settings. verl records some of them, and only on some releases."""
     manager = save.__self__
@@ -46,7 +44,7 @@ def _record_adapter(save: Any, local_path: str | None, *args: object, **options:
     return result
 
 
-@patch(f"{_MANAGERS}:get_fsdp_full_state_dict", only_there=True)
+@patch("verl.utils.checkpoint.fsdp_checkpoint_manager:get_fsdp_full_state_dict", only_there=True)
 def _merge_adapter(
     peft: Settings,
     config: PretrainedConfig,

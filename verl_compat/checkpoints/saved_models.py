@@ -122,7 +122,8 @@ def _older_keys(part: Settings) -> Settings:
         names = {"rope_theta": "rope_theta", "partial_rotary_factor": "partial_rotary_factor"}
         names |= _OWN_NAMES.get(kind, {})
         return {old: rope[new] for new, old in names.items() if new in rope} | _scaling(rope, kind)
-    layers = {name: value for name, value in rope.items() if value}
+    # If a model has no layer of one of the kinds, version 5 adds plain settings beside theirs.
+    layers = {name: value for name, value in rope.items() if value and isinstance(value, dict)}
     names = _THETA_OF_LAYERS.get(kind) or dict.fromkeys(layers, "rope_theta")
     if len({(names[name], layer.get("rope_theta")) for name, layer in layers.items()}) > len(set(names.values())):
         return {}

@@ -34,6 +34,7 @@ def write(folder: Path, weights: Weights, dtype: torch.dtype | None) -> None:
         saved_models.set_everywhere(config, "tie_word_embeddings", False)
     # That was the job's choice. With flash attention here, the model would load only where that is installed.
     config.pop("attn_implementation", None)
+    config["architectures"] = _architectures(config)
     saved_models.set_dtype(config, str(main).removeprefix("torch."))
     write_json(file, config)
     write_model(folder, _as_stored(weights, model, dtype), sizes.total() * main.itemsize)
@@ -60,13 +61,20 @@ def check_tokenizer(folder: Path) -> None:
 def _class_of(folder: Path) -> type[PreTrainedModel] | None:
     """None for a model that brings its own code, which an export never runs."""
     config = read_json(folder / "config.json")
-    name = (config.get("architectures") or ["a model with no name"])[0]
+    name = _architectures(config)[0]
     if (kind := getattr(transformers, name, None)) is None and "auto_map" not in config:
         raise ConfigError(
             f"transformers {transformers.__version__} does not have {name}. Export it with the version that saved it, "
             f"{config.get('transformers_version')}."
         )
     return kind
+
+
+def _architectures(config: saved_models.Settings) -> list[str]:
+    """For some vision models, transformers 4.57 saves them with the language model."""
+    if names := config.get("architectures") or (config.get("text_config") or {}).get("architectures"):
+        return names
+    raise ConfigError("The model's config.json does not name its class. Add it there, under architectures.")
 
 
 def _empty_model(folder: Path) -> PreTrainedModel | None:
