@@ -59,6 +59,7 @@ def test_a_submodule_that_is_still_empty_is_not_replaced_by_the_release(project)
     [
         (OWN_ACTOR, "vllm", "0.9.1", ["0.6.1", "my train.sh"]),
         (OWN_ACTOR, "sglang", "0.9.1", None),
+        (OWN_ACTOR, "vllm actor_rollout_ref.hybrid_engine=False", "0.9.1", None),
         (OWN_ACTOR, "vllm", "0.8.0", None),
         ("from verl.trainer.ppo.reward import compute_reward", "vllm", "0.9.1", None),
     ],

@@ -22,7 +22,7 @@ from verl_compat.errors import UnavailableError
 from verl_compat.installed import lookup
 from verl_compat.installed.detection import detect
 from verl_compat.installed.source import ALLOW_LOSS, KEEP_ADVICE, KEPT, OWN_KEYS, RUN, SOURCE, or_keep
-from verl_compat.kept_verl import fit, nodes
+from verl_compat.kept_verl import nodes
 from verl_compat.launch import command_line, keeping, own_settings, start
 from verl_compat.launch.plan import plan, written_for
 from verl_compat.launch.shell import interception, reading, script
@@ -88,14 +88,15 @@ def command(
     of_script = os.environ.get(KEEP_ADVICE) if interception.SCRIPT in os.environ else None
     for name in _OF_ANOTHER_JOB:
         os.environ.pop(name, None)
-    _export({KEEP_ADVICE: source and keeping.advise(source, like, target, arguments, of_script)})
+    advice = source and keeping.advise(source, like, target, arguments, of_script)
     given = {"from": source, "keep": kept and kept.folder, "like": like}
     options = [f"--{name}={value}" for name, value in given.items() if value]
     options += ["--allow-loss"] * allow_loss
     if not is_module and reading.is_shell(program):
         _stop_on(list(reading.obstacles(program)), allow_loss, "through this script")
-        _export({LIKE: like, SOURCE_VARIABLE: source, KEPT: kept and str(kept.folder)})
+        _export({LIKE: like, SOURCE_VARIABLE: source, KEEP_ADVICE: advice, KEPT: kept and str(kept.folder)})
         _run_script(program, arguments, options, allow_loss)
+    _export({KEEP_ADVICE: advice})
     start.search_like_python(None if is_module else program)
     serving = kept and keeping.enter(kept, arguments)
     version = detect().version
@@ -106,7 +107,9 @@ def command(
         keeping.plan_kept(target, arguments, like, serving) if serving else plan(target, arguments, source, like)
     )
     _tell(*translated.changes)
-    _stop_on(translated.problems, allow_loss, f"on verl {version}", can_keep=fit.can_serve(translated.dropped_keys))
+    if source and translated.problems and not keeping.can_run(target, arguments, source, translated.dropped_keys):
+        os.environ.pop(KEEP_ADVICE, None)
+    _stop_on(translated.problems, allow_loss, f"on verl {version}")
     variables = {
         RUN: "1",
         LIKE: like,
@@ -140,11 +143,11 @@ def _run_script(path: str, arguments: list[str], options: list[str], allow_loss:
     raise SystemExit(status or int(not (saw_a_job or goes_on or allow_loss)))
 
 
-def _stop_on(problems: list[str], allow_loss: bool, where: str, *, can_keep: bool = False) -> None:
+def _stop_on(problems: list[str], allow_loss: bool, where: str) -> None:
     _tell(*(f"problem: {problem}" for problem in problems))
     if problems and not allow_loss:
         verdict = f"Not started. The job would not mean the same {where}. Fix each problem, or pass --allow-loss."
-        _tell(*(or_keep(verdict) if can_keep else verdict).split("\n"))
+        _tell(*or_keep(verdict).split("\n"))
         raise SystemExit(1)
 
 

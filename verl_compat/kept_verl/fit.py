@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -13,10 +13,13 @@ from verl_compat.catalog.releases import read_ranges, span
 from verl_compat.config.decisions import ROLLOUT
 from verl_compat.errors import UnavailableError
 from verl_compat.installed.detection import Installation, _installation
+from verl_compat.installed.source import Source
 from verl_compat.kept_verl.folder import KEEPABLE, installed_folder
 
 #: The installed releases that can serve a kept verl's rollouts.
 SERVING = "0.9.0-"
+ENGINE, HYBRID = f"{ROLLOUT}.name", "actor_rollout_ref.hybrid_engine"
+#: The other rollout settings go to the installed server, through the translation.
 _IN_KEPT_VERL = tuple(f"{ROLLOUT}.{name}" for name in ("mode", "agent.", "multi_turn.", "skip_", "log_prob_"))
 
 
@@ -30,9 +33,11 @@ def is_pair(kept: str, installed: str) -> bool:
     return kept in read_ranges(KEEPABLE) and installed in read_ranges(SERVING)
 
 
-def can_serve(dropped_keys: Iterable[str]) -> bool:
-    """Whether a kept job could have these settings, which the translation drops. Its server's go through that too."""
-    return all(key.startswith(_IN_KEPT_VERL) or not key.startswith(f"{ROLLOUT}.") for key in dropped_keys)
+def can_serve(release: str, settings: Mapping[str, object], dropped_keys: Iterable[str] = ()) -> bool:
+    """Whether a job that keeps `release` could have these settings, of which the translation drops `dropped_keys`."""
+    stands_alone = str(settings.get(HYBRID)).lower() == "false" and Source(release).scores_in_trainer
+    is_lost = any(key.startswith(f"{ROLLOUT}.") and not key.startswith(_IN_KEPT_VERL) for key in dropped_keys)
+    return settings.get(ENGINE) not in ("sglang", "trtllm") and not stands_alone and not is_lost
 
 
 def serving_verl(kept: Path | None = None) -> Installation:

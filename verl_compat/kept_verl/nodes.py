@@ -6,6 +6,7 @@ import hashlib
 import os
 import shutil
 import zipfile
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -25,8 +26,6 @@ DIGEST = "VERL_COMPAT_KEPT_DIGEST"
 SENT = "sent-with-the-job"
 #: It gives the kept verl to the Pythons that have no setup hook: a worker's children, and Ray Client's server.
 SITECUSTOMIZE = Path(__file__).parents[1] / "launch" / "shell" / "site" / "sitecustomize.py"
-# Ray applies the project's `excludes`, such as *.zip or data/, to all that it sends. This name escapes them.
-_ARCHIVE = "archive"
 _CODE = (".py", ".so", ".yaml", ".yml", ".jinja", ".j2")
 _LARGEST_DATA, _LARGEST_TOTAL = 1 << 20, 256 << 20
 
@@ -38,7 +37,8 @@ def for_workers(runtime_env: Mapping[str, Any] | None) -> dict[str, object]:
     digest = _digest(folder)
     # `ray job submit` may have sent it.
     if variables.get(DIGEST) != digest or not modules:
-        modules += [str(cache.filled(_parcel(digest), partial(_pack, folder))), str(SITECUSTOMIZE)]
+        name = f"sent-{digest}-{zlib.crc32(SITECUSTOMIZE.read_bytes()):x}"
+        modules.append(str(cache.filled(name, partial(_pack, folder, digest)) / SITECUSTOMIZE.stem))
     return {**extended, "py_modules": modules, "env_vars": {**variables, KEPT: str(folder), DIGEST: digest}}
 
 
@@ -68,10 +68,6 @@ def connect_with_hooks(connect: Any) -> object:
     return connect()
 
 
-def _parcel(digest: str) -> str:
-    return f"verl_compat_kept_{digest}"
-
-
 def _digest(folder: Path) -> str:
     digest, total = hashlib.sha256(), 0
     for name in _files(folder):
@@ -94,9 +90,11 @@ def _files(folder: Path) -> Iterator[str]:
                     yield str(file.relative_to(folder))
 
 
-def _pack(folder: Path, parcel: Path) -> None:
-    parcel.mkdir()
-    with zipfile.ZipFile(parcel / _ARCHIVE, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+def _pack(folder: Path, digest: str, target: Path) -> None:
+    """Our `sitecustomize` as a package, with an archive in it that the project's `excludes` for Ray do not match."""
+    (package := target / SITECUSTOMIZE.stem).mkdir(parents=True)
+    shutil.copyfile(SITECUSTOMIZE, package / "__init__.py")
+    with zipfile.ZipFile(package / digest, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
         for name in _files(folder):
             archive.write(folder / name, name)
 
@@ -104,7 +102,7 @@ def _pack(folder: Path, parcel: Path) -> None:
 def _unpack(digest: str, target: Path) -> None:
     # Ray has put the folder around each of `py_modules` there.
     for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep):
-        if (archive := Path(entry, _parcel(digest), _ARCHIVE)).is_file():
+        if (archive := Path(entry, SITECUSTOMIZE.stem, digest)).is_file():
             return shutil.unpack_archive(archive, target, "zip")
     raise UnavailableError(
         f"This node lacks the kept verl of {os.environ[KEPT]}, and Ray has not brought it. An actor that sets its own "

@@ -25,7 +25,7 @@ from verl_compat.kept_verl.handle import Handle
 
 if TYPE_CHECKING:
     from ray.actor import ActorClass, ActorHandle
-    from verl.workers.config import HFModelConfig, RolloutConfig
+    from verl.workers.config import HFModelConfig
     from vllm import RequestOutput, SamplingParams
     from vllm.lora.request import LoRARequest
 

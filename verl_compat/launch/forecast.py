@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -16,11 +15,11 @@ from verl_compat.check.launch.configs import Configs
 from verl_compat.check.output import shown
 from verl_compat.config.moves import spellings
 from verl_compat.installed.source import ADAPTED
+from verl_compat.kept_verl import fit
 from verl_compat.launch import keep_command, obstacles, program_files
 
 ABSORBS, LEAVES, DECIDES = "absorbs it", "leaves it", "decides at the start"
 _ALWAYS_TRANSLATED = ("moved-key", "override-prefix", "search-path")
-_OTHER_ENGINE = re.compile(r"""rollout\.name=["']?(?:sglang|trtllm)""")
 _ADAPTED_FILES = tuple(f"/{module.replace('.', '/')}.py" for module in ADAPTED_MODULES)
 
 
@@ -72,9 +71,10 @@ class Forecast:
             yield from self._with_keep(paths)
 
     def _with_keep(self, paths: Sequence[Path]) -> Iterator[str]:
-        """The command has the project's launch script, where one can be told, and none is given for SGLang's."""
+        """The command has the project's launch script, where only one can run."""
         scripts = {path for path in (*paths, *(one.path for one in self._findings)) if path.suffix == ".sh"}
-        served = [path for path in scripts if not _OTHER_ENGINE.search(Configs().text_of(path))]
+        settings = {path: keep_command.settings_in(Configs().text_of(path)) for path in scripts}
+        served = [path for path in scripts if fit.can_serve(self._source, settings[path])]
         if served or not scripts:
             program = shown(served[0]) if len(served) == 1 else "SCRIPT"
             yield from filter(None, [keep_command.advice(self._source, self._target, paths, [program], [])])

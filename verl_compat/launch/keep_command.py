@@ -14,6 +14,7 @@ from verl_compat.errors import VerlCompatError
 from verl_compat.kept_verl import fit, folder
 
 _SUBMODULE = re.compile(r"(?m)^\s*path\s*=\s*(.*?)\s*$")
+_DECIDING = re.compile(rf"""({fit.ENGINE}|{fit.HYBRID})=["']?(\w+)""")
 _OF_A_SECRET = re.compile(r"key|token|secret|passw|auth|cred|url|env_vars", re.IGNORECASE)
 
 
@@ -29,6 +30,11 @@ def advice(
     command = shlex.join(["verl-compat", "run", "--keep", verl, *program, *(arguments if is_whole else ())])
     start = "To keep the project's verl, and get only the newer vLLM, transformers and torch, run"
     return f"{start}{'' if is_whole else ' this with the same arguments'}: {command}"
+
+
+def settings_in(text: str) -> dict[str, str]:
+    """Those that decide whether a kept job can be served, from a command line or a script."""
+    return dict(_DECIDING.findall(text))
 
 
 def _may_print(word: str) -> bool:

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
 from verl_compat.catalog.maths import INSTALLED
 from verl_compat.check.launch.configs import Program
-from verl_compat.errors import UnavailableError
+from verl_compat.errors import ConfigError, UnavailableError
 from verl_compat.installed.detection import Installation, detect
 from verl_compat.installed.source import KEPT
 from verl_compat.kept_verl import fit, folder, nodes
 from verl_compat.launch import keep_command
-from verl_compat.launch.command_line import Translated
+from verl_compat.launch.command_line import Translated, configs_here
 from verl_compat.launch.plan import Plan, plan, problems_with_maths
 
-_ENGINE = "actor_rollout_ref.rollout.name"
 _NEIGHBOURS = {"vllm": "vLLM", "transformers": "transformers", "torch": "torch"}
 
 
@@ -35,7 +35,7 @@ def enter(kept: folder.Kept, arguments: Sequence[str]) -> Installation:
     except UnavailableError as error:
         raise UnavailableError(f"{error} {advice}") from error
     # A script's other programs, such as one that prepares the data, need no server.
-    uses_vllm = _engine(arguments) == "vllm"
+    uses_vllm = _settings(arguments).get(fit.ENGINE) == "vllm"
     if lacks := [lack.problem for lack in fit.lacks(kept.release, uses_vllm=uses_vllm)]:
         raise UnavailableError("\n".join([*lacks, advice]))
     # For reading the files of its recipes. The job itself is another process.
@@ -43,17 +43,13 @@ def enter(kept: folder.Kept, arguments: Sequence[str]) -> Installation:
     return serving
 
 
-def advise(
-    source: str | None, like: str | None, program: Program, arguments: Sequence[str], of_script: str | None
-) -> str:
+def advise(source: str, like: str | None, program: Program, arguments: Sequence[str], of_script: str | None) -> str:
     """What a refusal of `--from` says of `--keep`. `of_script` is that of the script that started this job, if any."""
-    if not source:
-        return ""
     try:
         installed = fit.serving_verl().release
     except UnavailableError:
         return ""
-    if _engine(arguments) in ("sglang", "trtllm"):
+    if not fit.can_serve(source, _settings(arguments)):
         return ""
     words = [*(["--like", like] if like and like != INSTALLED else ()), *["-m"] * program.is_module, program.name]
     places = [Path(), *([] if program.is_module else [Path(program.name)])]
@@ -67,9 +63,16 @@ def plan_kept(program: Program, arguments: Sequence[str], like: str | None, serv
     return Plan(Translated(list(arguments), [_what_it_gets(serving)], problems, own_keys=own_keys))
 
 
-def _engine(arguments: Sequence[str]) -> str | None:
-    settings = (word.lstrip("+").partition("=") for word in reversed(arguments))
-    return next((value.strip("'\"") for key, _, value in settings if key == _ENGINE), None)
+def can_run(program: Program, arguments: Sequence[str], source: str, dropped_keys: Iterable[str]) -> bool:
+    """For a job that `--from` refuses. A recipe may choose its servers in its YAML."""
+    values: Mapping[str, object] = {}
+    with suppress(ConfigError):
+        values = configs_here().compose(program, arguments, Path.cwd(), source).composition.values
+    return fit.can_serve(source, {**values, **_settings(arguments)}, dropped_keys)
+
+
+def _settings(arguments: Sequence[str]) -> dict[str, str]:
+    return keep_command.settings_in(" ".join(arguments))
 
 
 def _what_it_gets(serving: Installation) -> str:

@@ -35,8 +35,9 @@ class AwaitsKeptVerl:
 
 
 def _run_the_hidden_one() -> None:
-    here, entries = os.path.dirname(os.path.abspath(__file__)), [os.path.abspath(entry) for entry in sys.path]
-    # Only later ones, since that may be Ray's copy of this file.
+    # Ray's workers get this file as a package, and may have both forms. So each looks only further on.
+    here = os.path.abspath(__file__).rpartition(os.sep + "sitecustomize")[0]
+    entries = [os.path.abspath(entry) for entry in sys.path]
     spec = PathFinder.find_spec("sitecustomize", entries[entries.index(here) + 1 :])
     if spec and spec.origin:
         runpy.run_path(spec.origin, run_name="sitecustomize")
