@@ -204,7 +204,9 @@ def _fit_in_stages(
             _resume.on(trainer, trainer, True)
         if not os.environ.get(SOURCE):
             _held.enter_context(contract.check_before_advantages.apply())
-            if workers := getattr(getattr(trainer, "async_rollout_manager", None), "agent_loop_workers", None):
+            # The v1 trainer gets its manager as an argument.
+            managers = (getattr(trainer, "async_rollout_manager", None), *args, *options.values())
+            for workers in filter(None, (getattr(each, "agent_loop_workers", None) for each in managers)):
                 contract.score(workers, config)
                 prompts.hold_agent_loops(workers, config)
         try:
