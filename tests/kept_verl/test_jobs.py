@@ -7,22 +7,37 @@ import sys
 from pathlib import Path
 
 import pytest
-from older_jobs import in_older_spelling
-from wheels import unpacked
 
 import verl_compat
+from older_jobs import in_older_spelling
 from verl_compat.kept_verl import fit
 from verl_compat.testing import read_curve, tiny_overrides
 from verl_compat.testing.parity.comparison import differing_metrics
+from wheels import unpacked
 
 PROJECT = Path(__file__).with_name("reaching")
 MODEL, ROLLOUT = "actor_rollout_ref.model", "actor_rollout_ref.rollout"
 SYNC, LORA = f"{ROLLOUT}.mode=sync", f"{MODEL}.lora_rank=8"
-TWO_RANKS = "trainer.n_gpus_per_node=2"
+TWO_RANKS, PACKED = "trainer.n_gpus_per_node=2", f"{MODEL}.use_remove_padding=True"
 TENSOR_PARALLEL = TWO_RANKS, f"{ROLLOUT}.tensor_model_parallel_size=2"
 HOOK = "+ray_kwargs.ray_init.runtime_env.worker_process_setup_hook=own_parts."
 # bfloat16 alone gives up to 5e-4, and one missed sync about 5e-3.
 GAP = 1e-3
+#: The log-probs of each row in one micro-batch, and by itself.
+COMPARE = """
+import sys, torch, verl, verl_compat
+from verl_compat.testing import tiny_job
+
+config = tiny_job(sys.argv[1], "actor_rollout_ref.hybrid_engine=false", model=f"{sys.argv[1]}/linear")
+ids = torch.randint(200, (4, 16), generator=torch.Generator().manual_seed(0))
+rows = {"input_ids": ids, "attention_mask": ids * 0 + 1, "position_ids": torch.arange(16).repeat(4, 1)}
+rows |= {"prompts": ids[:, :8], "responses": ids[:, 8:], "response_mask": ids[:, 8:] * 0 + 1}
+batch = verl.DataProto.from_dict(rows)
+with verl_compat.Workers.create(config) as workers:
+    parts = [batch, *batch.chunk(4)]
+    together, *alone = (workers.log_probs(part).batch["old_log_probs"] for part in parts)
+print("GAP", (together - torch.cat(alone)).abs().max().item())
+"""
 
 pytestmark = [pytest.mark.cluster, pytest.mark.engines]
 full = pytest.mark.full
@@ -49,16 +64,17 @@ class Kept:
         job = in_older_spelling(tiny_overrides(self.folder, rollout="vllm", **options), self.release)
         variables = {"NOTES": self.folder / "notes", "PYTHONPATH": f"'{PROJECT}{os.pathsep}{os.environ['PYTHONPATH']}'"}
         job += [f"+ray_kwargs.ray_init.runtime_env.env_vars.{name}={value}" for name, value in variables.items()]
-        return self.run("-m", "verl.trainer.main_ppo", *job, f"{ROLLOUT}.mode=async", *overrides)
+        return self.run("-m", "verl.trainer.main_ppo", *job, f"{ROLLOUT}.mode=async", PACKED, *overrides)
 
     def train(self, *overrides, **options):
+        self.check(self.start(*overrides, **options))
+
+    def check(self, result):
         """Each of three steps must learn, and must have sampled from the trained weights."""
-        result = self.start(*overrides, **options)
         assert result.returncode == 0
         steps = [step for step in read_curve(self.folder / "checkpoints") if "actor/grad_norm" in step]
         assert [step["actor/grad_norm"] > 0 for step in steps] == [True] * 3
         assert max(step["training/rollout_probs_diff_max"] for step in steps) < GAP
-        return result.stdout
 
     def notes(self):
         return (self.folder / "notes").read_text().splitlines()
@@ -125,7 +141,46 @@ def test_on_fixed_batches_the_numbers_are_those_of_the_releases_own_stack(job, t
 
     own = json.loads((Path(__file__).parents[1] / "data/parity/0.6.1.json").read_text())
     steps = [json.loads(line) for line in (tmp_path / "record/metrics.jsonl").read_text().splitlines()]
-    print([(a["actor/grad_norm"], b["actor/grad_norm"]) for a, b in zip(own, steps)])
     assert list(differing_metrics(own, steps, tolerance=0.02)) == []
     for key in ("actor/grad_norm", "critic/grad_norm"):
         assert steps[0][key] == pytest.approx(own[0][key], rel=1e-5)
+
+
+@full
+@keeping("0.6.1")
+def test_a_model_that_is_newer_than_the_kept_verl_trains_unpacked(job, tmp_path):
+    import torch
+    from transformers import AutoTokenizer, Qwen3NextConfig, Qwen3NextForCausalLM
+
+    tiny_overrides(tmp_path)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "model")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+    linear = {f"linear_{key}": 4 for key in ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")}
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": [0, 1]}
+    ends = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "head_dim": 8}
+    torch.manual_seed(0)
+    model = Qwen3NextForCausalLM(Qwen3NextConfig(**sizes, **linear, **layers, **ends, initializer_range=0.2))
+    for part in (model, tokenizer):
+        part.save_pretrained(tmp_path / "linear")
+    (tmp_path / "compare.py").write_text(COMPARE)
+
+    result = job.run("compare.py", tmp_path)
+
+    assert "does not know models of type qwen3_next" in result.stdout
+    assert float(result.stdout.rpartition("GAP")[2].split()[0]) < 0.05
+
+
+@full
+@keeping("0.8.0")
+def test_servers_on_their_own_gpus(job, tmp_path):
+    (tmp_path / "separate.py").write_text(
+        "import sys, verl_compat\nfrom verl_compat.testing import tiny_job\n"
+        "verl_compat.run(tiny_job(sys.argv[1], rollout='vllm'), mode='separate')"
+    )
+    job.check(job.run("separate.py", tmp_path))
+
+
+@full
+@keeping("0.6.1", "0.8.0")
+def test_megatron(job):
+    job.train(strategy="megatron")

@@ -40,10 +40,10 @@ def adjust(config: DictConfig) -> None:
     if name in ("sglang", "trtllm"):
         raise ConfigError(f"--keep serves rollouts with vLLM, and not with {name}. Set {ROLLOUT}.name=vllm.")
     if name == "vllm":
-        if not shared.hybrid_engine and not traits.PUSHES_WEIGHTS:
+        if (not shared.hybrid_engine or OmegaConf.select(config, "rollout.nnodes")) and not traits.PUSHES_WEIGHTS:
             raise ConfigError(
                 f"For servers on their own GPUs, verl {detect().version} loads weights into vLLM in a way that the "
-                "installed vLLM has lost. --keep runs this verl only with actor_rollout_ref.hybrid_engine=True."
+                "installed vLLM has lost. With --keep, its servers must share the trainer's GPUs."
             )
         _update_vllm_options(shared.rollout.get("engine_kwargs", {}).get("vllm") or {}, config)
     used = {

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from types import ModuleType
 
 from verl_compat.errors import ConfigError
 from verl_compat.installed.patching import patch
@@ -11,12 +10,8 @@ from verl_compat.installed.protocols import Original
 from verl_compat.job_config import kept
 
 
-def guard(module: ModuleType) -> None:
-    _refuse_unknown_model.on(module)
-
-
 @patch("verl.models.transformers.monkey_patch:apply_monkey_patch")
-def _refuse_unknown_model(prepare: Original, *args: object, **options: object) -> object:
+def refuse_unknown_model(prepare: Original, *args: object, **options: object) -> object:
     """In a model that is newer than the kept verl, one packed sample can change the log-probs of the next."""
     given = inspect.signature(prepare).bind(*args, **options).arguments
     # Where the argument is left out, the caller does not say whether it packs.

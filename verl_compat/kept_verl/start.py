@@ -7,6 +7,7 @@ import pickle
 from collections.abc import Callable, Mapping
 from functools import cache
 from pkgutil import resolve_name
+from types import ModuleType
 from typing import Any
 
 import wrapt
@@ -24,12 +25,18 @@ def install() -> None:
     folder.use(nodes.folder_here())
     neighbours.install()
     seam.install()
-    wrapt.register_post_import_hook(f"{__package__}.packing:guard", "verl.models.transformers.monkey_patch")
+    wrapt.register_post_import_hook(_guard_packing, "verl.models.transformers.monkey_patch")
     wrapt.register_post_import_hook(lambda _: config_folder.read_kept_config.apply(), "hydra")
     # A child process has none of our import hooks.
     paths = [str(nodes.SITECUSTOMIZE.parent), *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(paths))
     os.environ[EXTERNAL_MODULES] = join_modules(_AUTOLOAD, os.environ.get(EXTERNAL_MODULES))
+
+
+def _guard_packing(module: ModuleType) -> None:
+    from verl_compat.kept_verl import packing
+
+    packing.refuse_unknown_model.on(module)
 
 
 def for_workers(runtime_env: Mapping[str, Any]) -> dict[str, object]:

@@ -239,6 +239,6 @@ def install(*, training: bool) -> None:
 
 
 def install_in_engine() -> None:
-    """For the processes that vLLM starts in a kept job. They import only the verl that serves, which has no plug-ins."""
+    """For the processes that vLLM starts in a kept job. They import only the serving verl, with no plug-ins."""
     for make in (_torch_cpu, _serving_platform):
         _for_good.enter_context(make())
