@@ -7,6 +7,8 @@ With no GPU, the job runs on the CPU.
 import argparse
 import os
 import tempfile
+import time
+import timeit
 from contextlib import ExitStack, contextmanager
 from itertools import product
 from pathlib import Path
@@ -14,8 +16,9 @@ from threading import Event, Thread
 
 import verl_compat
 from verl_compat.config import build
-from verl_compat.testing import cpu_cluster, model_folder
+from verl_compat.testing import cpu_cluster, following, model_folder
 
+STARTED = time.monotonic()
 SETTINGS = [
     "algorithm.adv_estimator=grpo",
     "data.train_batch_size=4",
@@ -73,36 +76,53 @@ def right_and_brief(solution_str, ground_truth, **_):
     return len(words) ** -0.5 if words and words[-1] == str(ground_truth) else 0.0
 
 
-class Progress(verl_compat.Trainer):
-    """The hooks run in a Ray actor, so they hand their lines to this script through a file."""
+def cpu_is_slow_in_bfloat16():
+    """verl computes in bfloat16, which takes many times as long as float32 on a CPU with no instructions for it."""
+    import torch
 
-    def __init__(self, path):
-        self.path = path
+    def seconds(dtype):
+        matrix = torch.ones(512, 512, dtype=dtype)
+        # This thread's own time, so that other programs do not count.
+        return min(timeit.repeat(lambda: matrix[:128] @ matrix, timer=time.thread_time, number=1, repeat=5))
 
-    def on_step_end(self, step, metrics):
-        reward, gap = metrics["critic/score/mean"], metrics["training/rollout_probs_diff_mean"]
-        with self.path.open("a") as lines:
-            print(f"step {step:3}  reward {reward:.2f}  served against trained probabilities {gap:.4f}", file=lines)
+    return seconds(torch.bfloat16) > seconds(torch.float32)
+
+
+def in_float32():
+    fsdp = "actor_rollout_ref.actor.fsdp_config"
+    overrides = ["actor_rollout_ref.rollout.dtype=float32", f"+{fsdp}.mixed_precision.param_dtype=fp32"]
+    if verl_compat.detect().release == "0.6.0":
+        say("verl 0.6.0 always trains in bfloat16, so only vLLM gets float32. Any later release is much faster here.")
+    elif verl_compat.has("legacy_workers"):
+        overrides.append(f"{fsdp}.dtype=float32")
+    return overrides
+
+
+def say(text):
+    minutes, seconds = divmod(round(time.monotonic() - STARTED), 60)
+    print(f"{minutes:2}:{seconds:02}  {text}", flush=True)
 
 
 @contextmanager
-def showing(path):
-    done = Event()
+def showing_progress(folder):
+    """A line for each step, and a sign of life until the first."""
+    started = Event()
 
-    def show():
-        with path.open() as lines:
-            while not done.wait(0.5):
-                print(lines.read(), end="", flush=True)
-            print(lines.read(), end="", flush=True)
+    def remind():
+        while not started.wait(20):
+            say("... not at the first step yet")
 
-    path.touch()
-    display = Thread(target=show)
-    display.start()
+    def show(metrics):
+        started.set()
+        reward, gap = metrics["critic/score/mean"], metrics["training/rollout_probs_diff_mean"]
+        say(f"step {metrics['step']:3}  reward {reward:.2f}  served against trained probabilities {gap:.4f}")
+
+    Thread(target=remind).start()
     try:
-        yield Progress(path)
+        with following(folder, show):
+            yield
     finally:
-        done.set()
-        display.join()
+        started.set()
 
 
 def existing_file(text):
@@ -127,12 +147,19 @@ def main():
     # Set RAY_LOG_TO_DRIVER=1 to see verl's own output.
     os.environ.setdefault("RAY_LOG_TO_DRIVER", "0")
     os.environ.setdefault("PYTHONWARNINGS", "ignore::UserWarning")
+    say("Importing torch")
     import torch
 
     on_cpu = args.cpu or not torch.cuda.is_available()
+    say(f"Training {args.model} with verl {verl_compat.detect().version} on the {'CPU' if on_cpu else 'GPU'}")
+    overrides = [*SETTINGS, *(ON_CPU if on_cpu else []), *([] if args.data else SHORT_SUMS)]
+    if on_cpu and cpu_is_slow_in_bfloat16():
+        say("Choosing float32, since this CPU is slow in bfloat16")
+        overrides += in_float32()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         data = str(args.data or write_sums(folder / "sums.parquet"))
+        say("Fetching the model")
         paths = {
             "actor_rollout_ref.model.path": str(model_folder(args.model)),
             "data.train_files": data,
@@ -140,14 +167,14 @@ def main():
         }
         if args.reward:
             paths["custom_reward_function.path"] = str(args.reward)
-        overrides = [*SETTINGS, *(ON_CPU if on_cpu else []), *([] if args.data else SHORT_SUMS)]
         config = build(paths, [*overrides, f"trainer.total_training_steps={args.steps}", *args.overrides]).config
 
-        print(f"Training {args.model} with verl {verl_compat.detect().version} on the {'CPU' if on_cpu else 'GPU'}")
+        stack.enter_context(showing_progress(config.trainer.default_local_dir))
         if on_cpu:
+            say("Starting Ray")
             stack.enter_context(cpu_cluster(gpus=config.trainer.n_gpus_per_node))
-        progress = stack.enter_context(showing(folder / "progress.txt"))
-        verl_compat.run(config, progress, reward=None if args.reward else right_and_brief)
+        say("Loading the model into the trainer and vLLM")
+        verl_compat.run(config, reward=None if args.reward else right_and_brief)
 
 
 if __name__ == "__main__":
