@@ -9,7 +9,7 @@ import subprocess
 import sys
 from collections.abc import Iterable, Iterator
 from importlib import import_module
-from importlib.util import resolve_name
+from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -39,6 +39,8 @@ _ENGINE_MODULES = {
     ),
     "megatron-core": ("verl.workers.megatron_workers", "verl.workers.engine.megatron"),
 }
+#: Each module that pictures need, and its package. verl declares neither for a plain install.
+PICTURE_MODULES = {"torchvision": "torchvision", "qwen_vl_utils": "qwen-vl-utils"}
 _SECONDS = 600  # a cold import over a network file system takes minutes
 
 
@@ -47,6 +49,19 @@ class Trial(NamedTuple):
     errors: dict[str, str | None]
     #: None if torch did not import.
     gpus: int | None
+
+
+def picture_notes(trial: Trial) -> Iterator[str]:
+    """`trial` has tried `PICTURE_MODULES`. A job with only text needs none of them, so these are no faults."""
+    errors = {package: error for module, package in PICTURE_MODULES.items() if (error := trial.errors[module])}
+    missing = [package for module, package in PICTURE_MODULES.items() if package in errors and not find_spec(module)]
+    if missing:
+        yield f"Pictures need {' and '.join(missing)}, which a job with only text can do without."
+    # qwen-vl-utils imports torchvision, and fails with it.
+    if errors and (first := next(iter(errors))) not in missing:
+        yield f"Pictures need {first}, which does not import: {errors[first]}"
+    if "torchvision" in errors:
+        yield "Install the torchvision that was built for this torch, from the same index, or pip may replace torch."
 
 
 def needs_of(tree: SourceTree, engines: Iterable[str] = _ENGINE_MODULES) -> list[Need]:
