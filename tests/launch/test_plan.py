@@ -151,7 +151,7 @@ class TestVerlEntryPoint:
             (["--multirun", BATCH, "trainer.nnodes=1,2"], True, False),
             ([BATCH, "actor_rollout_ref.rollout.mode=async"], False, True),
             ([BATCH, "+mine.mode=async", "actor_rollout_ref.rollout.mode=${mine.mode}"], False, True),
-            ([BATCH, "actor_rollout_ref.actor.freeze_vision_tower=True"], False, True),
+            ([BATCH, "actor_rollout_ref.actor.fsdp_config.dtype=float16"], False, True),
             (["data.truncation=right"], False, False),
             ([NORM], False, False),
             ([NORM, "+verl_compat.like=installed"], False, True),

@@ -97,7 +97,6 @@ class TestWithTheContracts:
             "reward_model.enable",
             "actor_rollout_ref.rollout.skip_rollout",
             "actor_rollout_ref.rollout.multi_turn.enable",
-            "actor_rollout_ref.actor.freeze_vision_tower",
         ],
     )
     def test_a_setting_that_would_be_dropped_is_refused_as_hydra_composes(self, key):

@@ -10,12 +10,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from verl_compat.agent_loop import in_verl, prompts, templates
+from verl_compat.agent_loop import in_verl, media as pictures, prompts, templates
 from verl_compat.agent_loop.output import AgentOutput
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
     from transformers import PreTrainedTokenizerBase, ProcessorMixin
+    from verl.utils.dataset.rl_dataset import RLHFDataset
     from verl.workers.rollout.replica import TokenOutput
 
 
@@ -63,6 +64,8 @@ class AgentLoop(ABC):
     # None for a text-only model.
     processor: ProcessorMixin | None
     _trajectory: Trajectory
+    # verl gives it from 0.7.0.
+    _dataset_class: type[RLHFDataset] | None = None
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
@@ -75,6 +78,21 @@ class AgentLoop(ABC):
     @abstractmethod
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> AgentOutput:
         """`row` holds the dataset's columns: `raw_prompt`, `extra_info` and so on."""
+
+    async def encode(
+        self, row: Mapping[str, Any], tools: Sequence[Mapping[str, Any]] | None = None
+    ) -> tuple[list[int], dict[str, Any]]:
+        """The tokens of the row's prompt, and its `media`: its pictures, wherever the release puts them.
+
+        Pass that on, as `self.generate(..., **media)` and `AgentOutput(..., multi_modal_data=media)`.
+        """
+        if not pictures.has_any(row):
+            return await self.apply_chat_template(row["raw_prompt"], tools), {}
+        options = {**templates.options_of(self.config), "tools": tools}
+        tokens, media = await pictures.encode(row, self.processor, self._dataset_class, self.config, **options)
+        prompts.is_first_encoding(self)
+        # A cut would part a picture from its tokens.
+        return prompts.fit(tokens, self.config.actor_rollout_ref.rollout.prompt_length, "error"), media
 
     async def apply_chat_template(
         self,
@@ -111,6 +129,7 @@ class AgentLoop(ABC):
 
     async def generate(self, prompt_ids: Sequence[int], sampling_params: Mapping[str, Any], **media: Any) -> Response:
         """Sample a response of at most `max_tokens`, or of the room that is left. `media` goes to verl's client."""
+        pictures.check_request(prompt_ids, media, self.processor)
         rollout = self.config.actor_rollout_ref.rollout
         params = dict(sampling_params)
         asked = [params.pop(key, None) for key in ("max_tokens", "max_new_tokens")]

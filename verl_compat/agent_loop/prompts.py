@@ -9,12 +9,13 @@ from copy import copy
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from verl_compat.agent_loop import templates, tool_calls
+from verl_compat.agent_loop import media, templates, tool_calls
 from verl_compat.cluster import shipping
 from verl_compat.errors import ConfigError
 from verl_compat.installed import traits
 from verl_compat.installed.patching import patch
 from verl_compat.reward import built_in
+from verl_compat.weight_sync import picture_cache
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -74,9 +75,9 @@ def check_row(prompt: object, extra_info: object, where: str) -> None:
         raise ConfigError(f"{where} has {extra_info!r:.80} as its extra_info, which must be a dict. {advice}")
 
 
-def check_media(prompt: Iterable[Row], media: object, where: str) -> None:
+def check_media(prompt: Iterable[Row], beside: object, where: str) -> None:
     """From 0.7.0 verl's loops take pictures only from the messages."""
-    has_media = isinstance(media, Mapping) and any(each is not None and len(each) for each in media.values())
+    has_media = isinstance(beside, Mapping) and any(each is not None and len(each) for each in beside.values())
     contents = (message.get("content") for message in prompt)
     parts = (part for content in contents if content is not None and not isinstance(content, str) for part in content)
     if has_media and all(part.get("type") == "text" for part in parts):
@@ -144,6 +145,7 @@ def check_dataset(dataset: RLHFDataset, config: DictConfig) -> None:
     own = (getattr(type(dataset), name, None) for name in ("__getitem__", "_build_messages"))
     if tuple(own) != (RLHFDataset.__getitem__, RLHFDataset._build_messages) or not hasattr(dataset, "dataframe"):
         return
+    media.check_dataset(dataset, config)
     files, data = list(getattr(dataset, "original_data_files", ["the dataset"])), config.data
     validates = config.trainer.val_before_train or config.trainer.test_freq > 0
     if not validates and files == _listed(data.val_files) != _listed(data.train_files):
@@ -177,6 +179,7 @@ def hold_agent_loops(agent_loop_workers: Iterable[ActorHandle], config: DictConf
     """Make these Ray actors check each row, obey `data.truncation`, and score alike. Call it before their first row."""
     workers, limit = list(agent_loop_workers), config.actor_rollout_ref.rollout.prompt_length
     shipping.run_in(workers, _hold_worker, limit, config.data.truncation)
+    picture_cache.hold_servers(workers, config)
     built_in.match_in_scorers(workers, config)
 
 
@@ -211,6 +214,7 @@ def _encoder(dataset: RLHFDataset, config: DictConfig, *, shows_tools: bool) -> 
 
 
 def _hold_worker(worker: object, limit: int, truncation: str) -> None:
+    media.hold_worker(worker)
     _name_bad_row.on(worker)
     _fit_encoded_prompt.apply(limit, truncation)
     _cap_prompt.apply(truncation)

@@ -11,7 +11,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from verl_compat.agent_loop import in_verl, tool_loop
+from verl_compat.agent_loop import in_verl, media, tool_loop
 from verl_compat.agent_loop.base import AgentLoop, Trajectory
 from verl_compat.agent_loop.output import AgentOutput, to_native
 from verl_compat.agent_loop.tools import describe
@@ -21,6 +21,7 @@ from verl_compat.errors import ConfigError
 if TYPE_CHECKING:
     from omegaconf import DictConfig
     from transformers import PreTrainedTokenizerBase, ProcessorMixin
+    from verl.utils.dataset.rl_dataset import RLHFDataset
 
 BRIDGE = "verl_compat.agent_loop.registry.Bridge"
 LOOPS: dict[str, type[AgentLoop]] = {}
@@ -106,12 +107,13 @@ class Bridge:
         tokenizer: PreTrainedTokenizerBase,
         processor: ProcessorMixin | None,
         pickled: str | None = None,
+        dataset_cls: type[RLHFDataset] | None = None,
         **_: object,
     ) -> None:
         self.loop = (LOOPS[name] if pickled is None else _load(pickled))()
         self.loop.config = trainer_config.config
         self.loop.tokenizer, self.loop.processor = tokenizer, processor
-        self.loop._trajectory = Trajectory(server_manager)
+        self.loop._trajectory, self.loop._dataset_class = Trajectory(server_manager), dataset_cls
 
     async def run(self, sampling_params: dict[str, object], **row: object) -> object:
         loop = self.loop
@@ -127,6 +129,7 @@ class Bridge:
             output,
             metrics={**loop._trajectory.metrics, **dict(output.metrics)},
             extra_fields={**versions, **loop._trajectory.extra_fields, **output.extra_fields},
+            multi_modal_data=media.for_training(output.multi_modal_data, output.prompt_ids, loop.processor),
         )
         rollout = loop.config.actor_rollout_ref.rollout
         return to_native(output, rollout.prompt_length, rollout.response_length, loop.tokenizer.pad_token_id)

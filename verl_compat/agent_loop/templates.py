@@ -60,6 +60,6 @@ def _text_only(messages: Iterable[Message]) -> list[Message]:
         if parts is not None and not isinstance(parts, str) and any(part["type"] != "text" for part in parts):
             raise ValueError(
                 "apply_chat_template handles text only, since other content needs more tokens than the template "
-                "gives it. Encode these messages with self.processor."
+                "gives it. For a prompt with pictures, call self.encode(row)."
             )
     return turns

@@ -73,14 +73,15 @@ class ToolLoop(AgentLoop):
         turns, length = rollout.multi_turn, rollout.response_length
         last_turn = min(turns.max_assistant_turns or math.inf, (turns.max_user_turns or math.inf) + 1)
         messages, schemas = tool_calls.offer(self.processor or self.tokenizer, row["raw_prompt"], self.config)
-        prompt = await self.apply_chat_template(messages, schemas)
+        prompt, media = await self.encode({**row, "raw_prompt": messages}, schemas)
         tokens: list[int] = []
         mask: list[int] = []
         log_probs: list[float] = []
         turn, seconds = 1, 0.0
         while True:
             # `generate` obeys the lower of the two limits, so one that the caller set still holds.
-            response = await self.generate(prompt + tokens, {**sampling_params, "max_new_tokens": length - len(tokens)})
+            params = {**sampling_params, "max_new_tokens": length - len(tokens)}
+            response = await self.generate(prompt + tokens, params, **media)
             tokens += response.token_ids
             mask += [1] * len(response.token_ids)
             log_probs += response.log_probs or []
@@ -106,6 +107,7 @@ class ToolLoop(AgentLoop):
             num_turns=2 * turn,
             metrics={"tool_calls": seconds},
             extra_fields=dict(self._counts),
+            multi_modal_data=media,
             routed_experts=getattr(response.native, "routed_experts", None),
         )
 

@@ -326,6 +326,7 @@ OUR_KEYS = ("async_training.trainer_name", "ray_pg_extra_resources", OWN_SECTION
 #: `verl_compat.run` reads it on every release. Of verl's own trainers, only the v1 trainer does.
 FILTER_GROUPS = "algorithm.filter_groups.enable"
 V1_TRAINER = "0.9.0-"
+FREEZE_TOWER = f"{ACTOR}.freeze_vision_tower"
 
 #: What `explain` says of the keys that `features.py` and `verl_compat.run` give their effect.
 NOTES = {
@@ -335,6 +336,7 @@ NOTES = {
     OVERLONG: f"Only the DAPO recipe reads it. verl's dapo manager reads {REWARD_KWARGS}.overlong_buffer_cfg.",
     CHUNKED_PREFILL: "Before 0.9.1 verl does not pass False on to vLLM's servers.",
     f"{MODEL}.lora.rank": f"Only Megatron reads it. FSDP reads {MODEL}.lora_rank.",
+    FREEZE_TOWER: "Jobs that verl_compat starts obey it under FSDP, on every release.",
     FILTER_GROUPS: "verl's own trainer reads it from 0.9.0. verl_compat.run reads it on every release.",
     LIKE: "Only verl_compat reads it. It chooses the job's maths: a release's, stable or installed.",
     maths.SOURCE_KEY: f"Only verl_compat reads it. The job has that release's maths, unless {LIKE} is set.",
@@ -352,7 +354,7 @@ ALWAYS_READ = (
 _NO_SUCCESSOR = "The engine workers have no such option."
 
 UNREAD = (
-    Unread(f"{ACTOR}.freeze_vision_tower", "engine", "The vision tower would be trained."),
+    Unread(FREEZE_TOWER, "engine", "The vision tower would be trained."),
     Unread(f"{ACTOR}.use_prefix_grouper", "engine", "Shared prefixes are computed for each sample.", False),
     Unread(f"{MODEL}.tiled_mlp.enabled", "engine", _NO_SUCCESSOR),
     Unread("critic.model.tiled_mlp.enabled", "engine", _NO_SUCCESSOR),
@@ -465,7 +467,7 @@ MEANINGS = (
 )
 
 #: Changes, by key and kind, that do not hold for a job that verl_compat starts.
-BY_OUR_JOBS = ((TRUNCATION, "inert"),)
+BY_OUR_JOBS = ((TRUNCATION, "inert"), (FREEZE_TOWER, "inert"))
 #: The same, unless the job has the installed release's maths.
 BY_MATHS = (
     (f"{ACTOR}.loss_agg_mode", "meaning"),

@@ -143,6 +143,8 @@ LOOPS_READ_AUDIO = Change("verl.experimental.agent_loop.agent_loop:AgentLoopBase
 SINGLE_TURN_HAS_PICTURES = Change(f"{_PPO}.rollout_corr_helper", "0.6.1-")
 #: vLLM never samples the token that stands for a picture.
 BANS_PLACEHOLDERS = Change(f"{_ROLLOUT}.utils:get_vision_placeholder_token_ids", "0.9.0-")
+#: A sync empties vLLM's cache of encoded pictures.
+CLEARS_PICTURE_CACHE = BANS_PLACEHOLDERS
 #: Agent loops encode messages with a method of their base class. From 0.8.0 it cuts what is too long.
 LOOPS_APPLY_TEMPLATE = Part("verl.experimental.agent_loop.agent_loop:AgentLoopBase.apply_chat_template", "0.7.0-0.9.0")
 LOOPS_CAP_PROMPTS = Part("verl.experimental.agent_loop.agent_loop:AgentLoopBase._cap_text_prompt_length", "0.9.0-")
@@ -159,6 +161,8 @@ ERRORS_NAME_TOOL = NAMES_SIDE_TO_CUT
 WORKER_BUILDS_TOOLS = NAMES_SIDE_TO_CUT
 #: A tool's result begins with what the chat template puts after the model's end token.
 SEPARATES_TURNS = Change("verl.utils.tokenizer.chat_template:initialize_turn_separator", "0.9.0-")
+#: What a tool puts in `agent_data.extra_fields` reaches the batch.
+KEEPS_FIELDS_OF_TOOLS = PUSHES_WEIGHTS
 #: HTTP servers start with any uvicorn. Without it, uvicorn 0.41 and later shut them down at once.
 STARTS_ANY_UVICORN = Change(f"{_ROLLOUT}.utils:run_uvicorn", "0.7.1-")
 VLLM_GETS_FALSE_FLAGS = Change(f"{_VLLM}.utils:_optional_bool_vllm_args", "0.9.1-")

@@ -44,6 +44,8 @@ def adjust(config: DictConfig, *, verl_loop: bool = False) -> None:
         put(config, "trainer.val_before_train", True)
     if config.data.truncation not in ("error", "left", "right", "middle"):
         raise ConfigError(f"data.truncation is {config.data.truncation!r}. Choose error, left, right or middle.")
+    if config.actor_rollout_ref.actor.get("freeze_vision_tower") and not choices.uses_fsdp(config):
+        raise ConfigError("Only FSDP obeys actor_rollout_ref.actor.freeze_vision_tower. Unset it, or train with FSDP.")
     if choices.rollout_name(config) == "vllm":
         _match_log_probs(config)
         if lora.needs_base_from_disk(config):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import json
 import string
 import zlib
 from collections.abc import Mapping
@@ -34,6 +36,17 @@ _SIZES = {
 }
 # Megatron splits the vocabulary evenly between its tensor-parallel ranks.
 _UNUSED = "<unused>"
+_VISION_TOKENS = {
+    "vision_start": "<|vision_start|>",
+    "vision_end": "<|vision_end|>",
+    "image": "<|image_pad|>",
+    "video": "<|video_pad|>",
+}
+_VISION_CONTENT = (
+    "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"
+    "{% if part.type == 'text' %}{{ part.text }}{% else %}<|vision_start|><|{{ part.type }}_pad|><|vision_end|>"
+    "{% endif %}{% endfor %}{% endif %}"
+)
 
 
 def write_model(folder: Path) -> None:
@@ -63,6 +76,51 @@ def write_moe_model(folder: Path) -> Path:
     # The experts weigh enough that a server without them shows. The router is sure of itself, so that it matters
     # little when rounding changes its last choice.
     _save(Qwen3MoeForCausalLM, config, tokenizer, folder, {".experts.": 0.09, ".mlp.gate.": 0.5})
+    return folder
+
+
+def write_vision_model(folder: Path) -> Path:
+    """Save a Qwen2.5-VL and the settings of its processor, which needs torchvision to load."""
+    from transformers import AutoConfig, Qwen2_5_VLForConditionalGeneration
+
+    tokenizer = _tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": list(_VISION_TOKENS.values())})
+    tokenizer.add_tokens([_UNUSED])
+    tokenizer.chat_template = CHAT_TEMPLATE.replace("{{ message.content }}", _VISION_CONTENT)
+    tower = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "fullatt_block_indexes": [0]}
+    files = {
+        # As Qwen publishes them, which is the form that transformers 4 and 5 both read.
+        "config.json": {
+            **_settings(tokenizer),
+            **{f"{name}_token_id": tokenizer.convert_tokens_to_ids(token) for name, token in _VISION_TOKENS.items()},
+            "architectures": [Qwen2_5_VLForConditionalGeneration.__name__],
+            "model_type": "qwen2_5_vl",
+            "bos_token_id": tokenizer.pad_token_id,
+            "rope_theta": 10000.0,
+            "rope_scaling": {"type": "mrope", "mrope_section": [2, 1, 1]},
+            "vision_config": {**tower, "out_hidden_size": _SIZES["hidden_size"]},
+        },
+        "preprocessor_config.json": {
+            "processor_class": "Qwen2_5_VLProcessor",
+            "image_processor_type": "Qwen2VLImageProcessor",
+            "min_pixels": 56 * 56,
+            "max_pixels": 112 * 112,
+        },
+    }
+    config = AutoConfig.for_model(**copy.deepcopy(files["config.json"]))
+    # The pictures weigh enough that a server or a trainer without them shows.
+    _save(
+        Qwen2_5_VLForConditionalGeneration,
+        config,
+        tokenizer,
+        folder,
+        {"visual.": 0.2, ".v_proj.": 0.15, ".o_proj.": 0.15},
+    )
+    # The processor of transformers 4 takes no other class.
+    tokenizer_file = json.loads((folder / "tokenizer_config.json").read_text())
+    files["tokenizer_config.json"] = {**tokenizer_file, "tokenizer_class": "Qwen2Tokenizer"}
+    for name, settings in files.items():
+        (folder / name).write_text(json.dumps(settings, indent=2))
     return folder
 
 

@@ -19,6 +19,7 @@ from verl.utils.model import convert_weight_keys
 from verl_compat.errors import ConfigError
 from verl_compat.installed import traits
 from verl_compat.installed.patching import patch
+from verl_compat.weight_sync import experts
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -59,7 +60,7 @@ def _give_merged_weights(engine: FSDPEngine, stream: Stream, *_: object, **__: o
     makers = convert_weight_keys(_makers(module), _peft_model(module))
     if engine._is_offload_param:
         offload_fsdp_model_to_cpu(module)
-    return stream(makers.items()), None
+    return experts.one_by_one(stream(makers.items()), module), None
 
 
 @patch("verl.workers.fsdp_workers:collect_lora_params", when=traits.LEGACY_WORKERS, only_there=True)

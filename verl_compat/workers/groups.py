@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from verl_compat.cluster import environment, placement, shipping
 from verl_compat.installed import choices
 from verl_compat.installed.patching import patch
-from verl_compat.weight_sync import lora
-from verl_compat.workers import patches
+from verl_compat.weight_sync import experts, lora
+from verl_compat.workers import patches, vision
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -55,6 +55,15 @@ def before_models(group: WorkerGroup, config: DictConfig) -> None:
     if engines := [role.megatron for role in roles if role.strategy == "megatron"]:
         mbridge = any(engine.use_mbridge and engine.get("vanilla_mbridge", True) for engine in engines)
         shipping.run_in(group.workers, patches.prepare_megatron, mbridge=mbridge)
+    if any(role.strategy in choices.FSDP for role in roles):
+        freeze = bool(config.actor_rollout_ref.actor.get("freeze_vision_tower"))
+        shipping.run_in(group.workers, _prepare_fsdp, engine=choices.uses_engine(config), freeze=freeze)
+
+
+def _prepare_fsdp(_process: object, *, engine: bool, freeze: bool) -> None:
+    experts.prepare(engine=engine)
+    if engine:
+        vision.prepare(freeze=freeze)
 
 
 @patch("verl.single_controller.ray.base:RayWorkerGroup.spawn")

@@ -2,30 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, TopKLogitsWarper, TopPLogitsWarper
+import transformers
+from transformers import AutoConfig, DynamicCache, TopKLogitsWarper, TopPLogitsWarper
 
 from verl_compat.testing.backend.memory import EVERYTHING, WEIGHTS, DeviceMemory
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
     from transformers import PreTrainedModel
 
 
 BLOCK_SIZE = 16
 MAX_BLOCKS = 1024
 _PACKED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-_STORED_PACKED = ("gpt_oss",)
+_STORED_PACKED = ("gpt_oss", "qwen3_vl_moe")
+#: Gives the logits of the next token, from all the tokens so far.
+Predict = Callable[[Sequence[int]], torch.Tensor]
 
 
 class StrictEngine:
     def __init__(self, path: str, load_format: str, *, prefix_caching: bool = True) -> None:
-        if "dummy" in load_format:
-            self.model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(path))
-        else:
-            self.model = AutoModelForCausalLM.from_pretrained(path)
+        config = AutoConfig.from_pretrained(path)
+        sees = hasattr(config, "vision_config")
+        auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+        self.model = auto.from_config(config) if "dummy" in load_format else auto.from_pretrained(path)
+        self.processor = transformers.AutoProcessor.from_pretrained(path) if sees else None
         self.model.float().eval()
         self.memory = DeviceMemory()
         self.cache = PrefixCache()
@@ -49,12 +55,29 @@ class StrictEngine:
             places[name].copy_(weight)
 
     def sample(
-        self, prompt: Sequence[int], params: Mapping[str, Any], seed: int, forced: Sequence[int] = ()
+        self,
+        prompt: Sequence[int],
+        params: Mapping[str, Any],
+        seed: int,
+        forced: Sequence[int] = (),
+        pictures: Sequence[Image] | None = None,
+        picture_options: Mapping[str, Any] | None = None,
     ) -> Iterator[tuple[int, float]]:
         """Tokens with their log-probs, without end."""
         self.memory.require("generate")
-        cache = self.cache.read(self.model, prompt) if self.prefix_caching else None
-        for pair in decode(self.model, prompt, params, seed, forced, cache):
+        if self.processor is not None:
+            pixels = (
+                self.processor.image_processor(pictures, return_tensors="pt", **picture_options or {})
+                if pictures
+                else {}
+            )
+            predict = partial(_predict_with_pictures, self.model, pixels)
+        elif pictures:
+            raise ValueError("The request has pictures, and the model reads only text.")
+        else:
+            cache = self.cache.read(self.model, prompt) if self.prefix_caching else DynamicCache()
+            predict = partial(_predict, self.model, cache)
+        for pair in decode(predict, prompt, params, seed, forced):
             self.memory.require("generate")
             yield pair
 
@@ -69,7 +92,9 @@ def _places(model: PreTrainedModel) -> dict[str, torch.Tensor]:
                 for part, rows in zip(_PACKED[packed], expert.chunk(len(_PACKED[packed])), strict=True):
                     places[f"{experts}.{number}.{part}.weight"] = rows
         else:
-            places[name] = tensor
+            # vLLM knows a vision model's weights by transformers' names and by the checkpoint's.
+            stored = name.replace("model.visual.", "visual.").replace("model.language_model.", "model.")
+            places[name] = places[stored] = tensor
     return places
 
 
@@ -101,13 +126,23 @@ class PrefixCache:
         return cache
 
 
+def _predict(model: PreTrainedModel, cache: DynamicCache, tokens: Sequence[int]) -> torch.Tensor:
+    return model(torch.tensor([tokens[cache.get_seq_length() :]]), past_key_values=cache, use_cache=True).logits[:, -1]
+
+
+def _predict_with_pictures(
+    model: PreTrainedModel, pixels: Mapping[str, torch.Tensor], tokens: Sequence[int]
+) -> torch.Tensor:
+    """With no cache: the model keeps the positions of one request in itself, and here requests take turns."""
+    ids, model.model.rope_deltas = torch.tensor([tokens]), None
+    is_picture = ids == model.config.image_token_id
+    if is_picture.any() and not pixels:
+        raise ValueError("The prompt has a picture's tokens, and the request has no picture.")
+    return model(ids, **pixels, mm_token_type_ids=is_picture.long(), use_cache=False).logits[:, -1]
+
+
 def decode(
-    model: PreTrainedModel,
-    prompt: Sequence[int],
-    params: Mapping[str, Any],
-    seed: int,
-    forced: Sequence[int] = (),
-    cache: DynamicCache | None = None,
+    predict: Predict, prompt: Sequence[int], params: Mapping[str, Any], seed: int, forced: Sequence[int] = ()
 ) -> Iterator[tuple[int, float]]:
     """Yield tokens with their log-probs, without end. The first are `forced`, at their true log-probs."""
     generator = torch.Generator().manual_seed(seed)
@@ -118,11 +153,13 @@ def decode(
     if params.get("top_p", 1.0) < 1:
         filters.append(TopPLogitsWarper(params["top_p"]))
 
-    script, fresh = iter(forced), list(prompt[0 if cache is None else cache.get_seq_length() :])
+    script, tokens = iter(forced), list(prompt)
     while True:
         with torch.no_grad():
-            output = model(torch.tensor([fresh]), past_key_values=cache, use_cache=True)
-        log_probs = torch.log_softmax(output.logits[:, -1] / (temperature or 1.0), dim=-1)
+            logits = predict(tokens)
+        for biased, bias in params.get("logit_bias", {}).items():
+            logits[:, biased] += bias
+        log_probs = torch.log_softmax(logits / (temperature or 1.0), dim=-1)
         token = next(script, None)
         if token is None and temperature == 0:
             token = int(log_probs.argmax())
@@ -132,4 +169,4 @@ def decode(
                 allowed = narrow(None, allowed)
             token = int(torch.multinomial(allowed.softmax(-1), 1, generator=generator))
         yield token, float(log_probs[0, token])
-        fresh, cache = [token], output.past_key_values
+        tokens.append(token)

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
+from types import ModuleType
 from unittest import mock
 
 import torch
+import wrapt
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedModel, modeling_flash_attention_utils as utils
 
@@ -24,11 +26,18 @@ def applied() -> Iterator[None]:
     def accept(model: PreTrainedModel, attn_implementation: str | None, *args: object, **options: object) -> str:
         return NAME if attn_implementation == NAME else check(model, attn_implementation, *args, **options)
 
+    wrapt.register_post_import_hook(_complete_qwen_vl, "verl.models.transformers.qwen2_vl")
     with (
         mock.patch.object(PreTrainedModel, "_check_and_adjust_attn_implementation", accept),
         mock.patch.object(utils, "_lazy_imports", lambda *_, **__: kernels),
     ):
         yield
+
+
+def _complete_qwen_vl(module: ModuleType) -> None:
+    """verl's attention for Qwen's vision models calls the kernel itself, and names it only where flash-attn imports."""
+    flags = "_flash_supports_window_size", "_flash_supports_deterministic", "_flash_use_top_left_mask"
+    vars(module).update(dict.fromkeys(flags, False), flash_attn_varlen_func=packed)
 
 
 def padded(

@@ -16,11 +16,12 @@ from aiohttp import web
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 from verl.workers.rollout.replica import TokenOutput
 
-from verl_compat.installed import lookup
+from verl_compat.installed import lookup, traits
 from verl_compat.testing.backend.engine import StrictEngine
 from verl_compat.testing.backend.memory import EVERYTHING, KV_CACHE
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
     from ray.actor import ActorHandle
     from verl.workers.config import RolloutConfig
 
@@ -104,8 +105,19 @@ class CpuServer:
     # For verl.
 
     async def generate(
-        self, request_id: str, prompt_ids: Sequence[int], sampling_params: Mapping[str, Any], **_: object
+        self,
+        request_id: str,
+        prompt_ids: Sequence[int],
+        sampling_params: Mapping[str, Any],
+        image_data: Sequence[Image] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        **others: object,
     ) -> TokenOutput:
+        if others.get("video_data") or others.get("audio_data"):
+            raise NotImplementedError("cpu_cluster's server reads text and pictures, and no video or audio.")
+        if self.engine.processor is not None and traits.BANS_PLACEHOLDERS:
+            banned = self.engine.processor.image_token_id, self.engine.processor.video_token_id
+            sampling_params = {"logit_bias": dict.fromkeys(banned, -torch.inf), **sampling_params}
         prompt = tuple(map(int, prompt_ids))
         # The nth request for a prompt always draws the same numbers, whatever the order of arrival.
         self.times_asked[prompt] += 1
@@ -118,7 +130,9 @@ class CpuServer:
             await self.admitting.wait()
 
         aborts, sampled = self.aborts, []
-        stream = self.engine.sample(prompt, sampling_params, seed, self._scripted(prompt))
+        stream = self.engine.sample(
+            prompt, sampling_params, seed, self._scripted(prompt), image_data, mm_processor_kwargs
+        )
         ignore_eos = sampling_params.get("ignore_eos", READS_IGNORE_EOS and self.config.ignore_eos)
         for token, log_prob in itertools.islice(stream, self._limit(prompt, sampling_params)):
             sampled.append((token, log_prob))
