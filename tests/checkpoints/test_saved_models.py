@@ -60,6 +60,12 @@ def test_the_number_of_experts_is_under_both_names(tmp_path):
     assert '"num_experts": 4' in next(saved_models.changes_for_version_4("model", {"config.json": config}))
 
 
+def test_the_language_model_inside_is_tied_as_version_5_tied_the_whole(tmp_path):
+    config = portable(tmp_path, tie_word_embeddings=False, text_config={"tie_word_embeddings": True})
+
+    assert config["text_config"] == {"tie_word_embeddings": False}
+
+
 def test_the_models_inside_a_model_are_completed(tmp_path):
     config = portable(tmp_path, text_config={"rope_parameters": {**PLAIN, "mrope_section": [2, 1, 1]}})
 

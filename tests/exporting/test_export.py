@@ -8,7 +8,7 @@ import zipfile
 import older_torch
 import pytest
 from click.testing import CliRunner
-from small_checkpoints import EXPERTS, assert_same_logits, loaded, saved, small_model
+from small_checkpoints import EXPERTS, SIZES, assert_same_logits, loaded, saved, small_model
 
 from verl_compat import ConfigError, cli, export
 
@@ -86,6 +86,20 @@ def test_experts_in_the_other_versions_layout_are_exported(tmp_path, out):
         state |= {f"{experts}.gate_up_proj": torch.cat([gate, up], dim=1), f"{experts}.down_proj": down}
 
     assert_same_logits(loaded(export(saved(model, tmp_path / "step", state), out)), model)
+
+
+def test_the_experts_of_a_vision_model_lie_as_transformers_4_reads_them(tmp_path, out):
+    from transformers import Qwen3VLMoeConfig, Qwen3VLMoeForConditionalGeneration as Model
+
+    rope = {"rope_type": "default", "mrope_section": [1, 1, 0]}
+    text = SIZES | EXPERTS | {"moe_intermediate_size": 12, "rope_scaling": rope, "pad_token_id": 0}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "out_hidden_size": 16}
+    model = Model(Qwen3VLMoeConfig(text_config=text, vision_config=vision, architectures=[Model.__name__]))
+
+    export(saved(model, tmp_path / "step"), out)
+
+    assert stored(out)["model.language_model.layers.0.mlp.experts.gate_up_proj"].shape == (3, 16, 24)
+    assert_same_logits(Model.from_pretrained(out), model)
 
 
 @pytest.mark.parametrize("dtype", [None, "bfloat16"])

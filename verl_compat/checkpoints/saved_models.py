@@ -33,6 +33,7 @@ _RENAMED = {
     kind: {"num_local_experts": "num_experts"}
     for kind in ("qwen3_moe", "qwen3_vl_moe_text", "qwen3_omni_moe_talker_text")
 }
+_TIED = "tie_word_embeddings"
 _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 
 
@@ -76,8 +77,8 @@ def changes_for_version_4(model: str, files: Mapping[str, Settings]) -> Iterator
         if missing := {key: value for key, value in older.items() if part.get(key) != value}:
             yield f"add {json.dumps(missing)[1:-1]} beside rope_parameters in {_MODEL}"
     for part in _parts(config):
-        if missing := _older_names(part):
-            yield f"add {json.dumps(missing)[1:-1]} to {_MODEL}"
+        if missing := _unlike_version_5(part, config):
+            yield f"set {json.dumps(missing)[1:-1]} for {part.get('model_type')} in {_MODEL}"
     if added := {key: value for key, value in completed(_TOKENIZER, tokenizer).items() if tokenizer.get(key) != value}:
         yield f"put {json.dumps(added)[1:-1]} in place of the newer keys in {_TOKENIZER}"
 
@@ -101,7 +102,7 @@ def stores_experts_otherwise(folder: Path, saved_one_by_one: bool) -> bool:
 
 def _complete_model(config: Settings) -> None:
     for part in list(_parts(config)):
-        part.update(_older_names(part))
+        part.update(_unlike_version_5(part, config))
     for part in [part for part in _parts(config) if part.get("rope_parameters")]:
         if (_major(config) or 5) >= 5:
             part.update(_older_keys(part))
@@ -110,9 +111,15 @@ def _complete_model(config: Settings) -> None:
             del part["rope_parameters"]
 
 
-def _older_names(part: Settings) -> Settings:
+def _unlike_version_5(part: Settings, config: Settings) -> Settings:
+    """The keys, apart from the rotary ones, that version 4 needs in this part of `config`."""
     names = _RENAMED.get(part.get("model_type", ""), {})
-    return {old: part[new] for new, old in names.items() if new in part and old not in part}
+    needed = {old: part[new] for new, old in names.items() if new in part and old not in part}
+    # Version 5 ties a vision model's head by the outer key, and version 4 by the inner one.
+    is_read_otherwise = part is config.get("text_config") and _major(config) != 4 and _TIED in config
+    return needed | (
+        {_TIED: config[_TIED]} if is_read_otherwise and part.get(_TIED, config[_TIED]) != config[_TIED] else {}
+    )
 
 
 def _older_keys(part: Settings) -> Settings:

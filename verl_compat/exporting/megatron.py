@@ -9,7 +9,7 @@ import io
 import itertools
 import pickle
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from torch import Tensor
 from verl_compat.checkpoints.saved_models import Settings
 from verl_compat.errors import ConfigError
 from verl_compat.exporting.fsdp import RecordReader, damaged
-from verl_compat.exporting.weights import Piece, Weight, Weights, joined
+from verl_compat.exporting.weights import Piece, Weight, Weights, cut, joined
 
 #: For these, the names and cuts below are all that differs. Other models may, for one, shift their norms.
 _MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe")
@@ -63,7 +63,7 @@ def read(folder: Path, config: Settings) -> Weights:
             whole = joined(key, shape, pieces)
             # Megatron may pad the vocabulary.
             rows = config["vocab_size"] if len(shape) == 2 else None
-            weights[_OUTSIDE_LAYERS[key]] = _cut(whole, partial(_first_rows, rows))
+            weights[_OUTSIDE_LAYERS[key]] = cut(whole, partial(_first_rows, rows))
         elif layer := _LAYER.fullmatch(key):
             # Layers that are all alike lie along a first axis, and experts along the next.
             depth = (layer[1] is None) + (_EXPERTS in key)
@@ -105,7 +105,7 @@ def _unstacked(
 ) -> Iterator[tuple[tuple[int, ...], Weight]]:
     """No piece reaches over two layers or two experts."""
     for index, group in itertools.groupby(sorted(pieces, key=lambda piece: piece[0]), lambda piece: piece[0][:depth]):
-        inner = [(at[depth:], _cut(piece, lambda tensor: tensor[(0,) * depth])) for at, piece in group]
+        inner = [(at[depth:], cut(piece, lambda tensor: tensor[(0,) * depth])) for at, piece in group]
         yield index, joined(key, shape[depth:], inner)
 
 
@@ -125,12 +125,8 @@ def _renamed(name: str, weight: Weight, config: Settings) -> Weights:
         blocks = fused.unflatten(0, (groups, sum(shares.values()), -1))
         return blocks.split(list(shares.values()), dim=1)[number].flatten(0, 2).clone()
 
-    return {name.format(letter): _cut(weight, partial(part, number)) for number, letter in enumerate(shares)}
+    return {name.format(letter): cut(weight, partial(part, number)) for number, letter in enumerate(shares)}
 
 
 def _first_rows(count: int | None, tensor: Tensor) -> Tensor:
     return tensor[:count]
-
-
-def _cut(weight: Weight, how: Callable[[Tensor], Tensor]) -> Weight:
-    return Weight(tuple(how(torch.empty(weight.shape, device="meta")).shape), weight.dtype, lambda: how(weight.load()))

@@ -17,7 +17,7 @@ from transformers import AutoTokenizer, PreTrainedModel
 
 from verl_compat.checkpoints import saved_models
 from verl_compat.errors import ConfigError
-from verl_compat.exporting.weights import Weight, Weights, in_memory, read_json, write_json, write_model
+from verl_compat.exporting.weights import Weight, Weights, cut, in_memory, read_json, write_json, write_model
 
 _PACKED = re.compile(r"(.+\.experts)\.(gate_up|down)_proj")
 
@@ -25,7 +25,7 @@ _PACKED = re.compile(r"(.+\.experts)\.(gate_up|down)_proj")
 def write(folder: Path, weights: Weights, dtype: torch.dtype | None) -> None:
     """`folder` has the config already."""
     config, model = read_json(file := folder / "config.json"), _empty_model(folder)
-    weights, is_tied = _without_copies(weights, model)
+    weights, is_tied = _without_copies(_turned_back(weights, config), model)
     sizes: Counter[torch.dtype] = Counter()
     for weight in weights.values():
         sizes[weight.dtype] += math.prod(weight.shape)
@@ -84,6 +84,21 @@ def _empty_model(folder: Path) -> PreTrainedModel | None:
         model = kind(kind.config_class.from_pretrained(folder, attn_implementation="eager"))
     model.tie_weights()
     return model
+
+
+def _turned_back(weights: Weights, config: saved_models.Settings) -> Weights:
+    """transformers 5 transposes Qwen3-VL's experts as it loads them, and saves them so. Version 4 cannot read that."""
+    if config.get("model_type") != "qwen3_vl_moe":
+        return weights
+    outer, inner = (config["text_config"][key] for key in ("hidden_size", "moe_intermediate_size"))
+    # Version 5 goes by the shapes, and so would misread square ones.
+    turned = () if outer in (inner, 2 * inner) else (("gate_up", 2 * inner, outer), ("down", outer, inner))
+    return {
+        name: cut(weight, lambda experts: experts.mT.contiguous())
+        if (packed := _PACKED.fullmatch(name)) and (packed[2], *weight.shape[1:]) in turned
+        else weight
+        for name, weight in weights.items()
+    }
 
 
 def _without_copies(weights: Weights, model: PreTrainedModel | None) -> tuple[Weights, bool]:

@@ -50,6 +50,10 @@ def joined(name: str, shape: tuple[int, ...], pieces: Sequence[Piece]) -> Weight
     return Weight(shape, dtype, pieces[0][1].load if len(pieces) == 1 else load)
 
 
+def cut(weight: Weight, how: Callable[[Tensor], Tensor]) -> Weight:
+    return Weight(tuple(how(torch.empty(weight.shape, device="meta")).shape), weight.dtype, lambda: how(weight.load()))
+
+
 def in_memory(tensors: dict[str, Tensor]) -> Weights:
     return {name: Weight((*tensor.shape,), tensor.dtype, tensor.clone) for name, tensor in tensors.items()}
 
