@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shlex
 import shutil
 import signal
@@ -12,106 +11,104 @@ import time
 from pathlib import Path
 
 import pytest
+import small_verl
 
 import verl_compat
-from verl_compat.kept_verl import fit, folder
+from older_jobs import in_older_spelling
+from verl_compat.kept_verl import fit
+from verl_compat.testing import read_curve, tiny_overrides
+from wheels import unpacked
 
 RUN = [sys.executable, "-m", "verl_compat", "run", "--keep"]
-OVERRIDES = """
-import json, sys
-from verl_compat.testing import tiny_overrides
-print(json.dumps(tiny_overrides(sys.argv[1], rollout="vllm")))
-"""
 WHERE = """
 import json, ray, subprocess, sys
-from verl.only_in_fork import MARK
 
 def look():
-    from verl.only_in_fork import MARK
-    child = subprocess.check_output([sys.executable, "-c", "from verl.only_in_fork import MARK; print(MARK)"])
-    return [MARK, int(child)]
+    import verl
+    return [verl.WHO, subprocess.check_output([sys.executable, "-c", "import verl; print(verl.WHO)"], text=True).strip()]
 
 ray.init()
 print(json.dumps(ray.get(ray.remote(num_gpus=1)(look).remote())))
 """
-ONE_FAR_NODE = {"nodes": [{"CPU": 0}, {"GPU": 1}], "own_disks": [0, 1]}
+OWN_DISKS = {"own_disks": [0, 1], "fork": False}
 
-pytestmark = [pytest.mark.cluster, pytest.mark.full, pytest.mark.wheels]
+pytestmark = [pytest.mark.cluster, pytest.mark.full]
 
 
-@pytest.fixture
-def fork(cpu_cluster, monkeypatch):
-    """On the driver's disk."""
+@pytest.fixture(autouse=True)
+def serving_verl():
     if not fit.is_pair("0.6.1", verl_compat.detect().release):
         pytest.skip("only verl 0.9 serves a kept one")
-    monkeypatch.setenv("PATH", os.pathsep.join([str(Path(sys.executable).parent), os.defpath]))
-    root, no_bytecode = cpu_cluster.disk / "my fork", shutil.ignore_patterns("__pycache__")
-    shutil.copytree(folder.locate("0.6.1").folder / "verl", root / "verl", ignore=no_bytecode)
+
+
+def write_fork(root, mark=7):
+    no_bytecode = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(unpacked("0.6.1") / "verl", root / "verl", ignore=no_bytecode)
     shutil.copytree(Path(__file__).with_name("noting"), root / "recipe/noting", ignore=no_bytecode)
-    (root / "verl/only_in_fork.py").write_text("MARK = 7")
-    yield root
-    assert not list(root.rglob("__pycache__"))
-    shutil.rmtree(root)
+    (root / "verl/only_in_fork.py").write_text(f"MARK = {mark}")
+    return root
 
 
-@pytest.fixture
-def job(fork, cpu_cluster, tmp_path):
-    """The words after `python`. Each node has its cache on its own disk, if it has one."""
-    (tmp_path / "overrides.py").write_text(OVERRIDES)
-    overrides = json.loads(subprocess.check_output([*RUN, fork, tmp_path / "overrides.py", tmp_path]).splitlines()[-1])
-    variables = {"NOTES": tmp_path / "notes", "XDG_CACHE_HOME": cpu_cluster.disk / "cache"}
+def job(folder, **variables):
+    """The words after `python`."""
+    variables["NOTES"] = folder / "notes"
+    overrides = in_older_spelling(tiny_overrides(folder, rollout="vllm"), "0.6.1")
     overrides += [f"+ray_kwargs.ray_init.runtime_env.env_vars.{name}={value}" for name, value in variables.items()]
-    return ["-m", "recipe.noting.main", *overrides]
+    return ["-m", "recipe.noting.main", *overrides, "actor_rollout_ref.rollout.mode=async"]
 
 
-def notes_in(tmp_path):
-    return [json.loads(line) for line in (tmp_path / "notes").read_text().splitlines()]
-
-
-def served_steps(log):
-    """The steps that were logged. Each must have sampled from the trained weights."""
-    steps = re.findall(r"step:(\d+) .*?rollout_probs_diff_max:([\d.e-]+)", log)
-    # bfloat16 alone gives up to 5e-4, and one missed sync about 5e-3.
-    assert all(float(gap) < 1e-3 for _, gap in steps), steps
-    return [int(step) for step, _ in steps]
-
-
-@pytest.mark.engines
-@pytest.mark.parametrize("cpu_cluster", [{"nodes": [{"GPU": 1}, {"GPU": 1}], "own_disks": [0, 1]}], indirect=True)
-def test_a_fork_trains_on_two_nodes_that_share_no_disk(cpu_cluster, fork, job, tmp_path):
-    stale = shutil.copytree(fork, cpu_cluster.own_disks[0] / fork.name)
-    (stale / "verl/only_in_fork.py").write_text("MARK = 6")
-
-    log = subprocess.check_output([*RUN, fork, *job, "trainer.nnodes=2"], cwd=tmp_path, text=True)
-
-    notes = notes_in(tmp_path)
-    assert served_steps(log) == [1, 2, 3]
-    assert (len(notes), len({note["node"] for note in notes})) == (6, 2)
+def trained(folder):
+    """What each rank noted at each step. Every step must learn, and must have sampled from the trained weights."""
+    notes = [json.loads(line) for line in (folder / "notes").read_text().splitlines()]
+    steps = [step for step in read_curve(folder / "checkpoints") if "actor/grad_norm" in step]
+    print([(step["actor/grad_norm"], step["training/rollout_probs_diff_max"]) for step in steps], notes)
     assert all(note["mark"] == 7 and note["gradient"] > 0 for note in notes)
-    assert all(list(disk.glob("cache/verl_compat/kept-*/verl")) for disk in cpu_cluster.own_disks.values())
-
-
-@pytest.mark.parametrize("cpu_cluster", [{**ONE_FAR_NODE, "client": True}], indirect=True)
-def test_through_ray_client_a_task_and_its_child_get_the_fork(fork, tmp_path):
-    (tmp_path / "where.py").write_text(WHERE)
-    assert json.loads(subprocess.check_output([*RUN, fork, "where.py"], cwd=tmp_path).splitlines()[-1]) == [7, 7]
+    # bfloat16 alone gives up to 5e-4, and one missed sync about 5e-3.
+    assert max(step["training/rollout_probs_diff_max"] for step in steps) < 1e-3
+    return notes
 
 
 @pytest.mark.engines
-def test_a_scripts_job_saves_is_killed_and_resumes(cpu_cluster, fork, job, tmp_path):
-    (tmp_path / "train.sh").write_text(f'set -e\npython3 {shlex.join(job)} trainer.save_freq=1 "$@"\n')
+def test_a_scripts_job_saves_is_killed_and_resumes(shared_cluster, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", os.pathsep.join([str(Path(sys.executable).parent), os.defpath]))
+    fork = write_fork(tmp_path / "my fork")
+    cluster = shared_cluster.get(keep=str(fork))
+    (tmp_path / "train.sh").write_text(f'set -e\npython3 {shlex.join(job(tmp_path))} trainer.save_freq=1 "$@"\n')
     command, latest = [*RUN, fork, "train.sh"], tmp_path / "checkpoints/latest_checkpointed_iteration.txt"
     with subprocess.Popen([*command, "trainer.total_training_steps=16"], cwd=tmp_path, start_new_session=True) as first:
         while not latest.exists():
             assert first.poll() is None
             time.sleep(0.05)
         os.killpg(first.pid, signal.SIGKILL)
-    cpu_cluster.reset()
+    cluster.reset()
     saved = int(latest.read_text())
     (tmp_path / "notes").unlink()
 
-    log = subprocess.check_output([*command, f"trainer.total_training_steps={saved + 2}"], cwd=tmp_path, text=True)
+    subprocess.run([*command, f"trainer.total_training_steps={saved + 2}"], cwd=tmp_path, check=True)
 
-    notes = notes_in(tmp_path)
-    assert served_steps(log) == [note["updates"] for note in notes] == [saved + 1, saved + 2]
-    assert all(note["gradient"] > 0 and Path(note["verl"]).is_relative_to(fork) for note in notes)
+    notes = trained(tmp_path)
+    assert [note["updates"] for note in notes] == [saved + 1, saved + 2]
+    assert all(Path(note["verl"]).is_relative_to(fork) for note in notes)
+    assert not list(fork.rglob("__pycache__"))
+
+
+@pytest.mark.engines
+@pytest.mark.parametrize("cpu_cluster", [{"nodes": [{"GPU": 1}, {"GPU": 1}], **OWN_DISKS}], indirect=True)
+def test_a_fork_trains_on_two_nodes_that_share_no_disk(cpu_cluster, tmp_path):
+    fork = write_fork(cpu_cluster.disk / "my fork")
+    # One node has nothing at that path, and the other has an older copy.
+    write_fork(cpu_cluster.own_disks[0] / fork.name, mark=6)
+    words = job(tmp_path, XDG_CACHE_HOME=cpu_cluster.disk / "cache")
+
+    subprocess.run([*RUN, fork, *words, "trainer.nnodes=2"], cwd=tmp_path, check=True)
+
+    notes = trained(tmp_path)
+    assert (len(notes), len({note["node"] for note in notes})) == (6, 2)
+    assert all(list(disk.glob("cache/verl_compat/kept-*/verl")) for disk in cpu_cluster.own_disks.values())
+
+
+@pytest.mark.parametrize("cpu_cluster", [{"nodes": [{}, {"GPU": 1}], "client": True, **OWN_DISKS}], indirect=True)
+def test_through_ray_client_a_task_and_its_child_get_the_kept_verl(cpu_cluster, tmp_path):
+    (tmp_path / "where.py").write_text(WHERE)
+    output = subprocess.check_output([*RUN, small_verl.write(cpu_cluster.disk / "kept"), "where.py"], cwd=tmp_path)
+    assert json.loads(output.splitlines()[-1]) == ["0.6.1", "0.6.1"]

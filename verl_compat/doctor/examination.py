@@ -15,7 +15,7 @@ from verl_compat.catalog import neighbours
 from verl_compat.catalog.releases import RELEASES, pins_file, span
 from verl_compat.catalog.source import SourceTree
 from verl_compat.doctor.fit import PIP_NAMES, Fault, Fit, version_of
-from verl_compat.doctor.needs import KEY_MODULES, Trial, needs_of, try_imports
+from verl_compat.doctor.needs import KEY_MODULES, PICTURE_MODULES, Trial, needs_of, picture_notes, try_imports
 from verl_compat.errors import UnavailableError
 from verl_compat.installed.detection import Installation, detect
 from verl_compat.installed.lookup import FEATURES, has
@@ -65,7 +65,7 @@ def examine() -> Report:
     tree = SourceTree(verl.path.parent)
     modules = [module for module in KEY_MODULES if tree.has_module(module)]
     late = {name: module for name, (module, _) in neighbours.LOADED_LATE.items() if version_of(name)}
-    trial = try_imports(["pyarrow", *modules, *late.values()])
+    trial = try_imports(["pyarrow", *modules, *late.values(), *PICTURE_MODULES])
     broken_late = {name: cause for name, module in late.items() if (cause := trial.errors[module])}
     # As on a cluster's login node.
     untried = [name for name, error in broken_late.items() if not trial.gpus and _NEEDS_DRIVER.search(error)]
@@ -109,7 +109,7 @@ def examine_keep(text: str) -> Report:
     try:
         serving = pair.serving_verl(kept.folder)
     except UnavailableError as error:
-        return Report(faults=[Fault(str(error), [*_known_good(RELEASES[-1]), _vllm_for(RELEASES[-1])])], kept=kept)
+        return Report(faults=[Fault(str(error), [f"verl=={RELEASES[-1]}", _vllm_for(RELEASES[-1])])], kept=kept)
     # The kept verl may come first, as the working directory does.
     sys.path.insert(0, str(serving.path.parent))
     report = examine()
@@ -144,3 +144,4 @@ def _notes(verl: Installation, trial: Trial) -> Iterator[str]:
         yield "No inference engine (vLLM, SGLang, TensorRT-LLM) is installed. A GPU job needs one."
     if has("separation") and not has("fully_async"):
         yield "There is no fully async trainer. The 0.7.1 wheel left it out; its git tag and later wheels have it."
+    yield from picture_notes(trial)

@@ -10,6 +10,7 @@ from verl_compat.aliases.contracts import LEGACY_MODULES
 from verl_compat.catalog import KNOWN_RELEASES, span
 from verl_compat.catalog.releases import read_ranges
 from verl_compat.catalog.stored import api
+from verl_compat.check.files import files_under
 from verl_compat.check.findings import Finding
 from verl_compat.check.launch.configs import Configs
 from verl_compat.check.output import shown
@@ -71,10 +72,12 @@ class Forecast:
             yield from self._with_keep(paths)
 
     def _with_keep(self, paths: Sequence[Path]) -> Iterator[str]:
-        """The command has the project's launch script, where only one can run."""
-        scripts = {path for path in (*paths, *(one.path for one in self._findings)) if path.suffix == ".sh"}
-        settings = {path: keep_command.settings_in(Configs().text_of(path)) for path in scripts}
-        served = [path for path in scripts if fit.can_serve(self._source, settings[path])]
+        """The command has the first of the project's launch scripts that can run so."""
+        found = (file for path in paths for file in (files_under(path.absolute(), []) if path.is_dir() else [path]))
+        texts = {file: Configs().text_of(file) for file in found if file.suffix == ".sh"}
+        scripts = {file: keep_command.settings_in(text) for file, text in texts.items() if "actor_rollout_ref." in text}
+        served = [shown(file) for file, settings in scripts.items() if fit.can_serve(self._source, settings)]
         if served or not scripts:
-            program = shown(served[0]) if len(served) == 1 else "SCRIPT"
-            yield from filter(None, [keep_command.advice(self._source, self._target, paths, [program], [])])
+            yield from filter(
+                None, [keep_command.advice(self._source, self._target, paths, served[:1] or ["SCRIPT"], [])]
+            )
