@@ -25,7 +25,8 @@ import json, ray, subprocess, sys
 
 def look():
     import verl
-    return [verl.WHO, subprocess.check_output([sys.executable, "-c", "import verl; print(verl.WHO)"], text=True).strip()]
+    child = subprocess.check_output([sys.executable, "-c", "import verl; print(verl.WHO)"], text=True)
+    return [verl.WHO, child.strip()]
 
 ray.init()
 print(json.dumps(ray.get(ray.remote(num_gpus=1)(look).remote())))
