@@ -59,9 +59,10 @@ def run(kept, *words):
     return result
 
 
-def test_keep_and_from_exclude_each_other(project):
-    result = project.run("run", "--keep", "0.6.1", "--from", "0.6.1", "-m", "mine")
-    assert (result.exit_code, "Give one." in result.output) == (2, True)
+@pytest.mark.parametrize(("option", "advice"), [("--from=0.6.1", "Give one."), ("--like=installed", "name a release")])
+def test_options_that_make_no_sense_with_keep_are_refused(project, option, advice):
+    result = project.run("run", "--keep", "0.6.1", option, "-m", "mine")
+    assert (result.exit_code, advice in result.output) == (2, True)
 
 
 def test_an_installed_verl_that_cannot_serve_is_refused(tmp_path, monkeypatch):
@@ -82,7 +83,7 @@ def test_a_job_gets_its_verl_its_own_arguments_and_one_line(kept, project):
     result = run(kept, "job.py", *words)
     assert json.loads(result.stdout) == ["0.6.1", *words]
     (line,) = result.stderr.splitlines()
-    assert all(part in line for part in (str(kept), "transformers 5", "not that verl's training engines"))
+    assert all(part in line for part in (str(kept), "transformers 5", "not get the training engines"))
     assert not list(project.root.rglob("__pycache__"))
 
 

@@ -13,7 +13,7 @@ from typing import NoReturn
 import click
 
 from verl_compat.catalog import parse_release
-from verl_compat.catalog.maths import SOURCE_VARIABLE
+from verl_compat.catalog.maths import INSTALLED, SOURCE_VARIABLE
 from verl_compat.catalog.stored import api
 from verl_compat.check import absence
 from verl_compat.check.launch.configs import Program
@@ -78,6 +78,8 @@ def command(
     program, *arguments = words
     source = source and parse_release(source)
     like = None if like is None else command_line.check_like(like, arguments)
+    if like == INSTALLED and keep is not None:
+        raise click.UsageError("With --keep there are two verls. Leave --like out for the kept one, or name a release.")
     if not is_module and not os.path.isfile(program) and entry_points(group="console_scripts", name=program):
         program = shutil.which(program, path=sysconfig.get_path("scripts")) or shutil.which(program) or program
     if not is_module and not os.path.isfile(program):

@@ -44,7 +44,7 @@ def for_workers(runtime_env: Mapping[str, Any] | None) -> dict[str, object]:
 
 def folder_here() -> Path:
     """The driver's kept folder if this node has the same files there, and otherwise a copy in the cache."""
-    folder, digest = Path(os.environ[KEPT]), os.environ.get(DIGEST)
+    folder, digest = Path(os.environ[KEPT]), os.environ.get(DIGEST, "")
     with suppress(OSError, ConfigError):
         if not digest or _digest(folder) == digest:
             return folder

@@ -81,6 +81,6 @@ def _what_it_gets(serving: Installation) -> str:
         f"{name} {one.version}" for key, name in _NEIGHBOURS.items() for one in [*metadata.distributions(name=key)][:1]
     ]
     return (
-        f"The job keeps verl {kept.version} in {kept.path.parent}. It gets the vLLM server of verl {serving.version}"
-        f"{''.join(f', {each}' for each in new)}, and not that verl's training engines, features or fixes."
+        f"The job keeps verl {kept.version} in {kept.path.parent}. It gets {', '.join(new)} and the server of "
+        f"verl {serving.version}. It does not get the training engines, features or fixes of {serving.version}."
     )
