@@ -49,5 +49,5 @@ def test_a_registered_loop_runs_beside_those_of_the_users_own_list(cpu_cluster, 
 
     tokenizer = AutoTokenizer.from_pretrained(config.actor_rollout_ref.model.path)
     assert tokenizer.decode(batch["responses"][0][batch["response_mask"][0] == 1]) == f"{CALL}<|im_end|>Done<|im_end|>"
-    assert "Updated the tool state." in tokenizer.decode(batch["responses"][0])
+    assert "<|im_end|>\n<|im_start|>tool\nUpdated the tool state." in tokenizer.decode(batch["responses"][0])
     assert batch["responses"][1][batch["response_mask"][1] == 1].tolist() == [2]

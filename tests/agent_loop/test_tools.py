@@ -80,6 +80,7 @@ def test_a_tool_is_still_a_function_or_a_method():
         (lambda: tool(measure, timeout=0), "above 0"),
         (lambda: describe(measure), "list of functions"),
         (lambda: describe({measure}), "list of functions"),
+        (lambda: describe(iter([measure])), "list of functions"),
         (lambda: describe([measure, measure]), "Two tools"),
     ],
 )

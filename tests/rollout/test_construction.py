@@ -110,12 +110,12 @@ def reward_model_job(tiny_job, folder, own_pool, *more):
         pytest.param(True, id="own-pool", marks=pytest.mark.sampled("0.8.0")),
     ],
 )
-def test_a_reward_model_scores_the_batch(cpu_cluster, tiny_job, tiny_prompts, tmp_path, own_pool):
+def test_a_reward_model_scores_the_batch(cpu_cluster, tiny_job, tiny_prompts, tmp_path, own_pool, refused):
     import ray
 
     config = reward_model_job(tiny_job, tmp_path / "reward_model", own_pool)
     if "reward" in config and not lookup.exists("verl.experimental.reward_loop.router.naive_router"):
-        with pytest.raises(UnavailableError, match="wheel leaves out"):
+        with refused(UnavailableError, match="wheel leaves out"):
             verl_compat.init_agent_loop_manager(config)
     else:
         with verl_compat.init_agent_loop_manager(config) as rollout:

@@ -12,7 +12,8 @@ from verl_compat.testing import tiny_job, tiny_prompts
 pytestmark = pytest.mark.cluster
 
 TEMPERATURE = 0.8
-TOOL_TURN = "<|im_start|>tool\n42<|im_end|>\n<|im_start|>assistant\n"
+# The first response is cut short, so the turn begins with its end token.
+TOOL_TURN = "<|im_end|>\n<|im_start|>tool\n42<|im_end|>\n<|im_start|>assistant\n"
 SETTINGS = [
     "actor_rollout_ref.actor.use_kl_loss=true",
     "actor_rollout_ref.actor.ppo_mini_batch_size=1",

@@ -9,7 +9,7 @@ from copy import copy
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from verl_compat.agent_loop import media, templates, tool_calls
+from verl_compat.agent_loop import media, templates, tool_calls, verl_tools
 from verl_compat.cluster import shipping
 from verl_compat.errors import ConfigError
 from verl_compat.installed import traits
@@ -176,11 +176,13 @@ def check_dataset(dataset: RLHFDataset, config: DictConfig) -> None:
 
 
 def hold_agent_loops(agent_loop_workers: Iterable[ActorHandle], config: DictConfig) -> None:
-    """Make these Ray actors check each row, obey `data.truncation`, and score alike. Call it before their first row."""
+    """Before their first row, make these actors check rows, obey `data.truncation`, and call tools and score alike."""
     workers, limit = list(agent_loop_workers), config.actor_rollout_ref.rollout.prompt_length
     shipping.run_in(workers, _hold_worker, limit, config.data.truncation)
     picture_cache.hold_servers(workers, config)
     built_in.match_in_scorers(workers, config)
+    verl_tools.hold(workers, config)
+    tool_calls.count_in_every_row(workers, config)
 
 
 def _listed(files: str | Iterable[str] | None) -> list[str]:

@@ -11,7 +11,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from verl_compat.agent_loop import in_verl, media, tool_loop
+from verl_compat.agent_loop import in_verl, media, tool_calls, tool_loop
 from verl_compat.agent_loop.base import AgentLoop, Trajectory
 from verl_compat.agent_loop.output import AgentOutput, to_native
 from verl_compat.agent_loop.tools import describe
@@ -60,9 +60,9 @@ def with_agent_loops(config: DictConfig, tools: Sequence[Callable[..., object]] 
     config = copy.deepcopy(tool_loop.choose(config, tools))
     loops: dict[str, Callable[[], AgentLoop]] = dict(LOOPS)
     if tools:
-        if tool_loop.NAME in LOOPS:
-            raise ConfigError(f"tools= runs the loop {tool_loop.NAME}, and you have registered one. Rename yours.")
-        loops[tool_loop.NAME] = partial(tool_loop.ToolLoop, describe(tools))
+        if tool_calls.LOOP in LOOPS:
+            raise ConfigError(f"tools= runs the loop {tool_calls.LOOP}, and you have registered one. Rename yours.")
+        loops[tool_calls.LOOP] = partial(tool_loop.ToolLoop, describe(tools))
     if not loops:
         return config
     agent = config.actor_rollout_ref.rollout.agent

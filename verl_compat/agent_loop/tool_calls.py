@@ -1,4 +1,4 @@
-"""How a model is told of its tools, and how its calls are read."""
+"""How a model is told of its tools, and how its calls are read and counted."""
 
 from __future__ import annotations
 
@@ -14,11 +14,16 @@ from verl_compat.agent_loop import templates
 from verl_compat.agent_loop.templates import MARK, QUESTION, Message, Template
 from verl_compat.agent_loop.tools import ToolError
 from verl_compat.catalog.maths import SETTLED
+from verl_compat.cluster import shipping
 from verl_compat.errors import ConfigError
 from verl_compat.installed.choices import put
+from verl_compat.installed.patching import patch
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
+    from ray.actor import ActorHandle
+
+    from verl_compat.installed.protocols import Original
 
 Schemas = Sequence[dict[str, Any]]
 
@@ -26,13 +31,15 @@ Schemas = Sequence[dict[str, Any]]
 LOOP = "tool_agent"
 #: The values of `multi_turn.format` that `read` understands.
 FORMATS = ("hermes", "qwen3_coder")
+#: The extra fields of each response. The errors include the timeouts.
+COUNTS = ("tool_calls", "tool_errors", "tool_timeouts")
 _SCHEMAS = f"{SETTLED}.tools"
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _FORM = '{"name": ..., "arguments": {...}}'
 _THOUGHT = re.compile(r"<think>.*?(?:</think>|\Z)", re.DOTALL)
 _FUNCTION = re.compile(r"\s*<function=([^>]*)>(.*)</function>\s*", re.DOTALL)
 _PARAMETER = re.compile(r"<parameter=([^>]*)>\n?(.*?)\n?</parameter>", re.DOTALL)
-_SAMPLE_CALL = {"name": "sample", "arguments": {"text": MARK}}
+_SAMPLE_CALL: Message = {"name": "sample", "arguments": {"text": MARK}}
 
 
 def record(config: DictConfig, schemas: Schemas) -> None:
@@ -132,6 +139,25 @@ def check_template(tokenizer: Template, processor: Template | None, config: Dict
 
 def _holds_sample(text: str) -> bool:
     try:
-        return tuple(_SAMPLE_CALL.values()) in map(read, find(text))
+        return (_SAMPLE_CALL["name"], _SAMPLE_CALL["arguments"]) in map(read, find(text))
     except ToolError:
         return False
+
+
+def count_in_every_row(agent_loop_workers: Iterable[ActorHandle], config: DictConfig) -> None:
+    if schemas_of(config):
+        shipping.run_in(agent_loop_workers, _count_in_worker)
+
+
+def _count_in_worker(worker: object) -> None:
+    _count_no_calls.on(worker)
+
+
+@patch("verl.experimental.agent_loop.agent_loop:AgentLoopWorker._run_agent_loop")
+async def _count_no_calls(run: Original, /, *args: object, **row: object) -> object:
+    """verl cannot join responses whose extra fields differ, and a row may name a loop that has no tools."""
+    output = await run(*args, **row)
+    # The v1 trainer's workers return nothing, and it needs no such help.
+    if output is not None:
+        output.extra_fields = {**dict.fromkeys(COUNTS, 0), **output.extra_fields}
+    return output

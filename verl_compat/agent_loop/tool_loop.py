@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from verl_compat.agent_loop import tool_calls
 from verl_compat.agent_loop.base import AgentLoop
 from verl_compat.agent_loop.output import AgentOutput
-from verl_compat.agent_loop.tool_calls import LOOP as NAME
+from verl_compat.agent_loop.tool_calls import COUNTS as COUNTS, LOOP
 from verl_compat.agent_loop.tools import Tool, ToolError, ToolTimeoutError, describe
 from verl_compat.config.decisions import AGENT_LOOP, ROLLOUT, TOOL_FILES
 from verl_compat.errors import ConfigError
@@ -23,9 +23,6 @@ from verl_compat.installed.choices import put
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
-
-#: The extra fields of each response. The errors include the timeouts.
-COUNTS = ("tool_calls", "tool_errors", "tool_timeouts")
 
 logger = logging.getLogger(__name__)
 _reported: set[tuple[str, type]] = set()
@@ -41,7 +38,7 @@ def choose(config: DictConfig, tools: Sequence[Callable[..., object]]) -> DictCo
         return config
     unread = [f"{ROLLOUT}.multi_turn.{name}" for name in TOOL_FILES if turns.get(name)]
     unread += [f"{ROLLOUT}.multi_turn.format"] * (turns.format not in tool_calls.FORMATS)
-    unread += [AGENT_LOOP] * (OmegaConf.select(config, AGENT_LOOP) not in (NAME, "single_turn_agent"))
+    unread += [AGENT_LOOP] * (OmegaConf.select(config, AGENT_LOOP) not in (LOOP, "single_turn_agent"))
     if unread:
         raise ConfigError(f"With tools=, the job would ignore {' and '.join(unread)}. Unset that, or pass no tools.")
     for name in ("max_parallel_calls", "max_tool_response_length"):
@@ -49,7 +46,7 @@ def choose(config: DictConfig, tools: Sequence[Callable[..., object]]) -> DictCo
             raise ConfigError(f"{ROLLOUT}.multi_turn.{name} is {turns[name]!r}. Set it to a whole number above 0.")
     config = copy.deepcopy(config)
     OmegaConf.set_readonly(config, False)
-    put(config, AGENT_LOOP, NAME)
+    put(config, AGENT_LOOP, LOOP)
     tool_calls.record(config, schemas)
     return config
 
@@ -79,8 +76,7 @@ class ToolLoop(AgentLoop):
         log_probs: list[float] = []
         turn, seconds = 1, 0.0
         while True:
-            # `generate` obeys the lower of the two limits, so one that the caller set still holds.
-            params = {**sampling_params, "max_new_tokens": length - len(tokens)}
+            params = {**sampling_params, "max_tokens": length - len(tokens)}
             response = await self.generate(prompt + tokens, params, **media)
             tokens += response.token_ids
             mask += [1] * len(response.token_ids)
@@ -136,7 +132,7 @@ def _shorten(text: str, limit: int, side: str) -> str:
         return text
     if side not in ("left", "right"):
         return f"{text[: limit // 2]}...(truncated)...{text[len(text) - limit // 2 :]}"
-    keeps_end = (side == "left") == bool(traits.SERVER_MANAGER)
+    keeps_end = (side == "left") == bool(traits.NAMES_SIDE_TO_CUT)
     return f"(truncated)...{text[-limit:]}" if keeps_end else f"{text[:limit]}...(truncated)"
 
 

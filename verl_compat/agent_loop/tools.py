@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial, wraps
 from types import SimpleNamespace
@@ -59,10 +59,10 @@ def tool(
     return marked
 
 
-def describe(functions: Iterable[Callable[..., object]]) -> dict[str, Tool]:
+def describe(functions: Sequence[Callable[..., object]]) -> dict[str, Tool]:
     """What `tools=` was given, by name."""
-    # A set's order, and so the prompt, would change from run to run.
-    if isinstance(functions, str | Mapping | set) or not isinstance(functions, Iterable):
+    # They are read more than once, and their order is part of the prompt.
+    if isinstance(functions, str) or not isinstance(functions, Sequence):
         raise TypeError(f"tools must be a list of functions, not {functions!r:.80}.")
     tools: dict[str, Tool] = {}
     for function in functions:
@@ -154,7 +154,7 @@ class Tool:
     def _checked(self, arguments: Mapping[str, object]) -> dict[str, object]:
         from pydantic import ValidationError
 
-        given = dict(arguments)
+        given: dict[str, Any] = dict(arguments)
         try:
             try:
                 checked = self._arguments.model_validate(given)

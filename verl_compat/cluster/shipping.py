@@ -52,7 +52,7 @@ def modules_only_here() -> list[str]:
     """The program's own loaded modules that some node cannot import."""
     import ray
 
-    own = list(filter(_is_own, list(sys.modules)))
+    own = [name for name, module in sys.modules.copy().items() if _is_own(name, module)]
     packages = {name.partition(".")[0] for name in own}
 
     def missing() -> set[str]:
@@ -62,9 +62,9 @@ def modules_only_here() -> list[str]:
     return [name for name in own if name.partition(".")[0] in lacking]
 
 
-def _is_own(name: str) -> bool:
+def _is_own(name: str, module: object) -> bool:
     """Whether the module is a Python file that no wheel has installed."""
-    names = getattr(sys.modules[name], "__dict__", {})
+    names = getattr(module, "__dict__", {})
     path = Path(names.get("__file__") or "")
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
     return path.suffix == ".py" and names.get("__name__") == name and not is_installed

@@ -16,6 +16,7 @@ from verl_compat.errors import ConfigError, VerlCompatWarning
 from verl_compat.installed import choices, traits
 from verl_compat.installed.choices import followed_release, put
 from verl_compat.installed.detection import detect
+from verl_compat.job_config import tools
 from verl_compat.weight_sync import lora
 from verl_compat.weight_sync.engines import names_backend
 
@@ -39,6 +40,7 @@ def adjust(config: DictConfig, *, verl_loop: bool = False) -> None:
     _obey_do_sample(config)
     _seed_subsets(config)
     _check_ulysses(config)
+    tools.check(config)
     if config.trainer.get("val_only"):
         # verl reads val_only only after this validation, and would train without it.
         put(config, "trainer.val_before_train", True)

@@ -142,3 +142,19 @@ def test_the_installed_transformers_agrees(tmp_path):
 def test_a_key_in_a_string(project, code, releases):
     found = project.check("a.py", code.format("'actor_rollout_ref.actor.router_replay.mode'"))
     assert [row[1:] for row in found] == [("named-key", releases)] * bool(releases)
+
+
+@pytest.mark.parametrize(
+    ("more", "result", "releases"),
+    [
+        ("", "1", "0.7.0 to 0.9.1"),
+        (", agent_data: AgentData", "1", "0.6.0 to 0.6.1"),
+        (", **kwargs", "kwargs['agent_data']", "0.6.0 to 0.6.1"),
+        (", agent_data: AgentData | None = None", "f(agent_data)", None),
+        (", **kwargs", "kwargs.get('agent_data')", None),
+    ],
+)
+def test_a_tool_and_agent_data(project, more, result, releases):
+    code = "from verl.tools.base_tool import BaseTool\nclass Mine(BaseTool):\n"
+    code += f"    async def execute(self, instance_id, parameters{more}):\n        return {result}\n"
+    assert project.check("a.py", code) == [(3, "override-arguments", releases)] * bool(releases)

@@ -422,6 +422,13 @@ override faults:
     rule: override-arguments
     problem: This tool's `create` takes no `create_kwargs`, so the TypeError becomes the tool's reply
     advice: Give it the parameters (instance_id=None, **kwargs).
+  - method: BaseTool.execute
+    pattern: \A[^)]*\bagent_data *(:[^=,)]*)?[,)]|\[["']agent_data["']\]
+    subject: agent_data
+    where: -0.6.1
+    rule: override-arguments
+    problem: This tool's `execute` needs `agent_data`, which it does not get, so the error becomes the tool's reply
+    advice: verl passes it from 0.7.0. Name it as a parameter, and start the job with verl_compat.run or `verl-compat run`.
   - method: RewardManagerBase.run_single
     pattern: \.meta_info(\.get\(|\[[^]]*\](?! *=[^=]))
     unless: compute_score\.remote
