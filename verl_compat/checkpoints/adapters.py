@@ -92,19 +92,18 @@ def _updates(shapes: Shapes, plain: Shapes) -> Iterable[Update]:
     by_module: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)
     for name, shape in plain.items():
         by_module[name.rpartition(".")[0]][name] = shape
-    factors = defaultdict(list)
+    factors: dict[str, list[tuple[str, str, bool]]] = defaultdict(list)
     for match in filter(None, map(_FACTOR.fullmatch, shapes)):
         layer, embedding, end = match.groups("")
         if (up := f"{layer}.lora_{embedding}B{end}") in shapes and len(shapes[up]) == 2:
-            magnitude = f"{layer}.lora_magnitude_vector{end}"
-            module = plain_name(f"{layer}.")[:-1]
-            factors[module].append((match[0], up, bool(embedding), magnitude if magnitude in shapes else None))
+            factors[plain_name(f"{layer}.")[:-1]].append((match[0], up, bool(embedding)))
     for module, pairs in factors.items():
         if f"{module}.weight" in plain:
-            for down, up, is_embedding, magnitude in pairs:
+            for down, up, is_embedding in pairs:
                 if sorted(plain[f"{module}.weight"]) == sorted((shapes[up][0], shapes[down][1])):
-                    rank, magnitude = shapes[down][0], None if is_embedding else magnitude
-                    yield Update(module, f"{module}.weight", down, up, rank, is_embedding, False, magnitude)
+                    dora = down.replace(".lora_A", ".lora_magnitude_vector")
+                    magnitude = dora if dora in shapes and not is_embedding else None
+                    yield Update(module, f"{module}.weight", down, up, shapes[down][0], is_embedding, False, magnitude)
         else:
             yield from _of_packed_experts(by_module[module], [pair[:2] for pair in pairs], shapes)
 

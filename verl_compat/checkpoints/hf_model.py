@@ -61,7 +61,7 @@ def _merge_adapter(
     except ConfigError as error:
         # The shards are saved, so the job goes on.
         warnings.warn(f"{role / 'huggingface'} gets no weights. {error}", VerlCompatWarning, stacklevel=1)
-        after.callback(lambda: [file.unlink() for file in role.glob("huggingface/model*.safetensors*")])
+        after.callback(_remove_weights, role)
         return state
     ends = [merge for name, merge in merges.items() if name.endswith(("lm_head.weight", "embed_tokens.weight"))]
     if any(merge.updates or adapters.is_adapter(merge.base) for merge in ends):
@@ -70,3 +70,8 @@ def _merge_adapter(
             after.callback(setattr, part, "tie_word_embeddings", getattr(part, "tie_word_embeddings", False))
             part.tie_word_embeddings = False
     return {name: merge.apply(state.pop, peft) for name, merge in merges.items()}
+
+
+def _remove_weights(role: Path) -> None:
+    for file in role.glob("huggingface/model*.safetensors*"):
+        file.unlink()

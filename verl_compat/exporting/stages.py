@@ -34,6 +34,9 @@ def export(
 
     `lora="adapter"` writes only a LoRA adapter, for PEFT. Without `dtype`, no weight is rounded. `lora_alpha` and
     `base_model` are for a LoRA checkpoint that does not record them; the error says when they are needed.
+
+    An older checkpoint records at most the rank and alpha. If its job began from an adapter with other settings, such
+    as `use_rslora`, first copy that `adapter_config.json` to `actor/peft_config.json` in the checkpoint.
     """
     if lora not in LORA:
         raise ConfigError(f"lora must be 'merge' or 'adapter'; got {lora!r}.")

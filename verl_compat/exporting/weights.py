@@ -64,7 +64,7 @@ def in_safetensors(folder: Path, stem: str = "model") -> Weights:
         files = [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
     else:
         files = sorted(folder.glob(f"{stem}*.safetensors"))
-    weights = {}
+    weights: Weights = {}
     for file in files:
         try:
             with safe_open(file, "pt") as stored:
@@ -100,7 +100,7 @@ def write_model(folder: Path, tensors: Iterable[tuple[str, Tensor]], expected_by
             in_file = 0
     if held:
         flush()
-    places = {}
+    places: dict[str, str] = {}
     for number, names in enumerate(parts):
         file = f"model-{number + 1:05}-of-{len(parts):05}.safetensors" if len(parts) > 1 else "model.safetensors"
         (folder / f"{number}.part").rename(folder / file)
