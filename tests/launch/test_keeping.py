@@ -14,13 +14,16 @@ from pathlib import Path
 
 import pytest
 import small_verl
+from packaging.version import Version
 from small_verl import own_cache  # noqa: F401
 
 import verl_compat
 from verl_compat.catalog.neighbours import CORE, Need
 from verl_compat.errors import UnavailableError
+from verl_compat.installed.detection import Installation
 from verl_compat.installed.source import KEPT
 from verl_compat.kept_verl import fit, nodes
+from verl_compat.launch.keeping import keys_of_fork
 
 COMMAND = [sys.executable, "-m", "verl_compat"]
 JOB = "import json, sys, verl\nprint(json.dumps([verl.WHO, *sys.argv[1:]]))"
@@ -69,6 +72,12 @@ def test_an_installed_verl_that_cannot_serve_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [str(small_verl.write(tmp_path, "0.8.0"))])
     with pytest.raises(UnavailableError, match=r"is 0\.8\.0.* needs 0\.9\.0 to"):
         fit.serving_verl(tmp_path / "kept")
+
+
+def test_a_key_that_only_the_fork_declares_is_its_own(tmp_path):
+    config = {"verl/trainer/config/ppo_trainer.yaml": "algorithm: {gamma: 1, rollout_is: true}"}
+    fork = Installation(small_verl.write(tmp_path, more=config) / "verl", Version("0.6.1"))
+    assert keys_of_fork(fork) == {"algorithm.rollout_is"}
 
 
 def test_a_package_that_the_kept_verl_imports_must_be_there():

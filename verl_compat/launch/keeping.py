@@ -11,6 +11,7 @@ from pathlib import Path
 
 from verl_compat.catalog.maths import INSTALLED
 from verl_compat.check.launch.configs import Program
+from verl_compat.config.composition import OwnFolder, VerlFolder, compose
 from verl_compat.errors import ConfigError, UnavailableError
 from verl_compat.installed.detection import Installation, detect
 from verl_compat.installed.source import KEPT
@@ -58,9 +59,19 @@ def advise(source: str, like: str | None, program: Program, arguments: Sequence[
 
 def plan_kept(program: Program, arguments: Sequence[str], like: str | None, serving: Installation) -> Plan:
     """The catalog does not know a fork's keys, so only the job's own composed config can be judged."""
-    own_keys = plan(program, arguments, None, like).job.own_keys
+    own_keys = plan(program, arguments, None, like).job.own_keys | keys_of_fork(detect())
     problems = problems_with_maths(program, like)
     return Plan(Translated(list(arguments), [_what_it_gets(serving)], problems, own_keys=own_keys))
+
+
+def keys_of_fork(kept: Installation) -> frozenset[str]:
+    """Those that its YAML has and its nearest release lacks. It reads them, whatever that release would do."""
+    keys: set[str] = set()
+    for name in ("ppo_trainer", "ppo_megatron_trainer"):
+        with suppress(ConfigError):
+            own = compose((OwnFolder(kept.path / "trainer" / "config"),), name, ())
+            keys |= own.values.keys() - compose((VerlFolder(kept.release),), name, ()).values.keys()
+    return frozenset(keys)
 
 
 def can_run(program: Program, arguments: Sequence[str], source: str, dropped_keys: Iterable[str]) -> bool:
