@@ -31,6 +31,7 @@ _PICTURES, _OPTIONS = "image_data", "mm_processor_kwargs"
 _PICTURE_TYPES = {"image", "image_url"}
 _IS_READ = {"video": traits.LOOPS_READ_VIDEO, "audio": traits.LOOPS_READ_AUDIO}
 _INSTALL = "Pictures need torchvision and qwen-vl-utils; `verl-compat doctor` says whether they work."
+_TAKE_BIAS: tuple[str | None, ...] = ("vllm", "cpu")
 # The lowest that vLLM takes.
 _NEVER = -100.0
 
@@ -112,11 +113,11 @@ async def _prepare_row(
 ) -> object:
     """verl trains without the pictures, videos or sound that it cannot read. Before 0.9.0 a response may hold a
     picture's placeholder, which stops the job."""
-    processor, config = getattr(worker, "processor", None), getattr(worker, "config", None)
+    processor = getattr(worker, "processor", None)
     # Another loop may read its row in any way.
     if row.get("agent_name") in ("single_turn_agent", "tool_agent") and (parts := _parts(row.get("raw_prompt"))):
         if processor is None:
-            raise _no_processor("A row", config)
+            raise _no_processor("A row", worker.config)
         if lost := {part["type"] for part in parts if not _IS_READ.get(part["type"], True)}:
             raise UnavailableError(
                 f"A row has {' and '.join(sorted(lost))}, which the agent loops of verl {detect().version} would leave "
@@ -125,7 +126,7 @@ async def _prepare_row(
         if not traits.IMAGES_KEY:
             row["multi_modal_data"] = {"image": await asyncio.to_thread(_older_pictures, row, processor)}
             _check_count(row["raw_prompt"], row["multi_modal_data"]["image"])
-    if processor is not None and not traits.BANS_PLACEHOLDERS and choices.rollout_name(config) in ("vllm", "cpu"):
+    if processor is not None and not traits.BANS_PLACEHOLDERS and choices.rollout_name(worker.config) in _TAKE_BIAS:
         sampling_params = {"logit_bias": dict.fromkeys(_placeholders(processor), _NEVER), **sampling_params}
     return await run(sampling_params, *args, **row)
 
@@ -135,7 +136,8 @@ async def _prepare_row(
 )
 async def _encode_with_processor(run: Any, /, sampling_params: dict[str, object], **row: Any) -> AgentLoopOutput:
     """The default loop of 0.6.0 gives a picture one token, and keeps it from the trainer."""
-    loop, media = run.__self__, {}
+    loop = run.__self__
+    media: Media = {}
     if has_any(row):
         tokens, media = await encode(row, loop.processor, None, loop.config, **loop.apply_chat_template_kwargs)
         loop.tokenizer = SimpleNamespace(apply_chat_template=lambda *_, **__: tokens)
@@ -157,7 +159,8 @@ def _in_column(row: Row) -> list[Image]:
 
 def _older_pictures(row: Row, processor: ProcessorMixin) -> list[Image]:
     """The dataset of 0.6 puts the pictures of its column beside the messages, and overlooks those inside them."""
-    beside, pictures = iter(_in_column(row)), []
+    beside = iter(_in_column(row))
+    pictures: list[Image] = []
     for part in _parts(row["raw_prompt"]):
         if part.get("image") is None and part.get("image_url") is None:
             pictures.extend(islice(beside, 1))
