@@ -126,6 +126,16 @@ def test_arguments_are_checked_and_given_their_types():
 
 
 @with_pydantic
+def test_a_default_may_be_a_field_of_pydantic():
+    from pydantic import Field
+
+    def double(number: int = Field(4, gt=0)):
+        return 2 * number
+
+    assert (call(documented(double)), call(double, number=1)) == ("8", "2")
+
+
+@with_pydantic
 def test_a_result_becomes_text():
     import numpy as np
 

@@ -153,6 +153,7 @@ class Tool:
 
     def _checked(self, arguments: Mapping[str, object]) -> dict[str, object]:
         from pydantic import ValidationError
+        from pydantic.fields import FieldInfo
 
         given: dict[str, Any] = dict(arguments)
         try:
@@ -167,7 +168,9 @@ class Tool:
         except ValidationError as error:
             problems = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
             raise ToolError(f"Wrong arguments for {self.name}. {problems}.") from None
-        return {name: getattr(checked, f"field_{name}") for name in given}
+        # For `a: int = Field(1)`, Python's own default is the Field.
+        names = (name for name, (_, default) in self._fields.items() if name in given or isinstance(default, FieldInfo))
+        return {name: getattr(checked, f"field_{name}") for name in names}
 
 
 def _read_docstring(text: str, names: Iterable[str]) -> tuple[str, dict[str, dict[str, str]]]:

@@ -58,7 +58,7 @@ def _check_format(name: object, tool_file: str | None) -> None:
 
     try:
         if name not in ToolParser._registry and tool_file:
-            for entry in OmegaConf.select(OmegaConf.load(tool_file), "tools"):
+            for entry in OmegaConf.select(OmegaConf.load(tool_file), "tools") or ():
                 import_module(entry.class_name.rpartition(".")[0])
     except (ImportError, OSError):
         # Only the workers may have these.
