@@ -97,6 +97,20 @@ def test_a_model_loads_in_float32_unless_told_otherwise(transformers, folder, op
         assert str(kind.from_pretrained(folder, **options).dtype) == f"torch.{dtype}"
 
 
+def test_a_projects_own_model_keeps_the_buffers_that_it_computes(transformers, folder):
+    import torch
+
+    class Scaled(transformers.Qwen2ForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            self.register_buffer("scales", torch.arange(100.0), persistent=False)
+
+    own, plain = Scaled.from_pretrained(folder), transformers.Qwen2ForCausalLM.from_pretrained(folder)
+    assert own.scales.tolist() == list(range(100))
+    assert own.lm_head.weight is own.model.embed_tokens.weight
+    assert torch.equal(own(torch.tensor([[1, 2]])).logits, plain(torch.tensor([[1, 2]])).logits)
+
+
 def test_the_layers_to_wrap_are_a_list_of_those_that_the_model_holds(transformers, monkeypatch):
     monkeypatch.setattr(transformers.Qwen2PreTrainedModel, "_no_split_modules", ["Absent", "Qwen2DecoderLayer"])
     assert transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**SIZES))._no_split_modules == ["Qwen2DecoderLayer"]

@@ -81,6 +81,28 @@ def pass_dtype_on(load: Original, *args: object, **options: object) -> object:
     return loaded
 
 
+@patch("transformers.modeling_utils:PreTrainedModel.get_init_context")
+def compute_buffers(choose: Original, *args: object, **options: object) -> list[object]:
+    """transformers 5 builds buffers without values. Only its own models know how to compute them afterwards."""
+    import torch
+    from accelerate import init_empty_weights
+
+    contexts: list[object] = choose(*args, **options)
+    if choose.__self__.__module__.startswith("transformers."):  # type: ignore[attr-defined]
+        return contexts
+    return [init_empty_weights(include_buffers=False) if isinstance(one, torch.device) else one for one in contexts]
+
+
+@patch("transformers.modeling_utils:PreTrainedModel._move_missing_keys_from_meta_to_device")
+def keep_buffers(move: Original, *args: object, **options: object) -> None:
+    """It puts uninitialised memory in place of each buffer that a checkpoint lacks, such as rotary frequencies."""
+    model: PreTrainedModel = move.__self__  # type: ignore[attr-defined]
+    computed = {name: buffer for name, buffer in model.named_non_persistent_buffers() if not buffer.is_meta}
+    move(*args, **options)
+    for name, buffer in computed.items():
+        model.get_buffer(name).copy_(buffer)
+
+
 @patch("transformers.modeling_utils:PreTrainedModel.post_init")
 def list_layers_to_wrap(post_init: Original) -> None:
     """transformers 5 makes a set of them, with classes that the model may not hold. The FSDP wrappers take neither."""
@@ -130,6 +152,8 @@ PATCHES = (
     add_tokens_as_saved,
     load_in_full_precision,
     pass_dtype_on,
+    compute_buffers,
+    keep_buffers,
     list_layers_to_wrap,
     override_where_it_is_read,
     refuse_lora_on_fused_experts,
