@@ -245,6 +245,24 @@ def full(session: nox.Session, verl: str) -> None:
     run_pytest(session, lanes(session), "--full", *record(session))
 
 
+@nox.session
+@each_release
+def pictures(session: nox.Session, verl: str) -> None:
+    """The tests with pictures. They have their own environment, since torchvision slows every process's start."""
+    install_for_tests(session, verl, engines=True)
+    session.install("--no-deps", "torchvision==0.28.0", "qwen-vl-utils==0.0.14")
+    if pins_file(verl) == pins_file(NEWEST):
+        # vLLM's vision models need it. The pins have an older one, since this one asks for an older numpy.
+        session.install("--no-deps", "mistral-common==1.13.1")
+    # It describes compiled operators that pictures do not use, and that PyPI's build cannot load beside a CPU torch.
+    (operators,) = Path(session.virtualenv.location).glob("lib/*/site-packages/torchvision/_meta_registrations.py")
+    # Removed first, since it may be a hard link into uv's cache.
+    operators.unlink()
+    operators.touch()
+    files = ["tests/agent_loop/test_media.py", "tests/engines/test_vision.py"]
+    run_pytest(session, ["(verl or cluster)"], "--full", *files, *record(session))
+
+
 @nox.session(tags=["projects"])
 @nox.parametrize("verl", PROJECT_RELEASES)
 @nox.parametrize("project", ["trinity", "rllm"])
