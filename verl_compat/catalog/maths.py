@@ -21,7 +21,7 @@ SETTLED = "verl_compat.settled"
 
 
 class Rule(Enum):
-    """The releases that follow a rule, and what it changes. docs/compatibility.md describes each."""
+    """The releases that follow a rule, and what it changes. docs/numbers.md describes them."""
 
     WHOLE_BATCH_POLICY_LOSS = "0.8.0-", "the actor's gradient"
     WHOLE_BATCH_VALUE_LOSS = "0.9.0-", "the critic's gradient"

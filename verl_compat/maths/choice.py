@@ -1,4 +1,4 @@
-"""Whose maths a job gets. docs/compatibility.md has the same rows, in the same order."""
+"""Whose maths a job gets. docs/numbers.md has the same rows, in the same order."""
 
 from __future__ import annotations
 

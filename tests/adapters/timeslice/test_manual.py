@@ -1,18 +1,18 @@
 """The manual's manifests agree with themselves, and with the settings that the adapter reads."""
 
 import json
-import re
 from pathlib import Path
 
 import yaml
 
 from verl_compat_adapters.timeslice.settings import read_settings
 
-PAGE = (Path(__file__).parents[3] / "docs/timeslice.md").read_text("utf-8")
+ROOT = Path(__file__).parents[3]
+PAGE = (ROOT / "docs/timeslice.md").read_text("utf-8")
 
 
 def test_only_the_trainer_is_labelled_and_every_pod_has_the_same_settings(monkeypatch):
-    claim, job = yaml.safe_load_all(re.search(r"```yaml\n(.*?)```", PAGE, re.DOTALL)[1])
+    claim, job = yaml.safe_load_all((ROOT / "examples/kubernetes/timeslice.yaml").read_text("utf-8"))
     cluster = job["spec"]["rayClusterSpec"]
     head, trainer, rollout = (group["template"] for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]))
     variables = [pod["spec"]["containers"][0]["env"] for pod in (head, trainer, rollout)]
