@@ -1,4 +1,4 @@
-"""Writes docs/patches.md from each function that is decorated with `@patch`. It reads source, so it needs no verl.
+"""Lists each function that is decorated with `@patch`, for the manual's site. It reads source, so it needs no verl.
 
 python matrix/patch_list.py
 """
@@ -15,16 +15,7 @@ from verl_compat.catalog.releases import KNOWN_RELEASES, RELEASES, read_ranges, 
 from verl_compat.installed import traits
 
 ROOT = Path(__file__).parents[1]
-PAGE = ROOT / "docs/patches.md"
 SOURCES = (ROOT / "verl_compat", ROOT / "adapters/verl_compat_adapters")
-HEADER = """# Patches
-
-Each row is a change that verl_compat makes to verl, or to a library that verl works with. It is one function with
-`@patch` in the source. `python matrix/patch_list.py` writes this page from those functions.
-
-A patch is applied only in a job that needs it. It may go on one object and not on its class, or on a class that has
-the same method as the target. *Releases* are those that the patch's trait allows, and "all" if no trait limits it.
-"""
 
 
 class Row(NamedTuple):
@@ -54,7 +45,8 @@ def patches() -> Iterator[Row]:
 
 
 def generate() -> str:
-    lines = [HEADER]
+    """Markdown. A row's releases are those that the patch's trait allows."""
+    lines = []
     for package, rows in groupby(patches(), lambda row: row.package):
         lines += [f"## `{package}`", "", "| Target | Releases | Reason |", "|---|---|---|"]
         lines += [f"| `{row.target}` | {row.releases} | {row.reason} |" for row in rows]
@@ -84,4 +76,4 @@ def _releases(when: ast.expr) -> tuple[str, ...]:
 
 
 if __name__ == "__main__":
-    PAGE.write_text(generate(), "utf-8")
+    print(generate())

@@ -4,13 +4,13 @@ import re
 
 import pytest
 
-from patch_list import PAGE, ROOT, generate, patches, source_files
+from patch_list import ROOT, generate, patches, source_files
 from verl_compat.catalog.history import releases_with
 from verl_compat.installed import lookup
 
 
-def test_the_page_is_what_the_patches_give():
-    assert PAGE.read_text("utf-8") == generate(), "run `python matrix/patch_list.py`"
+def test_the_list_has_a_row_for_each_patch():
+    assert generate().count("\n| `") == len(list(patches())) > 0
 
 
 def test_every_patch_has_a_reason():
