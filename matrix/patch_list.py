@@ -36,12 +36,14 @@ def source_files() -> Iterator[tuple[str, Path]]:
 def patches() -> Iterator[Row]:
     for package, file in source_files():
         text = file.read_text("utf-8")
-        for node in ast.walk(ast.parse(text)) if "@patch(" in text else ():
+        if "@patch(" not in text:
+            continue
+        for node in ast.walk(module := ast.parse(text)):
             if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
                 continue
             for call in node.decorator_list:
                 if isinstance(call, ast.Call) and ast.unparse(call.func) == "patch":
-                    yield _row(package, node, call)
+                    yield _row(package, node, call, _text(call.args[0], module))
 
 
 def generate() -> str:
@@ -54,13 +56,27 @@ def generate() -> str:
     return "\n".join(lines)
 
 
-def _row(package: str, function: ast.FunctionDef | ast.AsyncFunctionDef, call: ast.Call) -> Row:
-    if not (isinstance(target := call.args[0], ast.Constant) and isinstance(target.value, str)):
-        raise ValueError(f"The target of {function.name} in {package} must be a plain string.")
+def _text(node: ast.expr, module: ast.Module) -> str:
+    """Of a string, or of an f-string of the module's own constants."""
+    match node:
+        case ast.Constant(value=str(text)):
+            return text
+        case ast.JoinedStr(values=parts):
+            return "".join(_text(part, module) for part in parts)
+        case ast.FormattedValue(value=value):
+            return _text(value, module)
+        case ast.Name(id=name):
+            for statement in module.body:
+                if isinstance(statement, ast.Assign) and ast.unparse(statement.targets[0]) == name:
+                    return _text(statement.value, module)
+    raise ValueError(f"A patch's target may use only its module's string constants, and {ast.unparse(node)} is none.")
+
+
+def _row(package: str, function: ast.FunctionDef | ast.AsyncFunctionDef, call: ast.Call, target: str) -> Row:
     when = next((keyword.value for keyword in call.keywords if keyword.arg == "when"), None)
     allowed = RELEASES if when is None else _releases(when)
     reason = " ".join((ast.get_docstring(function) or "").partition("\n\n")[0].split()).replace("|", r"\|")
-    return Row(package, function.name, target.value, "all" if allowed == RELEASES else span(allowed), reason)
+    return Row(package, function.name, target, "all" if allowed == RELEASES else span(allowed), reason)
 
 
 def _releases(when: ast.expr) -> tuple[str, ...]:

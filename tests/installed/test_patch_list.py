@@ -13,6 +13,12 @@ def test_the_list_has_a_row_for_each_patch():
     assert generate().count("\n| `") == len(list(patches())) > 0
 
 
+def test_a_target_may_use_a_constant_of_its_module():
+    targets = {row.function: row.target for row in patches()}
+
+    assert targets["_start_row"] == "verl.experimental.agent_loop.tool_agent_loop:ToolAgentLoop.run"
+
+
 def test_every_patch_has_a_reason():
     assert [row for row in patches() if not row.reason] == []
 
