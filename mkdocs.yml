@@ -11,7 +11,6 @@ nav:
       - numbers.md
       - algorithms.md
       - agents.md
-      - sft.md
       - export.md
       - testing.md
   - Reference:
