@@ -78,7 +78,8 @@ def start_own_queue(init: Original, conf: DictConfig | None = None) -> object:
 
 
 def in_transfer_queue(module: ModuleType) -> ExitStack:
-    return start_own_queue.on(module)
+    # The TransferQueue of verl 0.6 has no `init`.
+    return start_own_queue.on(module) if hasattr(module, "init") else ExitStack()
 
 
 def in_agent_loops(module: ModuleType) -> ExitStack:
