@@ -56,12 +56,14 @@ class Kept:
         command = [sys.executable, "-m", "verl_compat", "run", "--keep", unpacked(self.release), *words]
         path = os.pathsep.join([str(PROJECT), os.environ["PYTHONPATH"]])
         options = {"cwd": self.folder, "env": {**os.environ, "PYTHONPATH": path}, "text": True}
-        result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options)
+        result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=300, **options)
         print(result.stdout)
         return result
 
     def start(self, *overrides, **options):
         job = in_older_spelling(tiny_overrides(self.folder, rollout="vllm", **options), self.release)
+        # Only 0.9 has the CPU as a device. An older verl would ask Ray for a resource of that name.
+        job.remove('trainer.device="cpu"')
         variables = {"NOTES": self.folder / "notes", "PYTHONPATH": f"'{PROJECT}{os.pathsep}{os.environ['PYTHONPATH']}'"}
         job += [f"+ray_kwargs.ray_init.runtime_env.env_vars.{name}={value}" for name, value in variables.items()]
         return self.run("-m", "verl.trainer.main_ppo", *job, f"{ROLLOUT}.mode=async", PACKED, *overrides)
