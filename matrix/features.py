@@ -27,7 +27,7 @@ FEATURES = (
     Feature("Aliases in workers", "aliases/test_ray.py::*"),
     Feature("`doctor`", "doctor/test_examination.py::test_every_fault_*", "doctor/*::test_a_good_install_*"),
     Feature("`build`", "config/test_building.py::*"),
-    Feature("Trinity's configs", "config/test_trinity_releases.py::*"),
+    Feature("Trinity's configs", "config/test_trinity_releases.py::test_trinitys_own_*"),
     Feature("rllm's `sync_config`", "adapters/rllm/test_sync.py::test_the_installed_verl_*"),
     Feature("Trinity, unedited", "adapters/trinity/test_real_trinity.py::*", session="projects"),
     Feature("rllm, unedited", "adapters/rllm/test_real_rllm.py::*", session="projects"),
