@@ -50,7 +50,7 @@ def save_rank(actor, rank):
 
 
 def measure(arguments, out):
-    """Seconds, the peak of resident memory, and the size of the model that was written."""
+    """Seconds, CPU seconds, the peak of resident memory, and the size of the model that was written."""
     start = time.perf_counter()
     with tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen([sys.executable, "-m", *arguments, out], stdout=log, stderr=log)
@@ -60,7 +60,7 @@ def measure(arguments, out):
             raise SystemExit(log.read())
     seconds, size = time.perf_counter() - start, sum(file.stat().st_size for file in out.glob("*.safetensors"))
     shutil.rmtree(out)
-    return seconds, usage.ru_maxrss * 1024, size
+    return seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024, size
 
 
 def main(folder):
@@ -75,9 +75,10 @@ def main(folder):
     }
     rounds = [[measure(command, folder / "out") for command in commands.values()] for _ in range(ROUNDS)]
     for name, results in zip(commands, zip(*rounds, strict=True), strict=True):
-        times, peaks, sizes = zip(*results, strict=True)
+        times, cpu, peaks, sizes = zip(*results, strict=True)
         print(
             f"{name}: {statistics.median(times):.1f} s ({min(times):.1f} to {max(times):.1f}), "
+            f"CPU {statistics.median(cpu):.1f} s, "
             f"peak {max(peaks) / 1e9:.2f} GB, {max(peaks) / sizes[0]:.2f} times the {sizes[0] / 1e9:.2f} GB written"
         )
 
