@@ -114,7 +114,16 @@ def _tensor(
     strides: tuple[int, ...],
     *_: object,
 ) -> Weight:
-    return Weight(tuple(shape), storage[2], partial(_load, *storage, (shape, strides, start)))
+    file, member, dtype = storage
+    fill = partial(_fill, file, member)
+
+    def load() -> Tensor:
+        return fill(torch.empty(member.file_size // dtype.itemsize, dtype=dtype)).as_strided(shape, strides, start)
+
+    plain = torch.empty(shape, dtype=dtype, device="meta")
+    if (plain.stride(), plain.nbytes) != (strides, member.file_size):
+        return Weight(tuple(shape), dtype, load)
+    return Weight(tuple(shape), dtype, load, fill, (member.CRC,) if member.CRC else ())
 
 
 def _of_subclass(make: Any, kind: type, arguments: tuple[object, ...], state: Any) -> object:
@@ -138,17 +147,17 @@ _STAND_INS = {
 }
 
 
-def _load(file: Path, member: zipfile.ZipInfo, dtype: torch.dtype, view: tuple[Any, Any, int]) -> Tensor:
+def _fill(file: Path, member: zipfile.ZipInfo, tensor: Tensor) -> Tensor:
     """`ZipFile` would read the list of members again for each tensor, or need an open file for each rank."""
-    content = torch.empty(member.file_size, dtype=torch.uint8)
+    content = tensor.view(-1).view(torch.uint8).numpy().data
     with file.open("rb") as stream:
         stream.seek(member.header_offset)
         stream.seek(sum(_MEMBER_HEADER.unpack(stream.read(_MEMBER_HEADER.size))), 1)
-        stream.readinto(content.numpy().data)
+        stream.readinto(content)
     # torch can be told to write no checksums.
-    if member.CRC and zlib.crc32(content.numpy().data) != member.CRC:
+    if member.CRC and zlib.crc32(content) != member.CRC:
         raise damaged(file)
-    return content.view(dtype).as_strided(*view)
+    return tensor
 
 
 def damaged(file: Path) -> ConfigError:

@@ -107,14 +107,16 @@ def _without_copies(weights: Weights, model: PreTrainedModel | None) -> tuple[We
     named = model.named_parameters(remove_duplicate=False) if model else ()
     sources = {name: source for name, tensor in named if (source := first.setdefault(id(tensor), name)) != name}
     sources = {name: source for name, source in sources.items() if name in weights and source in weights}
-    if all(_checksum(weights[name]) == _checksum(weights[source]) for name, source in sources.items()):
+    if all(_are_equal(weights[name], weights[source]) for name, source in sources.items()):
         return {name: weight for name, weight in weights.items() if name not in sources}, True
     return weights, False
 
 
-def _checksum(weight: Weight) -> int:
-    """So that two of the largest weights need not be in memory at once."""
-    return zlib.crc32(weight.load().contiguous().view(torch.uint8).numpy().data)
+def _are_equal(one: Weight, other: Weight) -> bool:
+    """By checksums, so that two of the largest weights need not be in memory at once."""
+    if one.checksums and one.checksums == other.checksums:
+        return True
+    return len({zlib.crc32(each.load().contiguous().view(torch.uint8).numpy().data) for each in (one, other)}) == 1
 
 
 def _as_stored(

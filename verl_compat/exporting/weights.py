@@ -28,6 +28,10 @@ class Weight:
     shape: tuple[int, ...]
     dtype: torch.dtype
     load: Callable[[], Tensor]
+    #: Reads it straight into a contiguous tensor, where the file allows that.
+    fill: Callable[[Tensor], object] | None = None
+    #: Those of its pieces, where the files have them.
+    checksums: tuple[int, ...] = ()
 
 
 Weights = dict[str, Weight]
@@ -44,10 +48,16 @@ def joined(name: str, shape: tuple[int, ...], pieces: Sequence[Piece]) -> Weight
         whole = torch.empty(shape, dtype=dtype)
         for starts, piece in pieces:
             place = tuple(slice(start, start + size) for start, size in zip(starts, piece.shape, strict=True))
-            whole[place] = piece.load()
+            if piece.fill and piece.dtype == dtype and whole[place].is_contiguous():
+                piece.fill(whole[place])
+            else:
+                whole[place] = piece.load()
         return whole
 
-    return Weight(shape, dtype, pieces[0][1].load if len(pieces) == 1 else load)
+    checksums = tuple(each for _, piece in pieces for each in piece.checksums)
+    if len(pieces) == 1:
+        return pieces[0][1]
+    return Weight(shape, dtype, load, checksums=checksums if len(checksums) == len(pieces) else ())
 
 
 def cut(weight: Weight, how: Callable[[Tensor], Tensor]) -> Weight:
