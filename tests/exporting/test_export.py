@@ -248,6 +248,14 @@ def test_megatrons_own_format_is_cut_into_transformers_weights(tmp_path, out):
 
     assert_same_logits(loaded(export(step, out)), model)
 
-    (step / "actor/huggingface/config.json").write_text('{"model_type": "gemma3"}')
-    with pytest.raises(ConfigError, match="Resume the job with hf_model"):
+    # As verl alone saves from 0.9.0.
+    base = (step / "actor/huggingface").rename(tmp_path / "base")
+    (step / "actor/model").mkdir()
+    (step / "actor/dist_ckpt").rename(step / "actor/model/dist_ckpt")
+    with pytest.raises(ConfigError, match=r"has no config.* --base-model"):
         export(step, out)
+    assert_same_logits(loaded(export(step, out, base_model=base)), model)
+
+    (base / "config.json").write_text('{"model_type": "gemma3"}')
+    with pytest.raises(ConfigError, match="Resume the job with hf_model"):
+        export(step, out, base_model=base)

@@ -69,3 +69,26 @@ def test_megatrons_own_format_gives_the_weights_that_verl_gathers(split, cpu_clu
     check(export(tmp_path / "step", tmp_path / "whole"))
     ours, theirs = load_file(tmp_path / "whole/model.safetensors"), load_file(gathered)
     torch.testing.assert_close(ours, {name: theirs[name] for name in ours}, atol=0, rtol=0)
+
+
+@pytest.mark.full
+@pytest.mark.engines
+def test_a_checkpoint_in_only_megatrons_format_has_all_that_an_export_needs(cpu_cluster, tiny_job, tmp_path):
+    from verl_compat.cluster import shipping
+
+    def use_own_format(worker):
+        (manager,) = (value for value in vars(worker.actor.engine).values() if hasattr(value, "should_save_model"))
+        manager.use_dist_checkpointing = True
+
+    if detect().release < "0.9":
+        pytest.skip("earlier releases always save the config and the tokenizer")
+    # Such a job can start only from a model in that format.
+    with Workers.create(tiny_job("actor_rollout_ref.hybrid_engine=false", strategy="megatron")) as workers:
+        shipping.run_in(workers.actor, use_own_format, role="actor")
+        workers.save(tmp_path / "first")
+    own = "use_dist_checkpointing=true", f"dist_checkpointing_path='{tmp_path}/first/actor/model/dist_ckpt'"
+    settings = "actor_rollout_ref.hybrid_engine=false", *(f"{ACTOR}.megatron.{setting}" for setting in own)
+    check = trained(tiny_job(*settings, strategy="megatron"), tmp_path / "step")
+
+    assert not list((tmp_path / "step").rglob("*.safetensors"))
+    check(export(tmp_path / "step", tmp_path / "whole"))

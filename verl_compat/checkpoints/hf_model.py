@@ -1,4 +1,4 @@
-"""Makes FSDP's saves of a LoRA job usable: they record the adapter's settings, and `hf_model` has it merged in.
+"""Makes the workers save all that an export needs, and an `hf_model` that has LoRA merged in.
 
 All of this runs in the worker.
 """
@@ -24,8 +24,20 @@ if TYPE_CHECKING:
 
 
 def install(_process: object) -> None:
-    if _record_adapter.target.partition(":")[0] in sys.modules:
-        _record_adapter.apply()
+    for each in (_record_adapter, _save_config):
+        # A worker has imported the manager that it uses, and may be unable to import the other.
+        if each.target.partition(":")[0] in sys.modules:
+            each.apply()
+
+
+@patch("verl.utils.checkpoint.megatron_checkpoint_manager:MegatronCheckpointManager.save_checkpoint")
+def _save_config(save: Any, local_path: str, *args: object, **options: object) -> object:
+    """From 0.9.0 a checkpoint in Megatron's own format has neither the model's config nor its tokenizer."""
+    result, manager = save(local_path, *args, **options), save.__self__
+    save_config = getattr(manager, "_save_hf_config_and_tokenizer", None)
+    if save_config and manager.should_save_model and not manager.should_save_hf_model:
+        save_config(local_path)
+    return result
 
 
 @patch("verl.utils.checkpoint.fsdp_checkpoint_manager:FSDPCheckpointManager.save_checkpoint")

@@ -17,7 +17,7 @@ from verl_compat.exporting import stages
 )
 @click.option("--dtype", type=click.Choice(stages.DTYPES), help="By default no weight is rounded.")
 @click.option("--lora-alpha", type=float, help="The job's lora_alpha, if the checkpoint does not record it.")
-@click.option("--base-model", metavar="MODEL", help="The model that a LoRA job started from, if it is needed.")
+@click.option("--base-model", metavar="MODEL", help="The model that the job started from, if it is needed.")
 def command(
     checkpoint: str,
     folder: str,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
@@ -33,7 +34,7 @@ def export(
     """Write the actor of a `global_step_N` folder as a Hugging Face model, and return `folder`.
 
     `lora="adapter"` writes only a LoRA adapter, for PEFT. Without `dtype`, no weight is rounded. `lora_alpha` and
-    `base_model` are for a LoRA checkpoint that does not record them; the error says when they are needed.
+    `base_model` are for a checkpoint that does not record them; the error says when they are needed.
 
     An older checkpoint records at most the rank and alpha. If its job began from an adapter with other settings, such
     as `use_rslora`, first copy that `adapter_config.json` to `actor/peft_config.json` in the checkpoint.
@@ -61,7 +62,9 @@ def _write(
     from verl_compat.exporting import folder, lora, model
 
     dtype = getattr(torch, dtype_name) if dtype_name else None
-    weights = _weights_in(role)
+    if not ((small_files := _huggingface(role)) / "config.json").is_file():
+        small_files = _base_folder(base, f"{role} has no config and no tokenizer")
+    weights = _weights_in(role, small_files)
     if has_adapter := any(map(adapters.is_adapter, weights)):
         base = base or record.base_model_in(role.parent) or lora.recorded(role).get("base_model_name_or_path")
         if base and Path(base).expanduser().resolve() == target:
@@ -77,7 +80,7 @@ def _write(
     elif as_adapter:
         raise ConfigError(f"{role} holds no LoRA adapter. Leave lora out, to export its whole weights.")
     with folder.drafting(target) as draft:
-        _copy_small_files(_huggingface(role), draft)
+        _copy_small_files(small_files, draft)
         model.check_tokenizer(draft)
         if as_adapter:
             # With a config of its own, the folder would pass for a whole model.
@@ -105,7 +108,7 @@ def _role_in(checkpoint: Path) -> Path:
             "the folder, which makes it whole."
         )
     role = checkpoint / "actor" if (checkpoint / "actor").is_dir() else checkpoint
-    if not (_huggingface(role) / "config.json").is_file():
+    if not ((_huggingface(role) / "config.json").is_file() or (role / "model/dist_ckpt").is_dir()):
         latest = resuming.latest(checkpoint)
         raise ConfigError(
             f"{checkpoint} is a job's output folder. Give one of its checkpoints, such as {latest}."
@@ -118,10 +121,10 @@ def _role_in(checkpoint: Path) -> Path:
 
 def _huggingface(role: Path) -> Path:
     """Megatron has it one level down from verl 0.9.0."""
-    return folder if (folder := role / "model/huggingface").is_dir() else role / "huggingface"
+    return role / ("model/huggingface" if (role / "model").is_dir() else "huggingface")
 
 
-def _weights_in(role: Path) -> Weights:
+def _weights_in(role: Path, small_files: Path) -> Weights:
     from verl_compat.exporting import fsdp, megatron
     from verl_compat.exporting.weights import in_safetensors, read_json
 
@@ -132,7 +135,7 @@ def _weights_in(role: Path) -> Weights:
         fsdp.read(role)
         or in_safetensors(files / "adapter", "adapter_model")
         or in_safetensors(files)
-        or megatron.read(files.with_name("dist_ckpt"), read_json(files / "config.json"))
+        or megatron.read(files.with_name("dist_ckpt"), read_json(small_files / "config.json"))
     )
     if not weights:
         raise ConfigError(f"{role} has no weights. Its job's checkpoint.save_contents must have model or hf_model.")
@@ -143,18 +146,20 @@ def _base_weights(role: Path, base: str | None) -> Weights:
     from verl_compat.exporting import model
     from verl_compat.exporting.weights import in_safetensors
 
-    try:
-        folder = base_models.folder_of(base) if base else None
-    except (OSError, ValueError):
-        folder = None
-    if folder is None:
-        raise ConfigError(
-            f"{role} holds only a LoRA adapter{f', and {base} was not found' if base else ''}. Pass the model that it "
-            "was trained on as base_model= or --base-model."
-        )
+    folder = _base_folder(base, f"{role} holds only a LoRA adapter")
     # Megatron-Bridge names an adapter's weights as the files do, and FSDP as the living model does.
     is_of_fsdp = (role / "fsdp_config.json").is_file()
     return (model.as_trained(folder) if is_of_fsdp else {}) or in_safetensors(folder)
+
+
+def _base_folder(base: str | None, why: str) -> Path:
+    if base:
+        with suppress(OSError, ValueError):
+            return base_models.folder_of(base)
+    raise ConfigError(
+        f"{why}{f', and {base} was not found' if base else ''}. Pass the model that its job started from as "
+        "base_model= or --base-model."
+    )
 
 
 def _copy_small_files(source: Path, draft: Path) -> None:
