@@ -12,7 +12,7 @@ from small_checkpoints import EXPERTS, SIZES, assert_same_logits, loaded, saved,
 
 from verl_compat import ConfigError, cli, export
 
-pytestmark = pytest.mark.verl
+pytestmark = [pytest.mark.verl, pytest.mark.sampled("0.6.1", "0.9.1")]
 SHARD = "actor/model_world_size_1_rank_0.pt"
 
 

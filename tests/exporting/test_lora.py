@@ -8,7 +8,7 @@ from small_checkpoints import EXPERTS, assert_same_logits, loaded, saved, small_
 
 from verl_compat import ConfigError, export
 
-pytestmark = pytest.mark.verl
+pytestmark = [pytest.mark.verl, pytest.mark.sampled("0.6.1", "0.9.1")]
 TIED = {"tie_word_embeddings": True}
 
 
