@@ -44,7 +44,8 @@ def trained(config, folder):
 def test_an_export_gives_the_workers_log_probs(strategy, overrides, cpu_cluster, tiny_job, tmp_path):
     check = trained(tiny_job("actor_rollout_ref.hybrid_engine=false", *overrides, strategy=strategy), tmp_path / "step")
 
-    check(export(tmp_path / "step", tmp_path / "whole"))
+    # transformers 5 would compute in the bfloat16 that Megatron stores.
+    check(export(tmp_path / "step", tmp_path / "whole", dtype="float32"))
     if LORA[0] in overrides:
         # transformers finds the first model by the adapter's config.
         check(export(tmp_path / "step", tmp_path / "adapter", lora="adapter"))
@@ -91,4 +92,4 @@ def test_a_checkpoint_in_only_megatrons_format_has_all_that_an_export_needs(cpu_
     check = trained(tiny_job(*settings, strategy="megatron"), tmp_path / "step")
 
     assert not list((tmp_path / "step").rglob("*.safetensors"))
-    check(export(tmp_path / "step", tmp_path / "whole"))
+    check(export(tmp_path / "step", tmp_path / "whole", dtype="float32"))
