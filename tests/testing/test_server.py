@@ -53,6 +53,11 @@ def test_a_scripted_response_answers_only_the_last_message(new_server):
 
 
 def test_an_abort_ends_running_requests_and_holds_new_ones(new_server):
+    from verl.workers.rollout.replica import TokenOutput
+
+    if "stop_reason" not in TokenOutput.model_fields:
+        pytest.skip("this release's responses do not say why they stopped")
+
     async def scenario(server):
         running = asyncio.create_task(server.generate("a", [1], PARAMS))
         await asyncio.sleep(0)
