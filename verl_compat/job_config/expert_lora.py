@@ -1,0 +1,49 @@
+"""Refuses LoRA on a mixture's experts where vLLM would sample without it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from importlib import metadata
+from typing import TYPE_CHECKING
+
+from packaging.version import Version
+
+from verl_compat.errors import ConfigError
+from verl_compat.installed import choices
+from verl_compat.weight_sync import lora
+
+if TYPE_CHECKING:
+    from omegaconf import DictConfig
+
+_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_LAYERS = (
+    *(f"model.layers.1.mlp.experts.0.{name}_proj" for name in ("gate", "up", "down")),
+    *(f"model.layers.1.block_sparse_moe.experts.0.w{number}" for number in "123"),
+)
+
+
+def check(config: DictConfig, sizes: Mapping[str, object]) -> None:
+    """For a job on vLLM. `sizes` is the model's own config."""
+    shared = config.actor_rollout_ref
+    if not (any(sizes.get(name) for name in _COUNTS) and choices.uses_lora(config) and choices.uses_fsdp(config)):
+        return
+    is_merged = shared.model.get("lora", {}).get("merge") or lora.needs_our_merge(
+        config, own_gpus=not shared.hybrid_engine
+    )
+    vllm = next((found.version for found in metadata.distributions(name="vllm")), None)
+    if is_merged or vllm is None or Version(vllm) > Version("0.11.0"):
+        return
+    targets, excluded = shared.model.target_modules, shared.model.get("exclude_modules")
+    if any((targets == "all-linear" or _matches(targets, name)) and not _matches(excluded, name) for name in _LAYERS):
+        raise ConfigError(
+            f"vLLM {vllm} ignores LoRA on a mixture's experts, and would sample from another policy than is trained. "
+            "Set actor_rollout_ref.model.target_modules=[q_proj,k_proj,v_proj,o_proj]."
+        )
+
+
+def _matches(modules: str | Iterable[str] | None, layer: str) -> bool:
+    """As peft reads them: a text is a pattern, and a list holds the ends of names."""
+    if isinstance(modules, str):
+        return re.fullmatch(modules, layer) is not None
+    return any(f".{layer}".endswith(f".{end}") for end in modules or ())
