@@ -31,6 +31,10 @@ class Platform(CpuPlatform):
         return f"{__package__}.attention.Backend"
 
     @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return f"{__package__}.lora.Kernels"
+
+    @classmethod
     def get_device_total_memory(cls, device_id: int = 0) -> int:
         return PRETENDED_MEMORY
 
