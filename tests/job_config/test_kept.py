@@ -5,8 +5,10 @@ import json
 import pytest
 
 from verl_compat import ConfigError, VerlCompatWarning, detect
-from verl_compat.installed.source import KEPT
+from verl_compat.catalog import replaced_code
+from verl_compat.installed.source import ALLOW_LOSS, KEPT
 from verl_compat.job_config import kept
+from wheels import unpacked
 
 ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("actor", "model", "rollout"))
 VLLM = f"{ROLLOUT}.engine_kwargs.vllm"
@@ -93,3 +95,31 @@ def test_the_worker_refuses_what_the_driver_could_not_read(keep):
     model = SimpleNamespace(config=SimpleNamespace(model_type="mamba9"))
     with packing.refuse_unknown_model.on(monkey_patch), pytest.raises(ConfigError, match="use_remove_padding=False"):
         monkey_patch.apply_monkey_patch(model, 1, True)
+
+
+@pytest.mark.wheels
+@pytest.mark.parametrize("release", ["0.6.0", "0.6.1", "0.7.0", "0.7.1", "0.8.0"])
+def test_no_release_passes_for_a_fork(release):
+    server = unpacked(release) / "verl" / replaced_code.FOLDER / "vllm_async_server.py"
+    assert "vLLMReplica.launch_servers" in dict(replaced_code.fingerprints(server.read_bytes()))
+    assert replaced_code.changed_in(unpacked(release) / "verl") == []
+
+
+@pytest.mark.wheels
+def test_a_forks_change_to_code_that_would_not_run_is_refused(job, monkeypatch):
+    source = (unpacked("0.6.1") / "verl" / replaced_code.FOLDER / "vllm_async_server.py").read_text()
+    servers, sync = (job("0.6.1", {f"{ROLLOUT}.mode": mode}) for mode in ("async", "sync"))
+    monkeypatch.setattr(kept, "_unpack_unknown_model", lambda *_: None)
+    file = detect().path / replaced_code.FOLDER / "vllm_async_server.py"
+    file.parent.mkdir(parents=True)
+
+    reworded = source.replace("# 1. setup", "# First, set up").replace("max_tokens = self", "max_tokens = 0 + self")
+    file.write_bytes(b"\xef\xbb\xbf" + reworded.replace("\n", "\r\n").encode())
+    kept.adjust(servers)
+
+    file.write_text(source.replace('"enable_sleep_mode": True', '"enable_sleep_mode": False'))
+    with pytest.raises(ConfigError, match=r"has changed vLLMHttpServerBase\.launch_server in"):
+        kept.adjust(servers)
+    kept.adjust(sync)
+    monkeypatch.setenv(ALLOW_LOSS, "1")
+    kept.adjust(servers)

@@ -11,11 +11,12 @@ from pathlib import Path
 
 from omegaconf import DictConfig, OmegaConf
 
+from verl_compat.catalog import replaced_code
 from verl_compat.errors import ConfigError, VerlCompatWarning
 from verl_compat.installed import choices, traits
 from verl_compat.installed.choices import put
 from verl_compat.installed.detection import detect
-from verl_compat.installed.source import KEPT
+from verl_compat.installed.source import ALLOW_LOSS, KEPT
 from verl_compat.job_config.engines import ROLLOUT
 
 #: The files in which verl names the model types that it was written for.
@@ -45,7 +46,8 @@ def adjust(config: DictConfig) -> None:
                 f"For servers on their own GPUs, verl {detect().version} loads weights into vLLM in a way that the "
                 "installed vLLM has lost. With --keep, its servers must share the trainer's GPUs."
             )
-        _update_vllm_options(shared.rollout.get("engine_kwargs", {}).get("vllm") or {}, config)
+        _refuse_lost_changes(is_sync=shared.rollout.get("mode") == "sync")
+        _update_vllm_options(config)
     used = {
         "critic.model": choices.needs_critic(config),
         "reward_model.model": config.get("reward_model", {}).get("enable"),
@@ -84,11 +86,24 @@ def _unpack_unknown_model(config: DictConfig, model: str) -> None:
         put(config, key, False)
 
 
-def _update_vllm_options(options: DictConfig, config: DictConfig) -> None:
+def _refuse_lost_changes(*, is_sync: bool) -> None:
+    changed = [
+        name for name in replaced_code.changed_in(detect().path) if name.startswith(replaced_code.SYNC) == is_sync
+    ]
+    if changed and not os.environ.get(ALLOW_LOSS):
+        raise ConfigError(
+            f"This fork of verl has changed {', '.join(changed)} in {replaced_code.FOLDER}. With --keep, the installed "
+            f"verl's code runs in place of that. Give vLLM's options in {ROLLOUT}.engine_kwargs.vllm, and pass "
+            "--allow-loss if the job needs nothing else of those changes."
+        )
+
+
+def _update_vllm_options(config: DictConfig) -> None:
     """The server would stop on an unknown option only after the workers have loaded their models."""
     section = f"{ROLLOUT}.engine_kwargs.vllm"
-    for name, value in [(str(name), value) for name, value in options.items() if value is not None]:
-        if _vllm_has(name):
+    options = OmegaConf.select(config, section) or {}
+    for name, value in list(options.items()):
+        if value is None or _vllm_has(name):
             continue
         if name not in _REMOVED_OPTIONS:
             raise ConfigError(f"The installed vLLM has no option {name}. Remove {section}.{name}, or rename it.")

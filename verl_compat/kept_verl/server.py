@@ -104,6 +104,8 @@ class _AboveProject:
         own = {"config": settings.for_installed(kept.config), "model_config": kept.model_config}
         self.installed = _InnerServer(**given | own)
         self.installed.kept = self
+        for name in kept.own_hooks:
+            setattr(self.installed, name, getattr(self, name))
 
     async def call_installed(self, method: str, /, *args: object, **options: object) -> object:
         return await self.installed.call_installed(method, *args, **options)
@@ -144,7 +146,10 @@ def _sample_with_adapter(generate: Original, *args: object, **options: object) -
 def _actor_class(given: ActorClass) -> ActorClass:
     own = given.__ray_actor_class__
     base = next(each for each in reversed(own.__mro__) if "launch_server" in vars(each))
-    below = type(base.__name__, (_BelowProject, base), {"older_launch": base.launch_server})
+    # From 0.8.0 a subclass changes the engine's start through private methods, which the installed server has too.
+    shared = [name for name in vars(base).keys() & vars(_Server).keys() if name[0] == "_" != name[1]]
+    hooks = [name for name in shared if getattr(own, name) is not getattr(base, name)]
+    below = type(base.__name__, (_BelowProject, base), {"older_launch": base.launch_server, "own_hooks": hooks})
     joined = type(own.__name__, (_AboveProject, *([] if own is base else [own]), below), {})
     return ray.remote(**given._default_options)(joined) if given._default_options else ray.remote(joined)
 

@@ -41,7 +41,7 @@ def for_installed(config: RolloutConfig, vllm_options: Mapping[str, object] | No
     return _filled(kind, settings)
 
 
-def _filled(kind: type, settings: Mapping[str, object]) -> Any:
+def _filled(kind: Any, settings: Mapping[str, object]) -> Any:
     """The dataclass, with the settings that it declares. The others are a fork's own, or for the kept verl."""
     arguments = {}
     for key, hint in typing.get_type_hints(kind).items():

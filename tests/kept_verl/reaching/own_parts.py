@@ -16,8 +16,12 @@ def own_server():
     given = module.vLLMHttpServer
 
     class Server(getattr(given, "__ray_actor_class__", given)):
+        def _preprocess_engine_kwargs(self, options):
+            options["max_logprobs"] = 7
+
         async def run_server(self, args):
             await super().run_server(args)
+            assert (args.max_logprobs == 7) == hasattr(super(), "_preprocess_engine_kwargs")
             note(f"started with {type(self.engine).__name__}")
 
         async def generate(self, prompt_ids, sampling_params, request_id, **pictures):
