@@ -114,6 +114,7 @@ def test_a_template_without_an_end_token_is_refused(read):
         (chat("a", float("nan")), "Each message needs"),
         (chat([{"type": "image"}], "b"), "only on text"),
         (chat("a", "b", tools="{oops"), "JSONDecodeError"),
+        (chat("a", "b", tools={"name": "add"}), "must hold a list"),
     ],
 )
 def test_a_bad_row_is_named(read, row, cause):

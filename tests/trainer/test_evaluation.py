@@ -45,7 +45,7 @@ def test_k_must_be_within_n(k):
     ],
 )
 def test_several_responses_are_sampled(tiny_job, settings, n, temperature):
-    config = evaluation._settled(tiny_job(f"{ROLLOUT}.temperature=0.7", *settings), n, has_checkpoint=False)
+    config = evaluation._for_sampling(tiny_job(f"{ROLLOUT}.temperature=0.7", *settings), n, has_checkpoint=False)
     assert config.actor_rollout_ref.rollout.val_kwargs.temperature == temperature
 
 
@@ -108,13 +108,14 @@ def test_a_bad_score_names_its_row_and_frees_the_gpus(cpu_cluster, tiny_job):
 
 @pytest.mark.cluster
 @pytest.mark.full
-def test_a_checkpoint_is_scored_and_its_export_is_removed(cpu_cluster, tiny_job, tmp_path):
-    config = tiny_job("trainer.total_training_steps=30", "trainer.save_freq=30")
-    chats = [{"messages": [*row["prompt"], {"role": "assistant", "content": "ok"}]} for row in ROWS]
+def test_a_lora_checkpoint_is_scored_and_its_export_is_removed(cpu_cluster, tiny_job, tmp_path):
+    lora = ["actor_rollout_ref.model.lora_rank=8", "actor_rollout_ref.model.lora_alpha=32"]
+    config = tiny_job(*lora, "trainer.total_training_steps=30", "trainer.save_freq=30")
+    chats = [{"messages": [*row["prompt"], {"role": "assistant", "content": "7"}]} for row in ROWS]
     verl_compat.sft(config, chats)
     files = set((tmp_path / "checkpoints").iterdir())
 
     result = verl_compat.evaluate(config, ROWS, checkpoint=tmp_path / "checkpoints/global_step_30")
 
-    assert [(row["response"], row["response_tokens"]) for row in result.rows] == [("ok", 3)] * 5
+    assert [(row["response"], row["response_tokens"]) for row in result.rows] == [("7", 2)] * 5
     assert set((tmp_path / "checkpoints").iterdir()) == files

@@ -78,7 +78,7 @@ def test_a_metric_that_the_reward_does_not_give():
 
 
 @pytest.mark.parametrize(("workers", "shuffle"), [(0, False), (0, True), (2, True)])
-def test_a_resumed_job_goes_on_after_the_last_prompt_that_was_sampled(tiny_job, workers, shuffle):
+def test_a_resumed_job_goes_on_after_the_last_prompt_that_was_sampled(tiny_job, workers, shuffle, request):
     import torch
     from torchdata.stateful_dataloader import StatefulDataLoader
     from verl.utils.dataset.rl_dataset import collate_fn
@@ -99,6 +99,8 @@ def test_a_resumed_job_goes_on_after_the_last_prompt_that_was_sampled(tiny_job, 
         refilling.resume(
             trainer, session, lambda: state and trainer.train_dataloader.load_state_dict(state), counts_epochs=True
         )
+        # Left to the garbage collector, a loader waits five seconds for each of its workers.
+        request.addfinalizer(lambda: workers and trainer.train_dataloader._iterator._shutdown_workers())
         return trainer.train_dataloader
 
     unbroken, drawn, states = start(), [], {}

@@ -98,10 +98,10 @@ def test_a_reward_key_that_this_release_ignores_is_refused():
         verl_compat.run(config)
 
 
-def test_fully_async_is_refused_where_verl_lacks_it():
+def test_fully_async_is_refused_where_verl_lacks_it(refused):
     if verl_compat.has("fully_async"):
         pytest.skip("this release has it")
-    with pytest.raises(UnavailableError, match=r"wheels from 0.8.0"):
+    with refused(UnavailableError, match=r"wheels from 0.8.0"):
         verl_compat.run(job(), mode="fully_async")
 
 

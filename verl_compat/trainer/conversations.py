@@ -47,7 +47,7 @@ class Template:
         if any(message.get("tool_calls") for message in messages) and not self._shows_calls:
             messages = list(map(_with_calls_as_text, messages))
         if options.get("tools") and not self._shows_tools:
-            messages = tool_calls.list_in_system_message(messages, options["tools"])
+            messages = list(map(dict, tool_calls.list_in_system_message(list(messages), options["tools"])))
         return messages
 
     @cached_property
@@ -206,10 +206,16 @@ def _messages(row: object, where: str) -> list[Message]:
 
 def _options(row: Mapping[str, Any], schema_of: Callable[[object], object]) -> dict[str, Any]:
     """The row's own options for the template."""
-    # pandas has NaN in an empty cell.
-    options = {key: row[key] for key in ("tools", "enable_thinking") if isinstance(row.get(key), list | str | bool)}
-    given = options.pop("tools", None)
-    if given := json.loads(given or "[]") if isinstance(given, str) else given:
+    options: dict[str, Any] = {}
+    for key, kind in (("enable_thinking", bool), ("tools", list)):
+        value = row.get(key)
+        value = json.loads(value or "null") if isinstance(value, str) else value
+        # pandas has NaN in an empty cell.
+        if value is not None and value == value:
+            if not isinstance(value, kind):
+                raise TypeError(f"The column {key!r} must hold a {kind.__name__}, not {value!r:.80}.")
+            options[key] = value
+    if given := options.pop("tools", None):
         options["tools"] = [schema_of(each) if callable(each) else each for each in given]
     return options
 

@@ -93,7 +93,7 @@ def evaluate(
     if reward is not None and not callable(reward):
         raise TypeError(f"reward must be callable, not {reward!r}.")
     refuse_shared_gpus()
-    config = _settled(tool_loop.choose(config, tools), n, has_checkpoint=checkpoint is not None)
+    config = _for_sampling(tool_loop.choose(config, tools), n, has_checkpoint=checkpoint is not None)
     checks.check_function_beside_model(config, given=reward)
     rows = data.Rows("dataset", dataset, config, needs_answers=True)
 
@@ -103,6 +103,7 @@ def evaluate(
         stack.enter_context(shutdown.exiting_on_sigterm())
         if checkpoint is not None:
             choices.put(config, f"{_MODEL}.path", str(_as_model(Path(checkpoint).expanduser().absolute(), stack)))
+        config = settling.checked_copy(config)
         base_models.make_readable(config, here=True)
         source = data.as_verl(rows, config.data, *choices.tokenizer_and_processor(config))
         prompts.check_dataset(source, config)
@@ -152,7 +153,7 @@ def score(rollout: Rollout, source: RLHFDataset, n: int) -> Evaluation:
     return Evaluation(rows, fmean(row["score"] for row in rows), n)
 
 
-def _settled(config: DictConfig, n: int, *, has_checkpoint: bool) -> DictConfig:
+def _for_sampling(config: DictConfig, n: int, *, has_checkpoint: bool) -> DictConfig:
     """A copy, which says nothing about training."""
     if not OmegaConf.is_dict(config) or "actor_rollout_ref" not in config:
         raise ConfigError("evaluate takes the same config as run. Make one with verl_compat.config.build(...).config.")
@@ -176,7 +177,7 @@ def _settled(config: DictConfig, n: int, *, has_checkpoint: bool) -> DictConfig:
                 f"{engines.ROLLOUT}.val_kwargs."
             )
         sampling.update(do_sample=True, temperature=rollout.temperature, top_p=rollout.top_p, top_k=rollout.top_k)
-    return settling.checked_copy(config)
+    return config
 
 
 def _as_model(checkpoint: Path, stack: ExitStack) -> Path:

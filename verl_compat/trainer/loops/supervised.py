@@ -44,7 +44,7 @@ class SupervisedTrainer:
         session.begin_init(self)
         # The workers end with the job's actor.
         self.workers = Workers._start(config, config, settling.for_training(config), is_locked=True)
-        self.actor_wg = self.workers.actor
+        self.actor_rollout_wg = self.workers.actor
         session.end_init()
         place_in_data.resume(self, self._load_checkpoint, counts_epochs=False)
         session.begin_training()
@@ -73,7 +73,6 @@ class SupervisedTrainer:
         self.session.show_batch(batch)
         logged = self.workers.update_actor(batch)
         metrics = {
-            "training/global_step": step,
             "training/epoch": (step - 1) // len(self.train_dataloader),
             "train/loss": logged["actor/pg_loss"],
             "train/grad_norm": logged["actor/grad_norm"],
@@ -81,7 +80,9 @@ class SupervisedTrainer:
             "train/tokens": int(tensors["response_mask"].sum()),
             "timing_s/step": time.perf_counter() - started,
         }
-        self.session.log_and_end_step(metrics | self._validate_and_save(metrics), self._log, self._validate_and_save)
+        # The step's number comes last, as the sign that its line in the curve is whole.
+        metrics |= {**self._validate_and_save(metrics), "training/global_step": step}
+        self.session.log_and_end_step(metrics, self._log, self._validate_and_save)
 
     def _validate_and_save(self, metrics: Metrics | None = None) -> Metrics:
         """What is due and not done yet. It is called again if a hook has made this step the last."""
@@ -118,11 +119,11 @@ class SupervisedTrainer:
     def _save_checkpoint(self) -> None:
         """The same files as verl's trainers write, in the same order."""
         folder = Path(self.config.trainer.default_local_dir, f"global_step_{self.global_steps}")
-        self.actor_wg.save_checkpoint(str(folder / "actor"), None, self.global_steps)
+        self.actor_rollout_wg.save_checkpoint(str(folder / "actor"), None, self.global_steps)
         torch.save(self.train_dataloader.state_dict(), folder / overwriting.DATA_FILE)
         folder.with_name(overwriting.LATEST_FILE).write_text(str(self.global_steps))
 
     def _load_checkpoint(self) -> None:
         if folder := resuming.checkpoint(self.config):
-            self.actor_wg.load_checkpoint(str(folder / "actor"), del_local_after_load=False)
+            self.actor_rollout_wg.load_checkpoint(str(folder / "actor"), del_local_after_load=False)
             self.global_steps = int(folder.name.rpartition("_")[2])
