@@ -1,3 +1,4 @@
+from importlib.metadata import version
 from types import SimpleNamespace
 
 import pytest
@@ -33,3 +34,17 @@ def test_lora_that_vllm_would_ignore_is_refused(tiny_job, monkeypatch, vllm, siz
             expert_lora.check(config, sizes)
     else:
         expert_lora.check(config, sizes)
+
+
+@pytest.mark.engines
+def test_a_job_is_refused_as_it_is_settled(tiny_job, tmp_path):
+    from verl_compat.job_config.settling import checked_copy
+    from verl_compat.testing.model import write_moe_model
+
+    if not version("vllm").startswith("0.11.0") or not traits.VLLM_SERVES_ADAPTERS:
+        pytest.skip("this vLLM gets merged weights, or serves LoRA on experts")
+    config = tiny_job("actor_rollout_ref.model.lora_rank=8", rollout="vllm", model=write_moe_model(tmp_path / "moe"))
+    with pytest.raises(ConfigError, match="ignores LoRA"):
+        checked_copy(config)
+    config.actor_rollout_ref.model.target_modules = ["q_proj", "k_proj", "v_proj", "o_proj"]
+    assert checked_copy(config).actor_rollout_ref.model.lora_rank == 8

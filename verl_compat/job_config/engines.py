@@ -16,7 +16,7 @@ from verl_compat.errors import ConfigError, VerlCompatWarning
 from verl_compat.installed import choices, traits
 from verl_compat.installed.choices import followed_release, put
 from verl_compat.installed.detection import detect
-from verl_compat.job_config import tools
+from verl_compat.job_config import expert_lora, tools
 from verl_compat.weight_sync import lora
 from verl_compat.weight_sync.engines import names_backend
 
@@ -50,6 +50,8 @@ def adjust(config: DictConfig, *, verl_loop: bool = False) -> None:
         raise ConfigError("Only FSDP obeys actor_rollout_ref.actor.freeze_vision_tower. Unset it, or train with FSDP.")
     if choices.rollout_name(config) == "vllm":
         _match_log_probs(config)
+        if choices.uses_lora(config):
+            expert_lora.check(config, _model_sizes(config))
         if lora.needs_base_from_disk(config):
             load_from_disk(config)
         _turn_prefix_cache_off(config)
