@@ -54,7 +54,7 @@ def test_several_responses_are_sampled(tiny_job, settings, n, temperature):
     ("settings", "arguments", "cause"),
     [
         ([], {"n": 0}, "n is 0"),
-        ([f"{ROLLOUT}.top_k=1"], {"n": 2}, "would be the same"),
+        ([f"{ROLLOUT}.temperature=0"], {"n": 2}, "would be the same"),
         ([], {"dataset": []}, "dataset is empty"),
         ([], {"dataset": [ROWS[0], {"prompt": ROWS[0]["prompt"]}]}, "Row 1 of dataset has no column"),
         (["data.max_prompt_length=8"], {}, "Row 0 of dataset has .* tokens"),

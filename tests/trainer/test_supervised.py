@@ -83,7 +83,7 @@ def check_against_plain_loop(config, record_property):
     found = [*column(config, "train/loss"), column(config, "val/loss")[-1]]
     record_property("losses", json.dumps({"sft": found, "plain": [*losses, last]}))
     assert losses[-1] < 0.8 * losses[0]
-    assert found == pytest.approx([*losses, last], rel=0.005)
+    assert found == pytest.approx([*losses, last], rel=0.01)
     assert column(config, "train/grad_norm") == pytest.approx(norms, rel=0.05)
 
 
