@@ -11,6 +11,7 @@ nav:
       - numbers.md
       - algorithms.md
       - agents.md
+      - sft.md
       - export.md
       - testing.md
   - Reference:
