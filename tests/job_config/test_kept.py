@@ -7,7 +7,7 @@ import pytest
 from verl_compat import ConfigError, VerlCompatWarning, detect
 from verl_compat.catalog import replaced_code
 from verl_compat.installed.source import ALLOW_LOSS, KEPT
-from verl_compat.job_config import kept
+from verl_compat.job_config import kept, settling
 from wheels import unpacked
 
 ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{name}" for name in ("actor", "model", "rollout"))
@@ -37,6 +37,7 @@ def test_other_jobs_are_left_alone(catalogued_job):
     [
         ("0.6.1", {f"{ROLLOUT}.name": "sglang"}, "not with sglang"),
         ("0.8.0", {f"{ROLLOUT}.name": "trtllm"}, "not with trtllm"),
+        ("0.7.0", {"reward_model.enable": True, "reward_model.rollout.name": "sglang"}, "Set reward_model.rollout"),
         ("0.6.1", {"actor_rollout_ref.hybrid_engine": False}, "on their own GPUs"),
         ("0.7.0", {"rollout.nnodes": 1}, "on their own GPUs"),
     ],
@@ -123,3 +124,15 @@ def test_a_forks_change_to_code_that_would_not_run_is_refused(job, monkeypatch):
     kept.adjust(sync)
     monkeypatch.setenv(ALLOW_LOSS, "1")
     kept.adjust(servers)
+
+
+@pytest.mark.verl
+def test_a_projects_dataset_may_choose_the_tool_loop(tiny_job, monkeypatch):
+    config = tiny_job()
+    rollout = config.actor_rollout_ref.rollout
+    rollout.multi_turn.enable, rollout.multi_turn.tool_config_path = True, "tools.yaml"
+    with pytest.raises(ConfigError, match="calls no tools by itself"):
+        settling.settle(config.copy())
+    monkeypatch.setenv(KEPT, "somewhere")
+    settling.settle(config)
+    assert rollout.agent.default_agent_loop == "single_turn_agent"

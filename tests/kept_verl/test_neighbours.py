@@ -57,6 +57,13 @@ def test_the_removed_auto_class_answers(transformers):
     assert transformers.AutoModelForVision2Seq is transformers.AutoModelForImageTextToText
 
 
+def test_an_actor_that_calls_a_mended_function_can_be_sent(transformers):
+    from ray import cloudpickle
+    from verl.utils import hf_processor
+
+    assert cloudpickle.loads(cloudpickle.dumps(lambda: hf_processor))() is hf_processor
+
+
 def test_a_chat_template_gives_token_ids_unless_a_dict_is_asked_for(transformers, folder):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     chat = [{"role": "user", "content": "Hi"}]

@@ -10,8 +10,8 @@
     count_logs.on(tracker, counter)     # on one living object
 
 The function gets what `apply` was given, then verl's own function, then the arguments of the call. A method comes
-bound, so its object is `log.__self__`. Both return the undo, which is also a context manager. wrapt's wrappers
-cannot be pickled, so apply a patch in the process that needs it, or use `around`.
+bound, so its object is `log.__self__`. Both return the undo, which is also a context manager. No patch travels
+in a pickle, so apply a patch in the process that needs it, or use `around`.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
+from pkgutil import resolve_name
 from types import ModuleType
 
 import wrapt
@@ -63,7 +64,8 @@ class Patch:
             return undo
         original = wrapt.resolve_path(owner, name)[2]
         call = _Call(self, given)
-        wrapper = wrapt.FunctionWrapper(original, call, enabled=lambda: call.is_on)
+        kind = _Importable if isinstance(owner, ModuleType) else wrapt.FunctionWrapper
+        wrapper = kind(original, call, enabled=lambda: call.is_on)
         undo.callback(setattr, call, "is_on", False)
         everywhere = isinstance(owner, ModuleType) and not self.only_there
         for place in _importers(name, original) if everywhere else [owner]:
@@ -86,6 +88,13 @@ class Patch:
 
 def patch(target: str, *, when: object = True, only_there: bool = False) -> Callable[[Callable[..., object]], Patch]:
     return partial(Patch, target=target, when=when, only_there=only_there)
+
+
+class _Importable(wrapt.FunctionWrapper):
+    """Ray pickles an actor's class with the functions that it calls. A patched one must still go by its name."""
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Callable[[str], object], tuple[str]]:
+        return resolve_name, (f"{self.__wrapped__.__module__}:{self.__wrapped__.__qualname__}",)
 
 
 @dataclass

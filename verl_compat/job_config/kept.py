@@ -38,8 +38,11 @@ def adjust(config: DictConfig) -> None:
     if KEPT not in os.environ:
         return
     shared, name = config.actor_rollout_ref, choices.rollout_name(config)
-    if name in ("sglang", "trtllm"):
-        raise ConfigError(f"--keep serves rollouts with vLLM, and not with {name}. Set {ROLLOUT}.name=vllm.")
+    section, reward = choices.reward_model_section(config)
+    served = {ROLLOUT: name, f"{section}.rollout": reward.get("enable") and OmegaConf.select(reward, "rollout.name")}
+    for key, engine in served.items():
+        if engine in ("sglang", "trtllm"):
+            raise ConfigError(f"--keep serves rollouts with vLLM, and not with {engine}. Set {key}.name=vllm.")
     if name == "vllm":
         if (not shared.hybrid_engine or OmegaConf.select(config, "rollout.nnodes")) and not traits.PUSHES_WEIGHTS:
             raise ConfigError(

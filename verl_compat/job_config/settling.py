@@ -12,7 +12,7 @@ from verl_compat.cluster.placement import pool_shape
 from verl_compat.errors import ConfigError
 from verl_compat.installed.choices import PARALLEL_SIZES, needs_critic, needs_reference_policy, replica_size
 from verl_compat.installed.detection import detect
-from verl_compat.installed.source import ALLOW_LOSS, OWN_KEYS
+from verl_compat.installed.source import ALLOW_LOSS, KEPT, OWN_KEYS
 from verl_compat.job_config import engines, kept, like
 from verl_compat.job_config.engines import ROLLOUT
 
@@ -29,7 +29,8 @@ def settle(config: DictConfig, *, verl_loop: bool = False, resumes: bool = False
     from verl_compat.config import refuse_losses
     from verl_compat.config.tree import flatten, nest
 
-    if not os.environ.get(ALLOW_LOSS):
+    # A kept verl reads its config as it always did, and its project may read keys that verl does not.
+    if not os.environ.get(ALLOW_LOSS) and KEPT not in os.environ:
         own = os.environ.get(OWN_KEYS, "").split()
         refuse_losses(nest({k: v for k, v in flatten(config).items() if k not in own}) if own else config)
     OmegaConf.resolve(config)
