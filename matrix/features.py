@@ -36,7 +36,7 @@ FEATURES = (
     Feature("Reward model", "rollout/test_construction.py::test_a_reward_model_scores_*"),
     Feature("`colocated`", f"{_MODES}colocated"),
     Feature("`separate`", f"{_MODES}separate"),
-    Feature("`fully_async`", f"{_MODES}fully_async"),
+    Feature("`fully_async`", f"{_MODES}fully_async", "trainer/test_settings.py::test_fully_async_is_refused_*"),
     Feature("`like=0.6.1`", "testing/test_parity.py::test_like_*[0.6.1]"),
     Feature("`like=0.9.1`", "testing/test_parity.py::test_like_*[0.9.1]"),
     Feature("Reward contract", "algorithms/test_reward_contract.py::*"),
