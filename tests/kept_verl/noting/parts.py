@@ -29,7 +29,7 @@ class Actor(DataParallelPPOActor):
         return metrics
 
 
-class Worker(AsyncActorRolloutRefWorker):
+class NotingWorker(AsyncActorRolloutRefWorker):
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def init_model(self):
         super().init_model()
@@ -39,5 +39,5 @@ class Worker(AsyncActorRolloutRefWorker):
 class TaskRunner(main_ppo.TaskRunner):
     def add_actor_rollout_worker(self, config):
         _, group = super().add_actor_rollout_worker(config)
-        self.role_worker_mapping[Role.ActorRollout] = ray.remote(Worker)
-        return Worker, group
+        self.role_worker_mapping[Role.ActorRollout] = ray.remote(NotingWorker)
+        return NotingWorker, group
