@@ -55,7 +55,7 @@ def job(folder, **variables):
     variables["NOTES"] = folder / "notes"
     overrides = in_older_spelling(tiny_overrides(folder, rollout="vllm"), "0.6.1")
     overrides += [f"+ray_kwargs.ray_init.runtime_env.env_vars.{name}={value}" for name, value in variables.items()]
-    return ["-m", "recipe.noting.main", *overrides, "actor_rollout_ref.rollout.mode=async"]
+    return ["-m", "recipe.noting.main", *overrides, "actor_rollout_ref.rollout.mode=sync"]
 
 
 def trained(folder):

@@ -10,7 +10,7 @@ from verl.single_controller.base.decorator import Dispatch, register
 from verl.trainer import main_ppo
 from verl.trainer.ppo.ray_trainer import Role
 from verl.workers.actor import DataParallelPPOActor
-from verl.workers.fsdp_workers import AsyncActorRolloutRefWorker
+from verl.workers.fsdp_workers import ActorRolloutRefWorker
 
 
 class Actor(DataParallelPPOActor):
@@ -29,7 +29,7 @@ class Actor(DataParallelPPOActor):
         return metrics
 
 
-class NotingWorker(AsyncActorRolloutRefWorker):
+class NotingWorker(ActorRolloutRefWorker):
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def init_model(self):
         super().init_model()
