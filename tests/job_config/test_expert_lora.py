@@ -31,9 +31,9 @@ def test_lora_that_vllm_would_ignore_is_refused(tiny_job, monkeypatch, vllm, siz
     monkeypatch.setattr(expert_lora, "metadata", installed)
     if is_refused and traits.VLLM_SERVES_ADAPTERS:
         with pytest.raises(ConfigError, match="ignores LoRA on a mixture's experts"):
-            expert_lora.check(config, sizes)
+            expert_lora.check(config, lambda: sizes)
     else:
-        expert_lora.check(config, sizes)
+        expert_lora.check(config, lambda: sizes)
 
 
 @pytest.mark.engines

@@ -50,8 +50,7 @@ def adjust(config: DictConfig, *, verl_loop: bool = False) -> None:
         raise ConfigError("Only FSDP obeys actor_rollout_ref.actor.freeze_vision_tower. Unset it, or train with FSDP.")
     if choices.rollout_name(config) == "vllm":
         _match_log_probs(config)
-        if choices.uses_lora(config):
-            expert_lora.check(config, _model_sizes(config))
+        expert_lora.check(config, lambda: _model_sizes(config))
         if lora.needs_base_from_disk(config):
             load_from_disk(config)
         _turn_prefix_cache_off(config)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from importlib import metadata
 from typing import TYPE_CHECKING
 
@@ -23,16 +23,17 @@ _LAYERS = (
 )
 
 
-def check(config: DictConfig, sizes: Mapping[str, object]) -> None:
-    """For a job on vLLM. `sizes` is the model's own config."""
+def check(config: DictConfig, read_sizes: Callable[[], Mapping[str, object]]) -> None:
+    """For a job on vLLM. `read_sizes` gives the model's own config, which may take a download."""
     shared = config.actor_rollout_ref
-    if not (any(sizes.get(name) for name in _COUNTS) and choices.uses_lora(config) and choices.uses_fsdp(config)):
+    if not (choices.uses_lora(config) and choices.uses_fsdp(config)):
         return
-    is_merged = shared.model.get("lora", {}).get("merge") or lora.needs_our_merge(
-        config, own_gpus=not shared.hybrid_engine
-    )
     vllm = next((found.version for found in metadata.distributions(name="vllm")), None)
-    if is_merged or vllm is None or Version(vllm) > Version("0.11.0"):
+    if vllm is None or Version(vllm) > Version("0.11.0"):
+        return
+    if shared.model.get("lora", {}).get("merge") or lora.needs_our_merge(config, own_gpus=not shared.hybrid_engine):
+        return
+    if not any(map(read_sizes().get, _COUNTS)):
         return
     targets, excluded = shared.model.target_modules, shared.model.get("exclude_modules")
     if any((targets == "all-linear" or _matches(targets, name)) and not _matches(excluded, name) for name in _LAYERS):
