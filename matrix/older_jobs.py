@@ -20,6 +20,11 @@ def in_older_spelling(overrides: list[str], source: str) -> list[str]:
     return [*words, "reward.num_workers=1"]
 
 
+def for_kept(overrides: list[str], release: str) -> list[str]:
+    """The same for `run --keep`. Only 0.9 has the CPU as a device, and an older verl would ask Ray for a `cpu`."""
+    return [word for word in in_older_spelling(overrides, release) if not word.startswith("trainer.device=")]
+
+
 def copy_trainer(source: str, package: Path) -> None:
     """Do what many projects did: put `main_ppo.py`, `ray_trainer.py` and the config folder under another name."""
     theirs = unpacked(source) / "verl" / "trainer"

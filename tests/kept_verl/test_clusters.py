@@ -14,7 +14,7 @@ import pytest
 import small_verl
 
 import verl_compat
-from older_jobs import in_older_spelling
+from older_jobs import for_kept
 from verl_compat.kept_verl import fit
 from verl_compat.testing import read_curve, tiny_overrides
 from wheels import unpacked
@@ -53,7 +53,7 @@ def write_fork(root, mark=7):
 def job(folder, **variables):
     """The words after `python`."""
     variables["NOTES"] = folder / "notes"
-    overrides = in_older_spelling(tiny_overrides(folder, rollout="vllm"), "0.6.1")
+    overrides = for_kept(tiny_overrides(folder, rollout="vllm"), "0.6.1")
     overrides += [f"+ray_kwargs.ray_init.runtime_env.env_vars.{name}={value}" for name, value in variables.items()]
     return ["-m", "recipe.noting.main", *overrides, "actor_rollout_ref.rollout.mode=sync"]
 

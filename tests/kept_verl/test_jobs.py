@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import verl_compat
-from older_jobs import in_older_spelling
+from older_jobs import for_kept
 from verl_compat.kept_verl import fit
 from verl_compat.testing import read_curve, tiny_overrides
 from verl_compat.testing.parity.comparison import differing_metrics
@@ -61,9 +61,7 @@ class Kept:
         return result
 
     def start(self, *overrides, **options):
-        job = in_older_spelling(tiny_overrides(self.folder, rollout="vllm", **options), self.release)
-        # Only 0.9 has the CPU as a device. An older verl would ask Ray for a resource of that name.
-        job.remove('trainer.device="cpu"')
+        job = for_kept(tiny_overrides(self.folder, rollout="vllm", **options), self.release)
         variables = {"NOTES": self.folder / "notes", "PYTHONPATH": f"'{PROJECT}{os.pathsep}{os.environ['PYTHONPATH']}'"}
         job += [f"+ray_kwargs.ray_init.runtime_env.env_vars.{name}={value}" for name, value in variables.items()]
         return self.run("-m", "verl.trainer.main_ppo", *job, f"{ROLLOUT}.mode=async", PACKED, *overrides)

@@ -90,7 +90,7 @@ def patch(target: str, *, when: object = True, only_there: bool = False) -> Call
     return partial(Patch, target=target, when=when, only_there=only_there)
 
 
-class _Importable(wrapt.FunctionWrapper):
+class _Importable(wrapt.FunctionWrapper):  # type: ignore[type-arg]  # It is generic only in its stubs.
     """Ray pickles an actor's class with the functions that it calls. A patched one must still go by its name."""
 
     def __reduce_ex__(self, protocol: object) -> tuple[Callable[[str], object], tuple[str]]:

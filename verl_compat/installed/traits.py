@@ -131,6 +131,8 @@ RELEASES_KV_CACHE = Change(f"{_ROLLOUT}.replica:RolloutReplica.release_kv_cache"
 SEPARATE_REQUESTS = Change(f"{_ROLLOUT}.replica:TokenOutput.stop_reason", "0.7.0-")
 #: A request may set its own `max_tokens`.
 REQUESTS_TAKE_LIMIT = SEPARATE_REQUESTS
+#: The servers are woken before they generate. Without it, only if `free_cache_engine` is on.
+ALWAYS_WAKES_SERVERS = SEPARATE_REQUESTS
 #: Agent loops sample greedily for the rows whose `__do_sample__` is false.
 GREEDY_ROWS = Change(f"{_ROLLOUT}.llm_server", "0.8.0-")
 #: An agent loop's pictures go under `images`. Without it, they go under `image`.

@@ -65,8 +65,8 @@ def settle_in_place(config: DictConfig) -> DictConfig:
         settling.settle(config, verl_loop="async_training" not in config, resumes=True)
     refuse(*unread_keys(config))
     rollout = config.actor_rollout_ref.rollout
-    if rollout.get("mode") == "async" and config.actor_rollout_ref.hybrid_engine and not traits.SEPARATE_REQUESTS:
-        # verl 0.6 sends weights only to servers that wake, so with this off they would never get any.
+    if rollout.get("mode") == "async" and config.actor_rollout_ref.hybrid_engine and not traits.ALWAYS_WAKES_SERVERS:
+        # Servers get their weights as they wake, so with this off they would never get any.
         rollout.free_cache_engine = True
     if _reads_in_other_order(config):
         _refuse_maths(config, "this trainer shuffles its data in the installed release's order", "data.shuffle=False")
