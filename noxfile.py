@@ -36,7 +36,7 @@ nox.needs_version = ">=2025.2.9"
 nox.options.default_venv_backend = "uv|venv"
 nox.options.reuse_venv = "yes"
 OLDEST, NEWEST = RELEASES[0], RELEASES[-1]
-# The first tier. .ci/run goes on with the tags `releases` and `beside`.
+# The first tier. .ci/run goes on with the tag `releases`.
 nox.options.sessions = ["lint", "trinity", "quick", f"tests(verl='{OLDEST}')", f"tests(verl='{NEWEST}')"]
 
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
@@ -200,14 +200,14 @@ def tests(session: nox.Session, verl: str) -> None:
 
 
 @nox.session
-@nox.parametrize("ray", [nox.param(False, tags=["beside"]), True])
+@nox.parametrize("ray", [False, True])
 def slow(session: nox.Session, ray: bool) -> None:
     """The slow tests on the newest verl: those that start Ray, or the others."""
     install_for_tests(session, NEWEST)
     run_pytest(session, [f"{ON_VERL[0 if ray else 1]} and not engines and sampled"], *record(session))
 
 
-@nox.session(tags=["beside"])
+@nox.session
 @nox.parametrize("verl", GENERATIONS)
 def engines(session: nox.Session, verl: str) -> None:
     """The tests on real vLLM and Megatron, once per API generation."""
