@@ -164,8 +164,11 @@ def test_glm_4v_is_refused():
 
 
 def test_token_types_of_unequal_lengths_are_not_joined():
+    from tensordict import NonTensorData
+
     rows = [{"pixel_values": 1, "mm_token_type_ids": [0, 1]}, None]
-    assert vision_models.drop_token_types.around(list)(rows) == [{"pixel_values": 1}, None]
+    for given in (rows, map(NonTensorData, rows)):
+        assert vision_models.drop_token_types.around(list)(given) == [{"pixel_values": 1}, None]
 
 
 @pytest.mark.parametrize(("name", "times"), [("Qwen2VLProcessor", [1, 2, 3]), ("Qwen2_5_VLProcessor", [1, 3, 4])])

@@ -53,7 +53,9 @@ def drop_token_types(
     extract: Original, batch_data: list[dict[str, Tensor] | None], *args: object, **options: object
 ) -> object:
     """Processors now also return a type for each token. verl would join those rows, whose lengths differ."""
-    rows = [row and {key: value for key, value in row.items() if key != "mm_token_type_ids"} for row in batch_data]
+    # The engine workers wrap each row in a NonTensorData.
+    unwrapped = (getattr(row, "data", row) for row in batch_data)
+    rows = [row and {key: value for key, value in row.items() if key != "mm_token_type_ids"} for row in unwrapped]
     return extract(rows, *args, **options)
 
 
