@@ -129,7 +129,7 @@ def test_overrides_reach_the_settings_that_have_moved(transformers):
     yarn = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0}
     config = transformers.Qwen2Config(**SIZES, rope_parameters=yarn)
     update_model_config(config, {"rope_scaling": None})
-    assert config.rope_parameters == {"rope_type": "default", "rope_theta": 500.0}
+    assert (config.rope_parameters, config.rope_theta) == ({"rope_type": "default", "rope_theta": 500.0}, 500.0)
     config = transformers.Qwen2_5_VLConfig()
     update_model_config(config, override_config_kwargs={"rope_theta": 7.0, "attention_dropout": 0.5})
     assert (config.text_config.rope_parameters["rope_theta"], config.text_config.attention_dropout) == (7.0, 0.5)

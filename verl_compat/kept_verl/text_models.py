@@ -126,6 +126,9 @@ def override_where_it_is_read(
     if theta and hasattr(text, "rope_parameters") and overrides.keys() & {"rope_theta", "rope_scaling"}:
         text.rope_parameters = {**(text.rope_parameters or {}), "rope_theta": theta}
         text.standardize_rope_params()
+    if theta:
+        # Up to 0.7.1, verl's Megatron workers read it here.
+        text.rope_theta = theta
 
 
 @patch("peft.mapping_func:get_peft_model")
