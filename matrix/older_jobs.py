@@ -22,8 +22,7 @@ def in_older_spelling(overrides: list[str], source: str) -> list[str]:
 
 def for_kept(overrides: list[str], release: str) -> list[str]:
     """The same for `run --keep`. Only 0.9 has the CPU as a device, and an older verl would ask Ray for a `cpu`."""
-    unknown = r"trainer\.device=" + (r"|.*\.vanilla_mbridge=" if release < "0.7.0" else "")
-    return [word for word in in_older_spelling(overrides, release) if not re.match(unknown, word)]
+    return [word for word in in_older_spelling(overrides, release) if not word.startswith("trainer.device=")]
 
 
 def copy_trainer(source: str, package: Path) -> None:

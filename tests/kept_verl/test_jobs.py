@@ -69,6 +69,12 @@ class Kept:
     def train(self, *overrides, **options):
         self.check(self.start(*overrides, **options))
 
+    def train_in_python(self, call):
+        """Only the kept job can make a config with the kept verl's own keys."""
+        imports = "import verl_compat\nfrom verl.trainer.main_ppo import run_ppo\nfrom verl_compat.testing import *"
+        (self.folder / "job.py").write_text(f"{imports}\nfolder = {str(self.folder)!r}\n{call}")
+        self.check(self.run("job.py"))
+
     def check(self, result):
         """Each of three steps must learn, and must have sampled from the trained weights."""
         assert result.returncode == 0
@@ -173,15 +179,33 @@ def test_a_model_that_is_newer_than_the_kept_verl_trains_unpacked(job, tmp_path)
 
 @full
 @keeping("0.8.0")
-def test_servers_on_their_own_gpus(job, tmp_path):
-    (tmp_path / "separate.py").write_text(
-        "import sys, verl_compat\nfrom verl_compat.testing import tiny_job\n"
-        "verl_compat.run(tiny_job(sys.argv[1], rollout='vllm'), mode='separate')"
-    )
-    job.check(job.run("separate.py", tmp_path))
+def test_servers_on_their_own_gpus(job):
+    job.train_in_python("verl_compat.run(tiny_job(folder, rollout='vllm'), mode='separate')")
 
 
 @full
-@keeping("0.6.1", "0.8.0")
+@keeping("0.8.0")
+def test_a_reward_model_has_a_server_too(job, tmp_path):
+    import torch
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+    tiny_overrides(tmp_path)
+    torch.manual_seed(0)
+    model = AutoModelForSequenceClassification.from_pretrained(tmp_path / "model", num_labels=1)
+    torch.nn.init.normal_(model.score.weight)
+    for part in (model, AutoTokenizer.from_pretrained(tmp_path / "model")):
+        part.save_pretrained(tmp_path / "judge")
+    pool = ["enable=true", "enable_resource_pool=true", "nnodes=1", "n_gpus_per_node=1"]
+    server = ["rollout.name=vllm", "rollout.tensor_model_parallel_size=1", "rollout.max_num_seqs=16"]
+    settings = [f"reward.reward_model.{word}" for word in (*pool, *server, f"model_path={tmp_path / 'judge'}")]
+
+    job.train("reward.custom_reward_function.path=null", *settings)
+
+    # A model that sleeps has no weights, and gives every response the same score.
+    assert all(step["critic/score/max"] > step["critic/score/min"] + 1 for step in read_curve(tmp_path / "checkpoints"))
+
+
+@full
+@keeping("0.6.1", "0.7.1", "0.8.0")
 def test_megatron(job):
-    job.train(strategy="megatron")
+    job.train_in_python("run_ppo(tiny_job(folder, rollout='vllm', strategy='megatron'))")
