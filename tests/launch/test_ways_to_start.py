@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from reward_model import write_reward_model
 from sandbox_server import sandbox_server
 from trained import logged
 
@@ -169,6 +170,21 @@ def test_a_trainer_of_the_programs_own_gets_other_maths(job):
     assert logged(console, "actor/loss") == logged(console, "critic/loss") == []
     # Only 0.6.1 logs the work of the responses, which is far more than their lengths.
     assert min(logged(console, "global_seqlen/min")) > 6 * 4096
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("way", ["main_ppo", "own_runner"])
+def test_a_reward_model_on_its_own_gpus_is_awake(way, job):
+    if verl_compat.detect().release < "0.8.0":
+        pytest.skip("this wheel cannot serve a reward model, or its agent loops wake it")
+    write_reward_model(job.folder / "model", job.folder / "judge")
+    pool = ["enable=true", "enable_resource_pool=true", "nnodes=1", "n_gpus_per_node=1"]
+    server = ["rollout.name=cpu", "rollout.tensor_model_parallel_size=1", f"model_path={job.folder / 'judge'}"]
+    job.command = [word for word in job.command if "custom_reward_function" not in word]
+
+    console = job.run(*(f"reward.reward_model.{word}" for word in (*pool, *server)), "trainer.save_freq=-1")
+
+    assert logged(console, "critic/score/mean") == pytest.approx([2.5, 2.5], abs=0.02)
 
 
 @pytest.fixture

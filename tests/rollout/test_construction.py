@@ -4,6 +4,7 @@ import multiprocessing
 from pathlib import Path
 
 import pytest
+from reward_model import write_reward_model
 
 import verl_compat
 from verl_compat.errors import ConfigError, UnavailableError, VerlCompatError, WeightSyncError
@@ -78,18 +79,7 @@ def test_a_failed_start_leaves_nothing_behind(cpu_cluster, tiny_job):
 
 def reward_model_job(tiny_job, folder, own_pool, *more):
     """A job whose reward model gives every response 2.5."""
-    import torch
-    from transformers import AutoModelForTokenClassification, AutoTokenizer
-
-    policy = tiny_job().actor_rollout_ref.model.path
-    model = AutoModelForTokenClassification.from_pretrained(policy, num_labels=1)
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            weight.fill_(1 if "embed" in name or "norm" in name else 0)
-        model.score.weight.fill_(2.5 / model.config.hidden_size)
-    model.save_pretrained(folder)
-    AutoTokenizer.from_pretrained(policy).save_pretrained(folder)
-
+    write_reward_model(tiny_job().actor_rollout_ref.model.path, folder)
     settings = ["reward_model.enable=true", f"reward_model.model.path={folder}", "custom_reward_function.path=null"]
     if own_pool:
         settings += [f"reward_model.{key}=1" for key in ("nnodes", "n_gpus_per_node")]

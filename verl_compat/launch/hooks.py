@@ -65,6 +65,15 @@ def use_sandbox(start: Any) -> None:
     sandbox.use_in_agent_loops(start.__self__.agent_loop_workers, start.__self__.config)
 
 
+@patch("verl.experimental.reward_loop.reward_loop:RewardLoopManager.__init__")
+def fix_reward_loop(start: Any, *args: object, **options: object) -> None:
+    """A program's own trainer would wait for ever for a reward model on its own GPUs, which nothing wakes."""
+    from verl_compat.reward import reward_loop
+
+    start(*args, **options)
+    reward_loop.fix(start.__self__, start.__self__.config)
+
+
 @patch("transfer_queue:init")
 def start_own_queue(init: Original, conf: DictConfig | None = None) -> object:
     """verl's v1 task runner would share its queue, and so its samples, with each other job on the cluster."""
@@ -84,6 +93,11 @@ def in_transfer_queue(module: ModuleType) -> ExitStack:
 
 def in_agent_loops(module: ModuleType) -> ExitStack:
     return use_sandbox.on(module.AgentLoopManager)
+
+
+def in_reward_loop(module: ModuleType) -> ExitStack:
+    # Up to 0.7.0 the agent loops start the scorers, and wake the model.
+    return fix_reward_loop.on(module.RewardLoopManager) if traits.PUSHES_WEIGHTS else ExitStack()
 
 
 def in_uv_hook(module: ModuleType) -> ExitStack:

@@ -26,7 +26,10 @@ def streams(config: DictConfig) -> bool:
 
 
 def fix(manager: RewardLoopManager, config: DictConfig) -> None:
-    """For a new RewardLoopManager."""
+    """For a new RewardLoopManager. Under `verl-compat run` each one is fixed as it is built."""
+    if vars(manager).get("_verl_compat_fixed"):
+        return
+    manager._verl_compat_fixed = True
     sandbox.use_in_scorers(manager.reward_loop_workers, config)
     if not choices.needs_reward_model(config):
         return
