@@ -1,6 +1,7 @@
 """What is changed or refused before a job starts that keeps its own verl."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
 
@@ -45,6 +46,20 @@ def test_other_jobs_are_left_alone(catalogued_job):
 def test_what_cannot_be_served_is_refused(job, release, settings, cause):
     with pytest.raises(ConfigError, match=cause):
         kept.adjust(job(release, settings))
+
+
+@pytest.mark.parametrize("megatron", ["0.14.0", "0.16.0rc1", "0.16.1"])
+@pytest.mark.parametrize("release", ["0.6.1", "0.7.0", "0.7.1"])
+def test_a_megatron_that_cannot_save_for_the_kept_verl_is_refused(job, release, megatron, tmp_path, monkeypatch):
+    (folder := tmp_path / f"megatron_core-{megatron}.dist-info").mkdir()
+    (folder / "METADATA").write_text(f"Name: megatron-core\nVersion: {megatron}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    config = job(release, {f"{part}.use_remove_padding": False for part in (MODEL, ACTOR)})
+    kept.adjust(config)
+    config.actor_rollout_ref.actor.strategy = "megatron"
+
+    with nullcontext() if release == "0.7.1" or megatron == "0.14.0" else pytest.raises(ConfigError, match="==0.14"):
+        kept.adjust(config)
 
 
 @pytest.mark.engines

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -207,5 +208,10 @@ def test_a_reward_model_has_a_server_too(job, tmp_path):
 
 @full
 @keeping("0.6.1", "0.7.1", "0.8.0")
-def test_megatron(job):
-    job.train_in_python("run_ppo(tiny_job(folder, rollout='vllm', strategy='megatron'))")
+def test_megatron_trains_and_saves(job, tmp_path):
+    if job.release == "0.6.1" and version("megatron-core") >= "0.16":
+        pytest.skip("this verl is refused beside this megatron-core; put 0.14.0 on PYTHONPATH")
+
+    job.train_in_python("run_ppo(tiny_job(folder, 'trainer.save_freq=3', rollout='vllm', strategy='megatron'))")
+
+    assert (tmp_path / "checkpoints/latest_checkpointed_iteration.txt").read_text() == "3"

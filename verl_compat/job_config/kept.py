@@ -6,10 +6,12 @@ import os
 import re
 import warnings
 from functools import cache
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
 from omegaconf import DictConfig, OmegaConf
+from packaging.version import Version
 
 from verl_compat.catalog import replaced_code
 from verl_compat.errors import ConfigError, VerlCompatWarning
@@ -58,6 +60,8 @@ def adjust(config: DictConfig) -> None:
     for model in _ROLES:
         if used.get(model, True):
             _unpack_unknown_model(config, model)
+    if shared.actor.get("strategy") == "megatron" and not traits.NAMES_MEGATRON_FORMAT:
+        _refuse_newer_megatron()
 
 
 @cache
@@ -68,11 +72,11 @@ def knows(model_type: str) -> bool:
 
 def _unpack_unknown_model(config: DictConfig, model: str) -> None:
     """A newer kind of attention may run across packed samples. Unpacked, the numbers are right and a step is slower."""
-    from transformers import PretrainedConfig
-
     switches = [f"{section}.use_remove_padding" for section in (model, *_ROLES[model])]
     if not (packed := [key for key in switches if OmegaConf.select(config, key)]):
         return
+    from transformers import PretrainedConfig
+
     try:
         kind = PretrainedConfig.get_config_dict(OmegaConf.select(config, f"{model}.path"))[0].get("model_type")
     except OSError:
@@ -87,6 +91,16 @@ def _unpack_unknown_model(config: DictConfig, model: str) -> None:
     warnings.warn(f"{cause} {packed[0]} is turned off.", VerlCompatWarning, stacklevel=1)
     for key in packed:
         put(config, key, False)
+
+
+def _refuse_newer_megatron() -> None:
+    """The job might train, and would stop at its first save."""
+    found = next(iter(metadata.distributions(name="megatron-core")), None)
+    if found and Version(found.version).release >= (0, 16):
+        raise ConfigError(
+            f"verl {detect().version} saves Megatron's optimizer in a form that megatron-core {found.version} no "
+            "longer writes or reads. Keep the project's megatron-core too: pip install --no-deps megatron-core==0.14.0"
+        )
 
 
 def _refuse_lost_changes(*, is_sync: bool) -> None:

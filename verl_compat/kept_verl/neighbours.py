@@ -16,7 +16,6 @@ import wrapt
 from packaging.version import Version
 
 from verl_compat.installed.patching import Patch, patch
-from verl_compat.installed.protocols import Original
 from verl_compat.kept_verl import text_models, vision_models
 
 
@@ -32,18 +31,10 @@ def make_loop_on_demand(get_loop: Callable[[], asyncio.AbstractEventLoop]) -> as
     return get_loop()
 
 
-@patch("megatron.core.optimizer:get_megatron_optimizer")
-def leave_out_former_defaults(make: Original, *args: object, **options: object) -> object:
-    """verl 0.6 passes the defaults of three arguments that megatron-core 0.16 lacks. It still acts as they say."""
-    defaults = ("no_weight_decay_cond", None), ("scale_lr_cond", None), ("lr_mult", 1.0)
-    return make(*args, **{name: value for name, value in options.items() if (name, value) not in defaults})
-
-
 @cache
 def install() -> None:
     """Mend each module when this process imports it, or now if it has. This imports none of them."""
     wrapt.register_post_import_hook(lambda _: make_loop_on_demand.apply(), "uvloop")
-    wrapt.register_post_import_hook(lambda _: leave_out_former_defaults.apply(), "megatron.core.optimizer")
     for mend in (*text_models.PATCHES, *vision_models.PATCHES):
         wrapt.register_post_import_hook(partial(_beside_transformers_5, mend), mend.target.partition(":")[0])
 
