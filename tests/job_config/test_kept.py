@@ -58,7 +58,7 @@ def test_a_megatron_that_cannot_save_for_the_kept_verl_is_refused(job, release, 
     kept.adjust(config)
     config.actor_rollout_ref.actor.strategy = "megatron"
 
-    with nullcontext() if release == "0.7.1" or megatron == "0.14.0" else pytest.raises(ConfigError, match="==0.14"):
+    with nullcontext() if release == "0.7.1" or megatron == "0.14.0" else pytest.raises(ConfigError, match="save"):
         kept.adjust(config)
 
 

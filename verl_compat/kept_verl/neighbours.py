@@ -31,10 +31,18 @@ def make_loop_on_demand(get_loop: Callable[[], asyncio.AbstractEventLoop]) -> as
     return get_loop()
 
 
+def _restore_product(_: ModuleType) -> None:
+    """The megatron-core of verl 0.6 and 0.7.0 saves with `numpy.product`, which numpy 2 has only as `prod`."""
+    import numpy
+
+    vars(numpy).setdefault("product", numpy.prod)
+
+
 @cache
 def install() -> None:
     """Mend each module when this process imports it, or now if it has. This imports none of them."""
     wrapt.register_post_import_hook(lambda _: make_loop_on_demand.apply(), "uvloop")
+    wrapt.register_post_import_hook(_restore_product, "megatron.core.dist_checkpointing")
     for mend in (*text_models.PATCHES, *vision_models.PATCHES):
         wrapt.register_post_import_hook(partial(_beside_transformers_5, mend), mend.target.partition(":")[0])
 
