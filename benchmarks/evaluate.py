@@ -9,6 +9,8 @@ import statistics
 import tempfile
 import time
 
+import number_type
+
 import verl_compat
 from verl_compat.installed import choices
 from verl_compat.testing import cpu_cluster, tiny_job
@@ -34,7 +36,8 @@ def main():
     rows = [{"prompt": [{"role": "user", "content": f"Tell a story of {n} cats."}], **task} for n in range(args.rows)]
 
     with tempfile.TemporaryDirectory() as folder, cpu_cluster(gpus=1):
-        config = tiny_job(folder, f"data.max_response_length={args.tokens}", rollout=args.rollout, model=args.model)
+        settings = f"data.max_response_length={args.tokens}", *number_type.fastest()
+        config = tiny_job(folder, *settings, rollout=args.rollout, model=args.model)
         checked = data.Rows("dataset", rows, config, needs_answers=True)
         source = data.as_verl(checked, config.data, *choices.tokenizer_and_processor(config))
         places = list(range(args.rows))

@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 import cluster_memory
+import number_type
 
 
 def train(folder, model, steps):
@@ -27,7 +28,8 @@ def train(folder, model, steps):
             (folder / f"ended{step}").write_text(str(time.time()))
 
     settings = "+verl_compat.like=installed", "actor_rollout_ref.actor.optim.lr=1e-5", "data.max_response_length=24"
-    config = tiny_job(folder, *settings, f"trainer.total_training_steps={steps}", rollout="vllm", model=model or None)
+    settings += f"trainer.total_training_steps={steps}", *number_type.fastest()
+    config = tiny_job(folder, *settings, rollout="vllm", model=model or None)
     with cpu_cluster(fork=False):
         began = time.time()
         with cluster_memory.sampled(3) as samples:

@@ -12,6 +12,8 @@ from itertools import pairwise
 from pathlib import Path
 from unittest import mock
 
+import number_type
+
 import verl_compat
 from verl_compat.testing import cpu_cluster, read_curve, tiny_job
 
@@ -27,7 +29,7 @@ def ours(folder, rows, args):
     settings = [f"data.train_batch_size={ROWS_PER_STEP}", "data.max_response_length=1024", "trainer.total_epochs=1"]
     settings += [f"actor_rollout_ref.actor.ppo_micro_batch_size_per_gpu={ROWS_PER_MICRO_BATCH}"]
     settings += ["trainer.total_training_steps=null", "actor_rollout_ref.actor.optim.lr=1e-5"]
-    config = tiny_job(folder, *settings, model=args.model)
+    config = tiny_job(folder, *settings, *args.number_type, model=args.model)
     verl_compat.sft(config, rows, Timed)
     return [step["clock"] for step in read_curve(config.trainer.default_local_dir)]
 
@@ -50,6 +52,7 @@ def verls(folder, rows, args):
         "model.enable_gradient_checkpointing": False,
         "engine.strategy": "fsdp2",
         "engine.use_torch_compile": False,
+        "engine.mixed_precision": {"param_dtype": "fp32"} if args.number_type else None,
         "optim.lr": 1e-5,
         "data.train_files": file,
         "data.train_batch_size": ROWS_PER_STEP,
@@ -76,6 +79,7 @@ def main():
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
+    args.number_type = number_type.fastest()
     os.environ.setdefault("RAY_LOG_TO_DRIVER", "0")
     rows = [
         {

@@ -45,6 +45,7 @@ FEATURES = (
     Feature("`evaluate`", "trainer/test_evaluation.py::test_each_response_*"),
     Feature("`export`", "exporting/test_trained.py::test_an_export_gives_*"),
     Feature("`tool`", "agent_loop/test_tools_in_jobs.py::test_a_rollout_calls_tools_*"),
+    Feature("`examples/sft_to_export.py`", "trainer/test_whole_way.py::test_the_example_*"),
     Feature("Pictures", "engines/test_vision.py::test_pictures_reach_*", session="pictures"),
     Feature("MoE", "engines/test_moe.py::test_the_experts_are_served_*"),
     Feature("Pinning", "cluster/test_pinning.py::test_actors_land_*"),

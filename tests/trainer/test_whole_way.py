@@ -1,6 +1,7 @@
 """SFT, evaluation, RL and export together."""
 
 import re
+import runpy
 import subprocess
 import sys
 from itertools import product
@@ -11,6 +12,8 @@ import pytest
 import verl_compat
 from verl_compat.testing import model_folder, read_curve
 
+ROOT = Path(__file__).parents[2]
+
 pytestmark = [pytest.mark.cluster, pytest.mark.full]
 
 
@@ -18,7 +21,7 @@ def test_the_example_learns_in_both_stages_and_publishes_a_model(shared_cluster,
     from transformers import AutoModelForCausalLM
 
     shared_cluster.stop()
-    example = Path(__file__).parents[2] / "examples/sft_to_export.py"
+    example = ROOT / "examples/sft_to_export.py"
 
     printed = subprocess.run([sys.executable, example, tmp_path], stdout=subprocess.PIPE, text=True, check=True).stdout
 
@@ -47,6 +50,7 @@ def test_a_published_model_scores_higher_after_sft(cpu_cluster, tiny_job, tmp_pa
         "trainer.save_freq=10",
         "data.shuffle=true",
         f"{actor}.optim.lr=3e-5",
+        *runpy.run_path(str(ROOT / "benchmarks/number_type.py"))["fastest"](),
     ]
     config = tiny_job(*settings, f"{actor}.checkpoint.save_contents=[model]", rollout="vllm", model=model)
 
