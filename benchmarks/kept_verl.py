@@ -28,7 +28,7 @@ def train(folder, model, steps):
             (folder / f"ended{step}").write_text(str(time.time()))
 
     settings = "+verl_compat.like=installed", "actor_rollout_ref.actor.optim.lr=1e-5", "data.max_response_length=24"
-    settings += f"trainer.total_training_steps={steps}", *number_type.fastest()
+    settings += "actor_rollout_ref.rollout.n=2", f"trainer.total_training_steps={steps}", *number_type.fastest()
     config = tiny_job(folder, *settings, rollout="vllm", model=model or None)
     with cpu_cluster(fork=False):
         began = time.time()
@@ -58,7 +58,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("python", help="of an environment with the older verl, its vLLM and this project")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--steps", type=int, default=5)
     args = parser.parse_args()
     where = [args.python, "-c", "import verl_compat; print(verl_compat.detect().release)"]
     release = subprocess.check_output(where, text=True).strip()
@@ -69,7 +69,8 @@ def main():
     print("| | Start-up, s | Step outside generation, s | Peak GiB, tiny | GiB that the model adds | Gradient norm |")
     print("|---|---|---|---|---|---|")
     for name, command in sides.items():
-        tiny, real = measure(command, "", 1), measure(command, args.model, args.steps)
+        # In this order the caches are warm for the start-up time.
+        real, tiny = measure(command, args.model, args.steps), measure(command, "", 1)
         memory = f"{tiny['memory']:.2f} | {real['memory'] - tiny['memory']:.2f}"
         print(f"| {name} | {tiny['start']:.0f} | {real['step']:.2f} | {memory} | {real['norm']:.8g} |", flush=True)
 
