@@ -32,7 +32,7 @@ def test_dapo(train):
     assert 0 <= metrics["dapo/clipped"] <= 1
 
 
-@pytest.mark.sampled("0.6.0")
+@pytest.mark.sampled("0.7.0")
 def test_tool_agent(train):
     metrics = train("tool_agent.py", "trainer.total_training_steps=2")
 
@@ -40,7 +40,7 @@ def test_tool_agent(train):
     assert metrics["num_turns/mean"] == pytest.approx(2 + 2 * metrics["agent/tool_calls"])
 
 
-@pytest.mark.sampled("0.8.0")
+@pytest.mark.full
 def test_curriculum(train):
     metrics = train("curriculum.py")
 

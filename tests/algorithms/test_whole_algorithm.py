@@ -131,7 +131,7 @@ def test_verl_own_grpo_gives_those_numbers(job, tmp_path):
     assert (tmp_path / "run/files/checkpoints/global_step_1/actor").is_dir()
 
 
-@pytest.mark.sampled("0.6.1")
+@pytest.mark.full
 def test_in_separate_mode_and_then_resumed_in_colocated_mode(job, tmp_path):
     check(record(job(*OWN), tmp_path / "run", mode="separate"), tmp_path / "run")
     config = job(*OWN, f"trainer.default_local_dir={tmp_path}/run/files/checkpoints", "trainer.total_training_steps=3")
@@ -144,7 +144,7 @@ def test_in_separate_mode_and_then_resumed_in_colocated_mode(job, tmp_path):
 
 
 @pytest.mark.engines
-@pytest.mark.sampled("0.6.1", "0.9.1")
+@pytest.mark.sampled("0.9.1")
 def test_under_megatron(job, tmp_path):
     check(record(job(*OWN, strategy="megatron"), tmp_path / "run"), tmp_path / "run")
 

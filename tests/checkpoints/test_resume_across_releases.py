@@ -81,7 +81,7 @@ def test_this_release_resumes_another(release, cpu_cluster, tmp_path):
     assert contents(first) == before
 
 
-@pytest.mark.sampled("0.8.0")
+@pytest.mark.full
 def test_an_old_release_resumes_this_one(shared_cluster, tmp_path):
     python, first = python_of("0.6.1"), saved_by(verl_compat.detect().release)
     shared_cluster.stop()

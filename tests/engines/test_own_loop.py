@@ -23,7 +23,7 @@ def job(tiny_job):
 
 
 @pytest.mark.parametrize("strategy", ["megatron", full("fsdp2"), full("fsdp")])
-@pytest.mark.sampled("0.6.1", "0.7.1")
+@pytest.mark.sampled("0.6.1")
 def test_a_second_rollout_serves_a_loaded_checkpoint(loop, job, tmp_path, strategy):
     config = job(strategy=strategy)
     with Workers.create(config) as workers:

@@ -31,12 +31,14 @@ def cpu_cluster(cluster_with_stand_in):
     cluster_with_stand_in.reset()
 
 
-@pytest.mark.parametrize("mode", ["colocated", "separate", pytest.param("fully_async", marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    "mode", ["colocated", *(pytest.param(mode, marks=pytest.mark.full) for mode in ("separate", "fully_async"))]
+)
 def test_each_mode(train, tiny_job, long_prompts, mode):
     assert len(train(tiny_job(SGLANG, *long_prompts), mode)) == 3
 
 
-@pytest.mark.sampled("0.7.1")
+@pytest.mark.full
 def test_servers_that_never_sleep(train, tiny_job):
     assert len(train(tiny_job(SGLANG, f"{ROLLOUT}.free_cache_engine=false"), "separate")) == 3
 
@@ -50,6 +52,7 @@ def test_lora_where_sglang_gets_no_adapter(train, tiny_job):
     assert train(config)[-1]["actor/kl_loss"] > 1e-3
 
 
+@pytest.mark.full
 def test_one_rollout_after_another(loop, tiny_job):
     config = tiny_job(SGLANG)
     with Rollout.create(config) as standalone:

@@ -123,6 +123,7 @@ def test_has_is_true_exactly_for_the_names_that_work(on_next_release):
 
 
 @pytest.mark.cluster
+@pytest.mark.full
 def test_workers_rollout_and_run_train(on_next_release, shared_cluster, tmp_path):
     shared_cluster.stop()
 

@@ -126,7 +126,7 @@ def test_a_nan_reward_is_refused_with_its_row(job):
     assert "returned nan for row 2 (extra_info.index) of letters" in job.run(fails=True)
 
 
-@ways(main_ppo="0.8.0")
+@ways()
 def test_a_worker_that_dies_in_a_save_ends_the_job_and_leaves_the_last_checkpoint(way, job):
     (job.folder / "die").touch()
     console = job.run(fails=True)

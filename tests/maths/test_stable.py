@@ -71,7 +71,7 @@ def reconfigure(role, section, worker):
     ("strategy", "ranks"),
     [
         pytest.param("fsdp2", 1, marks=pytest.mark.full),
-        pytest.param("fsdp2", 2, marks=pytest.mark.sampled("0.6.0", "0.7.1", "0.8.0", "0.9.1")),
+        pytest.param("fsdp2", 2, marks=pytest.mark.sampled("0.6.0", "0.9.1")),
         pytest.param("megatron", 1, marks=[pytest.mark.engines, pytest.mark.full]),
         pytest.param("megatron", 2, marks=[pytest.mark.engines, pytest.mark.sampled("0.6.1")]),
     ],

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.cluster
 EXAMPLE = Path(__file__).parents[2] / "examples" / "custom_loop.py"
 
 
-@pytest.mark.sampled("0.6.1", "0.7.1", "0.9.1")
+@pytest.mark.sampled("0.7.1")
 def test_the_example_trains(cpu_cluster, tiny_job):
     from verl_compat.agent_loop.registry import LOOPS
 

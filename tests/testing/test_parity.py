@@ -39,7 +39,7 @@ def test_like_gives_that_releases_numbers(cpu_cluster, tmp_path, like):
 
 
 @pytest.mark.cluster
-@pytest.mark.sampled("0.6.1", "0.9.1")
+@pytest.mark.sampled("0.6.1")
 def test_with_installed_a_release_keeps_its_own_numbers(cpu_cluster, tmp_path):
     release, recorded = verl_compat.detect().release, {"0.6.1", "0.9.1"}
 

@@ -34,7 +34,7 @@ def skip_without(mode):
         pytest.skip("this wheel has no fully async trainer")
 
 
-@pytest.mark.sampled("0.9.1")
+@pytest.mark.full
 def test_losses_equal_those_of_the_stock_entry_point(cpu_cluster, tiny_job, capfd):
     from verl.trainer import main_ppo
 

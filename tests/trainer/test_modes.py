@@ -91,7 +91,7 @@ def test_fully_async(cpu_cluster, tiny_job, recorder, events):
     "mode",
     [
         pytest.param("colocated", marks=pytest.mark.sampled("0.7.1")),
-        pytest.param("separate", marks=pytest.mark.sampled("0.6.1")),
+        pytest.param("separate", marks=pytest.mark.full),
         pytest.param("fully_async", marks=pytest.mark.sampled("0.9.0")),
     ],
 )

@@ -62,7 +62,7 @@ def train(machine, tiny_job, mode, *overrides, replicas):
     machine.wait_until(lambda: not driver.buffers)
 
 
-@pytest.mark.sampled("0.6.0", "0.7.1", "0.9.1")
+@pytest.mark.sampled("0.7.1", "0.9.1")
 def test_separate(cpu_cluster, machine, tiny_job):
     train(machine, tiny_job, "separate", replicas=1)
 
