@@ -144,7 +144,7 @@ def test_in_separate_mode_and_then_resumed_in_colocated_mode(job, tmp_path):
 
 
 @pytest.mark.engines
-@pytest.mark.sampled("0.9.1")
+@pytest.mark.full
 def test_under_megatron(job, tmp_path):
     check(record(job(*OWN, strategy="megatron"), tmp_path / "run"), tmp_path / "run")
 

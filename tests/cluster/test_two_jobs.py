@@ -22,13 +22,8 @@ def start(stack, *arguments):
     return job
 
 
-@pytest.mark.parametrize(
-    "mode",
-    [
-        pytest.param("colocated", marks=pytest.mark.sampled("0.9.1")),
-        *(pytest.param(mode, marks=pytest.mark.full) for mode in ("before_v1", "separate", "fully_async", "own_loop")),
-    ],
-)
+@pytest.mark.full
+@pytest.mark.parametrize("mode", ["colocated", "before_v1", "separate", "fully_async", "own_loop"])
 def test_each_trains_on_its_own_samples_and_outlives_the_other(mode, cpu_cluster, tiny_job, tmp_path):
     if mode == "fully_async" and not verl_compat.has("fully_async"):
         pytest.skip("this wheel has no fully async trainer")

@@ -48,7 +48,7 @@ def uv_run(folder, program):
     return subprocess.check_output(command, cwd=folder / "project", env=variables, text=True, timeout=400)
 
 
-@pytest.mark.sampled("0.8.0")
+@pytest.mark.full
 def test_aliases_reach_the_workers(cpu_cluster, tmp_path):
     assert "verl.utils.reward_score.math_reward True" in uv_run(tmp_path, ALIASES)
 

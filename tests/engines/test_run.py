@@ -43,7 +43,7 @@ def test_tensor_parallel(train, job, mode, strategy):
     "mode,strategy,settings",
     [
         ("colocated", "fsdp2", []),
-        ("separate", "fsdp2", ["trainer.n_gpus_per_node=2", "rollout.n_gpus_per_node=1"]),
+        full("separate", "fsdp2", ["trainer.n_gpus_per_node=2", "rollout.n_gpus_per_node=1"]),
         full("separate", "fsdp", ["trainer.n_gpus_per_node=2", "rollout.n_gpus_per_node=1"]),
         full("colocated", "fsdp", []),
         full("fully_async", "fsdp2", []),

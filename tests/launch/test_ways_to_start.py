@@ -120,7 +120,7 @@ def test_a_finished_job_takes_no_further_step(way, job):
     assert logged(job.run("trainer.total_training_steps=1"), "training/global_step") == []
 
 
-@ways(run_ppo="0.9.1")
+@ways()
 def test_a_nan_reward_is_refused_with_its_row(job):
     (job.folder / "nan").touch()
     assert "returned nan for row 2 (extra_info.index) of letters" in job.run(fails=True)
