@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from reward_model import write_random_reward_model
 
 import verl_compat
 from verl_compat.installed import choices
@@ -125,18 +126,11 @@ def test_fully_async_validates_on_the_trainers_gpus(train, job):
 
 @pytest.mark.parametrize("mode", ["colocated", full("separate"), full("fully_async")])
 def test_a_reward_model_on_its_own_pool(train, job, tmp_path, refused, mode):
-    import torch
-    from transformers import AutoModelForSequenceClassification, AutoTokenizer
-
     release = verl_compat.detect().release
     if release <= "0.7.1" and mode != "colocated":
         pytest.skip("this wheel has no reward model for this mode")
     policy, folder = job().actor_rollout_ref.model.path, tmp_path / "reward_model"
-    torch.manual_seed(0)
-    model = AutoModelForSequenceClassification.from_pretrained(policy, num_labels=1)
-    torch.nn.init.normal_(model.score.weight)
-    model.save_pretrained(folder)
-    AutoTokenizer.from_pretrained(policy).save_pretrained(folder)
+    write_random_reward_model(policy, folder)
     keys = {"enable": True, "enable_resource_pool": True, "nnodes": 1, "n_gpus_per_node": 1, "model.path": str(folder)}
     if release == "0.7.0":
         keys["use_reward_loop"] = False

@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from reward_model import write_random_reward_model
 
 import verl_compat
 from older_jobs import for_kept
@@ -187,15 +188,8 @@ def test_servers_on_their_own_gpus(job):
 @full
 @keeping("0.8.0")
 def test_a_reward_model_has_a_server_too(job, tmp_path):
-    import torch
-    from transformers import AutoModelForSequenceClassification, AutoTokenizer
-
     tiny_overrides(tmp_path)
-    torch.manual_seed(0)
-    model = AutoModelForSequenceClassification.from_pretrained(tmp_path / "model", num_labels=1)
-    torch.nn.init.normal_(model.score.weight)
-    for part in (model, AutoTokenizer.from_pretrained(tmp_path / "model")):
-        part.save_pretrained(tmp_path / "judge")
+    write_random_reward_model(tmp_path / "model", tmp_path / "judge")
     pool = ["enable=true", "enable_resource_pool=true", "nnodes=1", "n_gpus_per_node=1"]
     server = ["rollout.name=vllm", "rollout.tensor_model_parallel_size=1", "rollout.max_num_seqs=16"]
     settings = [f"reward.reward_model.{word}" for word in (*pool, *server, f"model_path={tmp_path / 'judge'}")]
