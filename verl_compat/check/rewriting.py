@@ -13,9 +13,16 @@ from typing import Any, NamedTuple
 
 from verl_compat.check.findings import Edit, Source
 from verl_compat.check.output import shown
-from verl_compat.config.display import printable, without_commands
+from verl_compat.config.display import printable, without_commands, without_secrets
 
 _MOST_COMPARED = 200
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]|\r(?!\n)")
+
+
+class Patch(NamedTuple):
+    text: bytes
+    #: False if it has a secret or a control character in another form than the file has.
+    applies: bool
 
 
 class _Stretch(NamedTuple):
@@ -48,22 +55,26 @@ def encoded(source: Source, text: str) -> bytes:
     return text.encode(source.encoding, "surrogateescape")
 
 
-def diff(source: Source) -> Iterator[bytes]:
-    """A patch that applies as it is, unless the lines that it shows hold control characters."""
+def diff(source: Source) -> Patch:
     name = printable(shown(Path(os.path.realpath(source.path))))  # git follows no link
     old, new = _lines_of(source.text), _lines_of(rewritten(source))
     stretches = _stretches(source, old)
     if source.encoding == "utf-8-sig":
         old[0], new[0] = "\ufeff" + old[0], "\ufeff" + new[0]
-    for line in _unified(old, new, stretches, name):
-        safe = re.sub(
-            r"[\x00-\x08\x0b-\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]|\r(?!\n)",
-            lambda match: ascii(match[0])[1:-1],
-            line,
-        )
-        safe = without_commands(safe)
-        safe += "" if line.endswith("\n") else "\n\\ No newline at end of file\n"
-        yield safe.encode(source.encoding.removesuffix("-sig"), "surrogateescape")
+    # With less context the patch may miss a line that cannot be shown. git needs one line of it.
+    for context in (3, 1):
+        lines = list(_hunks(old, new, stretches, context))
+        safe = [_fit_to_show(line, is_python=source.path.suffix == ".py") for line in lines]
+        if safe == lines:
+            break
+    ended = (line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in safe)
+    text = "".join([f"--- {name}\n+++ {name}\n", *ended])
+    return Patch(text.encode(source.encoding.removesuffix("-sig"), "surrogateescape"), applies=safe == lines)
+
+
+def _fit_to_show(line: str, *, is_python: bool) -> str:
+    escaped = _CONTROL.sub(lambda match: ascii(match[0])[1:-1], without_secrets(line, is_python=is_python))
+    return without_commands(escaped)
 
 
 def _stretches(source: Source, lines: list[str]) -> list[_Stretch]:
@@ -88,9 +99,8 @@ def _lines_of(text: str) -> list[str]:
     return re.findall(r"[^\n]*\n|[^\n]+", text)
 
 
-def _unified(old: list[str], new: list[str], stretches: Iterable[_Stretch], name: str) -> Iterator[str]:
-    yield from (f"--- {name}\n", f"+++ {name}\n")
-    for hunk in _Hunks(_opcodes(old, new, stretches)).get_grouped_opcodes():
+def _hunks(old: list[str], new: list[str], stretches: Iterable[_Stretch], context: int) -> Iterator[str]:
+    for hunk in _Hunks(_opcodes(old, new, stretches)).get_grouped_opcodes(context):
         yield f"@@ -{_range(hunk[0][1], hunk[-1][2])} +{_range(hunk[0][3], hunk[-1][4])} @@\n"
         for tag, start, end, new_start, new_end in hunk:
             yield from ((" " if tag == "equal" else "-") + line for line in old[start:end])

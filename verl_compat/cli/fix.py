@@ -68,7 +68,7 @@ def _apply(
         edited = list(filter(_has_edits, sources))
         try:
             if diff:
-                click.echo(b"".join(line for source in edited for line in rewriting.diff(source)), nl=False)
+                _show(edited)
             else:
                 writing.write_all(edited)
         except writing.WriteError as error:
@@ -76,6 +76,15 @@ def _apply(
             unwritten[error.source.path] = str(error)
         else:
             return edited, unwritten
+
+
+def _show(sources: list[Source]) -> None:
+    for source in sources:
+        patch = rewriting.diff(source)
+        click.echo(patch.text, nl=False)
+        if not patch.applies:
+            cause = f"The patch for {output.shown(source.path)} hides a likely secret or a control character"
+            click.echo(printable(f"{cause}, so git cannot apply it. Run fix without --diff."), err=True)
 
 
 def _has_edits(source: Source) -> bool:

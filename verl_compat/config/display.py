@@ -12,6 +12,14 @@ HIDDEN = "<hidden>"
 # Short words, numbers and paths. A token has a longer run of letters, and an address has a colon.
 _PLAIN = re.compile(r"(?:[^\W_]{1,15}(?![^\W_])|[_./~+,-]){0,40}")
 _REFERENCE = re.compile(r"\$\{(?:oc\.env:)?[\w.]{1,200}\}")
+# In a line of a file, a secret is known by the end of its name, by its place in an address, or by its shape.
+_SECRET_WORD = r"(?i:api[_-]?key|access[_-]?key|secret(?:[_-]?key)?|passw(?:or)?d)"
+_SECRET_NAME = rf"""(?:(?:{_SECRET_WORD}|_TOKEN)["']?\]? {{0,3}}[=:] {{0,3}}|--{_SECRET_WORD} )"""
+_SECRET_VALUE = r"""[^\s"'${<][^\s"']{5,}"""
+_QUOTED_SECRET = re.compile(rf"""({_SECRET_NAME}["']|Bearer ){_SECRET_VALUE}""")
+_BARE_SECRET = re.compile(f"({_SECRET_NAME}){_SECRET_VALUE}")
+_SECRET_IN_ADDRESS = re.compile(r"(://[^\s/:@]{0,99}:)[^\s/@${]{1,999}(?=@)")
+_SECRET_SHAPE = re.compile(r"(?<![^\W_])(?:sk-[\w-]{20,}|(?:hf_|ghp_|(?<![/.])(?=(?:[A-Za-z]*\d){3}))[A-Za-z0-9]{24,})")
 _PASTED = re.compile("[\xa0\xad\u2000-\u200f\u2010-\u2015\u2018-\u201f\u202f\u2060\u2212\u3000\ufeff\uff1a]")
 
 
@@ -32,6 +40,13 @@ def is_plain(text: str) -> bool:
 def shown_value(key: str, value: object) -> str:
     """The way to put the value of a setting into a message."""
     return repr(value) if may_show(key, value) else HIDDEN
+
+
+def without_secrets(line: str, *, is_python: bool) -> str:
+    """A line of a user's file, less its keys and passwords. In Python, a value without quotes is code."""
+    for pattern in (_QUOTED_SECRET, _SECRET_IN_ADDRESS, *(() if is_python else (_BARE_SECRET,))):
+        line = pattern.sub(rf"\1{HIDDEN}", line)
+    return _SECRET_SHAPE.sub(HIDDEN, line)
 
 
 def cause_of(error: Exception) -> str:
