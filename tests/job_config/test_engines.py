@@ -2,7 +2,6 @@
 
 import json
 import warnings
-from types import SimpleNamespace
 
 import pytest
 from omegaconf import OmegaConf
@@ -133,7 +132,7 @@ def test_the_seed_of_a_subset_keeps_the_order_of_a_job_with_no_seed():
 
 
 def test_rollout_correction_is_refused_with_a_vllm_that_has_only_raw_log_probs(catalogued_job, monkeypatch):
-    monkeypatch.setattr(engines.metadata, "distributions", lambda name: [SimpleNamespace(version="0.10.0")])
+    monkeypatch.setattr("importlib.metadata.version", {"vllm": "0.10.0"}.get)
     with pytest.raises(ConfigError, match=r"vLLM 0\.10\.2 or later"):
         engines.adjust(catalogued_job("0.6.1", WARM | {"algorithm.rollout_correction.rollout_is": "token"}))
 

@@ -1,5 +1,4 @@
 from importlib.metadata import version
-from types import SimpleNamespace
 
 import pytest
 
@@ -15,6 +14,7 @@ MOE = {"num_experts": 4}
     ("vllm", "sizes", "settings", "is_refused"),
     [
         ("0.11.0", MOE, {}, True),
+        ("0.11.0+cu129", MOE, {}, True),
         ("0.11.0", MOE, {"target_modules": ["q_proj", "up_proj"]}, True),
         ("0.11.0", MOE, {"target_modules": ["q_proj", "v_proj"]}, False),
         ("0.11.0", MOE, {"exclude_modules": ".*experts.*"}, False),
@@ -27,8 +27,7 @@ def test_lora_that_vllm_would_ignore_is_refused(tiny_job, monkeypatch, vllm, siz
     config = tiny_job("actor_rollout_ref.model.lora_rank=8")
     config.actor_rollout_ref.rollout.name = "vllm"
     config.actor_rollout_ref.model.update(settings)
-    installed = SimpleNamespace(distributions=lambda name: [SimpleNamespace(version=vllm)])
-    monkeypatch.setattr(expert_lora, "metadata", installed)
+    monkeypatch.setattr("importlib.metadata.version", lambda name: vllm if name == "vllm" else version(name))
     if is_refused and traits.VLLM_SERVES_ADAPTERS:
         with pytest.raises(ConfigError, match="ignores LoRA on a mixture's experts"):
             expert_lora.check(config, lambda: sizes)

@@ -23,6 +23,7 @@ from verl_compat.cluster import shipping
 from verl_compat.config.tree import leaves
 from verl_compat.errors import ConfigError
 from verl_compat.installed import choices
+from verl_compat.installed.packages import at_least, older_than
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -46,7 +47,7 @@ def make_readable(config: DictConfig, *, here: bool = False) -> None:
     linked = _linked(config)
     models = set(_models(config).values()) - set(linked.values())
     lacking = {model for model in models if here and not _configs(model) and not _is_on_hub(model)}
-    if saved_models.installed_major() >= 5 and not lacking and not linked:
+    if at_least("transformers", 5) and not lacking and not linked:
         return
     with anywhere.joined(config):
         for model in models:
@@ -68,7 +69,7 @@ def follow(config: DictConfig, readable: DictConfig) -> None:
 
 def refuse_misread(config: DictConfig) -> None:
     """For a trainer that has read its config already."""
-    for model in set(_models(config).values()) if saved_models.installed_major() < 5 else ():
+    for model in set(_models(config).values()) if older_than("transformers", 5) else ():
         if changes := _changes(model, _look_up(model)):
             raise ConfigError(
                 f"transformers 5 has saved {model}, and version 4 would misread it. Start this trainer through verl's "
@@ -135,7 +136,7 @@ def _look_up(model: str) -> dict[anywhere.Disk, Configs]:
 
 
 def _changes(model: str, found: dict[anywhere.Disk, Configs]) -> str:
-    if saved_models.installed_major() >= 5:
+    if at_least("transformers", 5):
         return ""
     changes = (text for files in found.values() for text in saved_models.changes_for_version_4(model, files))
     return "; ".join(dict.fromkeys(changes))

@@ -13,11 +13,11 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from verl_compat.errors import ConfigError
+from verl_compat.installed.packages import at_least
 
 Settings = dict[str, Any]
 
@@ -86,7 +86,8 @@ def changes_for_version_4(model: str, files: Mapping[str, Settings]) -> Iterator
 def stores_experts_otherwise(folder: Path, saved_one_by_one: bool) -> bool:
     """Whether the installed transformers differs from the saved model in having a module for each expert."""
     file = folder / "config.json"
-    if not file.is_file() or _major(json.loads(file.read_bytes())) in (None, installed_major()):
+    saved_by = _major(json.loads(file.read_bytes())) if file.is_file() else None
+    if saved_by is None or (saved_by >= 5) == at_least("transformers", 5):
         return False
     import torch
     from transformers import AutoConfig, AutoModel
@@ -192,7 +193,3 @@ def _parts(config: Settings) -> Iterator[Settings]:
 def _major(config: Settings) -> int | None:
     saved_by = config.get("transformers_version")
     return int(saved_by.partition(".")[0]) if saved_by else None
-
-
-def installed_major() -> int:
-    return int(version("transformers").partition(".")[0])

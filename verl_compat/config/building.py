@@ -8,7 +8,6 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
-from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +29,7 @@ from verl_compat.config.tree import Flat, Opaque, is_index, leaves, lineage, nes
 from verl_compat.config.typos import report_typos
 from verl_compat.errors import ConfigError
 from verl_compat.installed.detection import detect
+from verl_compat.installed.packages import older_than
 
 if TYPE_CHECKING:
     from omegaconf import DictConfig
@@ -258,9 +258,9 @@ def _misread_models(state: TranslationState) -> Iterator[str]:
         if not isinstance(folder, str) or is_unused_model(state, key) or state.value(f"{overridden}.rope_theta"):
             continue
         file = Path(folder, "config.json").expanduser()
-        if _has_only_new_rope(file) and (version := metadata.version("transformers")).startswith("4."):
+        if _has_only_new_rope(file) and older_than("transformers", 5):
             yield (
-                f"{key}: transformers 5 saved {file}, and transformers {version} ignores its rope_parameters. "
+                f"{key}: transformers 5 saved {file}, and transformers 4 ignores its rope_parameters. "
                 "The model would run with the default rope_theta. Copy rope_theta, and any scaling as "
                 "rope_scaling, out of rope_parameters in that file."
             )

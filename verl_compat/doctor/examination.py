@@ -14,11 +14,12 @@ from importlib.util import find_spec
 from verl_compat.catalog import neighbours
 from verl_compat.catalog.releases import RELEASES, pins_file, span
 from verl_compat.catalog.source import SourceTree
-from verl_compat.doctor.fit import PIP_NAMES, Fault, Fit, version_of
+from verl_compat.doctor.fit import PIP_NAMES, Fault, Fit
 from verl_compat.doctor.needs import KEY_MODULES, PICTURE_MODULES, Trial, needs_of, picture_notes, try_imports
 from verl_compat.errors import UnavailableError
 from verl_compat.installed.detection import Installation, detect
 from verl_compat.installed.lookup import FEATURES, has
+from verl_compat.installed.packages import version_of
 from verl_compat.kept_verl import fit as pair, folder
 
 _NEEDS_DRIVER = re.compile(r"libcuda\.so|NVIDIA driver|No CUDA GPUs|active drivers")

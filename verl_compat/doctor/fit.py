@@ -19,11 +19,11 @@ from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
-from packaging.version import InvalidVersion, Version
 
 from verl_compat.catalog import neighbours
 from verl_compat.catalog.neighbours import CORE, NEIGHBOURS, Break, Need
 from verl_compat.catalog.source import parse
+from verl_compat.installed.packages import version_of
 
 PIP_NAMES = {
     "PIL": "pillow",
@@ -183,14 +183,6 @@ def _overlap(first: SpecifierSet, second: SpecifierSet) -> bool:
     named = [clause.version.removesuffix(".*") for clause in both if clause.operator != "==="]
     tried = ["0", *named, *(f"{version}.0.0.1" for version in named if version.replace(".", "").isdecimal())]
     return any(both.contains(version, prereleases=True) for version in tried)
-
-
-def version_of(package: str) -> Version | None:
-    """None if it is not installed, or if its metadata is damaged."""
-    try:
-        return Version(metadata.version(package) or "")
-    except (metadata.PackageNotFoundError, InvalidVersion, KeyError):
-        return None
 
 
 def _has(requirement: str) -> bool:

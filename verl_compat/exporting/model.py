@@ -18,6 +18,7 @@ from transformers import AutoTokenizer, PreTrainedModel
 from verl_compat.checkpoints import saved_models
 from verl_compat.errors import ConfigError
 from verl_compat.exporting.weights import Weight, Weights, cut, in_memory, read_json, write_json, write_model
+from verl_compat.installed.packages import at_least
 
 _PACKED = re.compile(r"(.+\.experts)\.(gate_up|down)_proj")
 
@@ -124,7 +125,7 @@ def _as_stored(
 ) -> Iterator[tuple[str, Tensor]]:
     """One layer at a time. In memory transformers 5 has other names than in its files, and packs the experts."""
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()} if model else {}
-    is_of_version_5 = saved_models.installed_major() >= 5
+    is_of_version_5 = at_least("transformers", 5)
     reverts = is_of_version_5 and all(shapes.get(name) == weight.shape for name, weight in weights.items())
     # A router's bias, for one, loses its effect in bfloat16.
     buffers = {name for name, _ in model.named_buffers()} if model else set()

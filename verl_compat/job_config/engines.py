@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import math
 import warnings
-from importlib import metadata
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
-from packaging.version import Version
 
 from verl_compat.catalog import maths
 from verl_compat.catalog.releases import read_ranges
@@ -16,6 +14,7 @@ from verl_compat.errors import ConfigError, VerlCompatWarning
 from verl_compat.installed import choices, traits
 from verl_compat.installed.choices import followed_release, put
 from verl_compat.installed.detection import detect
+from verl_compat.installed.packages import at_least, older_than, version_of
 from verl_compat.job_config import expert_lora, tools
 from verl_compat.weight_sync import lora
 from verl_compat.weight_sync.engines import names_backend
@@ -145,13 +144,13 @@ def _match_log_probs(config: DictConfig) -> None:
     if wants_raw and "logprobs_mode" in rollout:
         rollout.logprobs_mode = "raw_logprobs"
     elif not wants_raw and "logprobs_mode" not in rollout:
-        vllm = next((found.version for found in metadata.distributions(name="vllm")), None)
-        if vllm is None or Version(vllm) >= Version("0.10.2"):
+        if not older_than("vllm", 0, 10, 2):
             put(config, flag, "processed_logprobs")
         elif corrects:
             raise ConfigError(
-                f"vLLM {vllm} gives log-probs from before temperature, top_p and top_k, so rollout correction would "
-                "compare two different policies. Install vLLM 0.10.2 or later, or leave those three at their defaults."
+                f"vLLM {version_of('vllm')} gives log-probs from before temperature, top_p and top_k, so rollout "
+                "correction would compare two different policies. Install vLLM 0.10.2 or later, or leave those three "
+                "at their defaults."
             )
 
 
@@ -172,10 +171,10 @@ def _finish_saves(config: DictConfig, verl_loop: bool) -> None:
 
 def _check_uvicorn() -> None:
     """SGLang gets its weights over HTTP."""
-    if not traits.STARTS_ANY_UVICORN and Version(installed := metadata.version("uvicorn")) >= Version("0.41"):
+    if not traits.STARTS_ANY_UVICORN and at_least("uvicorn", 0, 41):
         raise ConfigError(
-            f"With uvicorn {installed}, the SGLang servers of verl {detect().version} close their port as they "
-            "start. Run `pip install 'uvicorn<0.41'`."
+            f"With uvicorn {version_of('uvicorn')}, the SGLang servers of verl {detect().version} close their port "
+            "as they start. Run `pip install 'uvicorn<0.41'`."
         )
 
 

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from importlib import metadata
 from typing import TYPE_CHECKING
-
-from packaging.version import Version
 
 from verl_compat.errors import ConfigError
 from verl_compat.installed import choices
+from verl_compat.installed.packages import older_than, version_of
 from verl_compat.weight_sync import lora
 
 if TYPE_CHECKING:
@@ -28,8 +26,7 @@ def check(config: DictConfig, read_sizes: Callable[[], Mapping[str, object]]) ->
     shared = config.actor_rollout_ref
     if not (choices.uses_lora(config) and choices.uses_fsdp(config)):
         return
-    vllm = next((found.version for found in metadata.distributions(name="vllm")), None)
-    if vllm is None or Version(vllm) > Version("0.11.0"):
+    if not older_than("vllm", 0, 11, 1):
         return
     if shared.model.get("lora", {}).get("merge") or lora.needs_our_merge(config, own_gpus=not shared.hybrid_engine):
         return
@@ -38,8 +35,8 @@ def check(config: DictConfig, read_sizes: Callable[[], Mapping[str, object]]) ->
     targets, excluded = shared.model.target_modules, shared.model.get("exclude_modules")
     if any((targets == "all-linear" or _matches(targets, name)) and not _matches(excluded, name) for name in _LAYERS):
         raise ConfigError(
-            f"vLLM {vllm} ignores LoRA on a mixture's experts, and would sample from another policy than is trained. "
-            "Set actor_rollout_ref.model.target_modules=[q_proj,k_proj,v_proj,o_proj]."
+            f"vLLM {version_of('vllm')} ignores LoRA on a mixture's experts, and would sample from another policy than "
+            "is trained. Set actor_rollout_ref.model.target_modules=[q_proj,k_proj,v_proj,o_proj]."
         )
 
 

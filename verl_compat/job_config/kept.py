@@ -6,18 +6,17 @@ import os
 import re
 import warnings
 from functools import cache
-from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
 from omegaconf import DictConfig, OmegaConf
-from packaging.version import Version
 
 from verl_compat.catalog import replaced_code
 from verl_compat.errors import ConfigError, VerlCompatWarning
 from verl_compat.installed import choices, traits
 from verl_compat.installed.choices import put
 from verl_compat.installed.detection import detect
+from verl_compat.installed.packages import at_least
 from verl_compat.installed.source import ALLOW_LOSS, KEPT
 from verl_compat.job_config.engines import ROLLOUT
 
@@ -95,10 +94,9 @@ def _unpack_unknown_model(config: DictConfig, model: str) -> None:
 
 def _refuse_newer_megatron() -> None:
     """The job might train, and would stop at its first save."""
-    found = next(iter(metadata.distributions(name="megatron-core")), None)
-    if found and Version(found.version).release >= (0, 16):
+    if at_least("megatron-core", 0, 16):
         raise ConfigError(
-            f"verl {detect().version} saves Megatron's optimizer in a form that megatron-core {found.version} no "
+            f"verl {detect().version} saves Megatron's optimizer in a form that megatron-core from 0.16 no "
             "longer writes or reads. Keep the project's megatron-core too: pip install --no-deps megatron-core==0.14.0"
         )
 

@@ -9,12 +9,11 @@ import asyncio
 import threading
 from collections.abc import Callable
 from functools import cache, partial
-from importlib.metadata import version
 from types import ModuleType
 
 import wrapt
-from packaging.version import Version
 
+from verl_compat.installed.packages import at_least
 from verl_compat.installed.patching import Patch, patch
 from verl_compat.kept_verl import text_models, vision_models
 
@@ -49,10 +48,5 @@ def install() -> None:
 
 def _beside_transformers_5(mend: Patch, module: ModuleType) -> None:
     # A fork of verl may have dropped the function, and then it needs no mend.
-    if mend.target.partition(":")[2].partition(".")[0] in vars(module) and _has_transformers_5():
+    if mend.target.partition(":")[2].partition(".")[0] in vars(module) and at_least("transformers", 5):
         mend.apply()
-
-
-@cache
-def _has_transformers_5() -> bool:
-    return Version(version("transformers")).major >= 5

@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
 
 from verl_compat.catalog.maths import INSTALLED
@@ -14,6 +13,7 @@ from verl_compat.check.launch.configs import Program
 from verl_compat.config.composition import OwnFolder, VerlFolder, compose
 from verl_compat.errors import ConfigError, UnavailableError
 from verl_compat.installed.detection import Installation, detect
+from verl_compat.installed.packages import version_of
 from verl_compat.installed.source import KEPT
 from verl_compat.kept_verl import fit, folder, nodes
 from verl_compat.launch import keep_command
@@ -88,9 +88,7 @@ def _settings(arguments: Sequence[str]) -> dict[str, str]:
 
 def _what_it_gets(serving: Installation) -> str:
     kept = detect()
-    new = [
-        f"{name} {one.version}" for key, name in _NEIGHBOURS.items() for one in [*metadata.distributions(name=key)][:1]
-    ]
+    new = [f"{name} {version}" for key, name in _NEIGHBOURS.items() if (version := version_of(key))]
     return (
         f"The job keeps verl {kept.version} in {kept.path.parent}. It gets {', '.join(new)} and the server of "
         f"verl {serving.version}. It does not get the training engines, features or fixes of {serving.version}."

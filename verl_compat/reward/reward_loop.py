@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from importlib import metadata
 from typing import TYPE_CHECKING
-
-from packaging.version import Version
 
 from verl_compat.cluster import shipping
 from verl_compat.installed import choices
+from verl_compat.installed.packages import older_than
 from verl_compat.installed.patching import patch
 from verl_compat.reward import sandbox
 
@@ -42,7 +40,7 @@ def fix(manager: RewardLoopManager, config: DictConfig) -> None:
 
 
 def _patch_worker(worker: object, *, asks_vllm: bool, streaming: bool) -> None:
-    if asks_vllm and Version(metadata.version("vllm")) < Version("0.12"):
+    if asks_vllm and older_than("vllm", 0, 12):
         _ask_for_raw_scores.on(worker)
     if streaming:
         _add_extra_info.on(worker)
