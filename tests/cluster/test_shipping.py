@@ -25,12 +25,13 @@ def test_a_function_or_its_path_gets_each_actor_and_the_arguments():
     assert shipping.start_in(SimpleNamespace(workers=actors), "builtins:int", base=16) == [16, 17]
 
 
-def test_a_role_chooses_among_the_workers_of_a_process():
-    workers = {name: SimpleNamespace(name=name, _is_actor=name == "policy") for name in ("ref", "policy", "critic")}
+@pytest.mark.parametrize("critic", ["critic", "Role.Critic"])
+def test_a_role_chooses_among_the_workers_of_a_process(critic):
+    workers = {name: SimpleNamespace(name=name, _is_actor=name == "policy") for name in ("ref", "policy", critic)}
     shared, ref_only = actor(SimpleNamespace(worker_dict=workers)), actor(workers["ref"])
 
     assert shipping.start_in([shared, ref_only], getattr, "name", role="actor") == ["policy", None]
-    assert shipping.start_in([shared], getattr, "name", role="critic") == ["critic"]
+    assert shipping.start_in([shared], getattr, "name", role="critic") == [critic]
 
 
 @pytest.mark.verl

@@ -192,5 +192,6 @@ def _call(
 def _worker_for(role: str, process: object) -> object:
     workers = getattr(process, "worker_dict", None) or getattr(process, "fused_worker_dict", None) or {"": process}
     if role == "critic":
-        return workers.get("critic") or next(iter(workers.values()))
+        # On 0.6.0, `str(Role.Critic)` is "Role.Critic".
+        return workers.get("critic") or workers.get("Role.Critic") or next(iter(workers.values()))
     return next((worker for worker in workers.values() if getattr(worker, "_is_actor", False)), None)
