@@ -32,7 +32,7 @@ class Logging(TimesliceTrainer):
         self.note(os.getpid(), "processes")
         self.note("init")
     def on_init_workers_end(self):
-        worker = self.native.actor_wg.workers[0]
+        worker = self.native.actor_rollout_wg.workers[0]
         self.note(ray.get(worker.__ray_call__.remote(lambda _: os.getpid())), "processes")
     def on_train_begin(self): self.note("loaded")
     def on_sample_end(self): self.note("train")
