@@ -73,7 +73,8 @@ def test_every_fault_is_named_at_once(tmp_path):
     if verl_compat.detect().path.parent != Path(sysconfig.get_path("purelib")):
         pytest.skip("the expected faults are those of the wheels")
     # Without torch each import fails at once, and the other faults must be found all the same.
-    path = packages_without(tmp_path, {*UNDECLARED, "numpy", "torch", "transformers"})
+    # Megatron's packages, where they are installed, would fail beside these and add faults of their own.
+    path = packages_without(tmp_path, {*UNDECLARED, "numpy", "torch", "transformers", "mbridge", "megatron_core"})
     for name, version in {"numpy": "1.26.4" if release >= "0.9" else "2.2.0", "transformers": "5.10.4"}.items():
         (tmp_path / name).mkdir()
         (tmp_path / f"{name}-{version}.dist-info").mkdir()
