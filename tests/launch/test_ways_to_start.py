@@ -126,6 +126,33 @@ def test_a_nan_reward_is_refused_with_its_row(job):
     assert "returned nan for row 2 (extra_info.index) of letters" in job.run(fails=True)
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("way", ["run"])
+def test_a_fully_async_runner_of_the_programs_own_trains_and_fails_on_a_nan_reward(job):
+    if not verl_compat.has("fully_async"):
+        pytest.skip("this verl has no fully async trainer")
+    job.command[1:2] = [*RUN, "with_own_async_runner.py"]
+    settings = ["++rollout.total_rollout_steps=8", "trainer.save_freq=-1"]
+    assert logged(job.run(*settings), "critic/score/mean")
+
+    (job.folder / "nan").touch()
+    assert "returned nan for row 2 (extra_info.index) of letters" in job.run(*settings, fails=True)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("way", ["run", "own_runner"])
+def test_a_pool_that_finds_no_cpus_ends_the_job(job):
+    import ray
+
+    # That leaves one for the task runner.
+    taken = ray.util.placement_group([{"CPU": ray.available_resources()["CPU"] - 1}])
+    ray.get(taken.ready())
+    try:
+        assert "ConfigError" in job.run(fails=True)
+    finally:
+        ray.util.remove_placement_group(taken)
+
+
 @ways()
 def test_a_worker_that_dies_in_a_save_ends_the_job_and_leaves_the_last_checkpoint(way, job):
     (job.folder / "die").touch()

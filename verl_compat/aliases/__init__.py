@@ -24,6 +24,7 @@ _UNDER_RUN = {
     "verl.single_controller.ray.base": f"{_HOOKS}:in_worker_groups",
     "verl.experimental.agent_loop.agent_loop": f"{_HOOKS}:in_agent_loops",
     "verl.experimental.reward_loop.reward_loop": f"{_HOOKS}:in_reward_loop",
+    "verl.experimental.fully_async_policy.fully_async_rollouter": "verl_compat.trainer.hosted_rollouter:in_rollouter",
     "transfer_queue": f"{_HOOKS}:in_transfer_queue",
 }
 _FOR_KEPT = {"ray.client_builder": "verl_compat.kept_verl.nodes:in_client_builder"}

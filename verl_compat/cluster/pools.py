@@ -104,6 +104,11 @@ def pin(config: DictConfig) -> None:
     environment.start_vllm_on_v1.apply()
 
 
+def limit_waiting() -> ExitStack:
+    """For a program's own trainer, which has no pins. Returns the undo."""
+    return _place_pinned.apply({})
+
+
 @patch("verl.single_controller.ray.base:placement_group", only_there=True)
 def _place_pinned(
     pins: pinning.Pins, _: Original, bundles: Iterable[pinning.Resources], name: str, **options: object

@@ -18,7 +18,7 @@ from verl_compat.adapter_paths import PROJECTS, refuse_shared_gpus
 from verl_compat.agent_loop import prompts
 from verl_compat.catalog.maths import INSTALLED, KEY, SOURCE_VARIABLE, Rule
 from verl_compat.checkpoints import base_models, resuming, saving
-from verl_compat.cluster import watch as cluster_watch
+from verl_compat.cluster import pools, watch as cluster_watch
 from verl_compat.errors import ConfigError
 from verl_compat.installed import traits
 from verl_compat.installed.detection import detect
@@ -150,6 +150,7 @@ def _host(trainer: Any, settle: Callable[[DictConfig], DictConfig]) -> None:
     _held.enter_context(curves.kept(config, from_logger=True))
     if hasattr(trainer, "_save_checkpoint"):
         guard(trainer)
+    _held.enter_context(pools.limit_waiting())
     _held.enter_context(groups.start_workers(trainer if _has_verl_loader(trainer) else None, config))
     if not inspect.iscoroutinefunction(trainer.fit):
         if _resumes_in_fit(trainer):
