@@ -78,12 +78,14 @@ ON_MAIN = ["tests/installed", "tests/config", "tests/trainer/test_modes.py", "te
 # `runs --fill` goes over the releases once for each, with the rows that take at most so many seconds.
 FILL_ROUNDS = [20, 60, math.inf]
 PASSES = PassTable()
+# nox tells a session of this flag only by skipping its commands.
+INSTALLS_ONLY = "--install-only" in sys.argv
 each_release = nox.parametrize("verl", RELEASES)
 
 
 @atexit.register
 def show_passes() -> None:
-    if PASSES:
+    if PASSES and not INSTALLS_ONLY:
         print(PASSES)
 
 
@@ -122,6 +124,8 @@ def start_coverage(session: nox.Session) -> dict[str, str]:
 
 def run_pytest(session: nox.Session, groups: list[str], *arguments: str) -> None:
     """Run a pytest for each marker expression, side by side, and enter them in the table of passes."""
+    if INSTALLS_ONLY:
+        return
     # Not create_tmp(), which moves TMPDIR into the environment, where Ray refuses to start.
     reports = [Path(session.virtualenv.location, f"{marks}.xml") for marks in groups]
     recording = start_coverage(session)
