@@ -37,7 +37,7 @@ def trained(config, folder):
     [
         pytest.param("fsdp2", (*LORA, HF_MODEL), marks=pytest.mark.sampled("0.9.1"), id="fsdp2 with LoRA"),
         pytest.param("fsdp2", (TWO_GPUS, HF_MODEL), marks=pytest.mark.full, id="fsdp2"),
-        pytest.param("fsdp", (TWO_GPUS, *LORA), marks=pytest.mark.full, id="fsdp with LoRA"),
+        pytest.param("fsdp", (TWO_GPUS, *LORA, HF_MODEL), marks=pytest.mark.full, id="fsdp with LoRA"),
         pytest.param("megatron", (), marks=[pytest.mark.full, pytest.mark.engines], id="megatron"),
     ],
 )

@@ -146,6 +146,11 @@ def _fsdp1() -> Change:
     return mock.patch("torch.distributed.fsdp._init_utils._check_module_states_for_sync_module_states", lambda _: None)
 
 
+def _fsdp1_full_weights() -> Change:
+    """FSDP1 moves gathered weights to the CPU and frees their old memory, which on the CPU is the same memory."""
+    return mock.patch("torch.distributed.fsdp._flat_param.FlatParamHandle.to_cpu", lambda _: ExitStack())
+
+
 @contextmanager
 def _megatron() -> Iterator[None]:
     """Megatron names CUDA, and its layers are Transformer Engine's."""
@@ -211,6 +216,7 @@ PATCHES = (
     Patch(_flash_attention, training=True),
     Patch(_pinned_copy, training=True),
     Patch(_fsdp1, training=True),
+    Patch(_fsdp1_full_weights, training=True),
     Patch(_megatron, training=True),
     Patch(_engines, where="verl.workers.engine_workers", training=True),
 )
