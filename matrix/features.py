@@ -21,6 +21,7 @@ class Feature:
 
 _MODES, _VLLM = "trainer/test_modes.py::test_", "engines/test_run.py::test_"
 _NO_ASYNC = "engines/test_run.py::test_fully_async_is_refused*"
+_NO_KEEP = "launch/test_keeping.py::test_an_older_installed_verl_*"
 FEATURES = (
     Feature("Stable names", "installed/test_stable_names.py::*"),
     Feature("Aliases", "aliases/test_imports.py::*"),
@@ -65,7 +66,7 @@ FEATURES = (
     Feature("vLLM: LoRA", f"{_VLLM}lora[*"),
     Feature("vLLM: reward model", f"{_VLLM}a_reward_model_*[colocated]"),
     Feature("vLLM: WPI", f"{_VLLM}wpi"),
-    Feature("vLLM: `run --keep`", "kept_verl/test_jobs.py::test_a_projects_subclass_*"),
+    Feature("vLLM: `run --keep`", "kept_verl/test_jobs.py::test_a_projects_subclass_*", _NO_KEEP),
     Feature("GPU: WPI", "adapters/wpi/test_cuda.py::*", session="gpu"),
     Feature("GPU: `Workers`", "gpu/*::test_workers_*[cuda-*", session="gpu"),
     Feature("GPU: `examples/real.py`", "gpu/*::test_the_real_job_*", session="gpu"),

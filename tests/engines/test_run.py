@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from reward_model import write_random_reward_model
+from reward_model import assert_raw_scores, write_random_reward_model
 
 import verl_compat
 from verl_compat.installed import choices
@@ -144,10 +144,7 @@ def test_a_reward_model_on_its_own_pool(train, job, tmp_path, refused, mode):
         with refused(verl_compat.UnavailableError, match="router"):
             verl_compat.run(config)
         return
-    steps = train(config, mode)
-    # A model that sleeps has no weights, and gives every response the same score. Probabilities differ by under 1.
-    for step in steps:
-        assert step["critic/score/max"] > step["critic/score/min"] + 1
+    assert_raw_scores(train(config, mode))
 
 
 @pytest.mark.sampled("0.9.1")

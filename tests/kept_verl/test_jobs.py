@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
-from reward_model import write_random_reward_model
+from reward_model import assert_raw_scores, write_random_reward_model
 
 import verl_compat
 from older_jobs import for_kept
@@ -196,8 +196,7 @@ def test_a_reward_model_has_a_server_too(job, tmp_path):
 
     job.train("reward.custom_reward_function.path=null", *settings)
 
-    # A model that sleeps has no weights, and gives every response the same score.
-    assert all(step["critic/score/max"] > step["critic/score/min"] + 1 for step in read_curve(tmp_path / "checkpoints"))
+    assert_raw_scores(read_curve(tmp_path / "checkpoints"))
 
 
 @full

@@ -165,3 +165,11 @@ def test_doctor_names_what_a_fork_lacks(kept):
     assert (result.returncode, report["keep"]["release"]) == (1, "0.6.1")
     assert report["verl"]["release"] == verl_compat.detect().release
     assert "not_here" in report["fix"]
+
+
+@pytest.mark.verl
+def test_an_older_installed_verl_refuses_to_serve(tmp_path, refused):
+    if fit.is_pair("0.6.1", verl_compat.detect().release):
+        pytest.skip("this release serves a kept verl")
+    with refused(UnavailableError, match=r"needs 0\.9\.0 to"):
+        fit.serving_verl(small_verl.write(tmp_path))

@@ -25,3 +25,11 @@ def write_random_reward_model(policy, folder):
     torch.nn.init.normal_(model.score.weight)
     model.save_pretrained(folder)
     AutoTokenizer.from_pretrained(policy).save_pretrained(folder)
+
+
+def assert_raw_scores(steps):
+    """For the metrics of a job that the random model has scored."""
+    ranges = [(step["critic/score/min"], step["critic/score/max"]) for step in steps]
+    # A model that sleeps has no weights, and gives every response the same score.
+    assert all(most > least + 0.1 for least, most in ranges), ranges
+    assert any(least < 0 or most > 1 for least, most in ranges), f"these may be probabilities: {ranges}"
