@@ -45,6 +45,7 @@ validation:
   anchors: warn
 
 hooks: [matrix/site_pages.py]
+extra_javascript: [search.js]
 
 theme:
   name: material
