@@ -85,7 +85,8 @@ def test_every_fault_is_named_at_once(tmp_path):
         if release >= "0.9"
         else {"numpy<2.0.0", "pyarrow<23"}
     )
-    expected |= {"transformers<5"} if release <= "0.7.0" else set()
+    # Where version 5 would do, the fault is that ours is an empty folder.
+    expected |= {"transformers<5" if release <= "0.7.0" else "transformers"} if release < "0.9" else set()
     expected |= {"openai"} if release == "0.6.1" else set()
     expected |= {"fastapi", "uvicorn"} if release >= "0.8" else set()
     result = doctor("--json", path=path)
