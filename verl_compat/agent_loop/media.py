@@ -45,7 +45,7 @@ async def encode(
     row: Row, processor: ProcessorMixin | None, dataset: type[RLHFDataset] | None, config: DictConfig, **options: object
 ) -> tuple[list[int], Media]:
     """For a row with pictures. `dataset` is the job's class, and `options` go to the chat template."""
-    messages = list(row["raw_prompt"])
+    messages = _flattened(row["raw_prompt"])
     if others := {part["type"] for part in _parts(messages)} - _PICTURE_TYPES:
         raise ValueError(f"encode handles text and pictures, and not {', '.join(sorted(others))}. Use self.processor.")
     if processor is None:
@@ -123,6 +123,7 @@ async def _prepare_row(
                 f"A row has {' and '.join(sorted(lost))}, which the agent loops of verl {detect().version} would leave "
                 "out. They read video from 0.7.0, and audio from 0.8.0."
             )
+        row["raw_prompt"] = _flattened(row["raw_prompt"])
         if not traits.IMAGES_KEY:
             row["multi_modal_data"] = {"image": await asyncio.to_thread(_older_pictures, row, processor)}
             _check_count(row["raw_prompt"], row["multi_modal_data"]["image"])
@@ -151,6 +152,16 @@ def _parts(messages: Iterable[Row] | None) -> list[Row]:
     contents = (each.get("content") for each in (() if messages is None else messages) if isinstance(each, Mapping))
     parts = (part for content in contents if content is not None and not isinstance(content, str) for part in content)
     return [part for part in parts if part.get("type", "text") != "text"]
+
+
+def _flattened(messages: Iterable[Row]) -> list[Row]:
+    """The dataset of 0.7.0 puts a column's whole dict where the picture or video belongs, and nothing can read that."""
+
+    def flat(part: Row) -> Row:
+        kind = part.get("type")
+        return {**part[kind], "type": kind} if kind in ("image", "video") and isinstance(part.get(kind), dict) else part
+
+    return [{**each, "content": [*map(flat, each["content"])]} if _parts([each]) else each for each in messages]
 
 
 def _in_column(row: Row) -> list[Image]:
