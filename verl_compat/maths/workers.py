@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from verl.utils.device import get_device_name
 
-from verl_compat.catalog.maths import INSTALLED, KEY
+from verl_compat.catalog.maths import INSTALLED, KEY, Rule
 from verl_compat.errors import ConfigError
 from verl_compat.installed.patching import patch
 from verl_compat.maths import correction, losses
@@ -94,7 +94,7 @@ def split_critics_batch(
 
 @patch("verl.workers.engine.base:BaseEngine.train_batch")
 def mark_engine_steps(
-    role: Role, is_first: list[bool], train: Original, data: TensorDict, loss_function: Original
+    role: Role, is_first: list[bool], train: Original, data: TensorDict, loss_function: Any
 ) -> object:
     """A loss must know which optimizer step it belongs to, and the size of that step's mini-batch."""
     from verl.utils.tensordict_utils import get_non_tensor_data
@@ -107,7 +107,11 @@ def mark_engine_steps(
         # A project may divide by another number than that of the rows.
         responses = get_non_tensor_data(data, "global_batch_size", mini_batch.responses * ranks) / ranks
         mini_batch.totals = Totals(responses, data["batch_num_tokens"] / ranks, ranks)
-        return loss_function(data=data, **rest)
+        loss, metrics = loss_function(data=data, **rest)
+        if Rule.SUMMED_VALUE_LOSS in role.plan.maths.rules and "critic/vf_loss" in metrics:
+            # These maths log the mean of the micro-batches. From 0.9.0 verl sums the metric, unless it is a number.
+            metrics["critic/vf_loss"] = loss.item()
+        return loss, metrics
 
     with losses.training(mini_batch, data):
         return train(data, loss_function=loss_with_totals)

@@ -92,6 +92,8 @@ def test_trinity_trains_and_saves(cpu_cluster, tmp_path, algorithm, sync):
     assert (tmp_path / "letters/tiny/global_step_3/actor/model_world_size_1_rank_0.pt").exists()
     assert "clipped at trainer.grad_clip=0.3" in result.stderr
     if algorithm == "ppo":
-        # verl 0.8.0 adds up the means of the 8 micro-batches. One mean is at least half the square of its mean error.
-        steps = zip(*(logged[f"critic/{key}"] for key in ("vf_loss", "returns/mean", "vpred_mean")), strict=True)
+        # verl 0.8.0 trains on the sum of the 8 micro-batches' means, and logs their mean as vf_loss.
+        assert logged["critic/loss"] == pytest.approx([8 * loss for loss in logged["critic/vf_loss"]], rel=1e-3)
+        # One mean is at least half the square of its mean error.
+        steps = zip(*(logged[f"critic/{key}"] for key in ("loss", "returns/mean", "vpred_mean")), strict=True)
         assert all(6 * (returns - values) ** 2 / 2 < loss < 8 for loss, returns, values in steps)
