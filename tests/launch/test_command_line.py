@@ -190,6 +190,8 @@ class TestVerlEntryPoints:
             translate_arguments("verl.model_merger", [], None, like="0.6.1")
 
     def test_the_defaults_of_the_source_are_pinned_unless_the_job_has_a_value(self, project):
+        if verl_compat.detect().release < "0.9":
+            pytest.skip("this release has the same default")
         key = "actor_rollout_ref.rollout.max_num_seqs"
         assert settings_in(translate_arguments("verl.trainer.main_ppo", [], "0.6.1").arguments)[key] == 1024
         text = "hydra: {searchpath: ['pkg://verl.trainer.config']}\ndefaults: [ppo_trainer, _self_]\n"
