@@ -93,6 +93,8 @@ FINISHES_ASYNC_SAVES = Part(
 MASKS_PADDED_BATCHES = Change("verl.workers.utils.padding:build_attention_mask_from_nested", "0.8.0-")
 #: Engine workers mend a vision model's position ids when a batch arrives.
 MENDS_POSITION_IDS = Part("verl.utils.tensordict_utils:maybe_fix_3d_position_ids", "0.7.1-")
+#: The FSDP engine can leave the gradients unsynced until a mini-batch's last micro-batch.
+DEFERS_GRADIENT_SYNC = Part("verl.workers.engine.fsdp.transformer_impl:FSDPEngine._gradient_sync_context", "0.9.0-")
 #: A policy loss returns a dict of metrics. Without it, three fixed ones.
 LOSSES_RETURN_METRICS = Change(f"{_PPO}.rollout_corr_helper", "0.6.1-")
 #: Engine workers report a loss, and not the share of each micro-batch.

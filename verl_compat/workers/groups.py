@@ -64,6 +64,7 @@ def _prepare_fsdp(_process: object, *, engine: bool, freeze: bool) -> None:
     experts.prepare(engine=engine)
     if engine:
         vision.prepare(freeze=freeze)
+        patches.sync_each_micro_batch.apply()
 
 
 @patch("verl.single_controller.ray.base:RayWorkerGroup.spawn")

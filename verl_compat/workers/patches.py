@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from verl_compat.installed import traits
 from verl_compat.installed.patching import patch
 
 if TYPE_CHECKING:
@@ -90,6 +91,14 @@ def _accept_untying(set_extra_args: Any, /, **settings: object) -> None:
 def _accept_enable_mtp(forward: Original, *args: object, enable_mtp: bool = False, **options: object) -> object:
     """The value engine of verl 0.7.1 passes this argument under a name that the function no longer has."""
     return forward(*args, **{"mtp_enable_train": enable_mtp, **options})
+
+
+@patch("verl.workers.engine.fsdp.transformer_impl:FSDPEngine._gradient_sync_context", when=traits.DEFERS_GRADIENT_SYNC)
+def sync_each_micro_batch(context: Any, *, is_last_micro_batch: bool) -> object:
+    """0.9.0 always defers the sync. With `use_orig_params`, FSDP1 then fails on tied weights that are not sharded."""
+    settings = context.__self__.engine_config
+    must_sync = settings.strategy == "fsdp" and settings.use_orig_params
+    return context(is_last_micro_batch=is_last_micro_batch or must_sync)
 
 
 def copy_snapshots(worker: DetachActorWorker) -> None:
