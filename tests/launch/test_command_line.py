@@ -58,9 +58,9 @@ def test_only_verl_overrides_change(project):
 @pytest.mark.verl
 @pytest.mark.sampled("0.9.1")
 class TestTheJob:
-    def test_stops_on_a_dropped_setting_unless_it_is_allowed(self, project):
+    def test_stops_on_a_dropped_setting_unless_it_is_allowed(self, project, newer_keys):
         project.write("train.py", SHOW)
-        dropped = "trainer.use_legacy_worker_impl=enable" if verl_compat.has("llm_server") else "trainer.use_v1=True"
+        dropped = "trainer.use_legacy_worker_impl=enable"
         stopped = run("-m", "train", dropped, "data.shuffle=False")
         assert (stopped.returncode, stopped.stdout) == (1, "")
         assert f"problem: {dropped.partition('=')[0]}" in stopped.stderr
@@ -125,6 +125,7 @@ main()
 
 @pytest.mark.verl
 @pytest.mark.sampled("0.9.1")
+@pytest.mark.usefixtures("newer_keys")
 class TestOwnConfig:
     def composed(self, project, text, *arguments):
         project.write("app/main.py", OWN_PROGRAM)
@@ -178,6 +179,7 @@ class TestOwnConfig:
 
 @pytest.mark.verl
 @pytest.mark.sampled("0.9.1")
+@pytest.mark.usefixtures("newer_keys")
 class TestVerlEntryPoints:
     def test_one_that_needs_a_checkout_gets_a_search_path(self):
         translated = translate_arguments("verl.experimental.one_step_off_policy.main_ppo", [OLD], None)

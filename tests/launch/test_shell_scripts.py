@@ -197,7 +197,7 @@ def test_the_wrappers_avoid_a_disk_where_nothing_runs(tmp_path, monkeypatch):
 
 @pytest.mark.verl
 @pytest.mark.sampled("0.9.1")
-def test_a_job_that_a_launcher_starts_through_another_file_is_translated(project):
+def test_a_job_that_a_launcher_starts_through_another_file_is_translated(project, newer_keys):
     project.write("job.py", JOB)
     project.write("main.py", "import job")
     start = f"subprocess.run([sys.executable, 'main.py', {OLD!r}])"
