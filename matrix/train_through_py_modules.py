@@ -38,5 +38,7 @@ if __name__ == "__main__":
 
         with cpu_cluster(fork=False):
             # The cluster hands its own search path to its workers, so the packages must leave it.
-            packages = packages.rename(Path(scratch, "for_the_job"))
-            subprocess.run([sys.executable, "-c", JOB, packages, scratch], cwd=scratch, check=True)
+            moved = packages.rename(Path(scratch, "for_the_job"))
+            # The cluster starts each worker through this script.
+            wheel.extract("verl_compat/testing/launcher.py", packages)
+            subprocess.run([sys.executable, "-c", JOB, moved, scratch], cwd=scratch, check=True, timeout=600)
