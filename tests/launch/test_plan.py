@@ -182,7 +182,7 @@ def test_a_pair_of_releases_without_adapters_is_refused():
 @pytest.mark.verl
 @pytest.mark.sampled("0.7.1")
 def test_a_changed_contract_without_adapters_stops_the_job(project):
-    if Source("0.6.1").can_be_adapted or not verl_compat.has("reward_loop"):
+    if Source("0.6.1").can_be_adapted or not verl_compat.has("separation"):
         pytest.skip("this verl has the contract, or can be given it")
     project.write("main.py", "from verl.trainer.ppo.reward import compute_reward")
     assert plan(Program("main.py", False), [], "0.6.1", None).job.problems[0].startswith("main.py:1: ")
