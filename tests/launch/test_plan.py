@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import verl_compat
+from older_jobs import copy_trainer
 from verl_compat import ConfigError, aliases
 from verl_compat.check.launch.configs import Program
 from verl_compat.check.survey import Request, survey
@@ -91,6 +92,15 @@ def test_the_forecast_of_a_project_says_what_run_leaves(project, body, target, e
     file = project.write("main.py", WORKER.format("size", body))
     result = survey([file], Request(frozenset([target]), since="0.6.1"))
     assert expected in "\n".join(forecast.Forecast(result.findings, "0.6.1", [target]).lines())
+
+
+@pytest.mark.wheels
+def test_the_forecast_does_not_say_every_finding_if_one_is_left(project):
+    # verl's own file imports a reward worker that its release no longer has, in a branch that few jobs take.
+    copy_trainer("0.6.1", project.write("mine/__init__.py", "").parent)
+    report = project.run("check", "--from", "0.6.1").stdout
+    assert "main_ppo.py:215:48 (run leaves it)" in report
+    assert "can start the job, though it leaves some findings in Python" in report
 
 
 @pytest.mark.parametrize(("target", "of_reward"), [("0.9.1", "absorbs it"), ("0.7.1", "leaves it")])

@@ -55,6 +55,7 @@ class Forecast:
         if self._target == self._source or not self._files.trees:
             return
         start = f"On {self._target}, `verl-compat run --from {self._source}`"
+        leaves_some = any(self.of(one) == LEAVES for one in self._findings if one.path.suffix == ".py")
         if not self._has_adapters:
             yield f"{start} gives import paths and overrides, and patches rllm and Trinity."
             yield f"It adapts other trainers from {span(read_ranges(ADAPTED))} to 0.8.0 and later."
@@ -64,11 +65,9 @@ class Forecast:
             yield f"{start} absorbs the findings in Python, except these. Fix them first:"
             yield from (f"  {obstacle}" for obstacle in self._assessment.obstacles)
         else:
-            yield f"{start} absorbs every finding in Python. It checks the config as the job starts."
-        if (
-            any(self.of(one) == LEAVES for one in self._findings if one.path.suffix == ".py")
-            or self._assessment.obstacles
-        ):
+            does = "can start the job, though it leaves some findings" if leaves_some else "absorbs every finding"
+            yield f"{start} {does} in Python. It checks the config as the job starts."
+        if leaves_some or self._assessment.obstacles:
             yield from self._with_keep(paths)
 
     def _with_keep(self, paths: Sequence[Path]) -> Iterator[str]:
