@@ -94,7 +94,8 @@ class Table:
     def page(self) -> str:
         """What the page should say, by the committed cells."""
         cells = self.cells((CELLS,))
-        runs = sorted({(cell.time[:10], cell.commit[:10], cell.hardware) for cell in cells.values()})
+        oldest_first = sorted(cells.values(), key=lambda cell: cell.time)
+        runs = list(dict.fromkeys((cell.time[:10], cell.commit[:10], cell.hardware) for cell in oldest_first))
 
         def shown(cell: Cell | None) -> str:
             if cell is None:
