@@ -157,6 +157,14 @@ def install_for_tests(session: nox.Session, verl: str, *, engines: bool = False)
     session.install("-e", ".", *TEST_TOOLS)
 
 
+def install_for_processors(session: nox.Session, verl: str) -> None:
+    """With the engines, and able to build the processor of a vision model."""
+    install_for_tests(session, verl, engines=True)
+    if pins_file(verl) == pins_file(NEWEST):
+        # transformers 5 and vLLM need it. The pins have an older one, since this one asks for an older numpy.
+        session.install("--no-deps", "mistral-common==1.13.1")
+
+
 def lanes(session: nox.Session, condition: str = "") -> list[str]:
     return [marks + condition for marks in (["(verl or cluster)"] if session.posargs else ON_VERL)]
 
@@ -245,7 +253,7 @@ def coverage(session: nox.Session) -> None:
 @each_release
 def full(session: nox.Session, verl: str) -> None:
     """Every test on one real verl: all the slow ones, and vLLM and Megatron too."""
-    install_for_tests(session, verl, engines=True)
+    install_for_processors(session, verl)
     run_pytest(session, lanes(session), "--full", *record(session))
 
 
@@ -253,11 +261,8 @@ def full(session: nox.Session, verl: str) -> None:
 @each_release
 def pictures(session: nox.Session, verl: str) -> None:
     """The tests with pictures. They have their own environment, since torchvision slows every process's start."""
-    install_for_tests(session, verl, engines=True)
+    install_for_processors(session, verl)
     session.install("--no-deps", "torchvision==0.28.0", "qwen-vl-utils==0.0.14")
-    if pins_file(verl) == pins_file(NEWEST):
-        # vLLM's vision models need it. The pins have an older one, since this one asks for an older numpy.
-        session.install("--no-deps", "mistral-common==1.13.1")
     # It describes compiled operators that pictures do not use, and that PyPI's build cannot load beside a CPU torch.
     (operators,) = Path(session.virtualenv.location).glob("lib/*/site-packages/torchvision/_meta_registrations.py")
     # Removed first, since it may be a hard link into uv's cache.
