@@ -79,6 +79,6 @@ def test_the_trainer_that_never_syncs_its_config_gets_its_maths_before_its_worke
 def test_the_maths_are_those_of_0_8_unless_others_are_asked_for(monkeypatch):
     assert changes.chosen(job(), WRITTEN_FOR) == (None if detect().release == "0.8.0" else maths_of("0.8.0"))
     monkeypatch.setenv(LIKE, "0.6.1")
-    assert changes.chosen(job(), WRITTEN_FOR) == maths_of("0.6.1")
+    assert changes.chosen(job(), WRITTEN_FOR) == (None if detect().release == "0.6.1" else maths_of("0.6.1"))
     monkeypatch.setenv(LIKE, "installed")
     assert changes.chosen(job(), WRITTEN_FOR) is None
