@@ -26,7 +26,8 @@ def row(index, pictures=1, size=(112, 112), **columns):
     return {
         "data_source": "letters",
         "prompt": [{"role": "user", "content": "<image>" * pictures + "Say."}],
-        "images": [{"bytes": file.getvalue()} for file in files],
+        # Joining a table of text to one with pictures gives None.
+        "images": [{"bytes": file.getvalue()} for file in files] or (None if index % 2 else []),
         "reward_model": {"style": "rule", "ground_truth": ""},
         "extra_info": {"index": index},
         **columns,

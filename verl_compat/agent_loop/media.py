@@ -100,6 +100,21 @@ def check_dataset(dataset: RLHFDataset, config: DictConfig) -> None:
             raise UnavailableError(f"verl cannot read the pictures of the column {name}: {error}. {_INSTALL}") from None
 
 
+def prepare_datasets() -> None:
+    """In the process that is about to read the data."""
+    if traits.IMAGES_KEY:
+        _accept_none.apply()
+
+
+@patch("verl.utils.dataset.rl_dataset:RLHFDataset._build_messages", when=~traits.PUSHES_WEIGHTS)
+def _accept_none(build: Any, example: dict[str, object]) -> object:
+    """On 0.7.0 a row with None for its pictures or videos stops the job, or is dropped as an overlong prompt."""
+    for column in (build.__self__.image_key, build.__self__.video_key):
+        if example.get(column) is None:
+            example[column] = []
+    return build(example)
+
+
 def hold_worker(worker: AgentLoopWorker) -> None:
     """In an agent loop worker, before its first row."""
     _prepare_row.on(worker, worker)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from verl_compat.agent_loop import prompts
+from verl_compat.agent_loop import media, prompts
 from verl_compat.errors import ConfigError
 from verl_compat.installed import lookup
 from verl_compat.installed.choices import Mode
@@ -212,6 +212,7 @@ def _check_sampler(sampler: object, config: DictConfig, mode: Mode) -> None:
 
 def provide(data: Data, config: DictConfig) -> None:
     """For the process that is about to make the data loaders. Each trainer does that in a place of its own."""
+    media.prepare_datasets()
     for name, change in (("create_rl_dataset", _read_given_rows), ("create_rl_sampler", _use_given_sampler)):
         # Up to 0.8.0 they are in main_ppo.
         change.on(sys.modules[lookup.load_stable(name).__module__], data, config)
