@@ -74,12 +74,19 @@ def update(manager):
 
 def state_of(manager):
     """What this rank holds."""
+    from torch.distributed.tensor import DTensor, Shard
+
     (group,) = manager.optimizer.param_groups
     moments = [manager.optimizer.state.get(weight, {}) for weight in group["params"]]
 
+    def local(tensor):
+        if not isinstance(tensor, DTensor):
+            return tensor
+        # The legacy workers split a weight by its columns if the ranks do not divide its rows.
+        return tensor.redistribute(placements=[Shard(0) if p.is_shard() else p for p in tensor.placements]).to_local()
+
     def digest(tensors):
-        local = (tensor.to_local() if hasattr(tensor, "to_local") else tensor for tensor in tensors)
-        return hashlib.sha256(b"".join(tensor.detach().numpy().tobytes() for tensor in local)).hexdigest()[:16]
+        return hashlib.sha256(b"".join(local(each.detach()).numpy().tobytes() for each in tensors)).hexdigest()[:16]
 
     return {
         "weights": digest(group["params"]),
