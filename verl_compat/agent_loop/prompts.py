@@ -14,7 +14,7 @@ from verl_compat.cluster import shipping
 from verl_compat.errors import ConfigError
 from verl_compat.installed import traits
 from verl_compat.installed.patching import patch
-from verl_compat.reward import built_in
+from verl_compat.reward import built_in, contract
 from verl_compat.weight_sync import picture_cache
 
 if TYPE_CHECKING:
@@ -178,6 +178,7 @@ def check_dataset(dataset: RLHFDataset, config: DictConfig) -> None:
 def hold_agent_loops(agent_loop_workers: Iterable[ActorHandle], config: DictConfig) -> None:
     """Before their first row, make these actors check rows, obey `data.truncation`, and call tools and score alike."""
     workers, limit = list(agent_loop_workers), config.actor_rollout_ref.rollout.prompt_length
+    contract.score(workers, config)
     shipping.run_in(workers, _hold_worker, limit, config.data.truncation)
     picture_cache.hold_servers(workers, config)
     built_in.match_in_scorers(workers, config)

@@ -22,4 +22,4 @@ def at_least(package: str, *release: int) -> bool:
 
 def older_than(package: str, *release: int) -> bool:
     """False if it is not installed."""
-    return version_of(package) is not None and not at_least(package, *release)
+    return (version := version_of(package)) is not None and version.release < release

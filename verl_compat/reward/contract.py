@@ -108,14 +108,9 @@ def put_scores(batch: Batch, results: list[Score]) -> None:
 
 
 def score(agent_loop_workers: Iterable[ActorHandle], config: DictConfig) -> None:
-    """A reward that is no finite number is refused, with its row. `start_servers` does this for its own agent loops."""
-    hold_workers(agent_loop_workers, choices.reward_manager_name(config))
-
-
-def hold_workers(agent_loop_workers: Iterable[ActorHandle], manager_name: str) -> None:
-    """For the reward workers that score these agent loops' responses."""
+    """In the reward workers of these agent loops, a reward that is no finite number is refused, with its row."""
     shipping.run_in(workers := list(agent_loop_workers), _tell_of_validation)
-    if manager_name in MANAGERS:
+    if choices.reward_manager_name(config) in MANAGERS:
         shipping.run_in(reward_workers(workers), _hold_worker)
 
 

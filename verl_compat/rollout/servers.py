@@ -13,7 +13,6 @@ from verl_compat.cluster import placement
 from verl_compat.cluster.placement import own_replicas
 from verl_compat.installed import choices, traits
 from verl_compat.installed.patching import patch
-from verl_compat.reward import contract
 from verl_compat.rollout import layout
 from verl_compat.workers import groups
 
@@ -51,7 +50,6 @@ def start_servers(
     else:
         parts = _start_with_implicit_sync(config, group, cleanup)
     in_verl.allow_greedy_rows(parts.manager.agent_loop_workers)
-    contract.hold_workers(parts.manager.agent_loop_workers, choices.reward_manager_name(config))
     prompts.hold_agent_loops(parts.manager.agent_loop_workers, config)
     return parts
 

@@ -11,7 +11,6 @@ from typing import Any
 from verl_compat.agent_loop import prompts
 from verl_compat.installed.patching import patch
 from verl_compat.installed.protocols import Batch, Original
-from verl_compat.reward import contract
 
 _MANAGER = "verl.experimental.fully_async_policy.fully_async_rollouter:FullyAsyncAgentLoopManager"
 #: The rollouter of `run`, which does both by itself.
@@ -30,7 +29,6 @@ async def _hold_agent_loops(start: Any) -> None:
     if any(frame.f_globals.get("__name__") == _OURS for frame, _ in traceback.walk_stack(sys._getframe())):
         return
     manager = start.__self__
-    contract.score(manager.agent_loop_workers, manager.config)
     prompts.hold_agent_loops(manager.agent_loop_workers, manager.config)
     _end_job_on_failure.on(manager)
 

@@ -208,7 +208,6 @@ def _fit_in_stages(
             # The v1 trainer gets its manager as an argument.
             managers = (getattr(trainer, "async_rollout_manager", None), *args, *options.values())
             for workers in filter(None, (getattr(each, "agent_loop_workers", None) for each in managers)):
-                contract.score(workers, config)
                 prompts.hold_agent_loops(workers, config)
         try:
             # The v1 trainer has loaded its checkpoint by now.

@@ -15,7 +15,7 @@ from verl.utils.config import validate_config
 from verl_compat.agent_loop import in_verl, prompts as agent_loop_prompts
 from verl_compat.installed import choices, lookup, traits
 from verl_compat.installed.patching import patch
-from verl_compat.reward import built_in, contract, legacy, reward_loop
+from verl_compat.reward import built_in, legacy, reward_loop
 
 if TYPE_CHECKING:
     from verl.trainer.ppo.ray_trainer import RayPPOTrainer
@@ -59,7 +59,6 @@ def prepare_scoring(native: RayPPOTrainer) -> None:
         reward_loop.fix(native.reward_loop_manager, config)
     if choices.uses_servers(config):
         manager = getattr(native, "agent_loop_manager", None) or native.async_rollout_manager
-        contract.hold_workers(manager.agent_loop_workers, choices.reward_manager_name(config))
         agent_loop_prompts.hold_agent_loops(manager.agent_loop_workers, config)
 
 
